@@ -1,0 +1,116 @@
+"""The sampler and the verifier, in PyTorch.
+
+A sample is the argmax of logits / temperature + Gumbel noise. The noise is a hash of (seed, position, token id), so
+a request draws the same token at a position whichever node, batch or round gets there.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+NO_TOKEN = -1  # sampled from logits that hold NaN or +inf, or that rule out every token
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One entry a request, all [B]."""
+
+    temperature: Tensor  # 0 is greedy
+    top_k: Tensor  # 0 keeps all
+    top_p: Tensor
+    min_p: Tensor
+    seed: Tensor  # int64
+
+
+def _mix(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser. int32 arithmetic wraps, and the masks make the shifts unsigned."""
+    x = (x ^ (x >> 16 & 0xFFFF)).mul_(0x85EBCA6B - 2**32)
+    x = (x ^ (x >> 13 & 0x7FFFF)).mul_(0xC2B2AE35 - 2**32)
+    return x ^ (x >> 16 & 0xFFFF)
+
+
+def gumbel(seed: Tensor, position: Tensor, token: Tensor) -> Tensor:
+    """Standard Gumbel noise in float32; the arguments broadcast."""
+    first = _mix(_mix(_mix(seed.int()) ^ (seed >> 32).int()) + position.int())
+    second = _mix(_mix(_mix(position.int() + 0x3C6EF372) ^ seed.int()) + (seed >> 32).int())
+    bits = _mix(_mix(token.int() ^ first).add_(second)) & 0x7FFFFFFF
+    # The winners come from small uniforms, where float32 is finest.
+    uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def add_noise(logits: Tensor, token_ids: Tensor, temperature: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
+    """logits [B, R, C] / temperature + the sampler's noise for `token_ids` [C] at `positions` [B]; greedy rows pass."""
+    if not temperature.any():
+        return logits
+    hot = (temperature > 0)[:, None, None]
+    noise = gumbel(seed[:, None, None], positions[:, None, None], token_ids)
+    return torch.where(hot, logits / temperature[:, None, None].to(logits.dtype) + noise, logits)
+
+
+def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
+    """Draw a token [B, N] from `logits` [B, N, V] for `positions` [B, N].
+
+    Filters apply in transformers' order: temperature, top-k, top-p, min-p. Tokens tied at a threshold all stay.
+    """
+    top = logits.amax(-1)
+    tokens = (
+        torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    )  # NumPy's is vectorised
+    valid = top.isfinite()
+    settings = zip(
+        *(field.tolist() for field in (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p))
+    )
+    for request, (temperature, top_k, top_p, min_p) in enumerate(settings):
+        if temperature > 0:
+            scaled = (logits[request] - top[request, :, None]) / temperature
+            token_ids = torch.arange(logits.shape[-1], device=logits.device)
+            noise = gumbel(sampling.seed[request, None], positions[request, :, None], token_ids)
+            tokens[request] = _draw(scaled, scaled + noise, top_k, top_p, min_p)
+    return tokens.where(valid, NO_TOKEN)
+
+
+def _draw(scaled: Tensor, noisy: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+    if 0 < top_k < scaled.shape[-1]:
+        scaled = scaled.masked_fill(scaled < scaled.topk(top_k).values[:, -1:], -torch.inf)
+    if top_p == 1 and not top_k and not min_p:
+        return noisy.argmax(-1)
+    weights = scaled.exp()
+    noisy = noisy.masked_fill((weights < min_p) | scaled.isneginf(), -torch.inf)
+    budget = top_p * weights.sum(-1, keepdim=True) if top_p < 1 else torch.inf
+    # If the winner lies outside the nucleus, so does every token that is no likelier: drop them and look again.
+    while True:
+        tokens = noisy.argmax(-1, keepdim=True)
+        drawn = scaled.gather(1, tokens)
+        outside = ((weights * (scaled > drawn)).sum(-1, keepdim=True) >= budget) & (drawn < 0)
+        if not outside.any():
+            return tokens[:, 0]
+        noisy.masked_fill_(outside & (scaled <= drawn), -torch.inf)
+
+
+def log_normalizer(logits: Tensor) -> Tensor:
+    """log(sum(exp(logits))), from [T, V] to [T]."""
+    return logits.logsumexp(-1)
+
+
+def follow_matches(tokens: Tensor, parents: Tensor, sampled: Tensor, forced: Tensor) -> tuple[Tensor, Tensor]:
+    """Walk down from the root while a child holds the token sampled at its parent.
+
+    `tokens`, `parents` and `sampled` are [B, N]. `forced` [B, K + 1] replaces the sample at each depth where it is
+    not negative. Returns the path's nodes [B, K + 1], with the last one repeated, and the drafts accepted [B].
+    """
+    paths, counts = [], []
+    for held, above, drawn, overrides in zip(tokens.tolist(), parents.tolist(), sampled.tolist(), forced.tolist()):
+        children = {(above[node], held[node]): node for node in range(len(held) - 1, 0, -1)}
+        path = [0]
+        for override in overrides[:-1]:
+            child = children.get((path[-1], drawn[path[-1]] if override < 0 else override))
+            if child is None:
+                break
+            path.append(child)
+        counts.append(len(path) - 1)
+        paths.append(path + path[-1:] * (len(overrides) - len(path)))
+    return tokens.new_tensor(paths), tokens.new_tensor(counts)

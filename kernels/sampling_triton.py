@@ -1,0 +1,202 @@
+"""The sampler and the verifier, in Triton. One program owns a row, and nothing is sorted."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .sampling import Sampling
+
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def gumbel(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+    low, high, position = seed.to(tl.uint32), (seed >> 32).to(tl.uint32), position.to(tl.uint32)
+    first = mix(mix(mix(low) ^ high) + position)
+    second = mix(mix(mix(position + 0x3C6EF372) ^ low) + high)
+    bits = mix(mix(token.to(tl.uint32) ^ first) + second) & 0x7FFFFFFF
+    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5))))  # -log1p(-u), which has no portable form
+    return -tl.log(tl.where(u < 2.0**-5, series, -tl.log(1 - u)))
+
+
+@triton.jit
+def load_tile(row: tl.tensor, start: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    token = start + tl.arange(0, BLOCK)
+    return token, tl.load(row + token, mask=token < V, other=-INF).to(tl.float32)
+
+
+@triton.jit
+def find_top(row: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The largest logit, counting NaN as +inf, and the first token that has it."""
+    best, where = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, V, BLOCK):
+        token, x = load_tile(row, start, V, BLOCK)
+        x = tl.where(x == x, x, INF)
+        best, where = tl.maximum(best, x), tl.where(x > best, token, where)
+    top = tl.max(best, 0)
+    return top, tl.min(tl.where(best == top, where, V), 0)
+
+
+@triton.jit
+def find_kth(row: tl.tensor, k: tl.tensor, top: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """The k-th largest logit, by bisection. Each pass moves one bound onto a value that the row holds."""
+    low, high = tl.full((), -INF, tl.float32), top
+    while low < high:
+        middle = tl.where(low == -INF, high - 16, low / 2 + high / 2)
+        middle = tl.where((middle < high) & (middle >= low), middle, low)
+        count = tl.zeros((BLOCK,), tl.int32)
+        above, below = tl.full((BLOCK,), INF, tl.float32), tl.full((BLOCK,), -INF, tl.float32)
+        for start in range(0, V, BLOCK):
+            _, x = load_tile(row, start, V, BLOCK)
+            count += (x > middle).to(tl.int32)
+            above = tl.minimum(above, tl.where(x > middle, x, INF))
+            below = tl.maximum(below, tl.where(x > middle, -INF, x))
+        enough = tl.sum(count, 0) >= k
+        low, high = tl.where(enough, tl.min(above, 0), low), tl.where(enough, high, tl.max(below, 0))
+    return low
+
+
+@triton.jit
+def masses(
+    row: tl.tensor, top: tl.tensor, temperature: tl.tensor, floor: tl.tensor, drawn: tl.tensor,
+    V: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The unnormalised probability of logits at or above `floor`, and of those above `drawn`."""
+    kept, ahead = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, V, BLOCK):
+        _, x = load_tile(row, start, V, BLOCK)
+        weight = tl.exp((x - top) / temperature)
+        kept += tl.where(x >= floor, weight, 0.0)
+        ahead += tl.where(x > drawn, weight, 0.0)
+    return tl.sum(kept, 0), tl.sum(ahead, 0)
+
+
+@triton.jit(do_not_specialize=["nodes"])
+def sample_kernel(
+    logits: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor,
+    seeds: tl.tensor, positions: tl.tensor, tokens: tl.tensor, nodes: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    request = tl.program_id(0) // nodes
+    row = logits + tl.program_id(0).to(tl.int64) * V
+    temperature = tl.load(temperatures + request).to(tl.float32)
+    top, choice = find_top(row, V, BLOCK)
+    valid = (top > -INF) & (top < INF)
+    if valid & (temperature > 0):
+        top_k, top_p = tl.load(top_ks + request), tl.load(top_ps + request).to(tl.float32)
+        min_p = tl.load(min_ps + request).to(tl.float32)
+        seed, position = tl.load(seeds + request), tl.load(positions + tl.program_id(0))
+        floor = tl.full((), -INF, tl.float32)
+        if (top_k > 0) & (top_k < V):
+            floor = find_kth(row, top_k, top, V, BLOCK)
+        # If the winner lies outside the nucleus, so does every token that is no likelier: drop them and look again.
+        dropped, searching = tl.full((), -INF, tl.float32), valid
+        while searching:
+            best, where = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
+            for start in range(0, V, BLOCK):
+                token, x = load_tile(row, start, V, BLOCK)
+                scaled = (x - top) / temperature
+                allowed = (x >= floor) & (x > dropped) & (tl.exp(scaled) >= min_p)
+                noisy = tl.where(allowed, scaled + gumbel(seed, position, token), -INF)
+                best, where = tl.maximum(best, noisy), tl.where(noisy > best, token, where)
+            choice = tl.min(tl.where(best == tl.max(best, 0), where, V), 0)
+            dropped = tl.load(row + choice).to(tl.float32)
+            searching = (top_p < 1) & (dropped < top)
+            if searching:
+                kept, ahead = masses(row, top, temperature, floor, dropped, V, BLOCK)
+                searching = ahead >= top_p * kept
+    tl.store(tokens + tl.program_id(0), tl.where(valid, choice, -1))
+
+
+def _block(width: int) -> int:
+    return min(8192, triton.next_power_of_2(width))
+
+
+def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
+    tokens = positions.new_empty(positions.shape)
+    fields = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.seed, positions)
+    sample_kernel[(tokens.numel(),)](
+        logits.contiguous(), *(field.contiguous() for field in fields), tokens,
+        logits.shape[1], logits.shape[2], _block(logits.shape[2]), num_warps=16,
+    )  # fmt: skip
+    return tokens
+
+
+@triton.jit(do_not_specialize=["rows"])
+def add_noise_kernel(
+    logits: tl.tensor, token_ids: tl.tensor, temperatures: tl.tensor, seeds: tl.tensor, positions: tl.tensor,
+    out: tl.tensor, rows: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    request, offset = tl.program_id(0) // rows, tl.program_id(0).to(tl.int64) * C
+    column, x = load_tile(logits + offset, tl.program_id(1) * BLOCK, C, BLOCK)
+    temperature = tl.load(temperatures + request).to(tl.float32)
+    if temperature > 0:
+        token = tl.load(token_ids + column, mask=column < C, other=0)
+        x = x / temperature + gumbel(tl.load(seeds + request), tl.load(positions + request), token)
+    tl.store(out + offset + column, x, mask=column < C)
+
+
+def add_noise(logits: Tensor, token_ids: Tensor, temperature: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
+    requests, rows, columns = logits.shape
+    out = logits.new_empty(logits.shape, dtype=torch.float32)
+    add_noise_kernel[(requests * rows, triton.cdiv(columns, 1024))](
+        logits.contiguous(), token_ids, temperature.contiguous(), seed.contiguous(), positions.contiguous(), out,
+        rows, columns, 1024,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def log_normalizer_kernel(logits: tl.tensor, out: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row = logits + tl.program_id(0).to(tl.int64) * V
+    top, _ = find_top(row, V, BLOCK)
+    total, _ = masses(row, top, 1.0, -INF, INF, V, BLOCK)
+    tl.store(out + tl.program_id(0), top + tl.log(total))
+
+
+def log_normalizer(logits: Tensor) -> Tensor:
+    out = logits.new_empty(len(logits))
+    log_normalizer_kernel[(len(logits),)](
+        logits.contiguous(), out, logits.shape[1], _block(logits.shape[1]), num_warps=16
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["nodes", "line"])
+def follow_matches_kernel(
+    tokens: tl.tensor, parents: tl.tensor, sampled: tl.tensor, forced: tl.tensor, paths: tl.tensor, counts: tl.tensor,
+    nodes: tl.tensor, line: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    request, node = tl.program_id(0), tl.arange(0, BLOCK)
+    is_draft = (node > 0) & (node < nodes)
+    held = tl.load(tokens + request * nodes + node, mask=is_draft, other=0)
+    above = tl.load(parents + request * nodes + node, mask=is_draft, other=-1)
+    current, count = 0, 0
+    tl.store(paths + request * line, 0)
+    for depth in range(line - 1):
+        override = tl.load(forced + request * line + depth)
+        wanted = tl.where(override < 0, tl.load(sampled + request * nodes + current), override)
+        child = tl.min(tl.where((above == current) & (held == wanted), node, BLOCK), 0)
+        found = (child < BLOCK) & (count == depth)
+        current, count = tl.where(found, child, current), count + found.to(tl.int32)
+        tl.store(paths + request * line + depth + 1, current)
+    tl.store(counts + request, count)
+
+
+def follow_matches(tokens: Tensor, parents: Tensor, sampled: Tensor, forced: Tensor) -> tuple[Tensor, Tensor]:
+    paths, counts = forced.new_empty(forced.shape), forced.new_empty(len(forced))
+    follow_matches_kernel[(len(tokens),)](
+        tokens.contiguous(), parents.contiguous(), sampled.contiguous(), forced.contiguous(), paths, counts,
+        tokens.shape[1], forced.shape[1], max(64, triton.next_power_of_2(tokens.shape[1])), num_warps=1,
+    )  # fmt: skip
+    return paths, counts
