@@ -1,0 +1,114 @@
+"""What a head's config.json records."""
+
+from __future__ import annotations
+
+import types
+import typing
+from dataclasses import MISSING, asdict, dataclass, field, fields
+from typing import Any, Literal
+
+from .errors import UserError, suggest
+
+FORMAT_VERSION = 1
+FINAL = -1  # the tap for the target's last hidden state, after its final norm
+
+HeadType = Literal["eagle3", "eagle", "medusa"]
+
+
+def default_taps(num_layers: int) -> list[int]:
+    """EAGLE-3's usual taps; models too shallow for those get their first, middle and last layer."""
+    return [2, num_layers // 2, num_layers - 3] if num_layers > 6 else [0, num_layers // 2, num_layers - 1]
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    head_type: HeadType
+    hidden_size: int
+    vocab_size: int | None  # the target's
+    draft_vocab_size: int | None = None  # rows of the head's own output layer; None: it uses the target's
+    target_hidden_size: int | None = None  # when it differs from hidden_size
+
+    # The target it was trained for. Heads from other tools record little of this.
+    target: str | None = None
+    target_fingerprint: str | None = None
+    tokenizer_fingerprint: str | None = None
+    taps: list[int] | None = None  # tap i is the residual stream entering layer i; None: the default
+    acceptance_length: float | None = None  # held out, chain of 3
+
+    # EAGLE and EAGLE-3
+    intermediate_size: int = 0
+    num_q_heads: int = 0
+    num_kv_heads: int = 0
+    head_dim: int = 0
+    rms_norm_eps: float = 1e-6
+    rope_parameters: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10000.0})
+    max_position_embeddings: int = 2048
+    own_embedding: bool = False
+    qkv_bias: bool = False
+    fc_bias: bool = False  # on Medusa: the bias of each block
+
+    # EAGLE-3
+    fc_norm: bool = False
+    norm_output: bool = False
+    norm_before_fc: bool = False
+    norm_before_residual: bool = False
+
+    # Medusa
+    medusa_depth: int = 0
+    medusa_layers: int = 1
+    shared_lm_head: bool = True
+
+    def __post_init__(self) -> None:
+        for name, kind in typing.get_type_hints(HeadConfig).items():
+            if not _is_a(getattr(self, name), kind):
+                raise UserError(
+                    f"{name} cannot be {getattr(self, name)!r}; it must be {getattr(kind, '__name__', kind)}."
+                )
+        layer = ["intermediate_size", "num_q_heads", "num_kv_heads", "head_dim"]
+        for name in ["hidden_size", *(["medusa_depth", "medusa_layers"] if self.head_type == "medusa" else layer)]:
+            if getattr(self, name) < 1:
+                raise UserError(f"{name} must be at least 1 for a head of type {self.head_type}.")
+        if self.head_type != "medusa" and (self.num_q_heads % self.num_kv_heads or self.head_dim % 2):
+            raise UserError("num_q_heads must be a multiple of num_kv_heads, and head_dim must be even.")
+        if self.fc_norm and self.norm_before_fc:
+            raise UserError("fc_norm and norm_before_fc exclude each other; turn one off.")
+        if self.taps is not None and (self.head_type != "eagle3" or not self.taps or min(self.taps) < 0):
+            raise UserError("taps must be a list of layer numbers, and only EAGLE-3 heads have them.")
+
+    @property
+    def feature_size(self) -> int:
+        """The width of one tap."""
+        return self.target_hidden_size or self.hidden_size
+
+    def taps_for(self, num_layers: int) -> list[int]:
+        return (self.taps or default_taps(num_layers)) if self.head_type == "eagle3" else [FINAL]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": "drafthead", "format_version": FORMAT_VERSION, **asdict(self)}
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> HeadConfig:
+        values = {key: value for key, value in saved.items() if key not in ("format", "format_version")}
+        if saved.get("format_version") != FORMAT_VERSION:
+            raise UserError(
+                f"it has format version {saved.get('format_version')!r}, and this drafthead reads version "
+                f"{FORMAT_VERSION}. Upgrade drafthead."
+            )
+        known = {item.name: item for item in fields(HeadConfig)}
+        for key in values.keys() - known.keys():
+            raise UserError(f"config.json has an unknown key, {key}. {suggest(key, known)}")
+        for key, item in known.items():
+            if key not in values and item.default is MISSING and item.default_factory is MISSING:
+                raise UserError(f"config.json lacks {key}. Copy or export the head again.")
+        return HeadConfig(**values)
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return value in arguments
+    if origin is types.UnionType:
+        return any(_is_a(value, option) for option in arguments)
+    if origin is list:
+        return isinstance(value, list) and all(_is_a(item, arguments[0]) for item in value)
+    return type(value) in ((int, float) if kind is float else (origin or kind,))

@@ -1,0 +1,38 @@
+"""Errors that the user can act on, and how commands report them."""
+
+import difflib
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and the way out; commands print it without a traceback."""
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    choices = sorted(known)
+    close = choices if len(choices) == 1 else difflib.get_close_matches(name, choices, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def run_command(command: Callable[[], int | None]) -> NoReturn:
+    logger = logging.getLogger("drafthead")
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        sys.exit(command())
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "interrupted", file=sys.stderr)
+        sys.exit(130)

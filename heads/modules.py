@@ -1,0 +1,162 @@
+"""EAGLE-3, EAGLE and Medusa: weights and maths only, shared by training and serving.
+
+An EAGLE row t takes the target's features at position t and the embedding of token t + 1, and predicts token t + 2.
+Medusa's depth k takes the features at t alone and predicts token t + 2 + k.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .config import HeadConfig
+
+# Unrotated queries, keys and values [..., heads * D] -> attention output. The caller owns positions and the KV.
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A short text and what the trainer computed for it, which the engine must reproduce."""
+
+    tokens: Tensor  # [T + 1]
+    features: Tensor  # [T, taps, 8] the first channels of each tap
+    draft_ids: Tensor  # [T, 4] the likeliest first drafts, as rows of the output layer
+    draft_logprobs: Tensor  # [T, 4]
+    half_precision: Tensor  # [] whether the trainer's target ran in 16 bits
+
+
+class Head(nn.Module):
+    token_ids: Tensor | None  # [draft_vocab_size] the target's id for each row of the output layer
+    probe: Probe | None = None
+
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__()
+        self.config = config
+        size = config.draft_vocab_size
+        self.register_buffer("token_ids", None if size is None else torch.arange(size))
+
+    def output_layer(self, depth: int) -> nn.Linear | None:
+        """The layer that turns a readout into draft logits; None stands for the target's."""
+        return getattr(self, "lm_head", None)
+
+    def _new_output_layer(self) -> nn.Linear:
+        return nn.Linear(self.config.hidden_size, self.config.draft_vocab_size or 0, bias=False)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))  # under autocast, inputs are narrower than master weights
+
+
+class DraftLayer(nn.Module):
+    """A Llama layer from the attention's input on."""
+
+    def __init__(self, config: HeadConfig, width: int) -> None:
+        super().__init__()
+        hidden, inner = config.hidden_size, config.intermediate_size
+        queries, keys = config.num_q_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        self.q_proj = nn.Linear(width, queries, bias=config.qkv_bias)
+        self.k_proj = nn.Linear(width, keys, bias=config.qkv_bias)
+        self.v_proj = nn.Linear(width, keys, bias=config.qkv_bias)
+        self.o_proj = nn.Linear(queries, hidden, bias=False)
+        self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
+        self.gate_proj = nn.Linear(hidden, inner, bias=False)
+        self.up_proj = nn.Linear(hidden, inner, bias=False)
+        self.down_proj = nn.Linear(inner, hidden, bias=False)
+
+    def forward(self, x: Tensor, residual: Tensor, attention: Attention) -> Tensor:
+        residual = residual + self.o_proj(attention(self.q_proj(x), self.k_proj(x), self.v_proj(x)))
+        x = self.post_attention_layernorm(residual)
+        return residual + self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class EagleHead(Head):
+    """EAGLE-1 and EAGLE-2: predicts the target's next final hidden state."""
+
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size or 0, config.hidden_size) if config.own_embedding else None
+        self._build(config, config.hidden_size)
+
+    def _build(self, config: HeadConfig, hidden: int) -> None:
+        self.fc = nn.Linear(2 * hidden, hidden, bias=config.fc_bias)
+        self.layer = DraftLayer(config, hidden)
+
+    def first_state(self, features: Tensor) -> Tensor:
+        return features
+
+    def _enter(self, embedding: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The attention's input and the residual."""
+        x = self.fc(torch.cat((embedding, state), -1))
+        return x, x
+
+    def _leave(self, out: Tensor) -> tuple[Tensor, Tensor]:
+        return out, out
+
+    def keys_and_values(self, embedding: Tensor, state: Tensor) -> Tensor:
+        """All that later rows need of this one, since the head has a single layer."""
+        x, _ = self._enter(embedding, state)
+        return torch.cat((self.layer.k_proj(x), self.layer.v_proj(x)), -1)
+
+    def forward(self, embedding: Tensor, state: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+        """One draft step: the readout for the output layer, and the next step's state."""
+        return self._leave(self.layer(*self._enter(embedding, state), attention))
+
+
+class Eagle3Head(EagleHead):
+    def _build(self, config: HeadConfig, hidden: int) -> None:
+        taps, width, eps = len(config.taps or range(3)), config.feature_size, config.rms_norm_eps
+        self.fc_norm = nn.ModuleList(RMSNorm(width, eps) for _ in range(taps)) if config.fc_norm else None
+        self.input_norm = RMSNorm(taps * width, eps) if config.norm_before_fc else None
+        self.fc = nn.Linear(taps * width, hidden, bias=config.fc_bias)
+        self.input_layernorm = RMSNorm(hidden, eps)
+        self.hidden_norm = RMSNorm(hidden, eps)
+        self.layer = DraftLayer(config, 2 * hidden)
+        self.norm = RMSNorm(hidden, eps)
+        self.lm_head = self._new_output_layer() if config.draft_vocab_size else None
+
+    def first_state(self, features: Tensor) -> Tensor:
+        if self.fc_norm is not None:
+            taps = features.chunk(len(self.fc_norm), -1)
+            features = torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps)], -1)
+        return self.fc(features if self.input_norm is None else self.input_norm(features))
+
+    def _enter(self, embedding: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.hidden_norm(state)
+        x = torch.cat((self.input_layernorm(embedding), normed), -1)
+        return x, normed if self.config.norm_before_residual else state
+
+    def _leave(self, out: Tensor) -> tuple[Tensor, Tensor]:
+        readout = self.norm(out)
+        return readout, readout if self.config.norm_output else out
+
+
+class MedusaHead(Head):
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__(config)
+        hidden, depths = config.hidden_size, range(config.medusa_depth)
+        self.blocks: Any = nn.ModuleList(
+            nn.ModuleList(nn.Linear(hidden, hidden, bias=config.fc_bias) for _ in range(config.medusa_layers))
+            for _ in depths
+        )
+        self.lm_head = self._new_output_layer() if config.draft_vocab_size and config.shared_lm_head else None
+        self.lm_heads: Any = None if config.shared_lm_head else nn.ModuleList(self._new_output_layer() for _ in depths)
+
+    def output_layer(self, depth: int) -> nn.Linear | None:
+        return self.lm_head if self.lm_heads is None else self.lm_heads[depth]
+
+    def forward(self, features: Tensor, depth: int) -> Tensor:
+        for linear in self.blocks[depth]:
+            features = features + F.silu(linear(features))
+        return features
+
+
+def build_head(config: HeadConfig) -> Head:
+    kinds: dict[str, type[Head]] = {"eagle3": Eagle3Head, "eagle": EagleHead, "medusa": MedusaHead}
+    return kinds[config.head_type](config)
