@@ -1,0 +1,13 @@
+"""The engine, its HTTP server and its evaluation."""
+
+from typing import TYPE_CHECKING
+
+from ..heads.lazy import lazy_exports
+from .params import SamplingParams
+
+if TYPE_CHECKING:
+    from .engine import Engine
+    from .evaluation.run import evaluate
+
+__all__ = ["Engine", "SamplingParams", "evaluate"]
+__getattr__ = lazy_exports(__name__, Engine="engine", evaluate="evaluation.run")

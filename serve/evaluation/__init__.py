@@ -1,0 +1,1 @@
+"""Proof that drafting leaves the output unchanged, and what it gains."""

@@ -1,0 +1,87 @@
+"""eval-head"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ...heads.errors import UserError, run_command
+from ..options import add_engine_flags, engine_arguments, integer_list
+from .tracking import wandb_arguments
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="eval-head",
+        description="Check that drafting leaves greedy output unchanged, and measure what it gains. Exits "
+        "with 1 if not.",
+        allow_abbrev=False,
+    )
+    add_engine_flags(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompts", metavar="FILE", help="any data that train-head reads (default: a built-in set)")
+    source.add_argument(
+        "--prompt-ids", type=integer_list, metavar="A,B,C", help="one prompt as token ids, to replay a divergence"
+    )
+    parser.add_argument("--column", metavar="NAME", help="the column that holds the prompts")
+    parser.add_argument("--num-prompts", type=int, metavar="N", help="use the first N prompts")
+    parser.add_argument("--max-turns", type=int, metavar="N", help="use the first N turns of each")
+    parser.add_argument("--max-tokens", type=int, default=128, metavar="N", help="tokens a reply (default: 128)")
+    parser.add_argument(
+        "--reference", metavar="MODEL", help="the transformers model to compare with (default: the target)"
+    )
+    parser.add_argument(
+        "--tolerance", type=float, metavar="F", help="largest logprob gap of a near-tie (default: by dtype)"
+    )
+    parser.add_argument(
+        "--injection",
+        action=argparse.BooleanOptionalAction,
+        help="force the reference's token at a divergence and go on (default: on)",
+    )
+    parser.add_argument(
+        "--batch-sizes", type=integer_list, default=[], metavar="A,B,C", help="also measure speed at these batch sizes"
+    )
+    parser.add_argument("--stress", action="store_true", help="also compare under preemption and small chunks")
+    parser.add_argument("--json", metavar="FILE", help="write the report as JSON")
+    parser.add_argument("--html", metavar="FILE", help="write the report as a web page")
+    parser.add_argument("--wandb", metavar="PROJECT", help="log the report to W&B (offline if nobody is logged in)")
+    return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    engine = engine_arguments(args)
+    for path in map(Path, filter(None, (args.json, args.html))):
+        if path.is_dir() or (args.prompts and path.resolve() == Path(args.prompts).resolve()):
+            raise UserError(f"{path} is a folder or the prompts themselves. Name another file for the report.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    from .run import evaluate
+
+    names = (
+        "column",
+        "num_prompts",
+        "max_turns",
+        "max_tokens",
+        "reference",
+        "tolerance",
+        "injection",
+        "batch_sizes",
+        "stress",
+    )
+    prompts = args.prompts if args.prompt_ids is None else [args.prompt_ids]
+    report = evaluate(prompts=prompts, progress=True, **{name: getattr(args, name) for name in names}, **engine)
+    print(report)
+    if args.json:
+        report.save_json(args.json)
+    if args.html:
+        report.save_html(args.html)
+    if args.wandb:
+        import wandb
+
+        with wandb.init(project=args.wandb, job_type="evaluation", config=report.settings, **wandb_arguments()) as run:
+            run.log(report.metrics())
+    return 0 if report.passed else 1
+
+
+def main() -> None:
+    run_command(lambda: _run(build_parser().parse_args()))

@@ -1,0 +1,154 @@
+"""Recognising the many shapes in which people store prompts and conversations."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...heads.errors import UserError
+from .rows import Row, column_key, read_rows
+
+PROMPT_COLUMNS = ("messages", "conversations", "conversation", "turns", "instruction", "prompt", "question", "text")
+REPLY_COLUMNS = ("completion", "output", "response", "answer")
+ROLES = {
+    "system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool", "function": "tool",
+    "observation": "tool", "assistant": "assistant", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant",
+    "model": "assistant", "function_call": "assistant",
+}  # fmt: skip
+Message = dict[str, Any]
+
+
+class Unusable(Exception):
+    """A row to drop. The message is the reason under which it is counted."""
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """OpenAI-style messages. None stands for an assistant's turn that the data leaves open."""
+
+    messages: list[Message | None]
+    tools: list[Any] | None = None
+    category: str | None = None
+    is_text: bool = False  # it came as bare text, which can also be trained on as it is
+    token_ids: list[int] | None = None  # the whole prompt, if it came as tokens
+
+
+class Dropped(Counter[str]):
+    """Rows dropped, by reason."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._first: dict[str, str] = {}
+
+    def note(self, reason: object, where: str) -> None:
+        self[str(reason)] += 1
+        self._first.setdefault(str(reason), where)
+
+    def __str__(self) -> str:
+        return "; ".join(f"{count} {reason} (first: {self._first[reason]})" for reason, count in self.most_common())
+
+
+def read_dialogues(
+    name: str | Path, dropped: Dropped, column: str | None = None, **where: Any
+) -> Iterator[tuple[str, Dialogue]]:
+    columns = PROMPT_COLUMNS if column is None else (column_key(column),)
+    return to_dialogues(read_rows(name, columns, **where), dropped, column)
+
+
+def to_dialogues(rows: Iterable[Row], dropped: Dropped, column: str | None = None) -> Iterator[tuple[str, Dialogue]]:
+    columns = PROMPT_COLUMNS if column is None else (column_key(column),)
+    recognised = False
+    for where, row in rows:
+        fields = _lowered(row) if isinstance(row, Mapping) else {"text" if isinstance(row, str) else "messages": row}
+        names = [name for name in (columns if isinstance(row, Mapping) else fields) if name in fields]
+        if not names and not recognised:
+            raise UserError(
+                f"{where}: no column is named {' or '.join(columns)}; the row has {', '.join(fields)[:200] or 'none'}. "
+                "Give the prompt's column (data.column, or --column)."
+            )
+        recognised = True
+        try:
+            yield where, _dialogue(fields, next((name for name in names if fields[name] not in (None, "", [])), None))
+        except Unusable as reason:
+            dropped.note(reason, where)
+
+
+def _lowered(row: Mapping[Any, Any]) -> dict[str, Any]:
+    return {column_key(key): value for key, value in row.items()}
+
+
+def _parsed(value: Any) -> Any:
+    """A list that a CSV cell or a string column holds as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _dialogue(fields: dict[str, Any], column: str | None) -> Dialogue:
+    if column is None:
+        raise Unusable("with no prompt")
+    value = fields[column] if column in PROMPT_COLUMNS[4:] else _parsed(fields[column])
+    if column in PROMPT_COLUMNS[:3] and not isinstance(value, list):
+        raise Unusable("that are not a list of messages")
+    turns = value if isinstance(value, list) else [value]
+    if isinstance(value, list) and value and all(type(item) is int for item in value):
+        return Dialogue([{"role": "user", "content": ""}, None], token_ids=value)
+    if not turns:
+        raise Unusable("with no prompt")
+    if column == "instruction" and isinstance(value, str):
+        instances = fields.get("instances")  # Self-Instruct keeps input and output one level down
+        if isinstance(instances, list) and instances and isinstance(instances[0], Mapping):
+            fields = _lowered(instances[0]) | fields
+        turns = ["\n\n".join(filter(None, (value, _text(fields.get("input") or fields.get("context")))))]
+    reply = next((fields[name] for name in REPLY_COLUMNS if fields.get(name) not in (None, "")), None)
+    if reply is not None and not (isinstance(turns[-1], Mapping) and _message(turns[-1])["role"] == "assistant"):
+        is_messages = isinstance(reply, list) and all(isinstance(item, Mapping) and "role" in item for item in reply)
+        turns = [*turns, *(reply if is_messages else [{"role": "assistant", "content": reply}])]
+    messages: list[Message | None] = []
+    for turn in turns:
+        if not isinstance(turn, Mapping) and messages:
+            messages.append(None)
+        messages.append(_message(turn if isinstance(turn, Mapping) else {"role": "user", "content": turn}))
+    given = [message for message in messages if message]
+    if not any(message["role"] == "user" and message["content"].strip() for message in given):
+        raise Unusable("with no prompt")
+    if given[-1]["role"] != "assistant":
+        messages.append(None)
+    if fields.get("system") and given[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _text(fields["system"])})
+    tools, category = _parsed(fields.get("tools")), fields.get("category")
+    tools = tools if tools and isinstance(tools, list) else None
+    return Dialogue(
+        messages, tools, None if category in (None, "") else str(category), column == "text" and reply is None
+    )
+
+
+def _message(turn: Mapping[Any, Any]) -> Message:
+    fields = {key: value for key, value in _lowered(turn).items() if value is not None}
+    role = column_key(fields.get("role", fields.get("from")))
+    if role not in ROLES:
+        raise Unusable(f"with the unknown role {role[:30]!r}")
+    message = {"role": ROLES[role], "content": _text(fields.get("content", fields.get("value")))}
+    return message | {
+        key: fields[key] for key in ("tool_calls", "tool_call_id", "name", "reasoning_content") if fields.get(key)
+    }
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        parts = [_lowered(part).get("text") if isinstance(part, Mapping) else part for part in content]
+        if all(isinstance(part, str) for part in parts):
+            return "\n".join(map(_text, parts))
+    if isinstance(content, list | Mapping):
+        raise Unusable("with content that is not text")
+    text = "" if content is None else str(content)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Unusable("with invalid Unicode") from None
+    return text

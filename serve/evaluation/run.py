@@ -1,0 +1,151 @@
+"""evaluate(): transformers against our plain decoding against our speculative decoding."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tqdm import tqdm
+
+from ...heads.errors import UserError
+from ...heads.modules import Head
+from ..hardware import describe
+from ..loading import Models, Name
+from ..options import EngineOptions
+from ..params import check_number
+from ..source import ModelSource
+from .arms import Arms
+from .comparison import Comparison
+from .conversations import Dialogue
+from .prompts import Prompts, load_prompts
+from .reference import Reference
+from .report import Report
+from .turns import Turns
+
+# The largest gap in logprob that rounding can explain (benchmarks/tolerances.py). transformers computes norms and
+# returns scores in float32 even for a float64 model, so float64 earns no tighter limit.
+TOLERANCES = {"float64": 1e-3, "float32": 1e-3, "float16": 0.125, "bfloat16": 1.0}
+
+
+def evaluate(
+    target: Name | None = None,
+    head: Name | Head | None = None,
+    prompts: Prompts = None,
+    max_tokens: int = 128,
+    reference: Name | None = None,
+    *,
+    draft_model: Name | None = None,
+    num_prompts: int | None = None,
+    max_turns: int | None = None,
+    column: str | None = None,
+    tolerance: float | None = None,
+    injection: bool | None = None,
+    batch_sizes: Sequence[int] = (),
+    stress: bool = False,
+    progress: bool = False,
+    **engine_options: Any,
+) -> Report:
+    """Decode `prompts` greedily in every arm and compare the tokens. docs/evaluation.md explains the arguments."""
+    options = EngineOptions.parse(engine_options)
+    for name, value in (("max_tokens", max_tokens), ("num_prompts", num_prompts), ("max_turns", max_turns)):
+        check_number(name, value, 1, whole=True)
+    for size in batch_sizes:
+        check_number("a batch size", size, 1, 4096, whole=True)
+    tolerance, injection = _from_environment(tolerance, injection)
+    dialogues = load_prompts(prompts, column)[:num_prompts]
+    other = None if reference is None else ModelSource(reference, options.trust_remote_code)
+    models = Models(target, head, draft_model, options)
+    report = Report(models.source.name, None if head is None else models.head_name)
+    dtype = str(models.dtype).removeprefix("torch.")
+    tolerance = TOLERANCES[dtype] if tolerance is None else tolerance
+
+    batch = max(4, *batch_sizes, 0)
+    room = min(_room(models, dialogues, max_tokens), models.max_model_len) * batch
+    arms = Arms(
+        models,
+        replace(
+            options, kv_cache_tokens=options.kv_cache_tokens or room, max_num_seqs=max(batch, options.max_num_seqs)
+        ),
+        max_tokens,
+    )
+    flags: dict[str, Any] = {
+        "target": report.target,
+        "draft_model": draft_model,
+        "reference": reference,
+        "max_tokens": max_tokens,
+    }
+    flags |= {"tolerance": tolerance, "injection": injection, **engine_options, "dtype": dtype}
+    comparison = Comparison(
+        report,
+        arms,
+        Reference(other or models.source, models.dtype, models.device),
+        tolerance,
+        injection,
+        lambda prompt: _command(None if isinstance(head, Head) else head, flags | {"prompt_ids": prompt}),
+    )
+    warming = arms.cores["plain"].new_request([0], replace(arms.greedy, max_tokens=2))
+    comparison.reference.reply(warming)
+    report.settings = {
+        "device": describe(models.device),
+        "dtype": dtype,
+        "max_tokens": max_tokens,
+        "repetition_penalty": warming.params.repetition_penalty,
+        "eos_token_ids": sorted(warming.stop_ids),
+        "tolerance": tolerance,
+        "injection": injection,
+    }
+    for dialogue in dialogues[:1]:
+        with contextlib.suppress(UserError):  # the comparison reports it
+            arms.warm_up([Turns(models.source.tokenizer, dialogue).prompt()])
+    for dialogue in tqdm(dialogues, "Evaluating", unit="prompt", disable=not progress):
+        comparison.add(dialogue, max_turns)
+    if comparison.cases:
+        report.checks["sampling"] = arms.sampling_check(comparison.cases)
+        if stress:
+            report.checks["stress"] = arms.stress_check(comparison.cases)
+        sizes = tqdm(batch_sizes, "Sweeping batch sizes", disable=not (progress and batch_sizes))
+        report.batch_sweep = [arms.sweep(comparison.cases, size) for size in sizes]
+    comparison.finish()
+    return report
+
+
+def _from_environment(tolerance: float | None, injection: bool | None) -> tuple[float | None, bool]:
+    if tolerance is None and (text := os.environ.get("DRAFTHEAD_TOLERANCE")):
+        try:
+            tolerance = float(text)
+        except ValueError:
+            raise UserError(f"DRAFTHEAD_TOLERANCE must be a number, not {text!r}.") from None
+    check_number("tolerance", tolerance, 0, 100)
+    if injection is None:
+        text = os.environ.get("DRAFTHEAD_INJECTION", "").lower()
+        if text not in ("", "1", "true", "on", "0", "false", "off"):
+            raise UserError(f"DRAFTHEAD_INJECTION must be 1 or 0, not {text!r}.")
+        injection = text not in ("0", "false", "off")
+    return tolerance, injection
+
+
+def _room(models: Models, dialogues: list[Dialogue], max_tokens: int) -> int:
+    """Tokens for the longest dialogue, with a margin for replies that grow when they are tokenized again."""
+    longest = 0
+    for dialogue in dialogues:
+        turns, replies = Turns(models.source.tokenizer, dialogue), 0
+        with contextlib.suppress(UserError):
+            while turns:
+                longest, replies = max(longest, len(turns.prompt()) + 4 * replies * max_tokens), replies + 1
+                turns.answer("")
+    return longest + max_tokens + 1
+
+
+def _command(head: Name | None, flags: dict[str, Any]) -> str:
+    words = ["eval-head", *([] if head is None else [str(head)])]
+    for name, value in flags.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words += [f"--{flag}"] if value else [f"--no-{flag}"] if getattr(EngineOptions, name, True) else []
+        elif value is not None:
+            words += [f"--{flag}", ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)]
+    return shlex.join(words)

@@ -1,0 +1,76 @@
+"""Choosing a device and a dtype, and measuring free memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..heads.errors import UserError
+
+
+def choose_device(name: str) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise UserError(f"device {name!r} is not supported; use cpu, cuda or cuda:N (ROCm's GPUs are cuda too).")
+    if device.type == "cpu":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(
+            f"device {name} was asked for, but torch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+        )
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
+    if name == "float64" and device.type != "cpu":
+        raise UserError("float64 runs on the CPU only. Add --device cpu.")
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cpu":
+        return torch.float32
+    wants_half = getattr(config, "dtype", None) == torch.float16
+    return (
+        torch.float16 if wants_half or not torch.cuda.is_bf16_supported(including_emulation=False) else torch.bfloat16
+    )
+
+
+def activated(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """The context in which the engine runs on `device`."""
+    if device.type == "cuda":
+        return torch.cuda.device(device)  # Triton launches on the current GPU, whichever the tensors are on
+    # Otherwise every call probes its packed weight for __torch_function__, at the price of a C++ exception.
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def free_memory(device: torch.device, gpu_share: float = 1.0) -> int:
+    """Bytes that can still be allocated, while this process stays within `gpu_share` of a GPU."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        return int(min(free * 0.97, total * gpu_share - torch.cuda.memory_reserved(device)))
+    try:
+        free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    except (OSError, IndexError):
+        return total_memory(device) // 2
+    with contextlib.suppress(OSError, ValueError, KeyError):  # a container's limit, where there is one
+        cgroup = Path("/sys/fs/cgroup")
+        usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        free = min(free, int((cgroup / "memory.max").read_text()) - int(usage["anon"]))
+    return free
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

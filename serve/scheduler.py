@@ -1,0 +1,150 @@
+"""Decides who runs each step, and which pages they hold. Touches no tensor."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from .pages import PagePool
+
+
+@dataclass(eq=False)
+class Sequence:
+    """A request as the scheduler sees it. Its last token has no KV yet: that is the root of its next round."""
+
+    tokens: list[int]
+    computed: int = 0  # leading tokens with target KV
+    observed: int = 0  # leading tokens with drafter KV as well
+    seat: int = -1  # its row in per-request device state, while it runs
+    pages: array[int] = field(default_factory=lambda: array("q"))
+    published: int = 0  # leading pages offered to the prefix cache
+    keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def unprefilled(self) -> int:
+        return len(self.tokens) - 1 - self.computed
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+@dataclass(frozen=True)
+class Chunk(Generic[S]):
+    sequence: S
+    start: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Plan(Generic[S]):
+    admitted: list[S]
+    prefill: list[Chunk[S]]
+    decode: list[S]  # includes those whose prefill ends in this step
+    preempted: int
+
+
+class Scheduler(Generic[S]):
+    """First come, first served. When pages run out, the newest request gives its own up and waits."""
+
+    def __init__(
+        self,
+        pool: PagePool,
+        page_size: int,
+        lookahead: int,
+        max_running: int,
+        prefill_budget: int,
+        prefix_caching: bool,
+    ) -> None:
+        self.pool, self.page_size = pool, page_size
+        self.lookahead = lookahead  # entries that a round may write from its root on
+        self.prefill_budget, self.prefix_caching = prefill_budget, prefix_caching
+        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.running: list[S] = []
+        self.seats = list(range(max_running))[::-1]
+
+    def add(self, sequence: S) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: S) -> None:
+        self.waiting.pop(sequence, None)
+        if sequence.seat < 0:
+            return
+        self.running.remove(sequence)
+        self.seats.append(sequence.seat)
+        for page in reversed(sequence.pages):  # so that a prefix's end is evicted before its start
+            self.pool.release(page)
+        del sequence.pages[:]
+        sequence.seat, sequence.computed, sequence.observed, sequence.published = -1, 0, 0, 0
+
+    def preempt(self, sequence: S) -> None:
+        self.remove(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+
+    def schedule(self) -> Plan[S]:
+        preempted = self._grow_running()
+        admitted: list[S] = []
+        pending = sum(sequence.unprefilled for sequence in self.running)
+        while self.waiting and self.seats and pending < self.prefill_budget and not preempted:
+            sequence = next(iter(self.waiting))
+            if not self._admit(sequence):
+                break
+            admitted.append(sequence)
+            pending += sequence.unprefilled
+        budget, prefill, decode = self.prefill_budget, [], []
+        for sequence in self.running:
+            if count := min(sequence.unprefilled, budget):
+                prefill.append(Chunk(sequence, sequence.computed, count))
+                budget -= count
+            if count == sequence.unprefilled:
+                decode.append(sequence)
+        return Plan(admitted, prefill, decode, preempted)
+
+    def publish(self, sequence: S) -> None:
+        """Offer the pages whose target and drafter KV are both final."""
+        while self.prefix_caching and sequence.published < sequence.observed // self.page_size:
+            self.pool.publish(sequence.pages[sequence.published], self._key(sequence, sequence.published))
+            sequence.published += 1
+
+    def _key(self, sequence: S, index: int) -> bytes:
+        """Covers the prefix and one token more, because EAGLE's KV at a position depends on the next token."""
+        keys, size = sequence.keys, self.page_size
+        while len(keys) <= index:
+            tokens = array("q", sequence.tokens[len(keys) * size : (len(keys) + 1) * size + 1])
+            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
+        return keys[index]
+
+    def _missing(self, sequence: S) -> int:
+        return -(-(len(sequence.tokens) - 1 + self.lookahead) // self.page_size) - len(sequence.pages)
+
+    def _grow_running(self) -> int:
+        before = len(self.running)
+        for sequence in list(self.running):
+            while sequence.seat >= 0 and self._missing(sequence) > self.pool.available:
+                self.preempt(self.running[-1])
+            if sequence.seat >= 0:
+                sequence.pages.extend(self.pool.allocate() for _ in range(self._missing(sequence)))
+        return before - len(self.running)
+
+    def _admit(self, sequence: S) -> bool:
+        hits: list[int] = []
+        # One token is always left to prefill: the drafter starts from that token's features.
+        for index in range((len(sequence.tokens) - 2) // self.page_size if self.prefix_caching else 0):
+            if (page := self.pool.page_of.get(self._key(sequence, index))) is None:
+                break
+            hits.append(page)
+        if self._missing(sequence) - sum(page in self.pool.holders for page in hits) > self.pool.available:
+            return False
+        for page in hits:
+            self.pool.share(page)
+        sequence.pages.extend(hits)
+        sequence.pages.extend(self.pool.allocate() for _ in range(self._missing(sequence)))
+        sequence.published = len(hits)
+        sequence.computed = sequence.observed = len(hits) * self.page_size
+        sequence.seat = self.seats.pop()
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        return True

@@ -1,0 +1,64 @@
+"""The tree that a round verifies. A chain has no branches, and plain decoding is the root alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A round's constants. The topology within them is data."""
+
+    depth: int
+    drafts: int  # nodes besides the root
+
+    @property
+    def is_chain(self) -> bool:
+        return self.drafts == self.depth
+
+    @property
+    def beam(self) -> int:
+        """Nodes that a drafter expands at each depth."""
+        return 1 if self.is_chain else min(8, max(2, self.drafts // 3))
+
+    @property
+    def lookahead(self) -> int:
+        """KV entries that the target or a drafter writes in a round."""
+        return 1 + max(self.drafts, (self.depth - 1) * self.beam)
+
+
+PLAIN = Shape(0, 0)
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """What a drafter proposes. Draft i is node i + 1; node 0 is the root."""
+
+    tokens: Tensor  # [B, N - 1]
+    parents: Tensor  # [B, N - 1] node numbers
+    broken: Tensor | None = None  # [B] the drafter met NaN
+
+
+@dataclass(frozen=True)
+class Tree:
+    tokens: Tensor  # [B, N]
+    parents: Tensor  # [B, N]
+    ancestors: Tensor  # [B, N, K + 1] as in TreeRows
+
+    @staticmethod
+    def build(roots: Tensor, drafts: Drafts | None, depth: int, vocab_size: int) -> Tree:
+        """Drafts are never trusted: whatever they hold, tokens end up in range and parents before their children."""
+        tokens = roots[:, None]
+        parents = torch.zeros_like(tokens)
+        if drafts is None:
+            return Tree(tokens, parents, parents[:, :, None])
+        nodes = torch.arange(drafts.tokens.shape[1] + 1, device=roots.device)
+        tokens = torch.cat((tokens, drafts.tokens.long().clamp(0, vocab_size - 1)), 1)
+        parents = torch.cat((parents, drafts.parents.long().clamp(min=0).minimum(nodes[:-1])), 1)
+        line = [nodes.expand_as(tokens)]
+        for _ in range(depth):
+            line.append(parents.gather(1, line[-1]))
+        return Tree(tokens, parents, torch.stack(line, -1))
