@@ -1,0 +1,24 @@
+# The demo, with a Medusa head.
+# Hardware: two CPU cores, or any GPU.
+# Command:  train-head demo-medusa
+target: HuggingFaceTB/SmolLM2-135M-Instruct
+output: runs/demo-medusa
+head:
+  type: medusa
+  draft_vocab_size: 4096
+  medusa_depth: 3
+data:
+  num_samples: 384
+  self_prompt_tokens: 40
+  max_new_tokens: 112
+  shard_size: 128
+  holdout: 24
+train:
+  epochs: 3
+  batch_size: 6
+  feature_cache_gb: 2
+  eval_every: 60
+  save_every: 60
+eval:
+  num_prompts: 8
+  max_tokens: 64

@@ -1,0 +1,24 @@
+# An EAGLE-3 head for a small chat model, from text that the model writes itself.
+# Hardware: two CPU cores, or any GPU.
+# Command:  train-head demo
+# Result:   docs/benchmarks.md
+target: HuggingFaceTB/SmolLM2-135M-Instruct
+output: runs/demo
+head:
+  draft_vocab_size: 4096
+data:
+  num_samples: 384
+  self_prompt_tokens: 40
+  max_new_tokens: 112
+  shard_size: 128
+  holdout: 24
+train:
+  epochs: 3
+  batch_size: 6
+  unroll_steps: 2
+  feature_cache_gb: 2
+  eval_every: 60
+  save_every: 60
+eval:
+  num_prompts: 8
+  max_tokens: 64

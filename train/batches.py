@@ -1,0 +1,100 @@
+"""Which examples make up each step, and their tensors. A step's batch depends on its number alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from ..heads.errors import UserError
+from .examples import IGNORED
+from .teacher import Teacher
+
+GROUPED_BATCHES = 32  # batches drawn together and then sorted by length
+INFERENCE_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class TrainBatch:
+    """Padded on the right, which causal attention ignores."""
+
+    tokens: Tensor  # [B, T]
+    marks: Tensor  # [B, T]
+    features: Tensor  # [B, T, taps * H]
+    final: Tensor  # [B, T, H]
+
+
+class Batches:
+    def __init__(
+        self, dataset: Any, teacher: Teacher, taps: Sequence[int], holdout: int, batch_size: int, seed: int
+    ) -> None:
+        self.dataset, self.teacher, self.taps, self.batch_size, self.seed = dataset, teacher, taps, batch_size, seed
+        self.lengths = dataset.data.column("length").to_numpy()
+        usable = np.random.default_rng(seed).permutation(np.flatnonzero(self.lengths >= 3))
+        if not len(usable):
+            raise UserError("the target wrote nothing to learn from. Give it prompts with --data.")
+        held = max(1, min(holdout, len(usable) // 10))
+        self.held_out, self.training = usable[:held], usable[held:] if len(usable) > 1 else usable
+        self.steps_per_epoch = -(-len(self.training) // batch_size)
+        self.kept: dict[int, tuple[Tensor, ...]] = {}
+        self._epoch = functools.lru_cache(1)(self._plan_epoch)
+
+    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        random = np.random.default_rng([self.seed, epoch])
+        order, span = random.permutation(self.training), GROUPED_BATCHES * self.batch_size
+        order = order[np.lexsort((self.lengths[order], np.arange(len(order)) // span))]
+        return order, random.permutation(self.steps_per_epoch)
+
+    def indices(self, step: int) -> list[int]:
+        """The global batch: examples of similar length."""
+        order, batches = self._epoch(step // self.steps_per_epoch)
+        first = batches[step % self.steps_per_epoch] * self.batch_size
+        return order[first : first + self.batch_size].tolist()
+
+    def by_length(self, indices: np.ndarray) -> Iterator[list[int]]:
+        """Groups for passes that need no gradient."""
+        waiting = sorted(indices.tolist(), key=lambda index: self.lengths[index])
+        while waiting:
+            count = max(1, INFERENCE_TOKENS // self.lengths[waiting[-1]])
+            yield waiting[-count:]
+            del waiting[-count:]
+
+    def feature_bytes(self) -> int:
+        return int(self.lengths.sum()) * (len(self.taps) + 1) * self.teacher.weight[0].nbytes
+
+    def keep_features(self) -> None:
+        """Run the teacher once for all epochs, in an order that a resumed run repeats."""
+        everything = np.union1d(self.training, self.held_out)
+        with tqdm(desc="Reading the target's features", total=len(everything), unit="text") as bar:
+            for group in self.by_length(everything):
+                batch = self.load(group)
+                for row, index in enumerate(group):
+                    self.kept[index] = tuple(
+                        x[row, : self.lengths[index]].clone() for x in (batch.features, batch.final)
+                    )
+                bar.update(len(group))
+
+    def marks(self, indices: list[int]) -> Tensor:
+        return self._column(self.dataset[indices], "marks")
+
+    def load(self, indices: list[int]) -> TrainBatch:
+        """With no indices, a batch that counts for nothing, so that an idle rank still joins every collective."""
+        rows = self.dataset[indices] if indices else {"tokens": [[0] * 3], "marks": [[IGNORED] * 3]}
+        tokens, marks = self._column(rows, "tokens"), self._column(rows, "marks")
+        if indices and all(index in self.kept for index in indices):
+            features, final = (
+                pad_sequence(list(x), batch_first=True) for x in zip(*map(self.kept.__getitem__, indices))
+            )
+        else:
+            features, final = self.teacher.features(tokens, self.taps)
+        return TrainBatch(tokens, marks, features, final)
+
+    def _column(self, rows: dict[str, list[list[int]]], name: str) -> Tensor:
+        return pad_sequence([torch.tensor(row) for row in rows[name]], batch_first=True).to(self.teacher.device)

@@ -1,0 +1,66 @@
+"""Muon for the head's inner matrices, AdamW for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..heads.modules import Head
+from .recipe import Recipe
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, orthogonalised, and scaled to the size of an AdamW step.
+
+    torch.optim.Muon always orthogonalises in bfloat16, which is some 50 times slower than float32 on most CPUs.
+    """
+
+    MOMENTUM = 0.95
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for matrix in group["params"]:
+                velocity = self.state[matrix].setdefault("velocity", torch.zeros_like(matrix))
+                velocity.lerp_(matrix.grad, 1 - self.MOMENTUM)
+                direction = _orthogonalise(matrix.grad.lerp(velocity, self.MOMENTUM))
+                matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                matrix.add_(direction, alpha=-group["lr"] * 0.2 * max(matrix.shape) ** 0.5)
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    """Five Newton-Schulz steps push every singular value towards 1."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = (x / x.norm().clamp(min=1e-12)).to(torch.bfloat16 if matrix.is_cuda else matrix.dtype)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.T if tall else x
+
+
+def build_optimizers(head: Head, recipe: Recipe) -> list[tuple[torch.optim.Optimizer, float]]:
+    """Each optimizer with its peak learning rate."""
+    train = recipe.train
+    trained = {name: parameter for name, parameter in head.named_parameters() if parameter.requires_grad}
+    inner = {name for name, x in trained.items() if recipe.uses_muon and x.ndim == 2 and not name.startswith("lm_head")}
+    optimizers: list[tuple[torch.optim.Optimizer, float]] = []
+    if rest := [parameter for name, parameter in trained.items() if name not in inner]:
+        optimizers.append(
+            (torch.optim.AdamW(rest, train.learning_rate, (0.9, 0.95), weight_decay=0), train.learning_rate)
+        )
+    if inner:
+        matrices = [parameter for name, parameter in trained.items() if name in inner]
+        optimizers.append((Muon(matrices, train.muon_learning_rate, train.weight_decay), train.muon_learning_rate))
+    return optimizers
+
+
+def schedule(step: int, total: int, warmup: int) -> float:
+    """The share of the peak rate at `step`, counted from 0: linear warm-up, then linear decay."""
+    return min((step + 1) / max(1, min(warmup, total // 4)), 1 - step / total)

@@ -1,0 +1,224 @@
+"""The recipe: every setting of a training run. docs/training.md explains each key."""
+
+from __future__ import annotations
+
+import re
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from ..heads.errors import UserError, suggest
+
+# Left alone, a chat model starts most of its own prompts the same way. These first words spread them over more tasks.
+OPENERS = [
+    "",
+    "Write a",
+    "",
+    "Explain",
+    "What",
+    "Write a function",
+    "",
+    "How",
+    "If",
+    "Describe",
+    "A",
+    "Given",
+    "Imagine",
+    "Solve",
+    "Why",
+    "Rewrite",
+]
+SHORTCUTS = {
+    "head_type": "head.type",
+    "data": "data.path",
+    "max_steps": "train.max_steps",
+    "num_samples": "data.num_samples",
+}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class HeadRecipe(Section):
+    type: Literal["eagle3", "eagle", "medusa"] = "eagle3"
+    init_from: str | None = None
+    draft_vocab_size: PositiveInt = 32000
+    taps: list[NonNegativeInt] | None = None
+    intermediate_size: PositiveInt | None = None
+    fc_norm: bool = True
+    norm_output: bool = False
+    norm_before_fc: bool = False
+    norm_before_residual: bool = False
+    medusa_depth: int = Field(default=4, ge=1, le=16)
+    output_init: Literal["target", "random"] = "target"
+
+
+class DataRecipe(Section):
+    path: str | None = None
+    split: str = "train"
+    subset: str | None = None
+    column: str | None = None
+    num_samples: PositiveInt | None = None
+    regenerate: bool = True
+    temperature: float = Field(default=0.0, ge=0, le=100)
+    self_prompt_tokens: PositiveInt = 96
+    self_prompt_openers: list[str] = Field(default=OPENERS, min_length=1)
+    max_new_tokens: PositiveInt = 512
+    max_length: int = Field(default=2048, ge=8)
+    holdout: PositiveInt = 64
+    shard_size: PositiveInt = 1024
+    max_num_seqs: PositiveInt = 128
+    cache_dir: str | None = None
+
+
+class TrainRecipe(Section):
+    epochs: PositiveInt = 3
+    max_steps: NonNegativeInt | None = None
+    batch_size: PositiveInt = 16
+    gradient_accumulation_steps: PositiveInt = 1
+    optimizer: Literal["auto", "muon", "adamw"] = "auto"
+    learning_rate: PositiveFloat = 1e-3
+    muon_learning_rate: PositiveFloat = 3e-3
+    weight_decay: NonNegativeFloat = 0.01
+    warmup_steps: NonNegativeInt = 20
+    max_grad_norm: PositiveFloat = 1.0
+    loss: Literal["ce", "lk"] = "ce"
+    unroll_steps: int = Field(default=3, ge=1, le=16)
+    depth_decay: float = Field(default=0.8, gt=0, le=1)
+    prompt_weight: float = Field(default=0.3, ge=0, le=1)
+    feature_weight: NonNegativeFloat = 1.0
+    feature_cache_gb: NonNegativeFloat = 0.0
+    shard_target: bool = False
+    log_every: PositiveInt = 10
+    eval_every: PositiveInt = 500
+    save_every: PositiveInt = 500
+
+
+class DeepSpeedRecipe(Section):
+    stage: Literal[0, 1, 2, 3] = 0
+
+
+class WandbRecipe(Section):
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    project: str = "drafthead"
+    entity: str | None = None
+    name: str | None = None
+    artifact: bool = False
+
+
+class EvalRecipe(Section):
+    prompts: str | None = None
+    num_prompts: PositiveInt | None = None
+    max_tokens: PositiveInt = 128
+
+
+class Recipe(Section):
+    target: str
+    output: str | None = None
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    trust_remote_code: bool = False
+    head: HeadRecipe = HeadRecipe()
+    data: DataRecipe = DataRecipe()
+    train: TrainRecipe = TrainRecipe()
+    deepspeed: DeepSpeedRecipe = DeepSpeedRecipe()
+    wandb: WandbRecipe = WandbRecipe()
+    eval: EvalRecipe = EvalRecipe()
+
+    @property
+    def folder(self) -> Path:
+        name = re.sub(r"[^\w.-]", "-", Path(self.target).resolve().name)
+        return Path(self.output or f"runs/{name}-{self.head.type}").expanduser()
+
+    @property
+    def uses_muon(self) -> bool:
+        return self.train.optimizer != "adamw" and not self.deepspeed.stage
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(self.model_dump(mode="json"))
+
+
+def flatten(values: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def shipped_recipes() -> dict[str, Any]:
+    files = resources.files("drafthead.recipes").iterdir()
+    return {file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")}
+
+
+def load_recipe(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
+    """A shipped or YAML recipe. `overrides` may use dotted keys, nested dictionaries and `SHORTCUTS`."""
+    changes = {SHORTCUTS.get(key, key): value for key, value in flatten(overrides).items()}
+    values = flatten(_read(name)) if name is not None else {}
+    values = {
+        key: value for key, value in values.items() if value is not None or "." in key or key == "output"
+    } | changes
+    if not values.get("target"):
+        raise UserError("no target is named. Add --target MODEL, or start with: train-head demo")
+    known = Recipe(target="").flat()
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in known:
+            matches = [full for full in known if full.endswith(f".{key}") or full.startswith(f"{key}.")]
+            raise UserError(f"{key} is not a recipe key. {suggest(key, matches or known)}")
+        section, _, field = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[field] = (
+            str(value) if isinstance(value, Path) else value
+        )
+    try:
+        recipe = Recipe(**nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(
+            f"{'.'.join(map(str, problem['loc']))} cannot be {problem['input']!r}: {problem['msg']}."
+        ) from None
+    if recipe.train.optimizer == "muon" and recipe.deepspeed.stage:
+        raise UserError("Muon needs whole matrices, which ZeRO splits. Set train.optimizer=adamw or deepspeed.stage=0.")
+    if not recipe.data.regenerate and recipe.data.path is None:
+        raise UserError("data.regenerate=false trains on given replies, so it needs --data.")
+    return recipe
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML lets a repeated section silently replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _read(name: str | Path) -> dict[Any, Any]:
+    shipped = shipped_recipes()
+    file = Path(name) if Path(name).is_file() else shipped.get(str(name))
+    if file is None:
+        raise UserError(f"{name} is neither a recipe file nor a shipped recipe. {suggest(str(name), shipped)}")
+    try:
+        values = yaml.load(file.read_bytes(), _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{name}, line {line}: this is not valid YAML ({error.problem}).") from None
+    except yaml.YAMLError:
+        raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{name} must hold keys and values, such as 'target: MODEL'.")
+    return values

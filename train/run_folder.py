@@ -1,0 +1,139 @@
+"""A run's folder: who may write there, and its checkpoints."""
+
+from __future__ import annotations
+
+import fcntl
+import secrets
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..heads.errors import UserError, first_line
+from ..heads.files import commit, partial_path, read_json, read_tensors, remove, write_json
+from ..serve.stats import Stats
+from .ranks import on_main
+from .recipe import Recipe
+
+FORMAT_VERSION = 1
+# Keys that may change when a run resumes, because the weights do not depend on them.
+_FREE_KEYS = ("output", "wandb.", "eval.", "data.cache_dir", "data.path", "data.max_num_seqs", "train.log_every",
+              "train.save_every", "train.feature_cache_gb", "train.gradient_accumulation_steps")  # fmt: skip
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    best_step: int = 0
+    best_rounds: list[int] = field(default_factory=list)  # held-out rounds at the best step, by drafts accepted
+
+    @property
+    def best_stats(self) -> Stats:
+        return Stats(Counter(dict(enumerate(self.best_rounds))), max_depth=len(self.best_rounds) - 1)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.head, self.checkpoints = path, path / "head", path / "checkpoints"
+        self._lock: IO[str] | None = None
+
+    def check_free(self, resume: bool) -> None:
+        if (self.path / "run.json").exists():
+            if not resume:
+                raise UserError(
+                    f"{self.path} already holds a run. Add --resume to go on with it, or choose another --output."
+                )
+        elif self.path.is_file() or any(not item.name.startswith(".") for item in self.path.glob("*")):
+            raise UserError(f"{self.path} exists and is not a training run. Choose another --output.")
+
+    def claim(self, recipe: Recipe, data_key: str, ranks: int) -> str:
+        """Lock the folder, make sure that any work in it is this recipe's, and return the run's id."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = (self.path / ".lock").open("w")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another train-head is writing to {self.path}. Wait for it, or choose another --output."
+            ) from None
+        except OSError:
+            pass  # some network file systems have no locks
+        now = recipe.flat() | {
+            "the data or the target's weights": data_key,
+            "ZeRO ranks": ranks if recipe.deepspeed.stage else 0,
+        }
+        saved: dict[str, Any] = (
+            _read_versioned(self.path / "run.json")
+            if (self.path / "run.json").exists()
+            else {"id": secrets.token_hex(4)}
+        )
+        if self.latest_checkpoint() or self.head.exists():
+            for key, value in saved["settings"].items():
+                if not key.startswith(_FREE_KEYS) and now.get(key) != value:
+                    raise UserError(
+                        f"{self.path} cannot resume, because {key} changed from {value} to {now.get(key)}. "
+                        "Change it back, "
+                        f"or start from its head in another --output with head.init_from={self.head}"
+                    )
+        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, "id": saved["id"], "settings": now})
+        return saved["id"]
+
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+
+    def latest_checkpoint(self) -> Path | None:
+        return max(self.checkpoints.glob("step-*"), default=None)
+
+    def save(self, accelerator: Any, progress: Progress, best: dict[str, Tensor] | None) -> None:
+        """All ranks write into a hidden folder, which one rename makes the latest checkpoint."""
+        folder = self.checkpoints / f"step-{progress.step:09}"
+        partial = partial_path(folder)
+
+        def finish() -> None:
+            if best is not None:
+                save_file(best, partial / "best.safetensors")
+            write_json(partial / "progress.json", {"format_version": FORMAT_VERSION, **asdict(progress)})
+            commit(folder)
+            for other in set(self.checkpoints.iterdir()) - {folder}:
+                remove(other)
+
+        try:
+            on_main(accelerator, lambda: remove(partial))
+            accelerator.save_state(str(partial))
+            accelerator.wait_for_everyone()
+            on_main(accelerator, finish)
+        except (OSError, RuntimeError, SafetensorError, UserError) as error:
+            if accelerator.is_main_process:
+                remove(partial)
+            raise UserError(
+                f"a checkpoint could not be written to {self.checkpoints} ({first_line(error)}). The disk may be full. "
+                "Earlier checkpoints are intact: free some space and add --resume."
+            ) from error
+
+    def load(self, accelerator: Any) -> tuple[Progress, dict[str, Tensor] | None]:
+        folder = self.latest_checkpoint()
+        if folder is None:
+            return Progress(), None
+        saved = _read_versioned(folder / "progress.json")
+        try:
+            accelerator.load_state(str(folder))
+        except Exception as error:  # a damaged pickle can raise anything
+            raise UserError(
+                f"{folder} is damaged ({first_line(error)}). Restore it, or delete it to start again."
+            ) from error
+        progress = Progress(saved["step"], saved["best_step"], saved["best_rounds"])
+        return progress, read_tensors(folder / "best.safetensors") if progress.best_step else None
+
+
+def _read_versioned(path: Path) -> dict[str, Any]:
+    saved = read_json(path)
+    if saved.get("format_version") != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {saved.get('format_version')}, not {FORMAT_VERSION}. Upgrade drafthead."
+        )
+    return saved

@@ -1,0 +1,91 @@
+"""The frozen transformers model that the head learns from. Any causal LM will do."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..heads.config import FINAL
+from ..heads.errors import UserError
+from ..serve.source import ModelSource
+
+
+class Teacher:
+    def __init__(self, model: Any, device: torch.device, gathered: Any = contextlib.nullcontext) -> None:
+        """`gathered(parameters)` is a context in which sharded parameters are whole."""
+        self.model, self.device = model, device
+        self._output = model.get_output_embeddings()
+        layers = (model.get_input_embeddings(), self._output)
+        with gathered(list({parameter for layer in layers for parameter in layer.parameters()})):
+            copy = gathered is not contextlib.nullcontext
+            self.embedding, self.weight = (layer.weight.detach().to(device, copy=copy) for layer in layers)
+            bias = getattr(self._output, "bias", None)
+            self.bias = None if bias is None else bias.detach().to(device, copy=copy)
+        # Some families cap or scale their logits after the output layer.
+        self._cap, self._scale = getattr(model.config.get_text_config(), "final_logit_softcapping", None), 1.0
+        outputs, final = self._run(torch.arange(4, device=device)[None], hidden_states=False)
+        ours, theirs = self.logits(final[0, -1:]), outputs.logits[0].to(device).float()
+        if ours.shape == theirs.shape and not torch.allclose(ours, theirs, rtol=0.02, atol=0.02):
+            self._scale = float((ours * theirs).sum() / ours.square().sum())
+
+    @staticmethod
+    def load(source: ModelSource, dtype: torch.dtype, device: torch.device, shard: str | None = None) -> Teacher:
+        """`shard` is "zero" to split the weights over the ranks, or "devices" over this process's GPUs."""
+        if shard == "devices":
+            return Teacher(source.load_transformers(dtype, device_map="auto"), device)
+        if shard is None:
+            try:
+                return Teacher(source.load_transformers(dtype).to(device), device)
+            except torch.OutOfMemoryError:
+                raise UserError(f"{source.name} does not fit on {device}. Set train.shard_target=true.") from None
+        import deepspeed
+        from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+        config = {
+            "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0},
+            "train_micro_batch_size_per_gpu": 1,
+            "bf16": {"enabled": dtype == torch.bfloat16},
+            "fp16": {"enabled": dtype == torch.float16},
+        }
+        # While this object lives, transformers splits each tensor as it loads. Adapters merge into whole tensors.
+        splitting = None if source.base else HfDeepSpeedConfig(config)
+        model = source.load_transformers(dtype)
+        del splitting
+        unset_hf_deepspeed_config()
+        engine = deepspeed.initialize(model=model, config=config)[0]
+        return Teacher(engine.module.eval(), device, deepspeed.zero.GatheredParameters)
+
+    @torch.no_grad()
+    def _run(self, tokens: Tensor, hidden_states: bool) -> tuple[Any, Tensor]:
+        """The model's outputs and its output layer's input. Only the last position's logits are computed."""
+        finals = []
+
+        def intercept(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+            finals.append(inputs[0])
+            return inputs[0][:, -1:]
+
+        with self._output.register_forward_pre_hook(intercept):
+            outputs = self.model(tokens, output_hidden_states=hidden_states, use_cache=False)
+        return outputs, finals[0].to(self.device)
+
+    def features(self, tokens: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """For `tokens` [B, T], padded on the right: the taps [B, T, taps * H] and the final states [B, T, H]."""
+        outputs, final = self._run(tokens, hidden_states=list(taps) != [FINAL])
+        if list(taps) == [FINAL]:
+            return final, final
+        return torch.cat([outputs.hidden_states[tap].to(self.device) for tap in taps], -1), final
+
+    def logits(self, final: Tensor, rows: tuple[Tensor, Tensor | None] | None = None) -> Tensor:
+        """Float32 logits, over the whole vocabulary or over `rows` from `output_rows`."""
+        logits = F.linear(final, *(rows or (self.weight, self.bias))).float()
+        if self._cap:
+            logits = (logits / self._cap).tanh() * self._cap
+        return logits if self._scale == 1 else logits * self._scale
+
+    def output_rows(self, token_ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self.weight[token_ids], None if self.bias is None else self.bias[token_ids]
