@@ -1,0 +1,62 @@
+"""Time and peak memory of a training step at Llama-3.1-8B's shape: 8,192 tokens, 5 unrolled steps, random weights.
+
+python benchmarks/gpu_training.py [--tiny]
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+import datasets
+import harness
+import torch
+from gpu import DEVICE, random_target, show
+
+from drafthead.train.batches import Batches
+from drafthead.train.examples import REPLY
+from drafthead.train.loop import Trainer
+from drafthead.train.objective import Objective
+from drafthead.train.ranks import start_accelerator
+from drafthead.train.recipe import load_recipe
+from drafthead.train.teacher import Teacher
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true")
+    tiny = parser.parse_args().tiny
+    if DEVICE.type != "cuda" and not tiny:
+        sys.exit("error: torch sees no GPU. Add --tiny to try the script without one.")
+    harness.print_machine(DEVICE)
+    model, head = random_target(tiny)
+    recipe = load_recipe(
+        "llama-3.1-8b", {"train": {"batch_size": 4, "gradient_accumulation_steps": 1}, "wandb.mode": "disabled"}
+    )
+    teacher, taps, length = (
+        Teacher(model, DEVICE),
+        head.config.taps_for(model.config.num_hidden_layers),
+        64 if tiny else 2048,
+    )
+    tokens = torch.randint(model.config.vocab_size, (5, length))
+    dataset = datasets.Dataset.from_dict(
+        {"tokens": tokens.tolist(), "marks": [[REPLY] * length] * 5, "length": [length] * 5}
+    )
+    objective = Objective(head, teacher, recipe.train)
+    trainer = Trainer(
+        start_accelerator(recipe, model.dtype), recipe, objective, Batches(dataset, teacher, taps, 1, 4, 0)
+    )
+    seconds = harness.median_seconds(
+        {"step": lambda: trainer.step(0), "teacher": lambda: teacher.features(tokens[:4].to(DEVICE), taps)}, 5
+    )
+    show(
+        "training step, teacher included, over the teacher's forward pass",
+        seconds["step"] / seconds["teacher"],
+        "<= 2.2",
+    )
+    if DEVICE.type == "cuda":
+        show("peak memory, GB", torch.cuda.max_memory_allocated() / 1e9, "< 48")
+
+
+if __name__ == "__main__":
+    main()

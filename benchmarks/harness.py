@@ -1,0 +1,96 @@
+"""What the benchmarks share: prompts, engines on one copy of the weights, and interleaved timing."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from drafthead.serve.core import Core
+from drafthead.serve.evaluation.prompts import load_prompts
+from drafthead.serve.evaluation.turns import Turns
+from drafthead.serve.hardware import describe
+from drafthead.serve.loading import Models
+from drafthead.serve.options import EngineOptions
+from drafthead.serve.params import SamplingParams
+from drafthead.serve.request import Output
+
+
+def arguments(doc: str | None, num_prompts: int | None = None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("head", nargs="?", default="runs/demo/head")
+    parser.add_argument("--prompts", help="first turns are used (default: the built-in set)")
+    parser.add_argument("--num-prompts", type=int, default=num_prompts, help="spread evenly over the file")
+    parser.add_argument("--max-tokens", type=int, default=128)
+    return parser
+
+
+def load(args: argparse.Namespace, **options: Any) -> tuple[Models, list[list[int]]]:
+    models = Models(None, args.head, None, EngineOptions(**options))
+    print_machine(models.device)
+    dialogues = load_prompts(args.prompts)
+    count = min(args.num_prompts or len(dialogues), len(dialogues))
+    return models, [
+        Turns(models.source.tokenizer, dialogues[i * len(dialogues) // count]).prompt() for i in range(count)
+    ]
+
+
+def print_machine(device: torch.device) -> None:
+    name, versions = platform.processor(), []
+    with contextlib.suppress(OSError, IndexError):
+        name = Path("/proc/cpuinfo").read_text().split("model name\t: ")[1].splitlines()[0]
+    for package in ("torch", "triton", "transformers"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    print(f"{describe(device)}; {name}; {', '.join(versions)}", flush=True)
+
+
+def core(models: Models, with_model: bool = True, **options: Any) -> Core:
+    return Core(
+        models, EngineOptions(**{"kv_cache_tokens": 32768, "enable_prefix_caching": False} | options), with_model
+    )
+
+
+def generate(engine: Core, prompts: list[list[int]], max_tokens: int, **settings: Any) -> list[Output]:
+    each = [
+        SamplingParams(**{"temperature": 0, "seed": seed} | settings, max_tokens=max_tokens)
+        for seed in range(len(prompts))
+    ]
+    return engine.complete([engine.new_request(prompt, params) for prompt, params in zip(prompts, each)])
+
+
+def count_tokens(outputs: list[Output]) -> int:
+    return sum(len(output.token_ids) for output in outputs)
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    synchronize()
+    started = time.perf_counter()
+    result = work()
+    synchronize()
+    return result, time.perf_counter() - started
+
+
+def median_seconds(arms: dict[Any, Callable[[], Any]], repeats: int) -> dict[Any, float]:
+    """Each arm's median time, the arms taking turns, after one pass to warm up."""
+    passes = [{name: timed(arm)[1] for name, arm in arms.items()} for _ in range(repeats + 1)]
+    return {name: statistics.median(times[name] for times in passes[1:]) for name in arms}
+
+
+def rates(arms: dict[str, Callable[[Any], int]], work: list[Any]) -> dict[str, float]:
+    """Tokens a second over all of `work`. Each arm returns its tokens, and each item starts with another arm."""
+    names, tokens, seconds = list(arms), dict.fromkeys(arms, 0), dict.fromkeys(arms, 0.0)
+    for index, item in enumerate(work):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            count, elapsed = timed(lambda: arms[name](item))  # noqa: B023
+            tokens[name], seconds[name] = tokens[name] + count, seconds[name] + elapsed
+    return {name: tokens[name] / seconds[name] for name in names}

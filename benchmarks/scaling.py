@@ -1,0 +1,69 @@
+"""Does host-side cost grow faster than the work? Scheduling, lookup and packing, and memory for training data.
+
+python benchmarks/scaling.py
+"""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import harness
+import psutil
+import torch
+
+from drafthead.serve.loading import Models
+from drafthead.serve.options import EngineOptions
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from tiny import make_target, quick_recipe, random_prompts
+
+
+def host_seconds(models: Models, requests: int, context: int) -> float:
+    """The engine's whole loop, with the device's work replaced by zeros."""
+    core = harness.core(
+        models, num_speculative_tokens=3, kv_cache_tokens=65 * (context + 64), enable_prefix_caching=True
+    )
+    core.runner.prefill = lambda chunks: None
+    core.runner.run_round = lambda batch: torch.zeros(batch.layout.requests, 10, dtype=torch.float64)
+    prompts = random_prompts(requests, context, context)
+    return harness.timed(lambda: harness.generate(core, prompts, 64))[1]
+
+
+def training_memory(target: str, folder: Path, rows: int) -> float:
+    """Peak resident MiB of a whole run on `rows` prompts."""
+    data = folder / f"{rows}.jsonl"
+    data.write_text("".join(json.dumps({"prompt": f"prompt {index} " * 8}) + "\n" for index in range(rows)))
+    settings = quick_recipe(target, folder / str(rows), data=str(data), num_samples=rows, max_steps=50) | {
+        "data.shard_size": 128
+    }
+    process = psutil.Popen(
+        [sys.executable, "-c", f"from drafthead.train import train; train(**{settings!r})"], stderr=subprocess.DEVNULL
+    )
+    peak = 0
+    while process.poll() is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.05)
+    if process.returncode:
+        sys.exit("training failed")
+    return peak / 2**20
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        target = make_target(Path(folder) / "target", max_position_embeddings=8192)
+        models = Models(target, None, None, EngineOptions(device="cpu"))
+        base = min(host_seconds(models, 128, 400) for _ in range(2))
+        print(f"128 requests of 400 tokens, 64 new ones each: {base:.2f} s on the host")
+        print(f"ten times the requests: {host_seconds(models, 1280, 400) / base:.1f} times as long")
+        print(f"ten times the context: {host_seconds(models, 128, 4000) / base:.1f} times as long")
+        for rows in (384, 3840):
+            print(f"training on {rows} rows: peak {training_memory(target, Path(folder), rows):.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()

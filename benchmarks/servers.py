@@ -1,0 +1,59 @@
+"""Starting serve-head on loopback and reading its metrics. The tests use this too."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def metrics(self, key: str = "none") -> dict[str, float]:
+        """Samples by name, summed over their labels."""
+        text = httpx.get(f"{self.url}/metrics", headers={"authorization": f"Bearer {key}"}).raise_for_status().text
+        totals: dict[str, float] = {}
+        for sample in (sample for family in text_string_to_metric_families(text) for sample in family.samples):
+            name = sample.name.removeprefix("vllm:")
+            totals[name] = totals.get(name, 0) + sample.value
+        return totals
+
+
+def wait_until(condition: Callable[[], object], seconds: float = 180) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("the condition never held")
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def running_server(*arguments: object, prelude: str | None = None) -> Iterator[Server]:
+    """`prelude` is Python to run in the server's process first."""
+    command = [str(Path(sys.executable).with_name("serve-head"))]
+    if prelude is not None:
+        command = [sys.executable, "-c", f"{prelude}\nfrom drafthead.serve.http.cli import main\nmain()"]
+    with tempfile.NamedTemporaryFile() as file:
+        log = Path(file.name)
+        process = subprocess.Popen([*command, *map(str, arguments), "--port", "0"], stderr=file)
+        try:
+            wait_until(lambda: "Serving" in log.read_text() or process.poll() is not None)
+            if not (found := re.search(r"http://127\.0\.0\.1:\d+", log.read_text())):
+                raise RuntimeError(log.read_text())
+            yield Server(found[0], process, log)
+        finally:
+            process.kill()
+            process.wait()

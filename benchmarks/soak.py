@@ -1,0 +1,184 @@
+"""A bounded soak of serve-head on loopback: mixed requests, preemption, disconnects and malformed bodies.
+
+python benchmarks/soak.py [--requests 10000]
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+import torch
+from servers import Server, running_server, wait_until
+
+from drafthead.serve import Engine, SamplingParams
+
+CLIENTS = 64
+SETTINGS: list[dict[str, Any]] = [
+    {"temperature": 0},
+    {"temperature": 0, "repetition_penalty": 1.2, "stop": ["e"]},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"temperature": 1.0, "top_k": 5, "frequency_penalty": 0.5, "logprobs": 1},
+]
+MALFORMED = [
+    b'{"prompt": ',
+    b'{"prompt": [99999]}',
+    b'{"prompt": "a", "temperature": NaN}',
+    b'{"prompt": "\\ud800"}',
+    b"\xff",
+]
+CONSTANT_DRAFTER = """
+import torch
+from drafthead.serve import loading
+from drafthead.serve.tree import Drafts
+class Constant(loading.Drafter):
+    branches = True
+    def propose(self, batch):
+        return Drafts(*(torch.tensor(x).expand(batch.layout.requests, -1) for x in ([11, 12, 13, 14], [0, 1, 2, 3])))
+loading.Drafter = Constant
+"""
+
+
+def make_requests(count: int) -> list[dict[str, Any]]:
+    rng, shared = random.Random(0), list(range(20, 40))
+    return [
+        {
+            "prompt": shared[: rng.choice((0, 0, 20))] + [rng.randrange(3, 259) for _ in range(rng.randint(1, 40))],
+            "max_tokens": rng.randint(1, 32),
+            "seed": index,
+            **rng.choice(SETTINGS),
+        }
+        for index in range(count)
+    ]
+
+
+def decode_alone(target: str, requests: list[dict[str, Any]]) -> list[tuple[str, str | None, int]]:
+    with Engine(target, num_speculative_tokens=0, dtype="float64", device="cpu", enable_prefix_caching=False) as engine:
+        results = (
+            engine.generate(r["prompt"], SamplingParams(**{k: v for k, v in r.items() if k != "prompt"}))[0]
+            for r in requests
+        )
+        return [(result.text, result.finish_reason, len(result.token_ids)) for result in results]
+
+
+async def _send(client: httpx.AsyncClient, index: int, request: dict[str, Any], expected: tuple[Any, ...]) -> str:
+    if index % 20 == 9:
+        status = (await client.post("/v1/completions", content=MALFORMED[index // 20 % len(MALFORMED)])).status_code
+        return "malformed" if status == 400 else f"status {status}"
+    leaving, streaming = index % 20 == 19, index % 2 == 1
+    body = request | {"stream": streaming, "stream_options": {"include_usage": True}}
+    async with client.stream(
+        "POST", "/v1/completions", json=body | ({"max_tokens": 150, "ignore_eos": True} if leaving else {})
+    ) as response:
+        if response.status_code != 200:
+            return f"status {response.status_code}"
+        events = []
+        async for line in response.aiter_lines():
+            if leaving:
+                return "disconnected"
+            if line and line != "data: [DONE]":
+                events.append(json.loads(line.removeprefix("data: ")))
+    choices = [choice for event in events for choice in event["choices"]]
+    found = (
+        "".join(choice["text"] for choice in choices),
+        choices[-1]["finish_reason"],
+        events[-1]["usage"]["completion_tokens"],
+    )
+    return "equal" if found == expected else "different"
+
+
+async def _drive(
+    server: Server, requests: list[dict[str, Any]], expected: list[Any]
+) -> tuple[Counter[str], list[tuple[float, float]]]:
+    """The outcomes, and after each tenth of the requests the server's memory in MiB and its draft tokens so far."""
+    outcomes, samples, todo, rng = Counter[str](), [], iter(enumerate(requests)), random.Random(1)
+
+    async def run_client() -> None:
+        async with httpx.AsyncClient(base_url=server.url, timeout=300, verify=False) as client:
+            for index, request in todo:
+                await asyncio.sleep(rng.random() / 20)
+                outcome = await _send(client, index, request, expected[index])
+                outcomes[outcome] += 1
+                if outcomes.total() % (len(requests) // 10) == 0:
+                    memory = psutil.Process(server.process.pid).memory_info().rss / 2**20
+                    samples.append((memory, server.metrics()["spec_decode_num_draft_tokens_total"]))
+
+    await asyncio.wait_for(asyncio.gather(*(run_client() for _ in range(CLIENTS))), 3600)
+    return outcomes, samples
+
+
+def soak(target: str, head: Path | None, requests: list[dict[str, Any]], expected: list[Any]) -> dict[str, Any]:
+    """With no head, the drafter always proposes the same four tokens. Raises if anything but memory is amiss."""
+    options = [
+        "--target",
+        target,
+        "--dtype",
+        "float64",
+        "--device",
+        "cpu",
+        "--num-speculative-tokens",
+        4,
+        "--kv-cache-tokens",
+        1024,
+        "--block-size",
+        4,
+    ]
+    with running_server(
+        *([head] if head else ["--no-lookup"]), *options, prelude=None if head else CONSTANT_DRAFTER
+    ) as server:
+        outcomes, samples = asyncio.run(_drive(server, requests, expected))
+        wait_until(lambda: not server.metrics()["num_requests_running"])
+        metrics, log = server.metrics(), server.log.read_text()
+    memory, drafted = zip(*samples)
+    checks = {
+        "every reply equals the request decoded alone, and no 5xx": set(outcomes)
+        == {"equal", "malformed", "disconnected"},
+        "drafts were verified throughout": drafted[0] > 0 and list(drafted[:8]) == sorted(set(drafted[:8])),
+        "requests were preempted": metrics["num_preemptions_total"] > 0,
+        "no page leaked": metrics["kv_cache_usage_perc"] == metrics["num_requests_waiting"] == 0,
+        "the log has no traceback": "Traceback" not in log,
+    }
+    if failed := [name for name, held in checks.items() if not held]:
+        raise RuntimeError(f"failed: {failed}; {outcomes}\n{log[-2000:]}")
+    counters = ("num_preemptions", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens")
+    return (
+        dict(outcomes)
+        | {name: int(metrics[f"{name}_total"]) for name in counters}
+        | {"MiB by tenth": [round(x) for x in memory]}
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=10_000)
+    requests = make_requests(max(parser.parse_args().requests, 200))
+    os.environ["OMP_NUM_THREADS"] = "1"  # the clients need a core
+    torch.set_num_threads(1)
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from tiny import make_target, quick_recipe
+
+    from drafthead.train import train
+
+    with tempfile.TemporaryDirectory() as folder:
+        target = make_target(Path(folder) / "target")
+        head = train(**quick_recipe(target, f"{folder}/run", num_samples=200, max_steps=200)).head_path
+        expected = decode_alone(target, requests)
+        for name, drafter in (("head", head), ("constant drafter", None)):
+            result = soak(target, drafter, requests, expected)
+            print(name, result, flush=True)
+            if result["MiB by tenth"][-1] > 1.05 * result["MiB by tenth"][2]:
+                sys.exit("failed: memory grew by more than 5%")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Real tokens a second with and without a head, by batch size, with "auto" drafting.
+
+python benchmarks/throughput.py [HEAD] [--batch-sizes 1 8 64] [--useless]
+
+--useless scrambles the head and turns lookup off, to show what "auto" costs when drafting cannot pay.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+import harness
+
+from drafthead.serve.core import Core
+from drafthead.serve.params import SamplingParams
+
+
+def main() -> None:
+    parser = harness.arguments(__doc__)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8, 64])
+    parser.add_argument("--useless", action="store_true")
+    args = parser.parse_args()
+    models, prompts = harness.load(args)
+    if args.useless:
+        models.head.probe = None
+        for parameter in models.head.parameters():
+            parameter.data = parameter.data.clone().normal_(0, 0.02)
+    params = SamplingParams(temperature=0, max_tokens=args.max_tokens, ignore_eos=args.useless)
+    for size in args.batch_sizes:
+        options = {"max_num_seqs": size, "lookup": not args.useless}
+        cores = {
+            "plain": harness.core(models, **options, num_speculative_tokens=0),
+            "head": harness.core(models, **options),
+        }
+        seconds, work = dict.fromkeys(cores, 0.0), list(itertools.islice(itertools.cycle(prompts), max(size, 8)))
+        if models.device.type == "cuda":  # compile and capture first
+            for core in cores.values():
+                harness.generate(core, work, args.max_tokens)
+        before = {name: core.stats.copy() for name, core in cores.items()}
+        for core in cores.values():
+            for prompt in work:
+                core.add(core.new_request(prompt, params))
+
+        def few_steps(core: Core) -> None:
+            for _ in range(8):
+                core.step()
+
+        while any(core.busy for core in cores.values()):  # the arms take turns often, since machines drift
+            for name, core in cores.items():
+                seconds[name] += harness.timed(lambda core=core: few_steps(core))[1]
+        stats = {name: core.stats.since(before[name]) for name, core in cores.items()}
+        plain, head = (stats[name].generated_tokens / seconds[name] for name in cores)
+        print(
+            f"batch {size}: plain {plain:.1f} tok/s, head {head:.1f} tok/s, ratio {head / plain:.3f}; "
+            "acceptance length "
+            f"{stats['head'].mean_acceptance_length:.2f}, drafts in "
+            f"{stats['head'].drafts / stats['head'].rounds:.0%} of rounds",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""How far rounding moves the engine from transformers, and the self-check from the trainer, in each dtype.
+
+python benchmarks/tolerances.py [HEAD]
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import harness
+import torch
+
+from drafthead.serve.loading import Models
+from drafthead.serve.options import EngineOptions
+from drafthead.serve.selfcheck import replay_probe
+
+
+def self_check_errors(models: Models, **changes: object) -> str:
+    head, config, probe = models.head, models.head.config, models.head.probe
+    head.config, head.probe = replace(config, **changes), None
+    features, drafts, _ = replay_probe(models.build_runner(EngineOptions(), True), probe)
+    head.config, head.probe = config, probe
+    return f"features {features:.1e}, drafts {drafts:.1e}"
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = harness.arguments(__doc__, 8)
+    parser.set_defaults(max_tokens=48)
+    args = parser.parse_args()
+    for dtype in ("float32", "float16", "bfloat16"):
+        models, prompts = harness.load(args, dtype=dtype)
+        outputs = harness.generate(harness.core(models, num_speculative_tokens=0), prompts, args.max_tokens, logprobs=2)
+        reference, shifts, flips = models.source.load_transformers(models.dtype).to(models.device), [], [0.0]
+        for prompt, output in zip(prompts, outputs):
+            logits = reference(torch.tensor([prompt + output.token_ids], device=models.device)).logits[
+                0, len(prompt) - 1 :
+            ]
+            for row, entry in zip(logits.float(), output.logprobs):
+                (first, ours_first), (second, ours_second) = entry.top.items()
+                shifts.append(abs(float(row[first] - row[second]) - (ours_first - ours_second)))
+                flips += [float(row.max() - row[first])] * (int(row.argmax()) != first)
+        print(
+            f"{dtype}: over {len(shifts)} positions, the gap between the two best tokens moved by up to "
+            f"{max(shifts):.2g}; "
+            f"{len(flips) - 1} choices flipped, by up to {max(flips):.2g}. Self-check: {self_check_errors(models)}"
+        )
+        if dtype == "float32" and (taps := models.head.config.taps):
+            rope = models.head.config.rope_parameters
+            print("  with every tap one layer off:", self_check_errors(models, taps=[tap - 1 for tap in taps]))
+            print(
+                "  with a tenth of the rotary base:",
+                self_check_errors(models, rope_parameters=rope | {"rope_theta": rope["rope_theta"] / 10}),
+            )
+
+
+if __name__ == "__main__":
+    main()

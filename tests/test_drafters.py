@@ -1,0 +1,166 @@
+"""Equal output says nothing about a drafter, so its logits are checked against a cache-free recomputation."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from rigs import engine, poison
+from tiny import make_head, make_target, random_prompts
+
+from drafthead.heads.checkpoint import load_head, save_head
+from drafthead.serve import SamplingParams
+from drafthead.serve.drafters.lookup import NgramIndex
+from drafthead.serve.policy import TREES, Policy
+from drafthead.serve.source import ModelSource
+from drafthead.serve.tree import PLAIN, Shape
+from drafthead.train.objective import Objective
+from drafthead.train.recipe import TrainRecipe
+from drafthead.train.teacher import Teacher
+
+YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 4}
+HEADS = {
+    "eagle3": {},
+    "eagle3-fc_norm-norm_output": {"fc_norm": True, "norm_output": True},
+    "eagle3-norm_before_fc-norm_before_residual": {"norm_before_fc": True, "norm_before_residual": True},
+    "eagle3-own-embedding-yarn": {"own_embedding": True, "taps": [2, 1], "rope_parameters": YARN},
+    "eagle": {},
+    "eagle-biases": {"fc_bias": True, "qkv_bias": True},
+    "medusa": {},
+    "medusa-deep-unshared": {"medusa_layers": 2, "shared_lm_head": False},
+}
+
+
+def record_drafts(fast):
+    """Collects, for every node that the drafter expands: the request's tokens, the path to the node, and its logits."""
+    core, records, paths = fast._core, [], {}
+    step = core.runner.drafter.step
+
+    def recording(batch, frontier):
+        logits, states = step(batch, frontier)
+        requests = {request.seat: request for request in core.scheduler.running}
+        for row, seat in enumerate(batch.seats.tolist()):
+            for lane, (token, line) in enumerate(zip(frontier.tokens[row].tolist(), frontier.ancestors[row].tolist())):
+                paths[seat, line[0]] = [*paths[seat, line[1]], token] if frontier.depth else []
+                records.append((list(requests[seat].tokens), paths[seat, line[0]], logits[row, lane].clone()))
+        return logits, states
+
+    core.runner.drafter.step = recording
+    return records
+
+
+def run_under_pressure(target, **drafter):
+    """Chunks, a prefix that differs just past a page's end, preemption, and rounds without drafts."""
+    shape = Shape(4, 7)
+    fast = poison(
+        engine(
+            target,
+            **drafter,
+            num_speculative_tokens=4,
+            tree_nodes=7,
+            kv_cache_tokens=56,
+            max_num_batched_tokens=5,
+            lookup=True,
+        )
+    )
+    shapes = itertools.cycle([shape, PLAIN, PLAIN, PLAIN, Shape(4, 4)])
+    fast._core.policy.choose, fast._core.policy.record = lambda *_: next(shapes), lambda *_: None
+    records, base = record_drafts(fast), random_prompts(1, 14, 14)[0]
+    params = SamplingParams(temperature=0, max_tokens=14, ignore_eos=True)
+    fast.generate([base, [7, 8, 9], [*base[:12], 5, 6, 7]], params)
+    fast.generate([base], params)
+    assert fast.stats.preemptions > 0
+    assert fast.stats.cached_tokens >= 8
+    assert {len(path) for _, path, _ in records} == {0, 1, 2, 3}
+    return records
+
+
+@pytest.mark.parametrize("name", HEADS)
+@torch.no_grad()
+def test_draft_logits_equal_the_trainers(target, tmp_path, name):
+    head = make_head(name.split("-")[0], **HEADS[name])
+    save_head(head, tmp_path / "head")
+    records = run_under_pressure(target, head=load_head(tmp_path / "head"))
+    teacher = Teacher.load(ModelSource(target), torch.float64, torch.device("cpu"))
+    objective = Objective(head.double(), teacher, TrainRecipe())
+    for tokens, path, logits in records:
+        text = torch.tensor([tokens + path])
+        readouts = objective.unroll(text, teacher.features(text, head.config.taps_for(3))[0], len(path) + 1)
+        expected = objective.draft_logits(readouts[-1][0, len(tokens) - 2], len(path))
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)  # transformers' norms are float32
+
+
+@torch.no_grad()
+def test_a_draft_models_logits_equal_transformers(target, tmp_path):
+    draft = make_target(tmp_path, seed=1, num_hidden_layers=2, mixing=0.2)
+    model = ModelSource(draft).load_transformers(torch.float64)
+    for tokens, path, logits in run_under_pressure(target, draft_model=draft):
+        torch.testing.assert_close(logits, model(torch.tensor([tokens + path])).logits[0, -1], atol=1e-4, rtol=1e-4)
+
+
+def test_a_tree_holds_the_likeliest_nodes(target):
+    fast = engine(target, make_head(), num_speculative_tokens=3, tree_nodes=9)
+    records, drafter, proposed = record_drafts(fast), fast._core.runner.drafter, []
+    propose = drafter.propose
+    drafter.propose = lambda batch: proposed.append(propose(batch)) or proposed[-1]
+    fast.generate([[5, 6, 7]], SamplingParams(temperature=0, max_tokens=1))
+    chances = {(): 1.0}
+    for _, path, logits in records:
+        chances |= {
+            (*path, token): chances[tuple(path)] * p
+            for token, p in zip(drafter.token_ids.tolist(), logits.softmax(-1).tolist())
+        }
+    paths = [()]
+    for token, parent in zip(proposed[0].tokens[0].tolist(), proposed[0].parents[0].tolist()):
+        paths.append((*paths[parent], token))
+    assert paths == sorted(chances, key=chances.get, reverse=True)[:10]
+
+
+def test_a_neighbour_does_not_change_acceptance(target, trained):
+    params = SamplingParams(temperature=0, max_tokens=30)
+    fast = engine(target, trained().head_path, num_speculative_tokens=3, tree_nodes=6, lookup=True)
+    alone = fast.generate(["abc"], params)[0]
+    assert {"head", "target"} <= set(alone.sources)
+    assert fast.generate(["abc", [9] * 250], params)[0].sources == alone.sources
+
+
+def test_lookup_continues_the_longest_latest_match():
+    assert NgramIndex(1, 3).hint([1, 2, 3, 4, 9, 3, 5, 1, 2, 3], 2).tokens == [4, 9]
+    assert NgramIndex(1, 3).hint([3, 4, 3, 5, 6, 3], 2).tokens == [5, 6]
+    assert NgramIndex(1, 3).hint([7, 8, 7], 5).tokens == [8, 7, 8, 7, 8]
+    assert NgramIndex(2, 3).hint([3, 4, 3], 2).tokens == []
+
+
+def test_lookup_work_does_not_grow_with_the_context(monkeypatch):
+    index, tokens, calls = NgramIndex(1, 4), random_prompts(1, 5000, 5000)[0], []
+    index.hint(tokens, 4)
+    hashes = index._hashes
+    monkeypatch.setattr(index, "_hashes", lambda *args: calls.append(1) or hashes(*args))
+    assert index.hint(tokens + tokens[10:13], 4).tokens == tokens[13:17]
+    assert len(calls) == 4
+
+
+def simulate(policy, rounds, requests, acceptance, rng):
+    """Tokens a unit of time, where a plain round takes one unit give or take 10%."""
+    tokens = elapsed = 0
+    for _ in range(rounds):
+        shape = policy.choose(requests, 0)
+        cost = 1 + 0.05 * shape.depth + 0.025 * shape.drafts * requests
+        paths = [
+            list(itertools.takewhile(lambda _: rng.random() < acceptance, range(1, shape.depth + 1)))
+            for _ in range(requests)
+        ]
+        policy.record(shape, 0, cost * rng.uniform(0.9, 1.1), paths)
+        tokens, elapsed = tokens + 1 + sum(map(len, paths)) / requests, elapsed + cost
+    return tokens / elapsed
+
+
+@pytest.mark.parametrize("requests", [1, 8, 32])
+def test_auto_backs_off_and_recovers(requests):
+    policy, rng = Policy([PLAIN, *TREES]), random.Random(0)
+    best = max(simulate(Policy([shape]), 500, requests, 0.9, rng) for shape in policy.ladder)
+    assert simulate(policy, 500, requests, 0.0, rng) > 0.97
+    simulate(policy, 400, requests, 0.9, rng)
+    assert simulate(policy, 500, requests, 0.9, rng) > 0.9 * best
+    simulate(policy, 500, requests, 0.0, rng)
+    assert simulate(policy, 500, requests, 0.0, rng) > 0.97

@@ -1,0 +1,81 @@
+"""Tiny random targets and heads. Every dimension differs from the others, so a swapped stride cannot pass."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from drafthead.heads.config import HeadConfig
+from drafthead.heads.modules import build_head
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIAL = ["<s>", "<|im_start|>", "<|im_end|>"]
+EOS, VOCAB = 2, 263  # 259 tokens, and four rows of padding
+SHAPE = {
+    "hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "head_dim": 12, "max_position_embeddings": 256, "vocab_size": VOCAB,
+}  # fmt: skip
+
+
+def make_tokenizer(template=CHATML, reverse=False):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(SPECIAL + alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="<|im_end|>", chat_template=template
+    )
+
+
+def make_target(folder, family="llama", seed=0, generation=None, shard="1GB", tokenizer=None, mixing=0.04, **config):
+    """`mixing` scales the layers: the lower it is, the more the next token follows from the last one."""
+    torch.manual_seed(seed)
+    settings = SHAPE | {"eos_token_id": EOS, "bos_token_id": 0, "tie_word_embeddings": False} | config
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            sharp = "q_proj" in name or "k_proj" in name or "layers" not in name
+            parameter.uniform_(0.6, 1.4) if "norm" in name else parameter.normal_(0, 0.4 if sharp else mixing)
+    model.save_pretrained(folder, max_shard_size=shard)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    if generation is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    return str(folder)
+
+
+def make_head(head_type="eagle3", seed=0, **settings):
+    """Random weights, with norms that are not all ones and a draft vocabulary that is not the identity."""
+    torch.manual_seed(seed)
+    layer = {"intermediate_size": 28, "num_q_heads": 6, "num_kv_heads": 3, "head_dim": 8, "max_position_embeddings": 16}
+    defaults = {
+        "eagle3": layer | {"draft_vocab_size": 101, "taps": [0, 1, 2]},
+        "eagle": layer,
+        "medusa": {"draft_vocab_size": 101, "medusa_depth": 4, "fc_bias": True},
+    }
+    head = build_head(HeadConfig(head_type, SHAPE["hidden_size"], VOCAB, **defaults[head_type] | settings))
+    with torch.no_grad():
+        for name, parameter in head.named_parameters():
+            parameter.uniform_(0.5, 1.5) if "norm" in name else parameter.normal_(0, 0.15)
+        if head.token_ids is not None:
+            head.token_ids.copy_(torch.randperm(VOCAB)[: len(head.token_ids)].sort().values)
+    return head.eval().requires_grad_(False)
+
+
+def random_prompts(count, shortest=1, longest=30, seed=0, vocab=259):
+    rng = random.Random(seed)
+    return [[rng.randrange(3, vocab) for _ in range(rng.randint(shortest, longest))] for _ in range(count)]
+
+
+def quick_recipe(target, output, **overrides):
+    """Arguments for `train` that finish in a second or two."""
+    return {
+        "target": target, "output": str(output), "num_samples": 24, "max_steps": 6, "data.max_new_tokens": 16,
+        "data.self_prompt_tokens": 6, "data.shard_size": 8, "train.batch_size": 4, "wandb.mode": "disabled",
+        "eval.num_prompts": 1, "eval.max_tokens": 6,
+    } | overrides  # fmt: skip
