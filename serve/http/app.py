@@ -42,7 +42,7 @@ class Server:
         self.worker, self.core, self.prompts = worker, worker.core, Prompts(worker.core)
         self.names = list(names) or [worker.metrics.model_name]
         self.api_keys = [key.encode() for key in api_keys]
-        self.room, self.open_choices = worker.core.options.max_num_seqs + max_queued, 0
+        self.room = worker.core.options.max_num_seqs + max_queued
         self.token_bytes, self.started = token_bytes_of(worker.core.tokenizer), int(time.time())
 
     def app(self) -> FastAPI:
@@ -122,12 +122,7 @@ class Server:
                 400, f"the request has {len(requests)} choices, and this server holds {self.room} at most.", "n"
             )
         self._check_room(len(requests))
-        self.open_choices += len(requests)
-
-        def close() -> None:
-            self.open_choices -= len(requests)
-
-        return Reply(self.worker, Job(requests, body.stream), body, self._served(body.model), self.token_bytes, close)
+        return Reply(self.worker, Job(requests, body.stream), body, self._served(body.model), self.token_bytes)
 
     def _body(self, kind: type[B], values: dict[str, Any]) -> B:
         body = validate(kind, values)
@@ -150,10 +145,8 @@ class Server:
             raise ApiError(503, self.worker.failure)
 
     def _check_room(self, choices: int) -> None:
-        if self.open_choices + choices > self.room:
-            raise ApiError(
-                429, f"the server already holds {self.open_choices} requests, and its queue is full. Try again shortly."
-            )
+        if (held := self.worker.open_choices) + choices > self.room:
+            raise ApiError(429, f"the server already holds {held} requests, and its queue is full. Try again shortly.")
 
 
 async def _with_json(request: Request, work: Callable[[dict[str, Any]], T]) -> T:

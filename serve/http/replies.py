@@ -51,16 +51,10 @@ class Reply(Response):
     """Runs a job for as long as its client stays connected."""
 
     def __init__(
-        self,
-        worker: Worker,
-        job: Job,
-        body: Generation,
-        model: str,
-        token_bytes: Callable[[int], bytes],
-        on_close: Callable[[], None],
+        self, worker: Worker, job: Job, body: Generation, model: str, token_bytes: Callable[[int], bytes]
     ) -> None:
         super().__init__()
-        self.worker, self.job, self.request, self.token_bytes, self.on_close = worker, job, body, token_bytes, on_close
+        self.worker, self.job, self.request, self.token_bytes = worker, job, body, token_bytes
         self.is_chat = isinstance(body, ChatBody)
         kind = "text_completion" if not self.is_chat else "chat.completion.chunk" if body.stream else "chat.completion"
         prefix = "chatcmpl" if self.is_chat else "cmpl"
@@ -94,7 +88,6 @@ class Reply(Response):
             watcher.cancel()
             if not all(request.finished for request in self.job.requests):
                 self.worker.abort(self.job)
-            self.on_close()
 
     async def _whole(self) -> Response:
         choices = {}

@@ -39,6 +39,7 @@ class Job:
 class Worker:
     def __init__(self, load: Callable[[], Core], model_name: str | None, log_interval: float) -> None:
         self.failure: str | None = None
+        self.open_choices = 0  # submitted and not yet finished; only the event loop touches it
         self._inbox: queue.SimpleQueue[tuple[bool, Job] | None] = queue.SimpleQueue()
         self._owners: dict[Request, tuple[Job, int]] = {}
         loaded: Future[None] = Future()
@@ -47,6 +48,7 @@ class Worker:
         loaded.result()
 
     def submit(self, job: Job) -> None:
+        self.open_choices += len(job.requests)
         self._inbox.put((True, job))
 
     def abort(self, job: Job) -> None:
@@ -117,9 +119,9 @@ class Worker:
                 parcels[job.loop].append((job, index, merged))
         for loop, parcel in parcels.items():
             if not loop.is_closed():
-                loop.call_soon_threadsafe(_deliver, parcel)
+                loop.call_soon_threadsafe(self._deliver, parcel)
 
-
-def _deliver(parcel: list[tuple[Job, int, Output]]) -> None:
-    for job, index, delta in parcel:
-        job.deliver(index, delta)
+    def _deliver(self, parcel: list[tuple[Job, int, Output]]) -> None:
+        for job, index, delta in parcel:
+            self.open_choices -= delta.finish_reason is not None
+            job.deliver(index, delta)
