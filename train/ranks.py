@@ -21,6 +21,7 @@ PATIENCE = timedelta(hours=12)  # ranks wait for each other while replies are wr
 def start_accelerator(recipe: Recipe, dtype: torch.dtype) -> Any:
     from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs, PartialState
     from accelerate.state import AcceleratorState
+    from accelerate.utils import GradientAccumulationPlugin
 
     AcceleratorState._reset_state()  # it is a singleton, and an earlier run in this process may have other settings
     cpu, plugin = not torch.cuda.is_available(), None
@@ -30,6 +31,7 @@ def start_accelerator(recipe: Recipe, dtype: torch.dtype) -> Any:
         if "WORLD_SIZE" not in os.environ or (cpu and os.environ["WORLD_SIZE"] == "1"):
             raise UserError("deepspeed.stage needs several ranks: torchrun --nproc-per-node N -m drafthead.train ...")
         os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed looks there for ninja
+        os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)  # the recipe overrules a launch config's DeepSpeed keys
         plugin = DeepSpeedPlugin(hf_ds_config=_deepspeed_config(recipe), zero3_init_flag=False)
     elif os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
         raise UserError("the launcher turns DeepSpeed on, but the recipe does not. Add deepspeed.stage=2 or 3.")
@@ -39,7 +41,7 @@ def start_accelerator(recipe: Recipe, dtype: torch.dtype) -> Any:
     return Accelerator(
         mixed_precision="bf16" if mixed else "no",
         deepspeed_plugin=plugin,
-        gradient_accumulation_steps=recipe.train.gradient_accumulation_steps,
+        gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=recipe.train.gradient_accumulation_steps),
         log_with=None if recipe.wandb.mode == "disabled" else "wandb",
         kwargs_handlers=[InitProcessGroupKwargs(timeout=PATIENCE)],
     )
