@@ -245,6 +245,8 @@ def test_a_warm_start_keeps_its_vocabulary(target, tmp_path):
     second = train(**quick_recipe(tuned, tmp_path / "second", max_steps=0) | {"head.init_from": tmp_path / "published"})
     torch.testing.assert_close(weights(tmp_path / "second"), weights(tmp_path / "first"), atol=0, rtol=0)
     assert load_head(second.head_path).config.target == tuned
+    with pytest.raises(UserError, match="is eagle3"):
+        train(target=tuned, output=tmp_path / "third", head={"type": "medusa", "init_from": first.head_path})
 
 
 def test_a_lora_adapter_is_a_target(target, tmp_path):

@@ -28,6 +28,10 @@ def plan_head(recipe: HeadRecipe, source: ModelSource) -> tuple[HeadConfig, Head
     identity: dict[str, Any] = {"target": source.recorded_name, "tokenizer_fingerprint": source.tokenizer_fingerprint}
     start = None if recipe.init_from is None else load_head(recipe.init_from)
     if start is not None:
+        if "type" in recipe.model_fields_set and recipe.type != start.config.head_type:
+            raise UserError(
+                f"head.type is {recipe.type}, but {recipe.init_from} is {start.config.head_type}. Drop one."
+            )
         check_fit(str(recipe.init_from), start.config, source)
         config = replace(start.config, **identity, vocab_size=start.config.vocab_size or target.vocab_size)
     else:
