@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -20,6 +21,8 @@ def load_prompts(prompts: Prompts, column: str | None = None) -> list[Dialogue]:
     dropped = Dropped()
     if prompts is None:
         prompts = str(resources.files(__package__) / "prompts.jsonl")
+    if isinstance(prompts, str) and " " in prompts and not os.path.exists(os.path.expanduser(prompts)):
+        raise UserError(f"{prompts!r:.200} is not a file or folder. To evaluate a prompt itself, pass it in a list.")
     if isinstance(prompts, str | Path):
         found = read_dialogues(prompts, dropped, column)
     else:
