@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -19,43 +20,54 @@ GATHERED_SLOTS = 2048
 def plan_attention(rows: Rows) -> Attend:
     """Prepare softmax(q k / sqrt(D)) v for all layers of one pass. Slots that no row may see are never read."""
     groups = _causal_groups(rows) if isinstance(rows, CausalRows) else _tree_groups(rows)
-    if len(groups) == 1:
-        return groups[0].attend
-    sizes = [group.size for group in groups]
-    return lambda q, cache: torch.cat([group.attend(part, cache) for group, part in zip(groups, q.split(sizes))])
+    sizes = [group.visible.shape[0] * group.visible.shape[1] for group in groups]
+    bound: list[Attend] = []
+
+    def attend(q: Tensor, cache: Tensor) -> Tensor:
+        if not bound:
+            scratch = cache.new_empty(max(group.slots.numel() for group in groups), *cache.shape[1:])
+            bound.extend(group.bind(scratch, q.shape[1]) for group in groups)
+        if len(bound) == 1:
+            return bound[0](q, cache)
+        return torch.cat([each(part, cache) for each, part in zip(bound, q.split(sizes))])
+
+    return attend
 
 
+@dataclass(frozen=True)
 class _Group:
     """Neighbouring requests with the same number of rows, padded to one length."""
 
-    def __init__(self, slots: Tensor, visible: Tensor, first_draft: int | None = None) -> None:
-        """`slots` is [B, length] and `visible` [B, R, length]. No entry before `first_draft` holds a draft."""
-        self.first_draft = first_draft
-        self.requests, self.rows, self.length = visible.shape
-        self.size = self.requests * self.rows
-        self.slots = slots.flatten()
-        self.visible = None if visible.all() else visible
-        self.mask: Tensor | None = None
+    slots: Tensor  # [B, length]
+    visible: Tensor  # [B, R, length]
+    first_draft: int | None = None  # no earlier entry holds a draft
 
-    def attend(self, q: Tensor, cache: Tensor) -> Tensor:
-        _, _, num_kv_heads, size = cache.shape
-        kv = cache.index_select(0, self.slots).view(self.requests, self.length, 2, num_kv_heads, size)
-        if self.first_draft is not None:
-            # NaN passes through a mask, so a draft that overflows would take the other nodes with it.
-            kv[:, self.first_draft :].nan_to_num_(0, 0, 0)
+    def bind(self, scratch: Tensor, num_q_heads: int) -> Attend:
+        """Make once the views that every layer needs, since at batch 1 a view costs as much as the arithmetic."""
+        (requests, rows, length), (_, _, num_kv_heads, size) = self.visible.shape, scratch.shape
+        slots, gathered = self.slots.flatten(), scratch[: requests * length]
+        kv = gathered.unflatten(0, (requests, length))
         keys, values = kv.permute(2, 0, 3, 1, 4).unbind()
+        drafts = None if self.first_draft is None else kv[:, self.first_draft :]
         # Queries that share a KV head become extra rows, so that its keys are read once.
-        if self.rows == 1:
-            folded = q.view(self.requests, num_kv_heads, -1, size)
-        else:
-            folded = q.view(self.requests, self.rows, num_kv_heads, -1, size).transpose(1, 2).flatten(2, 3)
-        if self.mask is None and self.visible is not None:
-            hidden = ~self.visible.repeat_interleave(q.shape[1] // num_kv_heads, 1)[:, None]
-            self.mask = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        out = F.scaled_dot_product_attention(folded, keys, values, self.mask)
-        if self.rows > 1:
-            out = out.unflatten(2, (self.rows, -1)).transpose(1, 2)
-        return out.reshape(self.size, -1)
+        queries = scratch.new_empty(requests, num_kv_heads, rows, num_q_heads // num_kv_heads, size)
+        by_row, folded, mask = queries.transpose(1, 2), queries.flatten(2, 3), None
+        if not self.visible.all():
+            hidden = ~self.visible.repeat_interleave(queries.shape[3], 1)[:, None]
+            mask = scratch.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+        def attend(q: Tensor, cache: Tensor) -> Tensor:
+            torch.index_select(cache, 0, slots, out=gathered)
+            if rows == 1:
+                return F.scaled_dot_product_attention(q.view_as(folded), keys, values, mask).reshape(requests, -1)
+            if drafts is not None:
+                # NaN passes through a mask, so a draft that overflows would take the other nodes with it.
+                drafts.nan_to_num_(0, 0, 0)
+            by_row.copy_(q.view_as(by_row))
+            out = F.scaled_dot_product_attention(folded, keys, values, mask)
+            return out.view_as(queries).transpose(1, 2).reshape(requests * rows, -1)
+
+        return attend
 
 
 def _causal_groups(rows: CausalRows) -> list[_Group]:
