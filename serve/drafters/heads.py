@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...heads.modules import EagleHead, Head, MedusaHead
 from ...heads.rotary import rotary_table
-from ...kernels.matmul import Linear
+from ...kernels.backend import Kernels
 from ...kernels.rows import TreeRows
 from ..batch import Batch
 from ..decoder import Decoder
@@ -17,10 +17,17 @@ from .grow import Frontier, ModelDrafter
 from .protocol import Observed
 
 
-class PackedLinear(nn.Module):
-    def __init__(self, linear: Linear) -> None:
+class OnKernels(nn.Module):
+    """Stands in for one of a head's linear layers or norms."""
+
+    def __init__(self, module: nn.Linear | nn.RMSNorm, kernels: Kernels) -> None:
         super().__init__()
-        self.forward = linear
+        weight = module.weight.data
+        if isinstance(module, nn.Linear):
+            # Drafts need no exactness; rounding to 16 bits moves a logit by about 0.001.
+            self.forward = kernels.pack_linear(weight, module.bias, exact=False)
+        else:
+            self.forward = lambda x: kernels.add_norm(x, None, weight, module.eps or 0.0)[0]
 
 
 class HeadDrafter(ModelDrafter):
@@ -35,10 +42,8 @@ class HeadDrafter(ModelDrafter):
         self.embedding, self.target_logits = target.embedding, target.logits
         for module in list(self.head.modules()):
             for name, child in module.named_children():
-                if isinstance(child, nn.Linear):
-                    # Drafts need no exactness; rounding to 16 bits moves a logit by about 0.001.
-                    packed = self.kernels.pack_linear(child.weight.data, child.bias, exact=False)
-                    setattr(module, name, PackedLinear(packed))
+                if isinstance(child, nn.Linear | nn.RMSNorm):
+                    setattr(module, name, OnKernels(child, self.kernels))
 
     def allocate(self, num_slots: int, seats: int) -> list[Tensor]:
         self.states = self.embedding.new_zeros(seats, self.head.config.hidden_size)
