@@ -20,7 +20,7 @@ from .loading import Models, measure_capacity
 from .options import EngineOptions
 from .pages import PagePool
 from .params import SamplingParams
-from .policy import Policy, ladder_for
+from .policy import Outcome, Policy, ladders_for
 from .request import Output, Request
 from .runner import Runner
 from .scheduler import Chunk, Scheduler
@@ -38,11 +38,11 @@ class Core:
         self.tokenizer, page_size = models.source.tokenizer, options.block_size
         with torch.no_grad(), activated(models.device):
             self.runner = models.build_runner(options, with_model and options.num_speculative_tokens != 0)
-            self.policy = Policy(_ladder(self.runner, options))
+            self.policy = Policy(_ladders(self.runner, options))
             self.capacity = options.kv_cache_tokens or measure_capacity(
                 self.runner, self.policy, options, models.max_model_len
             )
-            lookahead = max(shape.lookahead for shape in self.policy.ladder)
+            lookahead = max(shape.lookahead for shape in self.policy.shapes)
             pool = PagePool(-(-(self.capacity + lookahead) // page_size))
             try:
                 self.caches = self.runner.allocate(pool.num_pages + 1)
@@ -58,7 +58,7 @@ class Core:
             options.max_num_batched_tokens,
             options.enable_prefix_caching,
         )
-        self.depth = self.policy.ladder[-1].depth
+        self.depth = max(shape.depth for shape in self.policy.shapes)
         self._warned_of_nan = False
 
     @property
@@ -175,7 +175,8 @@ class Core:
         """`timed` is false while a GPU is still busy with prefill, which would count as the round's cost."""
         hints = [request.lookup.hint(request.tokens, self.depth) if request.lookup else NO_HINT for request in requests]
         situation = int(4 * sum(hint.trust[0] for hint in hints if hint.trust) / len(hints))
-        shape, drafter = self.policy.choose(len(requests), situation), self.runner.drafter
+        ladder, drafter = self.policy.ladder(situation), self.runner.drafter
+        shape = ladder.choose(len(requests), situation)
         if drafter.observes(shape):
             self._catch_up(requests)
         adjusts = any(request.params.adjusts_logits for request in requests)
@@ -185,7 +186,8 @@ class Core:
         timed, started = timed and self.rounds.is_ready(layout), time.perf_counter()
         verdicts = [Verdict(row, shape.depth) for row in self.rounds.run(layout, requests, hints)]
         seconds = time.perf_counter() - started
-        self.policy.record(shape, situation, seconds if timed else None, [verdict.path for verdict in verdicts])
+        outcomes = [Outcome(verdict.path, hint.foretold(verdict.sampled)) for verdict, hint in zip(verdicts, hints)]
+        ladder.record(shape, situation, seconds if timed else None, outcomes)
         for request, hint, verdict in zip(requests, hints, verdicts):
             self._hand_out(request, hint, verdict, shape)
             request.computed = len(request.tokens) - 1
@@ -216,7 +218,7 @@ class Core:
         stats.rounds_by_accepted[accepted] += 1
         stats.generated_tokens += len(delta.token_ids)
         stats.max_depth = max(stats.max_depth, shape.depth)
-        if shape.depth and (hint.tokens or self.runner.drafter.branches):
+        if shape.depth and (hint.tokens or (shape.steps and self.runner.drafter.branches)):
             stats.drafts += 1
             stats.draft_tokens += shape.drafts
         if verdict.broken_drafts and not self._warned_of_nan:
@@ -224,9 +226,9 @@ class Core:
             logger.warning("warning: the drafter produced NaN. The output is unaffected, but slower; try bfloat16.")
 
 
-def _ladder(runner: Runner, options: EngineOptions) -> list[Shape]:
+def _ladders(runner: Runner, options: EngineOptions) -> list[list[Shape]]:
     drafter, depth = runner.drafter, options.num_speculative_tokens
     max_depth = drafter.max_depth if drafter.branches or options.lookup else 0
     if isinstance(depth, int) and depth > max_depth > 0:
         raise UserError(f"num_speculative_tokens is {depth}, but this head drafts {max_depth} tokens deep. Lower it.")
-    return ladder_for(depth, options.tree_nodes, max_depth, drafter.branches)
+    return ladders_for(depth, options.tree_nodes, max_depth, drafter.branches, options.lookup)

@@ -130,7 +130,7 @@ def _working_memory(runner: Runner, policy: Policy, options: EngineOptions, max_
     tables = torch.zeros(len(counts), pages, dtype=torch.long, device=device)
     rows = CausalRows.build(tables, [0] * len(counts), counts, runner.page_size)
     runner.target(torch.zeros_like(rows.positions), rows, runner.drafter.taps)
-    shape = policy.shapes_for(options.max_num_seqs)[-1]
+    shape = max((ladder.shapes_for(options.max_num_seqs)[-1] for ladder in policy.ladders), key=lambda s: s.drafts)
     EagerRounds(runner).run(Layout(options.max_num_seqs, pages, shape, adjusts=True, logprobs=True), [], [])
     peak = torch.cuda.max_memory_allocated(device) - before
     torch.cuda.empty_cache()

@@ -5,46 +5,83 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict, deque
+from dataclasses import dataclass
 
 from .tree import PLAIN, Shape
 
-TREES = (Shape(1, 1), Shape(2, 3), Shape(3, 5), Shape(4, 7), Shape(5, 11), Shape(5, 15), Shape(6, 31))
+# Each rung's steps of the drafter's model, and its drafts.
+TREES = ((1, 1), (1, 3), (2, 3), (3, 5), (4, 7), (5, 11), (5, 15), (6, 31))
+HINTED_TREES = ((0, 1), (0, 3), (0, 5), (1, 7), (3, 11), (5, 15), (6, 31))  # a good hint needs no model at first
+GOOD_HINTS = 2  # the situation from which those apply: hints that are right half the time
+HINT_DEPTH = 8
 CHAINS = tuple(Shape(depth, depth) for depth in (1, 2, 3, 5, 7, 11))
 MAX_ROWS = 512  # far past the point where verifying stops being free
 MEMORY = 0.993  # how much of the evidence about acceptance outlives a round
 PROBE_BUDGET = 0.01  # share of the time that may go to trying a larger shape
 
 
-def ladder_for(depth: int | str, drafts: int | str, max_depth: int, branches: bool) -> list[Shape]:
-    """The shapes that the settings allow, smallest first."""
+def ladders_for(depth: int | str, drafts: int | str, max_depth: int, branches: bool, lookup: bool) -> list[list[Shape]]:
+    """The shapes that the settings allow, smallest first; and a second ladder, if any, for rounds with good hints."""
     if depth == 0 or max_depth == 0:
-        return [PLAIN]
+        return [[PLAIN]]
     if isinstance(depth, int):
-        return [Shape(depth, drafts if isinstance(drafts, int) and branches else depth)]
+        return [[Shape(depth, drafts if isinstance(drafts, int) and branches else depth)]]
     if isinstance(drafts, int):
-        return [PLAIN, *(Shape(d, drafts if branches else d) for d in range(1, min(drafts, max_depth, 6) + 1))]
-    return [PLAIN, *(Shape(min(shape.depth, max_depth), shape.drafts) for shape in (TREES if branches else CHAINS))]
+        return [[PLAIN, *(Shape(d, drafts if branches else d) for d in range(1, min(drafts, max_depth, 6) + 1))]]
+    if not branches:
+        return [[PLAIN, *CHAINS]]
+
+    def tree(steps: int, drafts: int) -> Shape:
+        steps = min(steps, max_depth)
+        depth = min(drafts, HINT_DEPTH) if lookup else steps
+        return Shape(depth, drafts, depth - steps)
+
+    return [[PLAIN, *(tree(*rung) for rung in rungs)] for rungs in ((TREES, HINTED_TREES) if lookup else (TREES,))]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one request's round shows about the shapes below the one that ran."""
+
+    path: list[int]  # the accepted nodes
+    hinted: int  # how many of its first tokens the hint foretold
+
+    def accepted_by(self, shape: Shape) -> int:
+        hinted = min(self.hinted, shape.depth)
+        return sum(node <= shape.drafts for node in self.path[: max(shape.steps, hinted)]) if shape.steps else hinted
 
 
 class Policy:
-    """Picks the rung of a ladder of shapes with the most tokens a second, and now and then tries its neighbours.
+    """Hands each round to the ladder for its situation: the mean trust in its hints, in quarters."""
+
+    def __init__(self, ladders: list[list[Shape]]) -> None:
+        self.ladders = [Ladder(shapes) for shapes in ladders]
+        self.shapes = [shape for shapes in ladders for shape in shapes]
+
+    def ladder(self, situation: int) -> Ladder:
+        return self.ladders[-1 if situation >= GOOD_HINTS else 0]
+
+
+class Ladder:
+    """Picks the rung with the most tokens a second, and now and then tries its neighbours.
 
     Both estimates are paired comparisons, so a machine or a text that drifts does not mislead them. Cost comes from
     consecutive rounds on different rungs. Gain comes from every round at or above a rung: a tree's nodes are in
     order of promise, so the accepted path shows what each smaller tree would have accepted.
     """
 
-    def __init__(self, ladder: list[Shape]) -> None:
-        self.ladder = ladder
+    def __init__(self, shapes: list[Shape]) -> None:
+        self.shapes = shapes
         # By batch size, then rung: log(time of this rung / time of the rung below).
-        self._steps: dict[int, list[deque[float]]] = defaultdict(lambda: [deque(maxlen=9) for _ in ladder])
+        self._steps: dict[int, list[deque[float]]] = defaultdict(lambda: [deque(maxlen=9) for _ in shapes])
         # By situation, then rung: the extra drafts it accepted over the rung below, and out of how many rounds.
-        self._gains: dict[int, list[list[float]]] = defaultdict(lambda: [[0.0, 0.0] for _ in ladder])
+        self._gains: dict[int, list[list[float]]] = defaultdict(lambda: [[0.0, 0.0] for _ in shapes])
         self._since_probe: dict[tuple[int, int], int] = defaultdict(int)
+        self._probes: dict[tuple[int, int], int] = defaultdict(int)
         self._previous: tuple[int, int, float] | None = None
 
     def shapes_for(self, requests: int) -> list[Shape]:
-        return self.ladder[:1] + [shape for shape in self.ladder[1:] if requests * (shape.drafts + 1) <= MAX_ROWS]
+        return self.shapes[:1] + [shape for shape in self.shapes[1:] if requests * (shape.drafts + 1) <= MAX_ROWS]
 
     def choose(self, requests: int, situation: int) -> Shape:
         """`situation` tells apart rounds that are known beforehand to accept differently."""
@@ -62,22 +99,23 @@ class Policy:
         self._since_probe[key] += 1
         if best + 1 < count:
             if len(steps[best + 1]) < 2:  # its cost is unknown: alternate with it
-                return self.ladder[best + 1 if self._previous and self._previous[:2] == (requests, best) else best]
-            loss = rates[best] / rates[best + 1] - 1
+                return self.shapes[best + 1 if self._previous and self._previous[:2] == (requests, best) else best]
+            # Every other try skips a rung: a wider tree may earn nothing where a deeper one would.
+            probe = min(best + 1 + self._probes[key] % 2, count - 1)
+            loss = rates[best] / rates[min(probe, len(rates) - 1)] - 1
             if self._since_probe[key] >= max(4, loss / PROBE_BUDGET):
-                self._since_probe[key] = 0
-                return self.ladder[best + 1]
-        return self.ladder[best - 1 if best and self._since_probe[key] % 32 == 31 else best]
+                self._since_probe[key], self._probes[key] = 0, self._probes[key] + 1
+                return self.shapes[probe]
+        return self.shapes[best - 1 if best and self._since_probe[key] % 32 == 31 else best]
 
-    def record(self, shape: Shape, situation: int, seconds: float | None, paths: list[list[int]]) -> None:
-        """`paths` holds each request's accepted nodes; `seconds` is None for a round that took unusually long."""
-        rung, requests, gains = self.ladder.index(shape), len(paths), self._gains[situation]
+    def record(self, shape: Shape, situation: int, seconds: float | None, outcomes: list[Outcome]) -> None:
+        """`seconds` is None for a round that took unusually long."""
+        rung, requests, gains = self.shapes.index(shape), len(outcomes), self._gains[situation]
         below = 0
-        for index in range(1, len(self.ladder)):
+        for index in range(1, len(self.shapes)):
             gains[index] = [value * MEMORY for value in gains[index]]
             if index <= rung:
-                smaller = self.ladder[index]
-                accepted = sum(node <= smaller.drafts for path in paths for node in path[: smaller.depth])
+                accepted = sum(outcome.accepted_by(self.shapes[index]) for outcome in outcomes)
                 gains[index] = [gains[index][0] + (accepted - below) / requests, gains[index][1] + 1]
                 below = accepted
         if seconds and self._previous and self._previous[0] == requests and self._previous[1] != rung:

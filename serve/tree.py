@@ -14,10 +14,16 @@ class Shape:
 
     depth: int
     drafts: int  # nodes besides the root
+    tail: int = 0  # the last depths, which only the lookup's hint fills
+
+    @property
+    def steps(self) -> int:
+        """The depths that cost a run of the head or the draft model."""
+        return self.depth - self.tail
 
     @property
     def is_chain(self) -> bool:
-        return self.drafts == self.depth
+        return self.drafts == self.steps
 
     @property
     def beam(self) -> int:
@@ -27,7 +33,7 @@ class Shape:
     @property
     def lookahead(self) -> int:
         """KV entries that the target or a drafter writes in a round."""
-        return 1 + max(self.drafts, (self.depth - 1) * self.beam)
+        return 1 + max(self.drafts, (self.steps - 1) * self.beam)
 
 
 PLAIN = Shape(0, 0)

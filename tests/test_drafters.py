@@ -2,16 +2,17 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
-from rigs import engine, poison
+from rigs import assert_same, engine, poison
 from tiny import make_head, make_target, random_prompts
 
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.serve import SamplingParams
-from drafthead.serve.drafters.lookup import NgramIndex
-from drafthead.serve.policy import TREES, Policy
+from drafthead.serve.drafters.lookup import Hint, NgramIndex
+from drafthead.serve.policy import Ladder, Outcome, ladders_for
 from drafthead.serve.source import ModelSource
 from drafthead.serve.tree import PLAIN, Shape
 from drafthead.train.objective import Objective
@@ -49,6 +50,11 @@ def record_drafts(fast):
     return records
 
 
+def pin(fast, shapes):
+    for ladder in fast._core.policy.ladders:
+        ladder.choose, ladder.record = lambda *_: next(shapes), lambda *_: None
+
+
 def run_under_pressure(target, **drafter):
     """Chunks, a prefix that differs just past a page's end, preemption, and rounds without drafts."""
     shape = Shape(4, 7)
@@ -63,8 +69,8 @@ def run_under_pressure(target, **drafter):
             lookup=True,
         )
     )
-    shapes = itertools.cycle([shape, PLAIN, PLAIN, PLAIN, Shape(4, 4)])
-    fast._core.policy.choose, fast._core.policy.record = lambda *_: next(shapes), lambda *_: None
+    shapes = itertools.cycle([shape, PLAIN, PLAIN, Shape(3, 3, 3), Shape(4, 4), Shape(4, 5, 2)])
+    pin(fast, shapes)
     records, base = record_drafts(fast), random_prompts(1, 14, 14)[0]
     params = SamplingParams(temperature=0, max_tokens=14, ignore_eos=True)
     fast.generate([base, [7, 8, 9], [*base[:12], 5, 6, 7]], params)
@@ -116,6 +122,30 @@ def test_a_tree_holds_the_likeliest_nodes(target):
     assert paths == sorted(chances, key=chances.get, reverse=True)[:10]
 
 
+@pytest.mark.parametrize("steps", [0, 1, 2])
+def test_a_hint_goes_on_below_the_heads_last_step(target, steps):
+    """The head is random, so what is accepted is the hint, which is made to be right."""
+    prompts, params = random_prompts(3, 5, 9), SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=1)
+    expected = engine(target, num_speculative_tokens=0).generate(prompts, params)
+    texts = [prompt + result.token_ids + [0] * 8 for prompt, result in zip(prompts, expected)]
+
+    def hint(_, tokens, depth):
+        text = next(text for text in texts if text[: len(tokens)] == tokens)
+        return Hint(text[len(tokens) :][:depth], [0.8] * depth)
+
+    fast = poison(engine(target, make_head(), lookup=True))
+    pin(fast, itertools.repeat(Shape(5, 7 if steps else 5, 5 - steps)))
+    with mock.patch.object(NgramIndex, "hint", hint):
+        assert_same(fast.generate(prompts, params), expected)
+    assert fast.stats.mean_acceptance_length == 6
+
+
+def test_a_round_shows_what_smaller_shapes_would_have_accepted():
+    outcome = Outcome([1, 3, 4, 6], hinted=2)
+    shapes = [Shape(5, 5, 5), Shape(1, 1, 1), Shape(5, 5, 4), Shape(5, 5, 2), Shape(5, 3, 2), Shape(5, 7, 1)]
+    assert [outcome.accepted_by(shape) for shape in shapes] == [2, 1, 2, 3, 2, 4]
+
+
 def test_a_neighbour_does_not_change_acceptance(target, trained):
     params = SamplingParams(temperature=0, max_tokens=30)
     fast = engine(target, trained().head_path, num_speculative_tokens=3, tree_nodes=6, lookup=True)
@@ -150,15 +180,15 @@ def simulate(policy, rounds, requests, acceptance, rng):
             list(itertools.takewhile(lambda _: rng.random() < acceptance, range(1, shape.depth + 1)))
             for _ in range(requests)
         ]
-        policy.record(shape, 0, cost * rng.uniform(0.9, 1.1), paths)
+        policy.record(shape, 0, cost * rng.uniform(0.9, 1.1), [Outcome(path, 0) for path in paths])
         tokens, elapsed = tokens + 1 + sum(map(len, paths)) / requests, elapsed + cost
     return tokens / elapsed
 
 
 @pytest.mark.parametrize("requests", [1, 8, 32])
 def test_auto_backs_off_and_recovers(requests):
-    policy, rng = Policy([PLAIN, *TREES]), random.Random(0)
-    best = max(simulate(Policy([shape]), 500, requests, 0.9, rng) for shape in policy.ladder)
+    policy, rng = Ladder(*ladders_for("auto", "auto", 16, branches=True, lookup=False)), random.Random(0)
+    best = max(simulate(Ladder([shape]), 500, requests, 0.9, rng) for shape in policy.shapes)
     assert simulate(policy, 500, requests, 0.0, rng) > 0.97
     simulate(policy, 400, requests, 0.9, rng)
     assert simulate(policy, 500, requests, 0.9, rng) > 0.9 * best

@@ -29,7 +29,7 @@ class DraftModelDrafter(ModelDrafter):
         return [self.model.allocate(num_slots)]
 
     def observes(self, shape: Shape) -> bool:
-        return shape.depth > 0
+        return shape.steps > 0
 
     def observe(self, observed: Observed) -> None:
         self._run(observed.tokens, observed.rows)

@@ -46,13 +46,15 @@ class ModelDrafter(Drafter, ABC):
         """Draft logits [B, R, C] for the nodes' children, and the states [B, R, H] to pass to them."""
 
     def propose(self, batch: Batch) -> Drafts:
+        if not batch.shape.steps:
+            return super().propose(batch)
         shape, frontier = batch.shape, Frontier.at(batch.roots)
         chance = torch.ones_like(frontier.tokens, dtype=torch.float32)  # that the target reaches each frontier node
         on_hint = torch.ones_like(frontier.tokens, dtype=torch.bool)
         numbers = torch.zeros_like(frontier.tokens)  # of the frontier among the candidates, where the root is 0
         candidates: list[tuple[Tensor, Tensor, Tensor]] = []
         count = 1
-        for depth in range(shape.depth):
+        for depth in range(shape.steps):
             logits, states = self.step(batch, frontier)
             keep = 1 if shape.is_chain else shape.drafts - depth  # a node's ancestors take places in the tree too
             odds, tokens = self._children(batch, logits, depth, on_hint, keep)
@@ -60,17 +62,19 @@ class ModelDrafter(Drafter, ABC):
             chance, picks = (chance[:, :, None] * odds).flatten(1).topk(min(keep, tokens.shape[1] * fan))
             tokens, parents = tokens.flatten(1).gather(1, picks), picks // fan
             candidates.append((chance, tokens, numbers.gather(1, parents)))
-            if depth + 1 == shape.depth:
+            if self.lookup:
+                on_hint = on_hint.gather(1, parents) & (picks % fan == 0)
+            if depth + 1 == shape.steps:
                 break
             beam = min(shape.beam, picks.shape[1])
             lanes = torch.arange(beam, device=picks.device).expand(len(picks), -1)
             numbers, count = count + lanes, count + picks.shape[1]
-            chance, parents = chance[:, :beam], parents[:, :beam]
-            if self.lookup:
-                on_hint = on_hint.gather(1, parents) & (picks[:, :beam] % fan == 0)
+            chance, parents, on_hint = chance[:, :beam], parents[:, :beam], on_hint[:, :beam]
             entries = 1 + depth * shape.beam + lanes
             ancestors = torch.cat((entries[:, :, None], _rows(frontier.ancestors, parents)), 2)
             frontier = Frontier(tokens[:, :beam], None if states is None else _rows(states, parents), ancestors)
+        if shape.tail:
+            candidates.append(_follow_hint(batch, chance * on_hint, count))
         chances, tokens, parents = (torch.cat(column, 1) for column in zip(*candidates))
         broken = chances.isnan().any(1)
         return Drafts(
@@ -97,6 +101,20 @@ class ModelDrafter(Drafter, ABC):
 
 def _rows(values: Tensor, picks: Tensor) -> Tensor:
     return values.gather(1, picks[:, :, None].expand(-1, -1, values.shape[2]))
+
+
+def _follow_hint(batch: Batch, hinted: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rest of the hint, as a chain of candidates below the last step's, which are numbered from `first`.
+
+    `hinted` [B, R] holds the chance of the one among them that lies on the hint, and 0 for the others.
+    """
+    steps, (chance, lane) = batch.shape.steps, hinted.max(1, keepdim=True)
+    links = torch.arange(batch.shape.tail - 1, device=lane.device).expand(len(lane), -1) + hinted.shape[1]
+    return (
+        chance * batch.trust[:, steps:].float().cumprod(1),
+        batch.hints[:, steps:],
+        torch.cat((lane, links), 1) + first,
+    )
 
 
 def _rerank(chances: Tensor, tokens: Tensor, parents: Tensor, drafts: int) -> tuple[Tensor, Tensor]:

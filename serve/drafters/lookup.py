@@ -13,6 +13,11 @@ class Hint:
     tokens: list[int]
     trust: list[float]  # the chance that each token is right, if those before it are
 
+    def foretold(self, tokens: list[int]) -> int:
+        """How many of the first `tokens` it got right."""
+        pairs = list(zip(self.tokens, tokens))
+        return next((index for index, (guess, token) in enumerate(pairs) if guess != token), len(pairs))
+
 
 NO_HINT = Hint([], [])
 
