@@ -102,7 +102,8 @@ class Ladder:
                 return self.shapes[best + 1 if self._previous and self._previous[:2] == (requests, best) else best]
             # Every other try skips a rung: a wider tree may earn nothing where a deeper one would.
             probe = min(best + 1 + self._probes[key] % 2, count - 1)
-            loss = rates[best] / rates[min(probe, len(rates) - 1)] - 1
+            known = min(probe, len(rates) - 1)
+            loss = (rates[best] / rates[known] - 1) * self.shapes[probe].drafts / self.shapes[known].drafts
             if self._since_probe[key] >= max(4, loss / PROBE_BUDGET):
                 self._since_probe[key], self._probes[key] = 0, self._probes[key] + 1
                 return self.shapes[probe]

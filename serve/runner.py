@@ -48,7 +48,10 @@ class Runner:
             self._keep(batch, path, accepted)
         if batch.layout.adjusts:
             self.penalties.record(batch, emitted, accepted)
-        if self.drafter.observes(batch.shape):
+        if self.drafter.observes(batch.shape) and not depth:  # the tree is its own path
+            roots = path_rows[:, 0]
+            self.drafter.observe(Observed(rows, batch.roots, emitted[:, 0], features, roots, batch.seats))
+        elif self.drafter.observes(batch.shape):
             self._observe(batch, tree.tokens.gather(1, path), emitted, features, path_rows, accepted)
         broken = torch.zeros_like(accepted) if drafts is None or drafts.broken is None else drafts.broken
         verdicts = torch.cat((accepted[:, None], broken[:, None], path, sampled), 1).double()
