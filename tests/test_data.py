@@ -5,6 +5,7 @@ import json
 
 import datasets
 import pytest
+import torch
 from tiny import CHATML, make_target, make_tokenizer
 
 from drafthead.heads import UserError
@@ -12,7 +13,7 @@ from drafthead.serve.evaluation.conversations import Dropped, read_dialogues, to
 from drafthead.serve.evaluation.rows import MAX_ROW_CHARS
 from drafthead.serve.source import ModelSource
 from drafthead.serve.text import encode_chat
-from drafthead.train import train
+from drafthead.train import generation, train
 from drafthead.train.examples import REPLY, Encoder
 from drafthead.train.plan import Plan
 from drafthead.train.recipe import load_recipe
@@ -241,3 +242,12 @@ def test_tools_and_regenerated_turns(tmp_path):
     (example,) = encoder.with_new_replies([dialogue(CHAT + CHAT)], [0], 9, lambda *_: [new])
     assert decode(example.tokens).count("New") == 2
     assert ANSWER not in decode(example.tokens)
+
+
+def test_writing_text_keeps_pages_for_later_turns_only(target, monkeypatch):
+    cores, build = [], generation.Core
+    monkeypatch.setattr(generation, "Core", lambda *args: cores.append(build(*args)) or cores[0])
+    write = generation.engine_writer(load_recipe(None, {"target": target}), torch.device("cpu"), 128)
+    for seed in (0, 1, 2, 2):
+        write([[seed + 5] * 40], [seed], [1], temperature=0, tick=lambda: None)
+    assert (len(cores[0].scheduler.pool.cached), cores[0].stats.cached_tokens) == (2, 32)

@@ -38,10 +38,16 @@ def engine_writer(recipe: Recipe, device: torch.device, max_length: int) -> Writ
         trust_remote_code=recipe.trust_remote_code,
     )
     core = Core(Models(recipe.target, None, None, options), options)
+    previous: set[int] = set()
 
     def write(
         prompts: list[list[int]], seeds: list[int], limits: list[int], *, temperature: float, tick: Callable[[], Any]
     ) -> list[list[int]]:
+        # A sample's later turns reuse its pages. Those of finished samples would only fill memory.
+        if previous.isdisjoint(seeds):
+            core.scheduler.pool.drop_cached()
+        previous.clear()
+        previous.update(seeds)
         requests = [
             core.new_request(
                 prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=limit, **_UNFILTERED)
