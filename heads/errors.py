@@ -1,6 +1,7 @@
 """Errors that the user can act on, and how commands report them."""
 
 import difflib
+import io
 import logging
 import sys
 from collections.abc import Callable, Iterable
@@ -28,6 +29,8 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
         logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(command())
     except (UserError, OSError) as error:
