@@ -6,6 +6,7 @@ python benchmarks/scaling.py
 from __future__ import annotations
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -57,10 +58,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         target = make_target(Path(folder) / "target", max_position_embeddings=8192)
         models = Models(target, None, None, EngineOptions(device="cpu"))
-        base = min(host_seconds(models, 128, 400) for _ in range(2))
+        sizes = ((128, 400), (1280, 400), (128, 4000))
+        passes = [[host_seconds(models, *size) for size in sizes] for _ in range(3)]
+        base, more, longer = map(statistics.median, zip(*passes))
         print(f"128 requests of 400 tokens, 64 new ones each: {base:.2f} s on the host")
-        print(f"ten times the requests: {host_seconds(models, 1280, 400) / base:.1f} times as long")
-        print(f"ten times the context: {host_seconds(models, 128, 4000) / base:.1f} times as long")
+        print(f"ten times the requests: {more / base:.1f} times as long")
+        print(f"ten times the context: {longer / base:.1f} times as long")
         for rows in (384, 3840):
             print(f"training on {rows} rows: peak {training_memory(target, Path(folder), rows):.0f} MiB")
 
