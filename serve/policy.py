@@ -17,6 +17,7 @@ HINT_DEPTH = 8
 CHAINS = tuple(Shape(depth, depth) for depth in (1, 2, 3, 5, 7, 11))
 MAX_ROWS = 512  # far past the point where verifying stops being free
 MEMORY = 0.993  # how much of the evidence about acceptance outlives a round
+FIRST_GUESS = (2.0, 4.0)  # first drafts accepted, and tried: so that one early miss does not end drafting
 PROBE_BUDGET = 0.01  # share of the time that may go to trying a larger shape
 
 
@@ -74,8 +75,10 @@ class Ladder:
         self.shapes = shapes
         # By batch size, then rung: log(time of this rung / time of the rung below).
         self._steps: dict[int, list[deque[float]]] = defaultdict(lambda: [deque(maxlen=9) for _ in shapes])
-        # By situation, then rung: the extra drafts it accepted over the rung below, and out of how many rounds.
-        self._gains: dict[int, list[list[float]]] = defaultdict(lambda: [[0.0, 0.0] for _ in shapes])
+        # By situation, then rung: the extra drafts it accepted over the rung below, and out of how many tries.
+        self._gains: dict[int, list[list[float]]] = defaultdict(
+            lambda: [list(FIRST_GUESS) if rung == 1 else [0.0, 0.0] for rung in range(len(shapes))]
+        )
         self._since_probe: dict[tuple[int, int], int] = defaultdict(int)
         self._probes: dict[tuple[int, int], int] = defaultdict(int)
         self._previous: tuple[int, int, float] | None = None
@@ -117,7 +120,7 @@ class Ladder:
             gains[index] = [value * MEMORY for value in gains[index]]
             if index <= rung:
                 accepted = sum(outcome.accepted_by(self.shapes[index]) for outcome in outcomes)
-                gains[index] = [gains[index][0] + (accepted - below) / requests, gains[index][1] + 1]
+                gains[index] = [gains[index][0] + accepted - below, gains[index][1] + requests]
                 below = accepted
         if seconds and self._previous and self._previous[0] == requests and self._previous[1] != rung:
             (low, quick), (high, slow) = sorted([self._previous[1:], (rung, seconds)])

@@ -185,6 +185,15 @@ def simulate(policy, rounds, requests, acceptance, rng):
     return tokens / elapsed
 
 
+def test_one_early_miss_does_not_end_drafting():
+    ladder, depths = Ladder([PLAIN, Shape(1, 1)]), []
+    for _ in range(8):
+        shape = ladder.choose(1, 0)
+        ladder.record(shape, 0, 1 + 0.25 * shape.depth, [Outcome([1] if shape.depth and any(depths) else [], 0)])
+        depths.append(shape.depth)
+    assert depths[-3:] == [1, 1, 1]
+
+
 @pytest.mark.parametrize("requests", [1, 8, 32])
 def test_auto_backs_off_and_recovers(requests):
     policy, rng = Ladder(*ladders_for("auto", "auto", 16, branches=True, lookup=False)), random.Random(0)
