@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .checkpoint import load_head, write_folder
 from .config import HeadConfig, default_taps
 from .errors import UserError, suggest
-from .files import atomic, find_folder, read_json
+from .files import atomic, find_folder, open_safetensors, read_json
 from .foreign import NORM_FLAGS, TAPS, Tensors
 from .modules import Head
 
 FORMATS = ("vllm", "sglang", "speculators")
 DEPTH = 3  # drafts a round in the printed commands
+_EMBEDDING = "embed_tokens.weight"
 
 
 def export_head(head: str | Path | Head, format: str, output: str | Path, target: str | None = None) -> str:
@@ -57,11 +59,30 @@ def export_head(head: str | Path | Head, format: str, output: str | Path, target
     return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(speculative)])
 
 
-def _target_config(target: str) -> dict[str, Any]:
+def _base_model(target: str) -> str:
+    """`target` itself, unless it is an adapter."""
     folder = find_folder(target, ["config.json", "adapter_config.json"])
     if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
-        return _target_config(read_json(folder / "adapter_config.json")["base_model_name_or_path"])
-    return read_json(folder / "config.json")
+        return _base_model(read_json(folder / "adapter_config.json")["base_model_name_or_path"])
+    return target
+
+
+def _target_config(target: str) -> dict[str, Any]:
+    return read_json(find_folder(_base_model(target), ["config.json"]) / "config.json")
+
+
+def _target_embedding(target: str) -> Tensor:
+    """Downloads only the shard that holds it."""
+    model, shard = _base_model(target), "model.safetensors"
+    index = find_folder(model, [f"{shard}.index.json"]) / f"{shard}.index.json"
+    if index.exists():
+        shards = read_json(index).get("weight_map", {})
+        shard = next((file for name, file in shards.items() if name.endswith(_EMBEDDING)), shard)
+    if (path := find_folder(model, [shard]) / shard).exists():
+        file = open_safetensors(path)
+        if names := [name for name in file.keys() if name.endswith(_EMBEDDING)]:  # noqa: SIM118
+            return file.get_tensor(names[0])
+    raise UserError(f"speculators needs {_EMBEDDING} in safetensors, and {model} has none. Use --format vllm.")
 
 
 def _has_default_taps(config: HeadConfig, target: str) -> bool:
@@ -77,8 +98,8 @@ def _refuse_inexpressible(config: HeadConfig, format: str, target: str) -> None:
     kind, problem = config.head_type, None
     if (kind == "medusa" and format != "vllm") or (kind == "eagle" and format == "speculators"):
         problem = f"a head of type {kind}. Use --format vllm"
-    elif kind == "medusa" and config.draft_vocab_size is None:
-        problem = "a Medusa head without an output layer of its own"
+    elif (kind == "medusa" or format == "speculators") and config.draft_vocab_size is None:
+        problem = "a head without an output layer of its own"
     elif config.fc_bias and kind != "medusa" and (kind, format) != ("eagle", "sglang"):
         problem = "fc_bias" + (". Use --format sglang" if kind == "eagle" else "")
     elif config.qkv_bias:
@@ -138,9 +159,9 @@ def _eagle(config: HeadConfig, tensors: Tensors, format: str, target: str) -> tu
     if config.taps is not None:
         flags[TAPS] = config.taps
     if format == "speculators":
-        return _speculators_config(layer, target) | flags | {
-            "draft_vocab_size": config.draft_vocab_size or config.vocab_size
-        }, renamed
+        if _EMBEDDING not in renamed:  # under transformers 5.19, speculators leaves a missing one random, in silence
+            renamed[_EMBEDDING] = _target_embedding(target).to(renamed["fc.weight"].dtype)
+        return _speculators_config(layer, target) | flags, renamed
     if format == "sglang" and not _has_default_taps(config, target):
         flags["eagle_config"] = {TAPS: [tap - 1 for tap in config.taps or ()]}
     return {"architectures": ["LlamaForCausalLMEagle3"], **layer, **flags}, renamed

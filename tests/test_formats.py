@@ -10,6 +10,7 @@ import torch
 from rigs import engine
 from safetensors.torch import load_file, save_file
 from tiny import SHAPE, VOCAB, make_head, make_target, make_tokenizer
+from transformers import AutoModelForCausalLM
 
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.heads.checkpoint import save_head
@@ -28,9 +29,10 @@ LLAMA3 = {
 }
 
 
-def draft_logits(head):
+def draft_logits(head, embedding=None):
     """On fixed inputs, for three depths, scattered to target ids."""
-    embedding, output = (torch.arange(VOCAB * H).view(VOCAB, H).mul(rate).sin() for rate in (0.37, 0.11))
+    stand_in, output = (torch.arange(VOCAB * H).view(VOCAB, H).mul(rate).sin() for rate in (0.37, 0.11))
+    embedding = stand_in if embedding is None else embedding
     features = torch.arange(20 * H * len(head.config.taps_for(9))).mul(0.23).cos().view(1, 20, -1)
     logits = torch.zeros(3, 20, VOCAB)
     for depth, readout in enumerate(Unroll(head, embedding)(torch.arange(20)[None] * 7, features, 3)):
@@ -77,13 +79,25 @@ def test_exports_round_trip(deep_target, tmp_path, kind, format, settings):
     head = make_head(kind, target=deep_target, **settings)
     command = shlex.split(export_head(head, format, tmp_path / "it's out"))
     loaded = load_head(tmp_path / "it's out")
-    torch.testing.assert_close(draft_logits(loaded), draft_logits(head), atol=1e-5, rtol=0)
+    embedding = load_file(f"{deep_target}/model.safetensors")["model.embed_tokens.weight"]
+    torch.testing.assert_close(draft_logits(loaded, embedding), draft_logits(head, embedding), atol=1e-5, rtol=0)
     assert loaded.config.taps == head.config.taps
     if format == "sglang":
         assert command[command.index("--speculative-draft-model-path") + 1] == str(tmp_path / "it's out")
     else:
         assert command[:4] == ["vllm", "serve", deep_target, "--speculative-config"]
         assert json.loads(command[4])["method"] == kind
+
+
+def test_the_speculators_export_holds_the_targets_embedding(target, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(target)
+    model.save_pretrained(tmp_path / "sharded", max_shard_size="20KB")
+    for number, folder in enumerate((target, str(tmp_path / "sharded"))):
+        export_head(make_head(target=folder), "speculators", tmp_path / str(number))
+        assert torch.equal(read(tmp_path / str(number))[1]["embed_tokens.weight"], model.model.embed_tokens.weight)
+    model.config.save_pretrained(tmp_path / "bare")
+    with pytest.raises(UserError, match="has none"):
+        export_head(make_head(target=str(tmp_path / "bare")), "speculators", tmp_path / "out")
 
 
 def test_the_eagle3_export_has_the_published_names(deep_target, tmp_path):
@@ -115,6 +129,7 @@ def test_the_eagle3_export_has_the_published_names(deep_target, tmp_path):
         ("eagle3", "vllm", {"taps": [3, 4]}, "2 taps"),
         ("eagle", "vllm", {"fc_bias": True}, "fc_bias"),
         ("eagle", "speculators", {}, "type eagle"),
+        ("eagle3", "speculators", {"draft_vocab_size": None}, "output layer"),
         ("medusa", "sglang", {}, "type medusa"),
     ],
 )
