@@ -74,7 +74,7 @@ def _target_config(target: str) -> dict[str, Any]:
 def _target_embedding(target: str) -> Tensor:
     """Downloads only the shard that holds it."""
     model, shard = _base_model(target), "model.safetensors"
-    index = find_folder(model, [f"{shard}.index.json"]) / f"{shard}.index.json"
+    index = find_folder(model, ["config.json", f"{shard}.index.json"]) / f"{shard}.index.json"
     if index.exists():
         shards = read_json(index).get("weight_map", {})
         shard = next((file for name, file in shards.items() if name.endswith(_EMBEDDING)), shard)
