@@ -34,6 +34,8 @@ def plan_head(recipe: HeadRecipe, source: ModelSource) -> tuple[HeadConfig, Head
             )
         check_fit(str(recipe.init_from), start.config, source)
         config = replace(start.config, **identity, vocab_size=start.config.vocab_size or target.vocab_size)
+        if config.hidden_size == target.hidden_size:  # a published copy of the embedding is stale after a fine-tune
+            config = replace(config, own_embedding=False)
     else:
         config = HeadConfig(
             recipe.type, target.hidden_size, target.vocab_size, **identity, **_architecture(recipe, target)
@@ -89,7 +91,8 @@ def new_head(config: HeadConfig, start: Head | None, recipe: HeadRecipe, teacher
     """In float32. A warm start keeps its draft vocabulary, to which its output rows belong."""
     head = build_head(config)
     if start is not None:
-        head.load_state_dict(start.state_dict())
+        weights = start.state_dict()
+        head.load_state_dict({name: weights[name] for name in head.state_dict()})
     elif head.token_ids is not None:
         head.token_ids.copy_(frequent_tokens(dataset, len(teacher.weight), len(head.token_ids)))
     head.to(teacher.device)
