@@ -19,5 +19,5 @@ train:
   eval_every: 60
   save_every: 60
 eval:
-  num_prompts: 8
-  max_tokens: 64
+  num_prompts: 6
+  max_tokens: 48
