@@ -1,6 +1,7 @@
 # The demo, with an EAGLE-1 head. It scores the whole vocabulary, so the same time buys fewer steps.
 # Hardware: two CPU cores, or any GPU.
 # Command:  train-head demo-eagle
+# Result:   docs/benchmarks.md
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 output: runs/demo-eagle
 head:
