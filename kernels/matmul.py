@@ -48,4 +48,11 @@ def _pack_onednn(weight: Tensor, bias: Tensor | None) -> Linear | None:
         multiply = torch.ops.mkldnn._linear_pointwise.default
     except (AttributeError, RuntimeError):
         return None
-    return lambda x: multiply(x, packed, bias, "none", [], "")
+
+    def linear(x: Tensor) -> Tensor:
+        # oneDNN keeps a kernel for every row count it meets, hundreds of MiB in all. Allow eight per doubling.
+        rows = x.shape[-2]
+        padding = -rows % (1 << max(rows.bit_length() - 4, 0))
+        return multiply(F.pad(x, (0, 0, 0, padding)) if padding else x, packed, bias, "none", [], "")[..., :rows, :]
+
+    return linear

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,7 +52,7 @@ def test_matmul(dtype, rows, outputs, inputs):
     assert ours.pack_linear(weight, logits=True)(x[:1]).dtype == torch.float32
 
 
-@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("rows", [1, 5, 17, 301])
 def test_cpu_packing_keeps_float32_accuracy(rows, monkeypatch):
     x, bias = torch.randn(rows, 96, device="cpu"), torch.randn(33, device="cpu")
     full = torch.randn(33, 96, device="cpu") / 10
@@ -61,6 +62,18 @@ def test_cpu_packing_keeps_float32_accuracy(rows, monkeypatch):
         assert_close(twin.pack_linear(weight, bias)(x).double(), expected, rtol=0, atol=1e-5 * float(weight.max()))
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     close(twin.pack_linear(full, bias)(x), x @ full.T + bias)
+
+
+def test_onednn_meets_few_row_counts(monkeypatch):
+    seen = set()
+    operators = SimpleNamespace(
+        _reorder_linear_weight=lambda weight, rows: weight,
+        _linear_pointwise=SimpleNamespace(default=lambda x, weight, *rest: seen.add(len(x)) or x @ weight.T),
+    )
+    monkeypatch.setattr(torch.ops, "mkldnn", operators)
+    linear = twin.pack_linear(torch.randn(3, 8, device="cpu"))
+    assert all(len(linear(torch.ones(rows, 8, device="cpu"))) == rows for rows in range(1, 2049))
+    assert 0 < len(seen) < 100
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
