@@ -1,6 +1,7 @@
 # The demo, with a Medusa head.
 # Hardware: two CPU cores, or any GPU.
 # Command:  train-head demo-medusa
+# Result:   docs/benchmarks.md
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 output: runs/demo-medusa
 head:
