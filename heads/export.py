@@ -14,7 +14,7 @@ from torch import Tensor
 from .checkpoint import load_head, write_folder
 from .config import HeadConfig, default_taps
 from .errors import UserError, suggest
-from .files import atomic, find_folder, open_safetensors, read_json
+from .files import SHARD_INDEX, adapter_base, atomic, find_folder, open_safetensors, read_json, shard_of_tensor
 from .foreign import NORM_FLAGS, TAPS, Tensors
 from .modules import Head
 
@@ -63,7 +63,7 @@ def _base_model(target: str) -> str:
     """`target` itself, unless it is an adapter."""
     folder = find_folder(target, ["config.json", "adapter_config.json"])
     if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
-        return _base_model(read_json(folder / "adapter_config.json")["base_model_name_or_path"])
+        return _base_model(adapter_base(folder, target))
     return target
 
 
@@ -73,11 +73,9 @@ def _target_config(target: str) -> dict[str, Any]:
 
 def _target_embedding(target: str) -> Tensor:
     """Downloads only the shard that holds it."""
-    model, shard = _base_model(target), "model.safetensors"
-    index = find_folder(model, ["config.json", f"{shard}.index.json"]) / f"{shard}.index.json"
-    if index.exists():
-        shards = read_json(index).get("weight_map", {})
-        shard = next((file for name, file in shards.items() if name.endswith(_EMBEDDING)), shard)
+    model = _base_model(target)
+    shards = shard_of_tensor(find_folder(model, ["config.json", SHARD_INDEX]))
+    shard = next((file for name, file in shards.items() if name.endswith(_EMBEDDING)), "model.safetensors")
     if (path := find_folder(model, [shard]) / shard).exists():
         file = open_safetensors(path)
         if names := [name for name in file.keys() if name.endswith(_EMBEDDING)]:  # noqa: SIM118

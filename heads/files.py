@@ -18,6 +18,8 @@ from tqdm import tqdm
 
 from .errors import UserError, first_line
 
+SHARD_INDEX = "model.safetensors.index.json"
+
 
 class _PatientBar(tqdm):
     """Shows only when a download takes a while, so that cached files pass in silence."""
@@ -61,6 +63,19 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object.")
     return value
+
+
+def adapter_base(folder: Path, name: str | Path) -> str:
+    """The model that the adapter in `folder`, which the user calls `name`, was trained on."""
+    if not (base := read_json(folder / "adapter_config.json").get("base_model_name_or_path")):
+        raise UserError(f"{name} is an adapter, but its adapter_config.json has no base_model_name_or_path.")
+    return base
+
+
+def shard_of_tensor(folder: Path) -> dict[str, str]:
+    """The file that holds each tensor of a sharded model; empty for any other."""
+    index = folder / SHARD_INDEX
+    return read_json(index).get("weight_map", {}) if index.exists() else {}
 
 
 def open_safetensors(path: Path) -> Any:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..heads.errors import UserError, first_line
-from ..heads.files import find_folder, open_safetensors, read_json
+from ..heads.files import adapter_base, find_folder, open_safetensors, read_json, shard_of_tensor
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHT_FILES = ["model*.safetensors"]
@@ -30,10 +30,7 @@ class ModelSource:
         self.folder = find_folder(name, patterns)
         self.base: ModelSource | None = None  # set when `name` is a LoRA adapter
         if (self.folder / "adapter_config.json").exists() and not any(self.folder.glob("model*.safetensors*")):
-            base = read_json(self.folder / "adapter_config.json").get("base_model_name_or_path")
-            if not base:
-                raise UserError(f"{name} is an adapter, but its adapter_config.json has no base_model_name_or_path.")
-            self.base = ModelSource(base, trust_remote_code)
+            self.base = ModelSource(adapter_base(self.folder, name), trust_remote_code)
         self.config: Any = self.base.config if self.base else self._load_config()
 
     def _load_config(self) -> Any:
@@ -91,8 +88,7 @@ class ModelSource:
         folder = find_folder(self.name, ["adapter_model.*"] if self.base else _WEIGHT_FILES)
         names = ["adapter_model.safetensors" if self.base else "model.safetensors"]
         if not (folder / names[0]).exists():
-            index = folder / "model.safetensors.index.json"
-            names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else []
+            names = sorted(set(shard_of_tensor(folder).values()))
         files = [open_safetensors(folder / name) for name in names]
         return {name: file for file in files for name in file.keys()}  # noqa: SIM118
 

@@ -100,6 +100,17 @@ def test_the_speculators_export_holds_the_targets_embedding(target, tmp_path):
         export_head(make_head(target=str(tmp_path / "bare")), "speculators", tmp_path / "out")
 
 
+def test_an_export_follows_an_adapter_to_its_base(target, tmp_path):
+    head, adapter = make_head(target=target), tmp_path / "adapter_config.json"
+    adapter.write_text("{}")
+    with pytest.raises(UserError, match="no base_model_name_or_path"):
+        export_head(head, "speculators", tmp_path / "out", target=str(tmp_path))
+    adapter.write_text(json.dumps({"base_model_name_or_path": target}))
+    export_head(head, "speculators", tmp_path / "out", target=str(tmp_path))
+    embedding = load_file(f"{target}/model.safetensors")["model.embed_tokens.weight"]
+    assert torch.equal(read(tmp_path / "out")[1]["embed_tokens.weight"], embedding)
+
+
 def test_the_eagle3_export_has_the_published_names(deep_target, tmp_path):
     head = make_head(target=deep_target, taps=[2, 4, 6])
     export_head(head, "sglang", tmp_path / "out")
