@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCE := heads kernels recipes serve train
+SOURCE := base heads kernels recipes serve train
 
 # Runs a command with the checkout importable as `drafthead`, installed or not.
 linked = dir=$$(mktemp -d) && ln -s "$$PWD" "$$dir/drafthead" && trap 'rm -r "$$dir"' EXIT && \

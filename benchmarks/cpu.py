@@ -16,9 +16,9 @@ from pathlib import Path
 import harness
 import torch
 
+from drafthead.base.source import ModelSource
 from drafthead.serve.evaluation.reference import Reference
 from drafthead.serve.params import SamplingParams
-from drafthead.serve.source import ModelSource
 
 
 def write_gguf(source: ModelSource, path: Path) -> None:

@@ -21,13 +21,13 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from drafthead.base.source import ModelSource
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.modules import Head, build_head
 from drafthead.serve.core import Core
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.params import SamplingParams
-from drafthead.serve.source import ModelSource
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from tiny import SHAPE, make_tokenizer

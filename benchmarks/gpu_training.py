@@ -13,8 +13,8 @@ import harness
 import torch
 from gpu import DEVICE, random_target, show
 
-from drafthead.train.batches import Batches
-from drafthead.train.examples import REPLY
+from drafthead.train.data.batches import Batches
+from drafthead.train.data.examples import REPLY
 from drafthead.train.loop import Trainer
 from drafthead.train.objective import Objective
 from drafthead.train.ranks import start_accelerator

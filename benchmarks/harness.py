@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from drafthead.base.turns import Turns
 from drafthead.serve.core import Core
 from drafthead.serve.evaluation.prompts import load_prompts
-from drafthead.serve.evaluation.turns import Turns
 from drafthead.serve.hardware import describe
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions

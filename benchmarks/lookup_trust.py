@@ -9,8 +9,8 @@ from pathlib import Path
 
 from drafthead.serve.drafters.lookup import NgramIndex
 from drafthead.serve.options import EngineOptions
-from drafthead.train.corpus import open_corpus
-from drafthead.train.examples import REPLY
+from drafthead.train.data.corpus import open_corpus
+from drafthead.train.data.examples import REPLY
 
 
 def main() -> None:

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 import yaml
 
-from drafthead.train.batches import Batches
-from drafthead.train.corpus import open_corpus
-from drafthead.train.generation import engine_writer
+from drafthead.train.data.batches import Batches
+from drafthead.train.data.corpus import open_corpus
+from drafthead.train.data.generation import engine_writer
 from drafthead.train.heldout import measure_acceptance
 from drafthead.train.loop import Trainer
 from drafthead.train.new_head import new_head

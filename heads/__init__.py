@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from .errors import UserError
-from .lazy import lazy_exports
+from ..base.errors import UserError
+from ..base.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .checkpoint import load_head
-    from .export import export_head
+    from .formats.checkpoint import load_head
+    from .formats.export import export_head
 
 __all__ = ["UserError", "export_head", "load_head"]
-__getattr__ = lazy_exports(__name__, load_head="checkpoint", export_head="export")
+__getattr__ = lazy_exports(__name__, load_head="formats.checkpoint", export_head="formats.export")

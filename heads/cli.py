@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from .errors import run_command
+from ..base.errors import run_command
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -19,7 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from .export import export_head
+    from .formats.export import export_head
 
     command = export_head(args.head, args.format, args.output, args.target)
     print(f"Wrote {args.output}. Serve it with:\n{command}")

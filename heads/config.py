@@ -7,7 +7,7 @@ import typing
 from dataclasses import MISSING, asdict, dataclass, field, fields
 from typing import Any, Literal
 
-from .errors import UserError, suggest
+from ..base.errors import UserError, suggest
 
 FORMAT_VERSION = 1
 FINAL = -1  # the tap for the target's last hidden state, after its final norm

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import UserError
+from ..base.errors import UserError
 
 # The other types change their frequencies with the sequence's length, so cached keys would go stale.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")

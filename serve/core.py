@@ -10,7 +10,7 @@ from numbers import Integral
 
 import torch
 
-from ..heads.errors import UserError
+from ..base.errors import UserError
 from ..kernels.sampling import NO_TOKEN
 from .batch import Layout, Verdict
 from .drafters.lookup import NO_HINT, Hint, NgramIndex
@@ -24,8 +24,8 @@ from .policy import Outcome, Policy, ladders_for
 from .request import Output, Request
 from .runner import Runner
 from .scheduler import Chunk, Scheduler
+from .scheduling.detokenizer import Detokenizer
 from .stats import Stats
-from .text import Detokenizer
 from .tree import Shape
 
 logger = logging.getLogger(__name__)

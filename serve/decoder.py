@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.errors import UserError
 from ..heads.config import FINAL
-from ..heads.errors import UserError
 from ..heads.rotary import check_rope, rotary_table
 from ..kernels.backend import Kernels
 from ..kernels.matmul import Linear

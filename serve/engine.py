@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..heads.errors import UserError
+from ..base.chat import Conversation, encode, encode_chat
+from ..base.errors import UserError
 from ..heads.modules import Head
 from .core import Core
 from .loading import Models, Name
@@ -16,7 +17,6 @@ from .options import EngineOptions
 from .params import SamplingParams
 from .request import Output, Request
 from .stats import Stats
-from .text import Conversation, encode, encode_chat
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None

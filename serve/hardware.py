@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..heads.errors import UserError
+from ..base.errors import UserError
 
 
 def choose_device(name: str) -> torch.device:

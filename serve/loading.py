@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from ..heads.checkpoint import load_head, recorded_target
-from ..heads.errors import UserError
+from ..base.errors import UserError
+from ..base.source import ModelSource
+from ..heads.formats.checkpoint import load_head, recorded_target
 from ..heads.modules import Head, MedusaHead
 from ..kernels.backend import kernels_for
 from ..kernels.rows import CausalRows
@@ -25,7 +26,6 @@ from .options import MAX_DEPTH, MAX_NODES, EngineOptions
 from .policy import Policy
 from .runner import Runner
 from .selfcheck import check_fit, self_check
-from .source import ModelSource
 
 logger = logging.getLogger(__name__)
 Name = str | Path

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ..heads.errors import UserError, suggest
+from ..base.errors import UserError, suggest
 from .params import check_number
 
 MAX_DEPTH = 16

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from .drafters.lookup import NgramIndex
 from .params import SamplingParams
 from .scheduler import Sequence
-from .text import Detokenizer
+from .scheduling.detokenizer import Detokenizer
 
 
 @dataclass(frozen=True)

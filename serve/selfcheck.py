@@ -8,8 +8,9 @@ import shlex
 import torch
 import torch.nn.functional as F
 
+from ..base.errors import UserError
+from ..base.source import ModelSource
 from ..heads.config import HeadConfig
-from ..heads.errors import UserError
 from ..heads.modules import Probe
 from ..kernels.rows import CausalRows
 from .batch import Batch, Layout, pack
@@ -17,7 +18,6 @@ from .drafters.grow import Frontier
 from .drafters.heads import HeadDrafter
 from .drafters.protocol import Observed
 from .runner import Runner
-from .source import ModelSource
 from .tree import PLAIN
 
 logger = logging.getLogger(__name__)

@@ -8,13 +8,14 @@ import pytest
 import torch
 from tiny import CHATML, make_target, make_tokenizer
 
+from drafthead.base.chat import encode_chat
+from drafthead.base.conversations import Dropped, read_dialogues, to_dialogues
+from drafthead.base.readers import MAX_ROW_CHARS
+from drafthead.base.source import ModelSource
 from drafthead.heads import UserError
-from drafthead.serve.evaluation.conversations import Dropped, read_dialogues, to_dialogues
-from drafthead.serve.evaluation.rows import MAX_ROW_CHARS
-from drafthead.serve.source import ModelSource
-from drafthead.serve.text import encode_chat
-from drafthead.train import generation, train
-from drafthead.train.examples import REPLY, Encoder
+from drafthead.train import train
+from drafthead.train.data import generation
+from drafthead.train.data.examples import REPLY, Encoder
 from drafthead.train.plan import Plan
 from drafthead.train.recipe import load_recipe
 

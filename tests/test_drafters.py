@@ -9,11 +9,11 @@ import torch
 from rigs import assert_same, engine, poison
 from tiny import make_head, make_target, random_prompts
 
-from drafthead.heads.checkpoint import load_head, save_head
+from drafthead.base.source import ModelSource
+from drafthead.heads.formats.checkpoint import load_head, save_head
 from drafthead.serve import SamplingParams
 from drafthead.serve.drafters.lookup import Hint, NgramIndex
 from drafthead.serve.policy import Ladder, Outcome, ladders_for
-from drafthead.serve.source import ModelSource
 from drafthead.serve.tree import PLAIN, Shape
 from drafthead.train.objective import Objective
 from drafthead.train.recipe import TrainRecipe

@@ -13,7 +13,7 @@ from tiny import SHAPE, VOCAB, make_head, make_target, make_tokenizer
 from transformers import AutoModelForCausalLM
 
 from drafthead.heads import UserError, export_head, load_head
-from drafthead.heads.checkpoint import save_head
+from drafthead.heads.formats.checkpoint import save_head
 from drafthead.serve import SamplingParams
 from drafthead.train.unroll import Unroll
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["kernels", "heads", "serve", "train"]
+LAYERS = ["base", "kernels", "heads", "serve", "train"]
 HOMES = {
     "accelerate": ["train"], "deepspeed": ["train"], "triton": ["kernels"], "pydantic": ["train", "serve/http"],
-    "datasets": ["train", "serve/evaluation"], "wandb": ["train", "serve/evaluation"], "fastapi": ["serve/http"],
+    "datasets": ["train", "base"], "wandb": ["train", "serve/evaluation"], "fastapi": ["serve/http"],
     "starlette": ["serve/http"], "uvicorn": ["serve/http"], "prometheus_client": ["serve/http"],
 }  # fmt: skip
 

@@ -10,11 +10,11 @@ from tiny import make_head, make_target
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from drafthead.base.source import ModelSource
 from drafthead.serve import SamplingParams
-from drafthead.serve.source import ModelSource
 from drafthead.serve.stats import Stats
-from drafthead.train.batches import TrainBatch
-from drafthead.train.examples import IGNORED, PROMPT, REPLY
+from drafthead.train.data.batches import TrainBatch
+from drafthead.train.data.examples import IGNORED, PROMPT, REPLY
 from drafthead.train.heldout import count_rounds
 from drafthead.train.objective import Objective
 from drafthead.train.recipe import TrainRecipe
@@ -127,7 +127,7 @@ def test_held_out_acceptance_equals_the_engines(target, trained, kind):
     import datasets
 
     from drafthead.heads import load_head
-    from drafthead.train.batches import Batches
+    from drafthead.train.data.batches import Batches
     from drafthead.train.heldout import measure_acceptance
 
     head, prompts = load_head(trained(kind).head_path), [[5, 6, 7], [40, 41], [90] * 9]

@@ -2,7 +2,7 @@ import pytest
 from tiny import make_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from drafthead.serve.text import Detokenizer
+from drafthead.serve.scheduling.detokenizer import Detokenizer
 
 
 def byte_fallback():

@@ -16,12 +16,12 @@ import yaml
 from rigs import engine
 from tiny import make_target, quick_recipe
 
+from drafthead.base.source import ModelSource
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.serve import SamplingParams
-from drafthead.serve.source import ModelSource
 from drafthead.serve.stats import Stats
 from drafthead.train import run_folder, train
-from drafthead.train.corpus import Corpus
+from drafthead.train.data.corpus import Corpus
 from drafthead.train.loop import Trainer
 from drafthead.train.recipe import load_recipe, shipped_recipes
 
@@ -267,7 +267,7 @@ def test_wandb_gets_one_offline_run_across_a_resume(target, tmp_path, monkeypatc
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     for name in ("NETRC", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
-    from drafthead.serve.evaluation.tracking import wandb_arguments
+    from drafthead.base.wandb_login import wandb_arguments
 
     assert wandb_arguments()["mode"] == "offline"  # nobody is logged in
     monkeypatch.setenv("WANDB_MODE", "offline")
@@ -311,7 +311,7 @@ def test_two_ranks_match_one(target, tmp_path, mode):
     (tmp_path / "ranks.py").write_text(f"""
 import json, os, signal
 from drafthead.train import train
-from drafthead.train.batches import Batches
+from drafthead.train.data.batches import Batches
 load, seen, rank = Batches.load, [], os.environ["RANK"]
 def spy(self, indices):
     seen.append(indices)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..heads.lazy import lazy_exports
+from ..base.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .run import train

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ..heads.errors import UserError, run_command
+from ..base.errors import UserError, run_command
 from .recipe import load_recipe, shipped_recipes
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..heads.modules import Probe
 from ..serve.stats import Stats
-from .batches import Batches
-from .examples import REPLY
+from .data.batches import Batches
+from .data.examples import REPLY
 from .objective import Objective
 
 CHAIN = 3

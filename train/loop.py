@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..heads.errors import UserError
+from ..base.errors import UserError
 from ..serve.stats import Stats
-from .batches import Batches
+from .data.batches import Batches
 from .heldout import measure_acceptance
 from .objective import Objective
 from .optimizers import build_optimizers, schedule

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..heads.checkpoint import load_head
+from ..base.errors import UserError
+from ..base.source import ModelSource
 from ..heads.config import HeadConfig, default_taps
-from ..heads.errors import UserError
+from ..heads.formats.checkpoint import load_head
 from ..heads.modules import Eagle3Head, EagleHead, Head, MedusaHead, build_head
 from ..heads.rotary import ROPE_TYPES
 from ..serve.decoder import head_dim
 from ..serve.selfcheck import check_fit
-from ..serve.source import ModelSource
-from .examples import REPLY
+from .data.examples import REPLY
 from .recipe import HeadRecipe
 from .teacher import Teacher
 

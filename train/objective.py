@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..heads.modules import Head, MedusaHead
-from .batches import TrainBatch
+from .data.batches import TrainBatch
 from .recipe import TrainRecipe
 from .teacher import Teacher
 from .unroll import Unroll

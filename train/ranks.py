@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..heads.errors import UserError
+from ..base.errors import UserError
 from .recipe import Recipe
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from pydantic import (
     ValidationError,
 )
 
-from ..heads.errors import UserError, suggest
+from ..base.errors import UserError, suggest
 
 # Left alone, a chat model starts most of its own prompts the same way. These first words spread them over more tasks.
 OPENERS = [

@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from ..heads.checkpoint import assemble, save_head
-from ..heads.errors import UserError
+from ..base.chat import encode
+from ..base.errors import UserError
+from ..heads.formats.checkpoint import assemble, save_head
 from ..heads.modules import Head
 from ..serve.evaluation.report import Report
 from ..serve.evaluation.run import evaluate
 from ..serve.stats import Stats
-from ..serve.text import encode
-from .batches import Batches
-from .corpus import open_corpus
-from .generation import Writer, engine_writer, transformers_writer
+from .data.batches import Batches
+from .data.corpus import open_corpus
+from .data.generation import Writer, engine_writer, transformers_writer
 from .heldout import PROBE_TOKENS, make_probe
 from .loop import Trainer
 from .new_head import new_head

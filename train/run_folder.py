@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..heads.errors import UserError, first_line
-from ..heads.files import commit, partial_path, read_json, read_tensors, remove, write_json
+from ..base.errors import UserError, first_line
+from ..base.files import commit, partial_path, read_json, read_tensors, remove, write_json
 from ..serve.stats import Stats
 from .ranks import on_main
 from .recipe import Recipe

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..base.errors import UserError
+from ..base.source import ModelSource
 from ..heads.config import FINAL
-from ..heads.errors import UserError
-from ..serve.source import ModelSource
 
 
 class Teacher:

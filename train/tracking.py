@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..heads.errors import UserError, first_line
-from ..heads.files import atomic
-from ..serve.evaluation.tracking import wandb_arguments
+from ..base.errors import UserError, first_line
+from ..base.files import atomic
+from ..base.wandb_login import wandb_arguments
 from .recipe import Recipe
 
 

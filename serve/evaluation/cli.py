@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ...heads.errors import UserError, run_command
+from ...base.errors import UserError, run_command
+from ...base.wandb_login import wandb_arguments
 from ..options import add_engine_flags, engine_arguments, integer_list
-from .tracking import wandb_arguments
 
 
 def build_parser() -> argparse.ArgumentParser:

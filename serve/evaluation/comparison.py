@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from ...heads.errors import UserError
+from ...base.conversations import Dialogue
+from ...base.errors import UserError
+from ...base.turns import Turns
 from ..request import Output, Request
 from ..stats import Stats
 from .arms import Arms, Case
-from .conversations import Dialogue
 from .reference import Reference, ReferenceReply
 from .report import Divergence, Reply, Report, acceptance_fields
-from .turns import Turns
 
 STATUSES = ("identical", "near-tie", "mismatch")
 

@@ -9,8 +9,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from ...heads.errors import UserError
-from .conversations import Dialogue, Dropped, read_dialogues, to_dialogues
+from ...base.conversations import Dialogue, Dropped, read_dialogues, to_dialogues
+from ...base.errors import UserError
 
 logger = logging.getLogger(__name__)
 Prompts = str | Path | Sequence[Any] | None

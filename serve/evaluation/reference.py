@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...base.source import ModelSource
 from ..request import Request
-from ..source import ModelSource
 
 
 @dataclass(frozen=True)

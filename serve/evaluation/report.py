@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...heads.errors import UserError
-from ...heads.files import atomic, read_json, write_json
+from ...base.errors import UserError
+from ...base.files import atomic, read_json, write_json
 from ..stats import Stats
 
 ARMS = {

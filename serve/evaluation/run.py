@@ -11,20 +11,20 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...heads.errors import UserError
+from ...base.conversations import Dialogue
+from ...base.errors import UserError
+from ...base.source import ModelSource
+from ...base.turns import Turns
 from ...heads.modules import Head
 from ..hardware import describe
 from ..loading import Models, Name
 from ..options import EngineOptions
 from ..params import check_number
-from ..source import ModelSource
 from .arms import Arms
 from .comparison import Comparison
-from .conversations import Dialogue
 from .prompts import Prompts, load_prompts
 from .reference import Reference
 from .report import Report
-from .turns import Turns
 
 # The largest gap in logprob that rounding can explain (benchmarks/tolerances.py). transformers computes norms and
 # returns scores in float32 even for a float64 model, so float64 earns no tighter limit.

@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ...heads.errors import UserError
+from ...base.errors import UserError
 from .bodies import (
     ApiError,
     B,

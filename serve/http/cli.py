@@ -9,7 +9,7 @@ import signal
 import socket
 from typing import TYPE_CHECKING, Any
 
-from ...heads.errors import UserError, run_command
+from ...base.errors import UserError, run_command
 from ..options import EngineOptions, add_engine_flags, engine_arguments
 from ..params import SamplingParams, check_number
 from .vllm_flags import add_vllm_flags, apply_vllm_flags, check_loaded

@@ -7,9 +7,9 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
+from ...base.chat import encode, render_chat
 from ..core import Core
 from ..request import Request
-from ..text import encode, render_chat
 from .bodies import MAX_CHOICES, ApiError, CompletionBody, Conversation, Generation
 
 

@@ -6,7 +6,7 @@ import argparse
 import json
 from typing import Any
 
-from ...heads.errors import UserError, suggest
+from ...base.errors import UserError, suggest
 
 # The values at which an option asks for what this server does anyway. None: any value. Empty: it takes none.
 HARMLESS: dict[str, tuple[str, ...] | None] = {
@@ -79,7 +79,7 @@ def apply_vllm_flags(args: argparse.Namespace) -> dict[str, Any]:
 
 def _kind_of(model: str) -> str:
     """A whole model has several layers, and a head does not."""
-    from ...heads.files import find_folder, read_json
+    from ...base.files import find_folder, read_json
 
     saved = read_json(find_folder(model, ["config.json"]) / "config.json")
     is_head = "medusa" in str(saved).lower() or saved.get("num_hidden_layers", 1) == 1

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ..heads.errors import UserError
-from ..serve.evaluation.conversations import Dialogue, Unusable
-from ..serve.evaluation.turns import Turns
-from ..serve.source import ModelSource
-from ..serve.text import encode, render_chat
+from ...base.chat import encode, render_chat
+from ...base.conversations import Dialogue, Unusable
+from ...base.errors import UserError
+from ...base.source import ModelSource
+from ...base.turns import Turns
 
 IGNORED, PROMPT, REPLY = 0, 1, 2
 # Prompts, and a seed and a token limit for each -> replies. The temperature is bound in.

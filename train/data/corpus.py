@@ -13,14 +13,14 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
-from ..heads.errors import UserError
-from ..heads.files import atomic, read_json, write_json
-from ..serve.evaluation.conversations import Dialogue, Dropped, Unusable, read_dialogues
-from ..serve.source import ModelSource
-from ..serve.text import encode
+from ...base.chat import encode
+from ...base.conversations import Dialogue, Dropped, Unusable, read_dialogues
+from ...base.errors import UserError
+from ...base.files import atomic, read_json, write_json
+from ...base.source import ModelSource
+from ..recipe import Recipe
 from .examples import Encoder, Example
 from .generation import Writer
-from .recipe import Recipe
 
 FORMAT_VERSION = 1
 SELF_PROMPTED_SAMPLES = 8192

@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from ...heads.errors import UserError, first_line
+from .errors import UserError, first_line
 
 MAX_ROW_CHARS = 2_000_000
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")

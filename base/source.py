@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..heads.errors import UserError, first_line
-from ..heads.files import adapter_base, find_folder, open_safetensors, read_json, shard_of_tensor
+from .errors import UserError, first_line
+from .files import adapter_base, find_folder, open_safetensors, read_json, shard_of_tensor
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHT_FILES = ["model*.safetensors"]

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from ..heads.errors import UserError
+from ...base.errors import UserError
+from ..teacher import Teacher
 from .examples import IGNORED
-from .teacher import Teacher
 
 GROUPED_BATCHES = 32  # batches drawn together and then sorted by length
 INFERENCE_TOKENS = 2048

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..text import encode, render_chat
+from .chat import encode, render_chat
 from .conversations import Dialogue, Message
 
 

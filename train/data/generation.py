@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import torch
 
-from ..serve.core import Core
-from ..serve.loading import Models
-from ..serve.options import EngineOptions
-from ..serve.params import SamplingParams
-from .recipe import Recipe
-from .teacher import Teacher
+from ...serve.core import Core
+from ...serve.loading import Models
+from ...serve.options import EngineOptions
+from ...serve.params import SamplingParams
+from ..recipe import Recipe
+from ..teacher import Teacher
 
 
 class Writer(Protocol):

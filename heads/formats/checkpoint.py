@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .config import HeadConfig
-from .errors import UserError
-from .files import atomic, find_folder, read_json, read_tensors, write_json
+from ...base.errors import UserError
+from ...base.files import atomic, find_folder, read_json, read_tensors, write_json
+from ..config import HeadConfig
+from ..modules import Head, Probe, build_head
 from .foreign import convert_foreign, foreign_target
-from .modules import Head, Probe, build_head
 
 WEIGHT_FILES = ("model.safetensors", "medusa_lm_head.safetensors", "pytorch_model.bin", "medusa_lm_head.pt")
 

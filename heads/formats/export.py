@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.errors import UserError, suggest
+from ...base.files import SHARD_INDEX, adapter_base, atomic, find_folder, open_safetensors, read_json, shard_of_tensor
+from ..config import HeadConfig, default_taps
+from ..modules import Head
 from .checkpoint import load_head, write_folder
-from .config import HeadConfig, default_taps
-from .errors import UserError, suggest
-from .files import SHARD_INDEX, adapter_base, atomic, find_folder, open_safetensors, read_json, shard_of_tensor
 from .foreign import NORM_FLAGS, TAPS, Tensors
-from .modules import Head
 
 FORMATS = ("vllm", "sglang", "speculators")
 DEPTH = 3  # drafts a round in the printed commands

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .config import HeadConfig
-from .errors import UserError
+from ...base.errors import UserError
+from ..config import HeadConfig
 
 Tensors = dict[str, Tensor]
 NORM_FLAGS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...heads.errors import UserError
-from .rows import Row, column_key, read_rows
+from .errors import UserError
+from .readers import Row, column_key, read_rows
 
 PROMPT_COLUMNS = ("messages", "conversations", "conversation", "turns", "instruction", "prompt", "question", "text")
 REPLY_COLUMNS = ("completion", "output", "response", "answer")

@@ -1,0 +1,1 @@
+"""What users bring: errors, files, model sources, chat rendering, data readers and the W&B login."""

@@ -1,0 +1,1 @@
+"""Heads on disk: our checkpoint, import and export."""

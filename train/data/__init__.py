@@ -1,0 +1,1 @@
+"""The training text: its corpus, examples, generation and batches."""
