@@ -60,5 +60,5 @@ def triton_kernels() -> Kernels:
     )
 
 
-def kernels_for(device: torch.device) -> Kernels:
-    return triton_kernels() if device.type == "cuda" else torch_kernels()
+def kernels_for(device: torch.device, choice: str = "auto") -> Kernels:
+    return triton_kernels() if device.type == "cuda" and choice == "auto" else torch_kernels()

@@ -42,6 +42,7 @@ class Models:
         if not isinstance(head, str | Path) and (options.taps is not None or options.rope_theta is not None):
             raise UserError("taps and rope_theta apply to a head that is loaded by name.")
         self.device = choose_device(options.device)
+        self.kernels = kernels_for(self.device, options.kernels)
         self.head_name = "the head" if isinstance(head, Head) else str(head)
         if target is None:
             target = head.config.target if isinstance(head, Head) else head and recorded_target(head)
@@ -79,7 +80,7 @@ class Models:
         _ = source.tokenizer  # a missing one should fail before the weights load
         positions = self.max_model_len + MAX_DEPTH + 1  # drafts may run past the limit before they are cut
         try:
-            weights, kernels = source.weights(self.dtype), kernels_for(self.device)
+            weights, kernels = source.weights(self.dtype), self.kernels
             return Decoder(source.name, source.config, weights, kernels, self.dtype, self.device, positions)
         except torch.OutOfMemoryError:
             raise UserError(f"{source.name} does not fit on {self.device}, and the engine uses one device.") from None

@@ -12,6 +12,7 @@ from .params import check_number
 
 MAX_DEPTH = 16
 MAX_NODES = 128
+KERNELS = ("auto", "reference")
 DTYPES = {"auto": "auto", "float": "float32", "half": "float16"} | {
     name: name for name in ("float32", "bfloat16", "float16", "float64")
 }
@@ -24,6 +25,7 @@ class EngineOptions:
     tree_nodes: int | str = "auto"
     dtype: str = "auto"
     device: str = "auto"
+    kernels: str = "auto"
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     max_num_seqs: int = 64
@@ -49,6 +51,8 @@ class EngineOptions:
             check_number(name, getattr(self, name), 1, whole=True)
         check_number("prompt_lookup_max", self.prompt_lookup_max, self.prompt_lookup_min, 32, whole=True)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
+        if self.kernels not in KERNELS:
+            raise UserError(f"kernels {self.kernels!r} is unknown. {suggest(str(self.kernels), KERNELS)}")
         dtype = str(self.dtype).removeprefix("torch.")
         if dtype not in DTYPES:
             raise UserError(f"dtype {dtype!r} is unknown. {suggest(dtype, DTYPES)}")
@@ -92,6 +96,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     flag("dtype", "auto is float32 on a CPU and 16 bits on a GPU", choices=list(DTYPES))
     flag("device", "cpu, cuda or cuda:N")
+    flag("kernels", "auto is C on a CPU and Triton on a GPU; reference is their PyTorch twins", choices=KERNELS)
     flag("max-model-len", "longest prompt plus reply (default: the model's)", type=int, metavar="N")
     flag("kv-cache-tokens", "size of the KV pool (default: from free memory)", type=int, metavar="N")
     flag("max-num-seqs", "requests decoded at once", type=int, metavar="N")

@@ -114,7 +114,7 @@ def test_gpu_path_in_the_interpreter(tmp_path, monkeypatch, kind):
         return function
 
     monkeypatch.setattr(GridExecutor, "__call__", exempt_launch)
-    monkeypatch.setattr("drafthead.serve.loading.kernels_for", lambda device: triton_kernels())
+    monkeypatch.setattr("drafthead.serve.loading.kernels_for", lambda *_: triton_kernels())
     options = drafting(kind, target, prompts, expected, "cpu") | {"num_speculative_tokens": 2, "tree_nodes": 3}
     fast = poison(engine(target, **options, dtype="float32", block_size=16))
     fast._core.rounds = GraphRounds(fast._core.runner, capture)
