@@ -13,7 +13,7 @@ from drafthead.serve.loading import Models
 
 def sampling_bound(models: Models, prompts: list[list[int]], max_tokens: int) -> None:
     """The bound is the mean of sum(min(p, q)) over the very rounds whose acceptance is counted."""
-    core = harness.core(models, num_speculative_tokens=1, lookup=False, enforce_eager=True)
+    core = harness.engine(models, num_speculative_tokens=1, lookup=False, enforce_eager=True)
     drafter, target, drafted, bounds, hits = core.runner.drafter, core.runner.target, [], [], []
     step, logits, run = drafter.step, target.logits, core.rounds.run
 
@@ -45,13 +45,13 @@ def main() -> None:
     args = parser.parse_args()
     models, prompts = harness.load(args)
     plain = (
-        harness.generate(harness.core(models, num_speculative_tokens=0), prompts, args.max_tokens)
+        harness.generate(harness.engine(models, num_speculative_tokens=0), prompts, args.max_tokens)
         if args.shapes
         else []
     )
     for shape in args.shapes:
         depth, nodes, *lookup = shape.split(",")
-        core = harness.core(
+        core = harness.engine(
             models, num_speculative_tokens=int(depth), tree_nodes=int(nodes), lookup=bool(lookup), max_num_seqs=16
         )
         same = sum(ours == theirs for ours, theirs in zip(harness.generate(core, prompts, args.max_tokens), plain))

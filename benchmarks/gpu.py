@@ -74,7 +74,7 @@ def decoding(
 ) -> Callable[[], None]:
     """STEPS whole rounds, host time included, of requests that already have `context` tokens."""
     shape = {"num_speculative_tokens": depth, "tree_nodes": nodes or "auto", "lookup": False}
-    core: Core = harness.core(models, **shape, max_num_seqs=batch, kv_cache_tokens=batch * (context + 1024))
+    core: Core = harness.engine(models, **shape, max_num_seqs=batch, kv_cache_tokens=batch * (context + 1024))
     params = SamplingParams(**{"temperature": 0} | settings, max_tokens=1000, ignore_eos=True)
     for _ in range(batch):
         core.add(core.new_request([random.randrange(256) for _ in range(context)], params))

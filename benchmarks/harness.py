@@ -27,6 +27,7 @@ from drafthead.serve.request import Output
 def arguments(doc: str | None, num_prompts: int | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("head", nargs="?", default="runs/demo/head")
+    parser.add_argument("--target", help="run this model without a head")
     parser.add_argument("--prompts", help="first turns are used (default: the built-in set)")
     parser.add_argument("--num-prompts", type=int, default=num_prompts, help="spread evenly over the file")
     parser.add_argument("--max-tokens", type=int, default=128)
@@ -34,7 +35,7 @@ def arguments(doc: str | None, num_prompts: int | None = None) -> argparse.Argum
 
 
 def load(args: argparse.Namespace, **options: Any) -> tuple[Models, list[list[int]]]:
-    models = Models(None, args.head, None, EngineOptions(**options))
+    models = Models(args.target, None if args.target else args.head, None, EngineOptions(**options))
     print_machine(models.device)
     dialogues = load_prompts(args.prompts)
     count = min(args.num_prompts or len(dialogues), len(dialogues))
@@ -53,7 +54,7 @@ def print_machine(device: torch.device) -> None:
     print(f"{describe(device)}; {name}; {', '.join(versions)}", flush=True)
 
 
-def core(models: Models, with_model: bool = True, **options: Any) -> Core:
+def engine(models: Models, with_model: bool = True, **options: Any) -> Core:
     return Core(
         models, EngineOptions(**{"kv_cache_tokens": 32768, "enable_prefix_caching": False} | options), with_model
     )

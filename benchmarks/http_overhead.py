@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     models, prompts = harness.load(args)
-    prompts, core = list(itertools.islice(itertools.cycle(prompts), CLIENTS)), harness.core(models)
+    prompts, core = list(itertools.islice(itertools.cycle(prompts), CLIENTS)), harness.engine(models)
     with running_server(args.head, "--no-enable-prefix-caching", "--kv-cache-tokens", core.capacity) as server:
 
         async def clients(limit: int) -> int:

@@ -26,7 +26,7 @@ from tiny import make_target, quick_recipe, random_prompts
 
 def host_seconds(models: Models, requests: int, context: int) -> float:
     """The engine's whole loop, with the device's work replaced by zeros."""
-    core = harness.core(
+    core = harness.engine(
         models, num_speculative_tokens=3, kv_cache_tokens=65 * (context + 64), enable_prefix_caching=True
     )
     core.runner.prefill = lambda chunks: None

@@ -29,8 +29,8 @@ def main() -> None:
     for size in args.batch_sizes:
         options = {"max_num_seqs": size, "lookup": not args.useless}
         cores = {
-            "plain": harness.core(models, **options, num_speculative_tokens=0),
-            "head": harness.core(models, **options),
+            "plain": harness.engine(models, **options, num_speculative_tokens=0),
+            "head": harness.engine(models, **options),
         }
         seconds, work = dict.fromkeys(cores, 0.0), list(itertools.islice(itertools.cycle(prompts), max(size, 8)))
         if models.device.type == "cuda":  # compile and capture first

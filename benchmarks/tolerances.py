@@ -30,7 +30,9 @@ def main() -> None:
     args = parser.parse_args()
     for dtype in ("float32", "float16", "bfloat16"):
         models, prompts = harness.load(args, dtype=dtype)
-        outputs = harness.generate(harness.core(models, num_speculative_tokens=0), prompts, args.max_tokens, logprobs=2)
+        outputs = harness.generate(
+            harness.engine(models, num_speculative_tokens=0), prompts, args.max_tokens, logprobs=2
+        )
         reference, shifts, flips = models.source.load_transformers(models.dtype).to(models.device), [], [0.0]
         for prompt, output in zip(prompts, outputs):
             logits = reference(torch.tensor([prompt + output.token_ids], device=models.device)).logits[

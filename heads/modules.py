@@ -91,22 +91,17 @@ class EagleHead(Head):
     def first_state(self, features: Tensor) -> Tensor:
         return features
 
-    def _enter(self, embedding: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def enter(self, embedding: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """The attention's input and the residual."""
         x = self.fc(torch.cat((embedding, state), -1))
         return x, x
 
-    def _leave(self, out: Tensor) -> tuple[Tensor, Tensor]:
+    def leave(self, out: Tensor) -> tuple[Tensor, Tensor]:
         return out, out
-
-    def keys_and_values(self, embedding: Tensor, state: Tensor) -> Tensor:
-        """All that later rows need of this one, since the head has a single layer."""
-        x, _ = self._enter(embedding, state)
-        return torch.cat((self.layer.k_proj(x), self.layer.v_proj(x)), -1)
 
     def forward(self, embedding: Tensor, state: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
         """One draft step: the readout for the output layer, and the next step's state."""
-        return self._leave(self.layer(*self._enter(embedding, state), attention))
+        return self.leave(self.layer(*self.enter(embedding, state), attention))
 
 
 class Eagle3Head(EagleHead):
@@ -127,12 +122,12 @@ class Eagle3Head(EagleHead):
             features = torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps)], -1)
         return self.fc(features if self.input_norm is None else self.input_norm(features))
 
-    def _enter(self, embedding: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def enter(self, embedding: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         normed = self.hidden_norm(state)
         x = torch.cat((self.input_layernorm(embedding), normed), -1)
         return x, normed if self.config.norm_before_residual else state
 
-    def _leave(self, out: Tensor) -> tuple[Tensor, Tensor]:
+    def leave(self, out: Tensor) -> tuple[Tensor, Tensor]:
         readout = self.norm(out)
         return readout, readout if self.config.norm_output else out
 

@@ -2,7 +2,8 @@
 
 Shape legend, for the whole project:
     B requests    R rows a request    T rows in all    N nodes a tree (root included)    K tree depth
-    H hidden size    D attention head size    V vocabulary    S slots    P pages a request
+    H hidden size    D attention head size    V vocabulary    C draft vocabulary
+    S slots    P pages a request
 
 One layer's cache is [S, 2, num_kv_heads, D], keys then values. Entry i of request b lives in slot
 tables[b, i // page_size] * page_size + i % page_size.
@@ -54,19 +55,3 @@ class TreeRows(Rows):
     """R nodes a request. A node is stored at entry prefix + its index and rotated for prefix + its depth."""
 
     ancestors: Tensor  # [B, R, K + 1] the node's index, its parent's, and so on up to the root, 0, which repeats
-    depths: Tensor  # [B, R]
-
-    @staticmethod
-    def build(tables: Tensor, prefix: Tensor, ancestors: Tensor, page_size: int) -> TreeRows:
-        depths = (ancestors[:, :, :-1] != 0).sum(-1)
-        slots = slots_of(tables, prefix[:, None] + ancestors[:, :, 0], page_size)
-        positions = (prefix[:, None] + depths).flatten()
-        return TreeRows(
-            tables, prefix.contiguous(), positions, slots.flatten(), page_size, ancestors.contiguous(), depths
-        )
-
-    @staticmethod
-    def chain(tables: Tensor, prefix: Tensor, count: int, page_size: int) -> TreeRows:
-        steps = torch.arange(count, device=prefix.device)
-        ancestors = (steps[:, None] - steps).clamp(min=0).expand(len(prefix), -1, -1)
-        return TreeRows.build(tables, prefix, ancestors, page_size)

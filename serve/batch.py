@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.sampling import Sampling
+from ..kernels.records import Hints, Sampling
 from .drafters.lookup import Hint
 from .params import MAX_LOGPROBS
 from .request import Request, TokenLogprob
@@ -34,7 +34,14 @@ class Layout:
         """Named views of `buffer` [size], which is int64; float64 fields share its bits."""
         views = zip(self._fields.items(), buffer.split([math.prod(shape) for shape in self._fields.values()]))
         return {
-            name: (view.view(torch.float64) if name in _FLOATS else view).view(shape) for (name, shape), view in views
+            name: (
+                view.view(torch.float32)[: len(view)]
+                if name == "trust"
+                else view.view(torch.float64)
+                if name in _FLOATS
+                else view
+            ).view(shape)
+            for (name, shape), view in views
         }
 
     @property
@@ -65,8 +72,7 @@ class Batch:
         self.roots = self.fields["roots"]  # [B]
         self.tables = self.fields["tables"]  # [B, P]
         self.forced = self.fields["forced"]  # [B, K + 1], -1 where the sample stands
-        self.hints = self.fields["hints"]  # [B, K] the lookup's continuation
-        self.trust = self.fields["trust"]  # [B, K] the chance that each hint is right, if those before it are
+        self.hints = Hints(self.fields["hints"], self.fields["trust"])
         self.sampling = Sampling(*(self.fields[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed")))
 
 

@@ -11,8 +11,9 @@ from numbers import Integral
 import torch
 
 from ..base.errors import UserError
-from ..kernels.sampling import NO_TOKEN
+from ..kernels.records import NO_TOKEN
 from .batch import Layout, Verdict
+from .costs import CostModel
 from .drafters.lookup import NO_HINT, Hint, NgramIndex
 from .graphs import EagerRounds, GraphRounds
 from .hardware import activated
@@ -20,7 +21,7 @@ from .loading import Models, measure_capacity
 from .options import EngineOptions
 from .pages import PagePool
 from .params import SamplingParams
-from .policy import Outcome, Policy, ladders_for
+from .policy import GOOD_HINTS, Outcome, Policy, shapes_allowed
 from .request import Output, Request
 from .runner import Runner
 from .scheduler import Chunk, Scheduler
@@ -38,18 +39,25 @@ class Core:
         self.tokenizer, page_size = models.source.tokenizer, options.block_size
         with torch.no_grad(), activated(models.device):
             self.runner = models.build_runner(options, with_model and options.num_speculative_tokens != 0)
-            self.policy = Policy(_ladders(self.runner, options))
+            families = _shapes(self.runner, options)
+            self.policies = [Policy(family, None) for family in families]
+            shapes = {shape for family in families for shape in family}
             self.capacity = options.kv_cache_tokens or measure_capacity(
-                self.runner, self.policy, options, models.max_model_len
+                self.runner, self.policies, options, models.max_model_len
             )
-            lookahead = max(shape.lookahead for shape in self.policy.shapes)
+            lookahead = max(shape.lookahead for shape in shapes)
             pool = PagePool(-(-(self.capacity + lookahead) // page_size))
             try:
                 self.caches = self.runner.allocate(pool.num_pages + 1)
             except RuntimeError as error:
                 raise UserError(f"{self.capacity} tokens of KV do not fit in memory. Lower kv_cache_tokens.") from error
-            graphs = models.device.type == "cuda" and not options.enforce_eager
+            graphs = models.kernels.capturable and not options.enforce_eager
             self.rounds = GraphRounds(self.runner) if graphs else EagerRounds(self.runner)
+            self.costs = None
+            if len(shapes) > 1:
+                self.costs = CostModel.measure(self.rounds.time_round, self.rounds.time_drafting, shapes)
+            for policy in self.policies:
+                policy.costs = self.costs
         self.scheduler: Scheduler[Request] = Scheduler(
             pool,
             page_size,
@@ -58,7 +66,7 @@ class Core:
             options.max_num_batched_tokens,
             options.enable_prefix_caching,
         )
-        self.depth = max(shape.depth for shape in self.policy.shapes)
+        self.depth = max(shape.depth for shape in shapes)
         self._warned_of_nan = False
 
     @property
@@ -117,8 +125,7 @@ class Core:
         plan = self.scheduler.schedule()
         self.stats.preemptions += plan.preempted
         try:
-            # Capturing a graph in inference mode would break every later capture outside it, in the whole process.
-            with torch.inference_mode(self.models.device.type == "cpu"), torch.no_grad(), activated(self.models.device):
+            with torch.no_grad(), activated(self.models.device):
                 for request in plan.admitted:
                     self._admit(request)
                 if plan.prefill:
@@ -174,9 +181,9 @@ class Core:
     def _decode(self, requests: list[Request], timed: bool) -> None:
         """`timed` is false while a GPU is still busy with prefill, which would count as the round's cost."""
         hints = [request.lookup.hint(request.tokens, self.depth) if request.lookup else NO_HINT for request in requests]
-        situation = int(4 * sum(hint.trust[0] for hint in hints if hint.trust) / len(hints))
-        ladder, drafter = self.policy.ladder(situation), self.runner.drafter
-        shape = ladder.choose(len(requests), situation)
+        grades, drafter = [hint.grade for hint in hints], self.runner.drafter
+        policy = self.policies[-1 if sum(grades) >= GOOD_HINTS * len(grades) else 0]
+        shape = policy.choose(grades)
         if drafter.observes(shape):
             self._catch_up(requests)
         adjusts = any(request.params.adjusts_logits for request in requests)
@@ -186,8 +193,12 @@ class Core:
         timed, started = timed and self.rounds.is_ready(layout), time.perf_counter()
         verdicts = [Verdict(row, shape.depth) for row in self.rounds.run(layout, requests, hints)]
         seconds = time.perf_counter() - started
-        outcomes = [Outcome(verdict.path, hint.foretold(verdict.sampled)) for verdict, hint in zip(verdicts, hints)]
-        ladder.record(shape, situation, seconds if timed else None, outcomes)
+        outcomes = [
+            Outcome(tuple(verdict.path), hint.foretold(verdict.sampled)) for verdict, hint in zip(verdicts, hints)
+        ]
+        policy.record(shape, grades, outcomes)
+        if timed and self.costs:
+            self.costs.record(len(requests), shape, seconds)
         for request, hint, verdict in zip(requests, hints, verdicts):
             self._hand_out(request, hint, verdict, shape)
             request.computed = len(request.tokens) - 1
@@ -226,9 +237,9 @@ class Core:
             logger.warning("warning: the drafter produced NaN. The output is unaffected, but slower; try bfloat16.")
 
 
-def _ladders(runner: Runner, options: EngineOptions) -> list[list[Shape]]:
+def _shapes(runner: Runner, options: EngineOptions) -> list[list[Shape]]:
     drafter, depth = runner.drafter, options.num_speculative_tokens
     max_depth = drafter.max_depth if drafter.branches or options.lookup else 0
     if isinstance(depth, int) and depth > max_depth > 0:
         raise UserError(f"num_speculative_tokens is {depth}, but this head drafts {max_depth} tokens deep. Lower it.")
-    return ladders_for(depth, options.tree_nodes, max_depth, drafter.branches, options.lookup)
+    return shapes_allowed(depth, options.tree_nodes, max_depth, drafter.branches, options.lookup)

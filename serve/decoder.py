@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +12,8 @@ from torch import Tensor
 from ..base.errors import UserError
 from ..heads.config import FINAL
 from ..heads.rotary import check_rope, rotary_table
-from ..kernels.backend import Kernels
-from ..kernels.matmul import Linear
+from ..kernels.interface import Kernels
+from ..kernels.records import Layer, Linear
 from ..kernels.rows import Rows
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -49,17 +48,6 @@ def context_limit(config: Any) -> tuple[int, str]:
     slides = config.model_type == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
     # Within its window, sliding attention is full attention.
     return (window, "sliding_window") if window and slides and window < limit else (limit, "max_position_embeddings")
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    qk_norm: Tensor | None
-    out: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
 
 
 class Decoder:
@@ -123,6 +111,7 @@ class Decoder:
             raise UserError(f"{name} has tensor {min(unused)}, which its config.json does not account for.")
         angles = rotary_table(config.rope_parameters, size, config.max_position_embeddings, max_positions)
         self.angles = angles.to(device, dtype)
+        self.stack = kernels.stack(self.layers, self.angles, self.eps)
         self.slot_shape = (2, num_kv_heads, size)
         self.allocate(0)
 
@@ -133,20 +122,10 @@ class Decoder:
     def allocate(self, num_slots: int) -> Tensor:
         """Replace the KV cache [layers, S, 2, num_kv_heads, D]."""
         self.cache = torch.empty(len(self.layers), num_slots, *self.slot_shape, dtype=self.dtype, device=self.device)
-        self._layer_caches = self.cache.unbind()
         return self.cache
 
     def __call__(self, tokens: Tensor, rows: Rows, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor | None]:
         """For `tokens` [T]: the final hidden states [T, H], and the tapped ones [T, taps * H]."""
-        kernels, eps = self.kernels, self.eps
-        attend, angles = kernels.plan_attention(rows), self.angles[rows.positions]
-        x, residual, streams = self.embedding[tokens], None, {}
-        for index, (layer, cache) in enumerate(zip(self.layers, self._layer_caches)):
-            x, residual = kernels.add_norm(x, residual, layer.attention_norm, eps)
-            if index in taps:
-                streams[index] = residual
-            queries = kernels.rotate_and_store(layer.qkv(x), angles, cache, rows, layer.qk_norm, eps)
-            x, residual = kernels.add_norm(layer.out(attend(queries, cache)), residual, layer.mlp_norm, eps)
-            x = layer.down(kernels.swiglu(layer.gate_up(x)))
-        streams[FINAL], streams[len(self.layers)] = kernels.add_norm(x, residual, self.norm, eps)
+        streams = self.stack(self.embedding.index_select(0, tokens), rows, self.cache, taps)
+        streams[FINAL], _ = self.kernels.add_norm(streams[len(self.layers)], None, self.norm, self.eps)
         return streams[FINAL], torch.cat([streams[tap] for tap in taps], -1) if taps else None

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..kernels.cpu import replay
 from .batch import Batch, Layout, pack
 from .drafters.lookup import Hint
 from .request import Request
 from .runner import Runner
+from .tree import Shape
 
 Replay = Callable[[], Tensor]
 
@@ -23,6 +26,22 @@ class EagerRounds:
     def fit(self, layout: Layout) -> Layout:
         """The layout that will serve a round of this size."""
         return layout
+
+    def time_round(self, requests: int, shape: Shape) -> float:
+        return self._time(self.runner.run_round, requests, shape)
+
+    def time_drafting(self, requests: int, shape: Shape) -> float:
+        return self._time(self.runner.drafter.propose, requests, shape)
+
+    def _time(self, work: Callable[[Batch], object], requests: int, shape: Shape) -> float:
+        layout = Layout(requests, shape.lookahead // self.runner.page_size + 1, shape)
+        batch = Batch(layout, pack(layout, [], [], self.runner.spare_seat).to(self.runner.target.device))
+        times = []
+        for _ in range(3):
+            started = time.perf_counter()
+            work(batch)
+            times.append(time.perf_counter() - started)
+        return min(times)
 
     def is_ready(self, layout: Layout) -> bool:
         """Whether a round with this layout takes its usual time."""
@@ -38,25 +57,31 @@ class GraphRounds(EagerRounds):
 
     def __init__(self, runner: Runner, capture: Callable[[Replay], Replay] | None = None) -> None:
         super().__init__(runner)
-        self.capture = capture or CudaCapture(runner.target.device)
+        self.capture = capture or (
+            replay.capture if runner.target.device.type == "cpu" else CudaCapture(runner.target.device)
+        )
         self.graphs: dict[Layout, tuple[Tensor, Replay]] = {}
 
     def fit(self, layout: Layout) -> Layout:
         requests = _power_of_two(layout.requests) if layout.requests <= 16 else -(-layout.requests // 16) * 16
+        if self.capture is replay.capture:
+            requests = layout.requests
         return replace(layout, requests=requests, pages=_power_of_two(max(layout.pages, 2048 // self.runner.page_size)))
 
     def is_ready(self, layout: Layout) -> bool:
         return layout in self.graphs
 
     def run(self, layout: Layout, requests: list[Request], hints: list[Hint]) -> list[list[float]]:
+        if self.capture is replay.capture and layout.requests > 4:
+            return super().run(layout, requests, hints)
         if layout not in self.graphs:
             # Capture runs the round for real, so it is given padding only.
             buffer = pack(layout, [], [], self.runner.spare_seat).to(self.runner.target.device)
             batch = Batch(layout, buffer)
             self.graphs[layout] = buffer, self.capture(lambda: self.runner.run_round(batch))
-        buffer, replay = self.graphs[layout]
+        buffer, run_again = self.graphs[layout]
         buffer.copy_(pack(layout, requests, hints, self.runner.spare_seat))
-        return replay()[: len(requests)].tolist()
+        return run_again()[: len(requests)].tolist()
 
 
 class CudaCapture:

@@ -45,8 +45,7 @@ def activated(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """The context in which the engine runs on `device`."""
     if device.type == "cuda":
         return torch.cuda.device(device)  # Triton launches on the current GPU, whichever the tensors are on
-    # Otherwise every call probes its packed weight for __torch_function__, at the price of a C++ exception.
-    return torch._C.DisableTorchFunctionSubclass()
+    return contextlib.nullcontext()
 
 
 def free_memory(device: torch.device, gpu_share: float = 1.0) -> int:

@@ -13,7 +13,7 @@ from ..base.errors import UserError
 from ..base.source import ModelSource
 from ..heads.formats.checkpoint import load_head, recorded_target
 from ..heads.modules import Head, MedusaHead
-from ..kernels.backend import kernels_for
+from ..kernels.backends import kernels_for
 from ..kernels.rows import CausalRows
 from .batch import Layout
 from .decoder import Decoder, check_supported, context_limit
@@ -42,7 +42,6 @@ class Models:
         if not isinstance(head, str | Path) and (options.taps is not None or options.rope_theta is not None):
             raise UserError("taps and rope_theta apply to a head that is loaded by name.")
         self.device = choose_device(options.device)
-        self.kernels = kernels_for(self.device, options.kernels)
         self.head_name = "the head" if isinstance(head, Head) else str(head)
         if target is None:
             target = head.config.target if isinstance(head, Head) else head and recorded_target(head)
@@ -52,6 +51,7 @@ class Models:
             head = load_head(head, taps=options.taps, rope_theta=options.rope_theta)
         self.head, self.source = head, self._open(target, options)
         self.dtype = choose_dtype(options.dtype, self.device, self.source.config)
+        self.kernels = kernels_for(self.device, self.dtype, options.kernels)
         if options.chat_template is not None:
             self.source.tokenizer.chat_template = _read_template(options.chat_template)
         limit, key = context_limit(self.source.config)
@@ -87,27 +87,26 @@ class Models:
 
     def build_runner(self, options: EngineOptions, with_model: bool) -> Runner:
         """A runner with KV caches of its own. `with_model=False` leaves the head or draft model out."""
-        target, settings = self.target.sharing_weights(), (options.block_size, options.lookup)
+        target, page_size = self.target.sharing_weights(), options.block_size
         drafter = Drafter()
         if with_model and self.draft_model is not None:
-            drafter = DraftModelDrafter(self.draft_model.sharing_weights(), target.vocab_size, *settings)
+            drafter = DraftModelDrafter(self.draft_model.sharing_weights(), target.vocab_size, page_size)
         elif with_model and self.head is not None:
-            drafter = (MedusaDrafter if isinstance(self.head, MedusaHead) else EagleDrafter)(
-                self.head, target, *settings
-            )
-        runner = Runner(target, drafter, options.block_size, options.max_num_seqs)
-        if with_model and self.head is not None and self.head.probe is not None:
-            self_check(self.head_name, runner, self.head.config, self.head.probe, self.source)
-        return runner
+            kind = MedusaDrafter if isinstance(self.head, MedusaHead) else EagleDrafter
+            if self.head.probe is not None:  # before rounding, which would hide small faults
+                unrounded = Runner(target, kind(self.head, target, page_size, rounded=False), page_size, 1)
+                self_check(self.head_name, unrounded, self.head.config, self.head.probe, self.source)
+            drafter = kind(self.head, target, page_size, rounded=True)
+        return Runner(target, drafter, page_size, options.max_num_seqs)
 
 
-def measure_capacity(runner: Runner, policy: Policy, options: EngineOptions, max_model_len: int) -> int:
+def measure_capacity(runner: Runner, policies: list[Policy], options: EngineOptions, max_model_len: int) -> int:
     """How many tokens of KV fit in the memory that is free."""
     device, page_size = runner.target.device, runner.page_size
     token_bytes = sum(cache.nbytes for cache in runner.allocate(1)) // page_size
     if device.type == "cuda":
         budget = free_memory(device, options.gpu_memory_utilization) - 2 * _working_memory(
-            runner, policy, options, max_model_len
+            runner, policies, options, max_model_len
         )
     else:
         budget = free_memory(device) // 4
@@ -122,7 +121,7 @@ def measure_capacity(runner: Runner, policy: Policy, options: EngineOptions, max
     return capacity
 
 
-def _working_memory(runner: Runner, policy: Policy, options: EngineOptions, max_model_len: int) -> int:
+def _working_memory(runner: Runner, policies: list[Policy], options: EngineOptions, max_model_len: int) -> int:
     """The peak of the largest prefill and round, run on the scratch page. Graphs need as much again for their pool."""
     device, pages = runner.target.device, max(max_model_len, options.max_num_batched_tokens) // runner.page_size + 10
     torch.cuda.reset_peak_memory_stats(device)
@@ -131,7 +130,7 @@ def _working_memory(runner: Runner, policy: Policy, options: EngineOptions, max_
     tables = torch.zeros(len(counts), pages, dtype=torch.long, device=device)
     rows = CausalRows.build(tables, [0] * len(counts), counts, runner.page_size)
     runner.target(torch.zeros_like(rows.positions), rows, runner.drafter.taps)
-    shape = max((ladder.shapes_for(options.max_num_seqs)[-1] for ladder in policy.ladders), key=lambda s: s.drafts)
+    shape = max((policy.shapes_for(options.max_num_seqs)[-1] for policy in policies), key=lambda s: s.drafts)
     EagerRounds(runner).run(Layout(options.max_num_seqs, pages, shape, adjusts=True, logprobs=True), [], [])
     peak = torch.cuda.max_memory_allocated(device) - before
     torch.cuda.empty_cache()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..kernels import records
 from .batch import Batch
 from .request import Request
-from .tree import Tree
 
 
 class Penalties:
@@ -29,21 +29,11 @@ class Penalties:
         self.stops[seat].zero_()[tokens.new_tensor(list(request.stop_ids))] = True
         self.bias[seat].zero_()[tokens.new_tensor(list(bias))] = self.bias.new_tensor(list(bias.values()))
 
-    def adjust(self, logits: Tensor, batch: Batch, tree: Tree, depths: Tensor) -> Tensor:
-        """`logits` [B, N, V] as each node would have them had its ancestors been emitted one by one."""
-        repetition, presence, frequency = (
-            batch.fields[name].to(logits.dtype)[:, None, None] for name in ("repetition", "presence", "frequency")
+    def for_round(self, batch: Batch) -> records.Penalties:
+        names = ("adjusted", "seats", "repetition", "presence", "frequency", "min_tokens_left")
+        return records.Penalties(
+            *map(batch.fields.__getitem__, names), self.counts, self.bias, self.in_prompt, self.stops
         )
-        line = tree.tokens.gather(1, tree.ancestors.flatten(1)).view_as(tree.ancestors)
-        counts = self.counts[batch.seats, None].repeat(1, logits.shape[1], 1)
-        counts.scatter_add_(2, line, (tree.ancestors != 0).int())
-        out = logits + self.bias[batch.seats, None]
-        seen = (counts > 0) | self.in_prompt[batch.seats, None]
-        out = torch.where(seen, torch.where(out > 0, out / repetition, out * repetition), out)
-        out = out - frequency * counts - presence * (counts > 0)
-        too_early = depths < batch.fields["min_tokens_left"][:, None]
-        out = out.masked_fill(too_early[:, :, None] & self.stops[batch.seats, None], -torch.inf)
-        return torch.where(batch.fields["adjusted"][:, None, None] > 0, out, logits)
 
     def record(self, batch: Batch, emitted: Tensor, accepted: Tensor) -> None:
         """Count `emitted` [B, K + 1], of which `accepted` + 1 are real."""

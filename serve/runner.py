@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..kernels.rows import CausalRows, TreeRows, slots_of
+from ..kernels.rows import CausalRows, TreeRows
 from .batch import Batch, logprob_records
 from .decoder import Decoder
 from .drafters.protocol import Drafter, Observed
@@ -33,11 +33,13 @@ class Runner:
         """
         depth, requests = batch.shape.depth, batch.layout.requests
         drafts = self.drafter.propose(batch) if depth else None
-        tree = Tree.build(batch.roots, drafts, depth, self.target.vocab_size)
-        rows = TreeRows.build(batch.tables, batch.prefix, tree.ancestors, self.page_size)
+        tree = Tree.build(batch.roots, drafts, self.target.vocab_size)
+        rows = self.kernels.place_tree(batch.tables, batch.prefix, tree.parents, 0, depth, self.page_size)
         hidden, features = self.target(tree.tokens.flatten(), rows, self.drafter.taps)
         logits = self.target.logits(hidden).unflatten(0, tree.tokens.shape)
-        adjusted = self.penalties.adjust(logits, batch, tree, rows.depths) if batch.layout.adjusts else logits
+        adjusted = logits.clone() if batch.layout.adjusts and batch.layout.logprobs else logits
+        if batch.layout.adjusts:
+            self.kernels.penalize(adjusted, self.penalties.for_round(batch), tree.tokens, rows)
         sampled = self.kernels.sample(adjusted, batch.sampling, rows.positions.view(requests, -1) + 1)
         path, accepted = self.kernels.follow_matches(tree.tokens, tree.parents, sampled, batch.forced)
 
@@ -45,7 +47,7 @@ class Runner:
         emitted = torch.where(batch.forced < 0, sampled, batch.forced).clamp(min=0)
         path_rows = path + torch.arange(requests, device=path.device)[:, None] * tree.tokens.shape[1]
         if depth:
-            self._keep(batch, path, accepted)
+            self._keep(rows, path, accepted)
         if batch.layout.adjusts:
             self.penalties.record(batch, emitted, accepted)
         if self.drafter.observes(batch.shape) and not depth:  # the tree is its own path
@@ -60,12 +62,10 @@ class Runner:
         raw = logits.flatten(0, 1)[path_rows]
         return torch.cat((verdicts, logprob_records(raw, self.kernels.log_normalizer(raw.flatten(0, 1)), emitted)), 1)
 
-    def _keep(self, batch: Batch, path: Tensor, accepted: Tensor) -> None:
+    def _keep(self, rows: TreeRows, path: Tensor, accepted: Tensor) -> None:
         """Move the accepted nodes' KV into consecutive slots."""
-        steps = torch.arange(1, path.shape[1], device=path.device)
-        sources = torch.where(steps <= accepted[:, None], path[:, 1:], steps)
-        slots = (slots_of(batch.tables, batch.prefix[:, None] + nodes, self.page_size) for nodes in (sources, steps))
-        self.kernels.move_slots(self.target.cache, *slots)
+        slots = rows.slots.view(len(path), -1)
+        self.kernels.move_slots(self.target.cache, slots.gather(1, path[:, 1:]), slots[:, 1 : path.shape[1]], accepted)
 
     def _observe(
         self,
@@ -78,9 +78,10 @@ class Runner:
     ) -> None:
         # Rows past the accepted ones land beyond the new root, where the next round overwrites them.
         requests, count = tokens.shape
-        rows = TreeRows.chain(batch.tables, batch.prefix, count, self.page_size)
+        chain = torch.arange(-1, count - 1, device=tokens.device).clamp(min=0).expand(requests, -1)
+        rows = self.kernels.place_tree(batch.tables, batch.prefix, chain, 0, count - 1, self.page_size)
         last = torch.arange(requests, device=accepted.device) * count + accepted
-        features = None if features is None else features[path_rows.flatten()]
+        features = None if features is None else features.index_select(0, path_rows.flatten())
         self.drafter.observe(Observed(rows, tokens.flatten(), emitted.flatten(), features, last, batch.seats))
 
     def prefill(self, chunks: list[Chunk[Request]], run_target: bool = True) -> None:

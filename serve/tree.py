@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+MAX_ROWS = 512  # nodes of all requests in one round: far past the point where verifying stops being free
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -31,6 +33,11 @@ class Shape:
         return 1 if self.is_chain else min(8, max(2, self.drafts // 3))
 
     @property
+    def fan(self) -> int:
+        """Children that a drafter keeps of each node."""
+        return 1 if self.is_chain else self.drafts
+
+    @property
     def lookahead(self) -> int:
         """KV entries that the target or a drafter writes in a round."""
         return 1 + max(self.drafts, (self.steps - 1) * self.beam)
@@ -52,19 +59,15 @@ class Drafts:
 class Tree:
     tokens: Tensor  # [B, N]
     parents: Tensor  # [B, N]
-    ancestors: Tensor  # [B, N, K + 1] as in TreeRows
 
     @staticmethod
-    def build(roots: Tensor, drafts: Drafts | None, depth: int, vocab_size: int) -> Tree:
+    def build(roots: Tensor, drafts: Drafts | None, vocab_size: int) -> Tree:
         """Drafts are never trusted: whatever they hold, tokens end up in range and parents before their children."""
         tokens = roots[:, None]
         parents = torch.zeros_like(tokens)
         if drafts is None:
-            return Tree(tokens, parents, parents[:, :, None])
-        nodes = torch.arange(drafts.tokens.shape[1] + 1, device=roots.device)
+            return Tree(tokens, parents)
+        preceding = torch.arange(drafts.tokens.shape[1], device=roots.device)
         tokens = torch.cat((tokens, drafts.tokens.long().clamp(0, vocab_size - 1)), 1)
-        parents = torch.cat((parents, drafts.parents.long().clamp(min=0).minimum(nodes[:-1])), 1)
-        line = [nodes.expand_as(tokens)]
-        for _ in range(depth):
-            line.append(parents.gather(1, line[-1]))
-        return Tree(tokens, parents, torch.stack(line, -1))
+        parents = torch.cat((parents, drafts.parents.long().clamp(min=0).minimum(preceding)), 1)
+        return Tree(tokens, parents)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import statistics
 from unittest import mock
 
 import pytest
@@ -12,8 +13,9 @@ from tiny import make_head, make_target, random_prompts
 from drafthead.base.source import ModelSource
 from drafthead.heads.formats.checkpoint import load_head, save_head
 from drafthead.serve import SamplingParams
+from drafthead.serve.costs import CostModel
 from drafthead.serve.drafters.lookup import Hint, NgramIndex
-from drafthead.serve.policy import Ladder, Outcome, ladders_for
+from drafthead.serve.policy import Outcome, Policy, shapes_allowed
 from drafthead.serve.tree import PLAIN, Shape
 from drafthead.train.objective import Objective
 from drafthead.train.recipe import TrainRecipe
@@ -41,9 +43,10 @@ def record_drafts(fast):
         logits, states = step(batch, frontier)
         requests = {request.seat: request for request in core.scheduler.running}
         for row, seat in enumerate(batch.seats.tolist()):
-            for lane, (token, line) in enumerate(zip(frontier.tokens[row].tolist(), frontier.ancestors[row].tolist())):
-                paths[seat, line[0]] = [*paths[seat, line[1]], token] if frontier.depth else []
-                records.append((list(requests[seat].tokens), paths[seat, line[0]], logits[row, lane].clone()))
+            for lane, token in enumerate(frontier.tokens[row].tolist()):
+                node = frontier.first + lane
+                paths[seat, node] = [*paths[seat, int(frontier.parents[row, node])], token] if frontier.depth else []
+                records.append((list(requests[seat].tokens), paths[seat, node], logits[row, lane].clone()))
         return logits, states
 
     core.runner.drafter.step = recording
@@ -51,8 +54,8 @@ def record_drafts(fast):
 
 
 def pin(fast, shapes):
-    for ladder in fast._core.policy.ladders:
-        ladder.choose, ladder.record = lambda *_: next(shapes), lambda *_: None
+    for policy in fast._core.policies:
+        policy.choose, policy.record = lambda *_: next(shapes), lambda *_: None
 
 
 def run_under_pressure(target, **drafter):
@@ -170,36 +173,64 @@ def test_lookup_work_does_not_grow_with_the_context(monkeypatch):
     assert len(calls) == 4
 
 
+def true_cost(requests, shape):
+    return 1 + 0.05 * shape.steps + 0.025 * (shape.drafts + 1) * requests
+
+
+def measured(shapes, drafting=0.05):
+    return CostModel.measure(true_cost, lambda _, shape: drafting * shape.steps, shapes)
+
+
 def simulate(policy, rounds, requests, acceptance, rng):
-    """Tokens a unit of time, where a plain round takes one unit give or take 10%."""
+    """Tokens a second over plain decoding's, where every round's time is off by up to 10%."""
     tokens = elapsed = 0
     for _ in range(rounds):
-        shape = policy.choose(requests, 0)
-        cost = 1 + 0.05 * shape.depth + 0.025 * shape.drafts * requests
+        shape = policy.choose([0] * requests)
+        cost = true_cost(requests, shape) / true_cost(requests, PLAIN)
         paths = [
-            list(itertools.takewhile(lambda _: rng.random() < acceptance, range(1, shape.depth + 1)))
+            tuple(itertools.takewhile(lambda _: rng.random() < acceptance, range(1, shape.depth + 1)))
             for _ in range(requests)
         ]
-        policy.record(shape, 0, cost * rng.uniform(0.9, 1.1), [Outcome(path, 0) for path in paths])
+        policy.record(shape, [0] * requests, [Outcome(path, 0) for path in paths])
+        policy.costs.record(requests, shape, cost * rng.uniform(0.9, 1.1))
         tokens, elapsed = tokens + 1 + sum(map(len, paths)) / requests, elapsed + cost
     return tokens / elapsed
 
 
+def auto_policy(**costs):
+    (shapes,) = shapes_allowed("auto", "auto", 16, branches=True, lookup=False)
+    return Policy(shapes, measured(shapes, **costs))
+
+
 def test_one_early_miss_does_not_end_drafting():
-    ladder, depths = Ladder([PLAIN, Shape(1, 1)]), []
+    shapes, depths = [PLAIN, Shape(1, 1)], []
+    policy = Policy(shapes, measured(shapes, drafting=0.25))
     for _ in range(8):
-        shape = ladder.choose(1, 0)
-        ladder.record(shape, 0, 1 + 0.25 * shape.depth, [Outcome([1] if shape.depth and any(depths) else [], 0)])
+        shape = policy.choose([0])
+        policy.record(shape, [0], [Outcome((1,) if shape.depth and any(depths) else (), 0)])
         depths.append(shape.depth)
     assert depths[-3:] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("requests", [1, 8, 32])
 def test_auto_backs_off_and_recovers(requests):
-    policy, rng = Ladder(*ladders_for("auto", "auto", 16, branches=True, lookup=False)), random.Random(0)
-    best = max(simulate(Ladder([shape]), 500, requests, 0.9, rng) for shape in policy.shapes)
+    policy, rng = auto_policy(), random.Random(0)
+    best = max(simulate(Policy([shape], policy.costs), 500, requests, 0.9, rng) for shape in policy.shapes)
     assert simulate(policy, 500, requests, 0.0, rng) > 0.97
     simulate(policy, 400, requests, 0.9, rng)
     assert simulate(policy, 500, requests, 0.9, rng) > 0.9 * best
     simulate(policy, 500, requests, 0.0, rng)
     assert simulate(policy, 500, requests, 0.0, rng) > 0.97
+
+
+def test_a_new_batch_size_costs_nothing_to_learn():
+    policy, rng = auto_policy(), random.Random(0)
+    assert statistics.harmonic_mean(simulate(policy, 8, requests, 0.4, rng) for requests in range(64, 30, -1)) > 0.98
+
+
+def test_a_wrong_measurement_is_corrected():
+    """Drafting was measured at twelve times its cost, so at first it does not seem to pay."""
+    policy, rng = auto_policy(drafting=0.6), random.Random(0)
+    assert policy.choose([0]) == PLAIN
+    simulate(policy, 1500, 1, 0.4, rng)
+    assert simulate(policy, 1000, 1, 0.4, rng) > 1.25

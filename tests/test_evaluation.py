@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tiny import make_target
 
 from drafthead.heads import UserError
-from drafthead.kernels.rows import TreeRows
+from drafthead.kernels.reference import trees
 from drafthead.serve import evaluate
 from drafthead.serve.evaluation.report import Report
 
@@ -85,7 +85,7 @@ def test_generation_config_does_not_set_the_arms_apart(tmp_path):
 
 
 def shifted_positions(rows):
-    return replace(rows, positions=rows.positions + (rows.depths.flatten() > 0))
+    return replace(rows, positions=rows.positions + (rows.ancestors[:, :, 0].flatten() > 0))
 
 
 def parents_hidden(rows):
@@ -96,14 +96,12 @@ def parents_hidden(rows):
 
 @pytest.mark.parametrize("fault", [shifted_positions, parents_hidden])
 def test_planted_faults_are_mismatches(tmp_path, monkeypatch, fault):
-    class Faulty(TreeRows):
-        @staticmethod
-        def build(*args):
-            return fault(TreeRows.build(*args))
-
-    monkeypatch.setattr("drafthead.serve.runner.TreeRows", Faulty)
+    place_tree = trees.place_tree
+    monkeypatch.setattr(trees, "place_tree", lambda *args: fault(place_tree(*args)))
     target = make_target(tmp_path, mixing=0.25)
-    result = evaluate(target, None, PROMPTS, 40, draft_model=target, lookup=False, num_speculative_tokens=4)
+    result = evaluate(
+        target, None, PROMPTS, 40, draft_model=target, lookup=False, num_speculative_tokens=4, kernels="reference"
+    )
     assert (result.passed, result.mismatches, result.near_ties) == (False, 2, 0)
     assert not any(divergence.near_tie for divergence in result.divergences)
 

@@ -6,7 +6,7 @@ from rigs import Oracle, assert_same, engine, poison
 from tiny import make_head, make_target, random_prompts
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from drafthead.kernels.backend import triton_kernels
+from drafthead.kernels.backends import triton_kernels
 from drafthead.serve import SamplingParams, evaluate
 from drafthead.serve.graphs import GraphRounds
 

@@ -1,41 +1,49 @@
-"""Each Triton kernel against its PyTorch twin: on the GPU if there is one, in Triton's interpreter otherwise."""
+"""Each kernel against its PyTorch twin. Triton's run on the GPU if there is one, and in its interpreter otherwise."""
 
-import os
 import random
-import re
-import subprocess
-import sys
-from pathlib import Path
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from drafthead.kernels import matmul
-from drafthead.kernels.backend import torch_kernels, triton_kernels
-from drafthead.kernels.rows import CausalRows, TreeRows
-from drafthead.kernels.sampling import NO_TOKEN, Sampling, gumbel
-from drafthead.serve.tree import Drafts, Tree
+from drafthead.kernels.backends import c_kernels, reference_kernels, triton_kernels
+from drafthead.kernels.records import NO_TOKEN, Candidates, DraftStep, Hints, Layer, Penalties, Sampling
+from drafthead.kernels.reference.sampling import gumbel
+from drafthead.kernels.rows import CausalRows
 
-pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy sees masked lanes
 GPU = torch.cuda.is_available()
-DEVICE = "cuda" if GPU else "cpu"
-DTYPES = [
-    torch.float32,
-    torch.float16,
-    pytest.param(torch.bfloat16, marks=pytest.mark.gpu),
-]  # the interpreter has no bf16 dot
-ours, twin = triton_kernels(), torch_kernels()
+BACKENDS = {"c": c_kernels, "triton": triton_kernels, "torch": reference_kernels}
+C = pytest.param("c", torch.float32, id="c")
+BF16 = pytest.param("triton", torch.bfloat16, id="triton-bf16", marks=pytest.mark.gpu)  # not in the interpreter
+in_every_dtype = pytest.mark.parametrize(
+    ("ours", "dtype"), [C, ("triton", torch.float32), ("triton", torch.float16), BF16], indirect=["ours"], ids=str
+)
+where_bits_are_promised = pytest.mark.parametrize(("ours", "dtype"), [C, BF16], indirect=["ours"])
+compiled = pytest.mark.parametrize("ours", ["c", "triton"], indirect=True)
+everywhere = pytest.mark.parametrize("ours", BACKENDS, indirect=True)
+twin = reference_kernels()
 
 
-@pytest.fixture(autouse=True)
-def on_device():
+@pytest.fixture
+def ours(request):
+    if request.param == "triton":
+        pytest.importorskip("triton")
     torch.manual_seed(0)
-    with torch.device(DEVICE):
-        yield
+    with torch.device("cuda" if GPU and request.param != "c" else "cpu"):
+        yield BACKENDS[request.param]()
+
+
+def chain(tables, prefix, count):
+    parents = (torch.arange(count) - 1).clamp(min=0).repeat(len(prefix), 1)
+    return twin.place_tree(tables.contiguous(), prefix, parents, 0, count - 1, 4)
+
+
+def random_angles(positions, size):
+    turn = torch.rand(positions, 1, size // 2) * 6
+    return torch.stack((turn.cos().repeat(1, 1, 2), torch.cat((-turn.sin(), turn.sin()), 2)), 2)
 
 
 def close(found, expected):
@@ -43,41 +51,41 @@ def close(found, expected):
     assert_close(found.double(), expected.double(), rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 37, 50), (17, 70, 256), (70, 33, 300), (1100, 70, 24)])
-def test_matmul(dtype, rows, outputs, inputs):
+@in_every_dtype
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 37, 51), (17, 70, 256), (70, 33, 300), (1100, 70, 24)])
+def test_matmul(ours, dtype, rows, outputs, inputs):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, inputs), (outputs, inputs), (outputs,)))
     weight *= inputs**-0.5
     close(ours.pack_linear(weight, bias)(x), twin.pack_linear(weight.double(), bias.double())(x.double()))
     assert ours.pack_linear(weight, logits=True)(x[:1]).dtype == torch.float32
 
 
+@pytest.mark.parametrize("ours", ["c"], indirect=True)
 @pytest.mark.parametrize("rows", [1, 5, 17, 301])
-def test_cpu_packing_keeps_float32_accuracy(rows, monkeypatch):
-    x, bias = torch.randn(rows, 96, device="cpu"), torch.randn(33, device="cpu")
-    full = torch.randn(33, 96, device="cpu") / 10
-    assert matmul._pack_halves(full, bias, exact=True) is None
-    for weight in (full, full.bfloat16().float(), full.bfloat16().float() * 2**30):
-        expected = x.double() @ weight.double().T + bias
-        assert_close(twin.pack_linear(weight, bias)(x).double(), expected, rtol=0, atol=1e-5 * float(weight.max()))
-    monkeypatch.setattr(torch.ops, "mkldnn", object())
-    close(twin.pack_linear(full, bias)(x), x @ full.T + bias)
+def test_cpu_packing_keeps_float32_accuracy(ours, rows):
+    x, bias, full = torch.randn(rows, 96), torch.randn(33), torch.randn(33, 96) / 10
+    full[0, :3] = torch.tensor([3e-7, -6e-8, 0])  # subnormal in float16
+    narrow = [(full.bfloat16().float(), 2), (full.bfloat16().float() * 2**30, 2), (full.half().float(), 2)]
+    for weight, itemsize in [(full, 4), *narrow]:
+        linear, expected = ours.pack_linear(weight, bias), x.double() @ weight.double().T + bias
+        assert_close(linear(x).double(), expected, rtol=0, atol=1e-5 * float(weight.max()))
+        assert linear.panels.itemsize == itemsize
+        assert torch.equal(ours.pack_linear(weight)(torch.eye(96)).T, weight)
+        assert torch.equal(linear.unpack()[0], weight)
 
 
-def test_onednn_meets_few_row_counts(monkeypatch):
-    seen = set()
-    operators = SimpleNamespace(
-        _reorder_linear_weight=lambda weight, rows: weight,
-        _linear_pointwise=SimpleNamespace(default=lambda x, weight, *rest: seen.add(len(x)) or x @ weight.T),
-    )
-    monkeypatch.setattr(torch.ops, "mkldnn", operators)
-    linear = twin.pack_linear(torch.randn(3, 8, device="cpu"))
-    assert all(len(linear(torch.ones(rows, 8, device="cpu"))) == rows for rows in range(1, 2049))
-    assert 0 < len(seen) < 100
+@in_every_dtype
+def test_8_bit_weights(ours, dtype):
+    x, bias = torch.randn(7, 50).to(dtype), torch.randn(37).to(dtype)
+    weight = (torch.randn(37, 50) * torch.rand(37, 1) / 4).to(dtype)
+    linear = ours.pack_linear(weight, bias, rounded=True)
+    rounded = linear.unpack()[0]
+    assert 0 < ((rounded - weight).abs() / weight.abs().amax(1, keepdim=True)).max() < 1 / 127
+    close(linear(x), x.double() @ rounded.double().T + bias)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_norm_and_activation(dtype):
+@in_every_dtype
+def test_norm_and_activation(ours, dtype):
     x, residual, weight = torch.randn(5, 1100).to(dtype), torch.randn(5, 1100).to(dtype), torch.rand(1100).to(dtype)
     for other in (None, residual):
         for found, expected in zip(ours.add_norm(x, other, weight, 1e-5), twin.add_norm(x, other, weight, 1e-5)):
@@ -86,13 +94,12 @@ def test_norm_and_activation(dtype):
     close(ours.swiglu(wide), twin.swiglu(wide))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@in_every_dtype
 @pytest.mark.parametrize(("num_q_heads", "normed"), [(6, False), (6, True), (0, False)])
-def test_rotate_and_store(dtype, num_q_heads, normed):
+def test_rotate_and_store(ours, dtype, num_q_heads, normed):
     rows = CausalRows.build(torch.tensor([[3, 1], [2, 4]]), [2, 0], [3, 5], 4)
     qkv = torch.randn(8, (num_q_heads + 4) * 12).to(dtype)
-    turn = torch.rand(8, 1, 6) * 6
-    angles = torch.stack((turn.cos().repeat(1, 1, 2), torch.cat((-turn.sin(), turn.sin()), 2)), 2).to(dtype)
+    angles = random_angles(8, 12).to(dtype)
     norm = torch.rand(num_q_heads + 2, 12).to(dtype) if normed else None
     caches = torch.zeros(2, 20, 2, 2, 12, dtype=dtype)
     close(
@@ -105,24 +112,25 @@ def test_rotate_and_store(dtype, num_q_heads, normed):
     assert caches[0].flatten(1).any(1).sum() == 8
 
 
-def test_move_slots_with_overlap():
+@compiled
+def test_move_slots_with_overlap(ours):
     caches = torch.randn(2, 12, 2, 3, 200).repeat(2, 1, 1, 1, 1).view(2, 2, 12, 2, 3, 200)
     before = caches[0].clone()
+    sources, destinations = torch.tensor([[[2, 3, 5, 5], [7, 8, 11, 11]], [[1, 2, 3, 4], [7, 8, 9, 10]]])
     for kernels, cache in zip((ours, twin), caches):
-        kernels.move_slots(cache, torch.tensor([[2, 3, 5], [7, 8, 11]]), torch.tensor([[1, 2, 3], [7, 8, 9]]))
+        kernels.move_slots(cache, sources, destinations, torch.tensor([3, 3]))
         assert torch.equal(cache, before[:, [0, 2, 3, 5, 4, 5, 6, 7, 8, 11, 10, 11]])
 
 
-def random_tree(requests, nodes, depth):
+def random_parents(requests, nodes, depth):
     rng, parents = random.Random(nodes), []
     for _ in range(requests):
-        depths, row = [0], []
+        depths, row = [0], [0]
         for _ in range(nodes - 1):
             row.append(rng.choice([node for node, at in enumerate(depths) if at < depth]))
             depths.append(depths[row[-1]] + 1)
         parents.append(row)
-    drafts = Drafts(torch.randint(3, (requests, nodes - 1)), torch.tensor(parents)) if nodes > 1 else None
-    return Tree.build(torch.zeros(requests, dtype=torch.long), drafts, depth, 3)
+    return torch.tensor(parents)
 
 
 def paged_cache(lengths, dtype, size):
@@ -135,46 +143,107 @@ def paged_cache(lengths, dtype, size):
     return tables, cache
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@in_every_dtype
 @pytest.mark.parametrize("nodes", [1, 7])
-def test_tree_attention(dtype, nodes):
-    prefix = [0, 62, 510, 1100]  # the last nodes cross a tile and a split
+def test_tree_attention(ours, dtype, nodes):
+    prefix = [0, 62, 510, 2302]  # the last nodes cross a tile and a split
     tables, cache = paged_cache([length + nodes for length in prefix], dtype, 24)
-    rows = TreeRows.build(tables, torch.tensor(prefix), random_tree(4, nodes, min(nodes - 1, 4)).ancestors, 4)
+    depth = min(nodes - 1, 4)
+    rows = twin.place_tree(tables, torch.tensor(prefix), random_parents(4, nodes, depth), 0, depth, 4)
     q = torch.randn(4 * nodes, 6, 24).to(dtype)
     close(ours.plan_attention(rows)(q, cache), twin.plan_attention(rows)(q.double(), cache.double()))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_prefill_attention(dtype):
-    prefix, counts = [0, 500, 63], [40, 30, 1]
+@in_every_dtype
+def test_prefill_attention(ours, dtype):
+    prefix, counts = [0, 500, 63, 2300], [40, 30, 1, 8]
     tables, cache = paged_cache([a + b for a, b in zip(prefix, counts)], dtype, 24)
     rows, q = CausalRows.build(tables, prefix, counts, 4), torch.randn(sum(counts), 6, 24).to(dtype)
     close(ours.plan_attention(rows)(q, cache), twin.plan_attention(rows)(q.double(), cache.double()))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("prefix", [5, 60, 500, 1020, 2500])
-def test_attention_has_the_same_bits_on_every_path(prefix):
-    tables, cache = paged_cache([prefix + 20], torch.bfloat16, 128)
-    q = torch.randn(20, 8, 128).bfloat16()
-    prefill = ours.plan_attention(CausalRows.build(tables, [prefix], [20], 4))(q, cache)
-    assert torch.equal(prefill, ours.plan_attention(TreeRows.chain(tables, torch.tensor([prefix]), 20, 4))(q, cache))
-    one_by_one = TreeRows.chain(tables.expand(20, -1), prefix + torch.arange(20), 1, 4)
-    assert torch.equal(prefill, ours.plan_attention(one_by_one)(q, cache))
+@where_bits_are_promised
+@pytest.mark.parametrize("size", [24, 64, 128, 256])
+@pytest.mark.parametrize("prefix", [5, 60, 500, 1020, 2550])
+def test_attention_has_the_same_bits_on_every_path(ours, dtype, prefix, size):
+    tables, cache = paged_cache([prefix + 20], dtype, size)
+    q, rows = torch.randn(20, 8, size).to(dtype), CausalRows.build(tables, [prefix], [20], 4)
+    prefill = ours.plan_attention(rows)(q, cache)
+    close(prefill, twin.plan_attention(rows)(q.double(), cache.double()))
+    assert torch.equal(prefill, ours.plan_attention(chain(tables, torch.tensor([prefix]), 20))(q, cache))
+    assert torch.equal(
+        prefill, ours.plan_attention(chain(tables.expand(20, -1), prefix + torch.arange(20), 1))(q, cache)
+    )
+    assert torch.equal(prefill[:1], ours.plan_attention(chain(tables, torch.tensor([prefix]), 1))(q[:1], cache))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("outputs", [576, 9000])
-def test_matmul_has_the_same_bits_for_any_row_count(outputs):
-    x, linear = torch.randn(2048, 1536).bfloat16(), ours.pack_linear(torch.randn(outputs, 1536).bfloat16(), logits=True)
+@where_bits_are_promised
+@pytest.mark.parametrize(("outputs", "inputs"), [(576, 1536), (9000, 192), (70, 100)])
+def test_matmul_has_the_same_bits_for_any_row_count(ours, dtype, outputs, inputs):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((2048, inputs), (outputs, inputs), (outputs,)))
+    linear = ours.pack_linear(weight, bias, logits=True)
     whole = linear(x)
-    assert all(torch.equal(linear(x[:rows]), whole[:rows]) for rows in (1, 17, 33, 200))
+    assert all(torch.equal(linear(x[:rows]), whole[:rows]) for rows in (*range(1, 18), 33, 200))
 
 
-@pytest.mark.parametrize("kernels", [ours, twin], ids=["triton", "torch"])
+@compiled
+@pytest.mark.parametrize("like_a_head", [False, True])
+def test_layers(ours, like_a_head):
+    def build(kernels):
+        torch.manual_seed(1)
+
+        def linear(outputs, inputs):
+            return kernels.pack_linear(torch.randn(outputs, inputs) / 6, torch.randn(outputs))
+
+        norm, qk_norm = None if like_a_head else torch.rand(40), torch.rand(6, 12)
+        layers = [
+            Layer(norm, linear(96, 40), qk_norm, linear(40, 48), torch.rand(40), linear(112, 40), linear(40, 56))
+            for _ in range(1 if like_a_head else 3)
+        ]
+        return kernels.stack(layers, random_angles(8, 12), 1e-5)
+
+    rows, stream = CausalRows.build(torch.tensor([[1, 0], [2, 3]]), [0, 0], [5, 2], 4), torch.randn(7, 40)
+    taps, first_input = ((), torch.randn(7, 40)) if like_a_head else ((2, 0), None)
+    caches, before = torch.zeros(2, 1 if like_a_head else 3, 16, 2, 2, 12), stream.clone()
+    found, expected = (build(each)(stream, rows, kv, taps, first_input) for each, kv in zip((ours, twin), caches))
+    for tap in (*taps, len(caches[0])):
+        close(found[tap], expected[tap])
+    close(caches[0], caches[1])
+    assert torch.equal(stream, before)
+
+
+@compiled
+@pytest.mark.parametrize("first", [0, 9])
+def test_place_tree(ours, first):
+    arguments = (torch.randperm(30).view(3, 10), torch.tensor([0, 7, 19]), random_parents(3, 13, 4), first, 4, 4)
+    assert_close(vars(ours.place_tree(*arguments)), vars(twin.place_tree(*arguments)))
+
+
+def test_a_worked_tree():
+    rows = twin.place_tree(torch.tensor([[0, 1, 2, 7]]), torch.tensor([10]), torch.tensor([[0, 0, 0, 2]]), 0, 2, 4)
+    assert (rows.slots.tolist(), rows.positions.tolist()) == ([10, 11, 28, 29], [10, 11, 11, 12])
+    assert rows.ancestors[0, 3].tolist() == [3, 2, 0]
+
+
+@compiled
+def test_penalties(ours):
+    tokens, vocab = torch.randint(4, (3, 6)), 9001
+    rows = twin.place_tree(torch.zeros(3, 4, dtype=torch.long), torch.arange(3), random_parents(3, 6, 3), 0, 3, 4)
+    factors = torch.tensor([[1.3, 2, 0.8], [0.5, 1, -0.4], [0.2, 1, 0.7]], dtype=torch.float64)
+    tables = (torch.randint(2, (4, vocab)).int(), torch.randn(4, vocab), *(torch.rand(2, 4, vocab) < 0.3))
+    penalties = Penalties(torch.tensor([1, 0, 1]), torch.tensor([3, 0, 1]), *factors, torch.tensor([2, 9, -4]), *tables)
+    logits = torch.randn(3, 6, vocab)
+    found, expected = logits.clone(), logits.clone()
+    ours.penalize(found, penalties, tokens, rows)
+    twin.penalize(expected, penalties, tokens, rows)
+    close(found, expected)
+    assert torch.equal(found[1], logits[1])
+    assert found[0].isinf().any()
+
+
+@everywhere
 @pytest.mark.parametrize("vocab", [5, 9001])
-def test_sampler_agrees_with_sorting(kernels, vocab):
+def test_sampler_agrees_with_sorting(ours, vocab):
     settings = [
         (0, 0, 1, 0),
         (1, 0, 1, 0),
@@ -185,11 +254,11 @@ def test_sampler_agrees_with_sorting(kernels, vocab):
         (3, 4, 0.9, 0.3),
         (1, 0, 1e-9, 0),
     ]
-    temperature, top_k, top_p, min_p = torch.tensor(settings, dtype=torch.float64).T
+    temperature, top_k, top_p, min_p = torch.tensor(settings, dtype=torch.float64).T.contiguous()
     seed = torch.randint(-(2**63), 2**63 - 1, (len(settings),))
     logits, positions = torch.randn(len(settings), 4, vocab) * 2, torch.randint(5000, (len(settings), 4))
     logits[:, :, 1] = -torch.inf
-    found = kernels.sample(logits, Sampling(temperature, top_k.long(), top_p, min_p, seed), positions)
+    found = ours.sample(logits, Sampling(temperature, top_k.long(), top_p, min_p, seed), positions)
     for row, (heat, k, p, floor) in enumerate(settings):
         scores = logits[row].double() / (heat or 1)
         for warper in (TopKLogitsWarper(k or vocab), TopPLogitsWarper(p), MinPLogitsWarper(floor)):
@@ -198,16 +267,17 @@ def test_sampler_agrees_with_sorting(kernels, vocab):
         assert torch.equal(found[row], (scores + noise).argmax(-1))
 
 
-@pytest.mark.parametrize("kernels", [ours, twin], ids=["triton", "torch"])
+@everywhere
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_sampler_on_degenerate_rows(kernels, temperature):
+def test_sampler_on_degenerate_rows(ours, temperature):
     logits = torch.full((1, 5, 97), -torch.inf)
     logits[0, 0, 96] = -50
     logits[0, 1:3] = 0
     logits[0, 1, 7], logits[0, 2, 9] = torch.nan, torch.inf
     logits[0, 4, 20] = 1e30
-    sampling = Sampling(*(torch.tensor([value]) for value in (temperature, 5, 0.9, 0.0, 1)))
-    assert kernels.sample(logits, sampling, torch.arange(5)[None]).tolist() == [[96, NO_TOKEN, NO_TOKEN, NO_TOKEN, 20]]
+    heat, top_p, min_p = torch.tensor([[temperature], [0.9], [0]], dtype=torch.float64)
+    sampling = Sampling(heat, torch.tensor([5]), top_p, min_p, torch.tensor([1]))
+    assert ours.sample(logits, sampling, torch.arange(5)[None]).tolist() == [[96, NO_TOKEN, NO_TOKEN, NO_TOKEN, 20]]
 
 
 def test_noise_is_gumbel_and_independent():
@@ -218,31 +288,56 @@ def test_noise_is_gumbel_and_independent():
         assert torch.corrcoef(torch.stack((noise.flatten(), noise.roll(1, axis).flatten())))[0, 1].abs() < 0.005
 
 
-def test_draft_noise_and_normalizer():
-    logits, ids = torch.randn(2, 3, 1500), torch.randperm(9000)[:1500]
-    arguments = (logits, ids, torch.tensor([0.0, 0.7]).double(), torch.tensor([5, -(2**40)]), torch.tensor([9, 77]))
-    close(ours.add_noise(*arguments), twin.add_noise(*arguments))
+@compiled
+def test_normalizer(ours):
     wide = torch.randn(3, 9001) * 5
     close(ours.log_normalizer(wide), twin.log_normalizer(wide))
 
 
+def sampling_at(*temperatures):
+    heat = torch.tensor(temperatures, dtype=torch.float64)
+    return Sampling(heat, heat.long() * 0, heat * 0 + 1, heat * 0, -(2**40) + torch.arange(len(heat)))
+
+
+@compiled
+def test_growing_a_tree(ours):
+    """Two steps and a tail of two. The hint is the model's favourite, unknown to it, absent, and barely trusted."""
+    ids, logits, prefix = torch.randperm(9000)[:1500], torch.randn(2, 4, 2, 1500) * 3, torch.tensor([9, 77, 0, 5])
+    hints = Hints(torch.full((4, 6), 9001), torch.tensor([[0.6], [0.7], [0], [1e-4]]) * torch.linspace(1, 0.8, 6))
+    hints.tokens[0, :2] = ids[logits[:, 0, 0].argmax(-1)]
+
+    def grow(kernels):
+        candidates, sampling = Candidates.empty(4, 4, 11, prefix.device), sampling_at(0, 0.7, 1.5, 0)
+        root = DraftStep(0, prefix[:, None] * 0, logits[0, :, :1].clone(), ids, 5, 1)
+        kernels.add_children(candidates, root, hints, sampling, prefix)
+        frontier = kernels.choose_nodes(candidates, range(1, 2), 2, 1)
+        last = replace(root, depth=1, expanded=frontier[0], logits=logits[1].clone(), hint_depth=4)
+        kernels.add_children(candidates, last, hints, sampling, prefix)
+        return frontier, kernels.choose_nodes(candidates, range(1, 5), 5, 1), vars(candidates)
+
+    found = grow(ours)
+    assert_close(found, grow(twin), rtol=2e-5, atol=2e-5)
+    _, tokens, parents = found[1]
+    assert (parents <= torch.arange(5)).all()
+    assert (tokens == 9001).sum(1).tolist()[1:] == [4, 0, 0]
+
+
+@everywhere
+def test_a_hint_takes_its_trust(ours):
+    candidates, zero = Candidates.empty(1, 1, 4, torch.empty(0).device), torch.zeros(1, 1, dtype=torch.long)
+    step = DraftStep(0, zero, torch.tensor([[[0.25, 0.6, 0.15]]]).log(), torch.tensor([7, 8, 9]), 3, 1)
+    ours.add_children(candidates, step, Hints(zero + 7, torch.tensor([[0.5]])), sampling_at(0), zero[0])
+    chosen, tokens, _ = ours.choose_nodes(candidates, range(1, 2), 3, 1)
+    assert tokens.tolist() == [[7, 8, 9]]
+    close(candidates.chances.gather(1, chosen), torch.tensor([[0.625, 0.3, 0.075]]))
+
+
+@compiled
 @pytest.mark.parametrize(("nodes", "depth"), [(1, 0), (20, 4)])
-def test_verifier(nodes, depth):
-    tree = random_tree(40, nodes, depth)
+def test_verifier(ours, nodes, depth):
     forced = torch.randint(-6, 3, (40, depth + 1)).clamp(min=-1)
-    arguments = (tree.tokens, tree.parents, torch.randint(3, (40, nodes)), forced)
+    arguments = (torch.randint(3, (40, nodes)), random_parents(40, nodes, depth), torch.randint(3, (40, nodes)), forced)
     (path, count), expected = ours.follow_matches(*arguments), twin.follow_matches(*arguments)
     assert torch.equal(path, expected[0])
     assert torch.equal(count, expected[1])
     assert count.max() >= min(depth, 2)
-
-
-@pytest.mark.skipif(GPU, reason="a GPU runs the kernels for real")
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
-def test_every_kernel_compiles(architecture, tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), architecture]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    source = "".join(path.read_text() for path in (Path(__file__).parents[1] / "kernels").glob("*_triton.py"))
-    assert set(result.stdout.split()) == set(re.findall(r"def (\w+_kernel)\(", source))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..heads.modules import EagleHead, Head, MedusaHead
 from ..heads.rotary import rotary_table
-from ..kernels.layers import rotate
+from ..kernels.reference.layers import rotate
 
 
 class UnrolledAttention:

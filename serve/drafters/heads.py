@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from ...heads.modules import EagleHead, Head, MedusaHead
 from ...heads.rotary import rotary_table
-from ...kernels.backend import Kernels
-from ...kernels.rows import TreeRows
+from ...kernels.records import Layer, Linear
 from ..batch import Batch
 from ..decoder import Decoder
 from .grow import Frontier, ModelDrafter
@@ -20,30 +20,44 @@ from .protocol import Observed
 class OnKernels(nn.Module):
     """Stands in for one of a head's linear layers or norms."""
 
-    def __init__(self, module: nn.Linear | nn.RMSNorm, kernels: Kernels) -> None:
+    def __init__(self, forward: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        weight = module.weight.data
-        if isinstance(module, nn.Linear):
-            # Drafts need no exactness; rounding to 16 bits moves a logit by about 0.001.
-            self.forward = kernels.pack_linear(weight, module.bias, exact=False)
-        else:
-            self.forward = lambda x: kernels.add_norm(x, None, weight, module.eps or 0.0)[0]
+        self.forward = forward
+
+    def __call__(self, x: Tensor) -> Tensor:  # skips nn.Module's hooks, which cost as much as a small kernel
+        return self.forward(x)
 
 
 class HeadDrafter(ModelDrafter):
     """Keeps, for each seat, the head's input at the token before the root."""
 
-    def __init__(self, head: Head, target: Decoder, page_size: int, lookup: bool) -> None:
+    def __init__(self, head: Head, target: Decoder, page_size: int, rounded: bool) -> None:
+        """`rounded` keeps 8 bits of each weight. Drafts need no exactness, and a step then reads half as much."""
         self.head = copy.deepcopy(head).to(target.device, target.dtype).requires_grad_(False)
         ids = self.head.token_ids
         ids = torch.arange(target.vocab_size, device=target.device) if ids is None else ids
-        super().__init__(target.kernels, ids.clamp(max=target.vocab_size - 1), page_size, lookup)
-        self.taps = head.config.taps_for(len(target.layers))
+        super().__init__(target.kernels, ids.clamp(max=target.vocab_size - 1), page_size)
+        self.taps, self.rounded = head.config.taps_for(len(target.layers)), rounded
         self.embedding, self.target_logits = target.embedding, target.logits
-        for module in list(self.head.modules()):
-            for name, child in module.named_children():
-                if isinstance(child, nn.Linear | nn.RMSNorm):
-                    setattr(module, name, OnKernels(child, self.kernels))
+
+    def _pack(self, *layers: nn.Linear, logits: bool = False) -> Linear:
+        """One matrix for layers that share their input."""
+        weight = torch.cat([layer.weight for layer in layers])
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        return self.kernels.pack_linear(weight, bias, logits=logits, rounded=self.rounded)
+
+    def _move_onto_kernels(self) -> None:
+        """Replace the head's linear layers and norms, so that its own `forward` runs on the kernels."""
+        add_norm = self.kernels.add_norm
+
+        def norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
+            return lambda x: add_norm(x, None, weight, eps)[0]
+
+        for name, module in list(self.head.named_modules()):
+            if isinstance(module, nn.Linear):
+                self.head.set_submodule(name, OnKernels(self._pack(module, logits=name.startswith("lm_head"))))
+            elif isinstance(module, nn.RMSNorm):
+                self.head.set_submodule(name, OnKernels(norm(module.weight.data, module.eps or 0.0)))
 
     def allocate(self, num_slots: int, seats: int) -> list[Tensor]:
         self.states = self.embedding.new_zeros(seats, self.head.config.hidden_size)
@@ -56,17 +70,18 @@ class HeadDrafter(ModelDrafter):
 class MedusaDrafter(HeadDrafter):
     head: MedusaHead
 
-    def __init__(self, head: Head, target: Decoder, page_size: int, lookup: bool) -> None:
-        super().__init__(head, target, page_size, lookup)
+    def __init__(self, head: Head, target: Decoder, page_size: int, rounded: bool) -> None:
+        super().__init__(head, target, page_size, rounded)
         self.max_depth = head.config.medusa_depth
+        self._move_onto_kernels()
 
     def observe(self, observed: Observed) -> None:
         assert observed.features is not None
-        self.states.index_copy_(0, observed.seats, observed.features[observed.last])
+        self.states.index_copy_(0, observed.seats, observed.features.index_select(0, observed.last))
 
     def step(self, batch: Batch, frontier: Frontier) -> tuple[Tensor, None]:
-        logits = self._logits(self.head(self.states[batch.seats], frontier.depth), frontier.depth)
-        return logits[:, None].expand(-1, frontier.tokens.shape[1], -1), None
+        logits = self._logits(self.head(self.states.index_select(0, batch.seats), frontier.depth), frontier.depth)
+        return logits[:, None].expand(-1, frontier.tokens.shape[1], -1).contiguous(), None
 
 
 class EagleDrafter(HeadDrafter):
@@ -74,41 +89,59 @@ class EagleDrafter(HeadDrafter):
 
     head: EagleHead
 
-    def __init__(self, head: Head, target: Decoder, page_size: int, lookup: bool) -> None:
-        super().__init__(head, target, page_size, lookup)
-        config = head.config
+    def __init__(self, head: Head, target: Decoder, page_size: int, rounded: bool) -> None:
+        super().__init__(head, target, page_size, rounded)
+        config, layer = head.config, self.head.layer
         # As long as the target's table, whatever length the head's config claims.
         angles = rotary_table(
             config.rope_parameters, config.head_dim, config.max_position_embeddings, len(target.angles)
         )
         self.angles = angles.to(target.device, target.dtype)
+        fused = Layer(
+            attention_norm=None,
+            qkv=self._pack(layer.q_proj, layer.k_proj, layer.v_proj),
+            qk_norm=None,
+            out=self._pack(layer.o_proj),
+            mlp_norm=layer.post_attention_layernorm.weight.data,
+            gate_up=self._pack(layer.gate_proj, layer.up_proj),
+            down=self._pack(layer.down_proj),
+        )
+        self.stack = self.kernels.stack([fused], self.angles, config.rms_norm_eps)
+        self.keys_and_values = self._pack(layer.k_proj, layer.v_proj)
+        del self.head.layer
+        self._move_onto_kernels()
         if self.head.embed_tokens is not None:
             self.embedding = self.head.embed_tokens.weight.data
+        self._lacks_tokens = len(self.embedding) < target.vocab_size
 
     def allocate(self, num_slots: int, seats: int) -> list[Tensor]:
         super().allocate(num_slots, seats)
-        self.cache = self.embedding.new_empty(num_slots, 2, self.head.config.num_kv_heads, self.head.config.head_dim)
-        return [self.cache[None]]
+        self.cache = self.embedding.new_empty(1, num_slots, 2, self.head.config.num_kv_heads, self.head.config.head_dim)
+        return [self.cache]
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        return self.embedding[tokens.clamp(max=len(self.embedding) - 1)]
+        known = tokens.clamp(max=len(self.embedding) - 1) if self._lacks_tokens else tokens
+        return self.embedding.index_select(0, known)
 
     def observe(self, observed: Observed) -> None:
         assert observed.features is not None
-        states, rows = self.head.first_state(observed.features), observed.rows
-        keys_and_values = self.head.keys_and_values(self._embed(observed.next_tokens), states)
-        self.kernels.rotate_and_store(keys_and_values, self.angles[rows.positions], self.cache, rows)
-        self.states.index_copy_(0, observed.seats, states[observed.last])
+        states = self.head.first_state(observed.features)
+        attention_input, _ = self.head.enter(self._embed(observed.next_tokens), states)
+        self.kernels.rotate_and_store(self.keys_and_values(attention_input), self.angles, self.cache[0], observed.rows)
+        self.states.index_copy_(0, observed.seats, states.index_select(0, observed.last))
 
     def step(self, batch: Batch, frontier: Frontier) -> tuple[Tensor, Tensor]:
-        # The row that embeds the root sits one position before it.
-        rows = TreeRows.build(batch.tables, (batch.prefix - 1).clamp(min=0), frontier.ancestors, self.page_size)
-
-        def attention(*qkv: Tensor) -> Tensor:
-            queries = self.kernels.rotate_and_store(torch.cat(qkv, -1), self.angles[rows.positions], self.cache, rows)
-            return self.kernels.plan_attention(rows)(queries, self.cache)
-
-        states = self.states[batch.seats] if frontier.states is None else frontier.states.flatten(0, 1)
-        readout, states = self.head(self._embed(frontier.tokens.flatten()), states, attention)
-        shape = frontier.tokens.shape
-        return self._logits(readout, frontier.depth).unflatten(0, shape), states.unflatten(0, shape)
+        prefix = (batch.prefix - 1).clamp(min=0)  # the row that embeds the root sits one position before it
+        rows = self.kernels.place_tree(
+            batch.tables, prefix, frontier.parents, frontier.first, frontier.depth, self.page_size
+        )
+        if frontier.states is None:
+            inherited = self.states.index_select(0, batch.seats)
+        else:
+            parents = frontier.parents[:, frontier.first :, None].expand(-1, -1, frontier.states.shape[2])
+            inherited = frontier.states.gather(1, parents).flatten(0, 1)
+        attention_input, stream = self.head.enter(self._embed(frontier.tokens.flatten()), inherited)
+        readout, states = self.head.leave(self.stack(stream, rows, self.cache, first_input=attention_input)[1])
+        logits = self._logits(readout, frontier.depth).view(*frontier.tokens.shape, -1)
+        states = states.view(*frontier.tokens.shape, -1)
+        return logits, states if frontier.states is None else torch.cat((frontier.states, states), 1)

@@ -13,6 +13,11 @@ class Hint:
     tokens: list[int]
     trust: list[float]  # the chance that each token is right, if those before it are
 
+    @property
+    def grade(self) -> int:
+        """0 for no hint; otherwise 1 to 4, by the quarter in which the trust in its first token lies."""
+        return 1 + int(4 * self.trust[0]) if self.trust else 0
+
     def foretold(self, tokens: list[int]) -> int:
         """How many of the first `tokens` it got right."""
         pairs = list(zip(self.tokens, tokens))

@@ -53,5 +53,5 @@ class Drafter:
         """Bring its state up to date."""
 
     def propose(self, batch: Batch) -> Drafts:
-        parents = torch.arange(batch.shape.depth, device=batch.hints.device)
-        return Drafts(batch.hints, parents.expand_as(batch.hints))
+        tokens = batch.hints.tokens[:, : batch.shape.depth]
+        return Drafts(tokens, torch.arange(batch.shape.depth, device=tokens.device).expand_as(tokens))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .sampling import Sampling
+from ..records import Penalties, Sampling
+from ..rows import TreeRows
 
 INF = tl.constexpr(float("inf"))
+NODE_BLOCK = 256  # holds the largest tree
 
 
 @triton.jit
@@ -118,7 +119,7 @@ def sample_kernel(
     tl.store(tokens + tl.program_id(0), tl.where(valid, choice, -1))
 
 
-def _block(width: int) -> int:
+def block_for(width: int) -> int:
     return min(8192, triton.next_power_of_2(width))
 
 
@@ -127,33 +128,47 @@ def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
     fields = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.seed, positions)
     sample_kernel[(tokens.numel(),)](
         logits.contiguous(), *(field.contiguous() for field in fields), tokens,
-        logits.shape[1], logits.shape[2], _block(logits.shape[2]), num_warps=16,
+        logits.shape[1], logits.shape[2], block_for(logits.shape[2]), num_warps=16,
     )  # fmt: skip
     return tokens
 
 
-@triton.jit(do_not_specialize=["rows"])
-def add_noise_kernel(
-    logits: tl.tensor, token_ids: tl.tensor, temperatures: tl.tensor, seeds: tl.tensor, positions: tl.tensor,
-    out: tl.tensor, rows: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["nodes", "line"])
+def penalize_kernel(
+    logits: tl.tensor, active: tl.tensor, request_indices: tl.tensor, repetitions: tl.tensor, presences: tl.tensor,
+    frequencies: tl.tensor, min_tokens_left: tl.tensor, counts: tl.tensor, bias: tl.tensor, in_prompt: tl.tensor,
+    stops: tl.tensor, tokens: tl.tensor, ancestors: tl.tensor, nodes: tl.tensor, line: tl.tensor,
+    V: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    request, offset = tl.program_id(0) // rows, tl.program_id(0).to(tl.int64) * C
-    column, x = load_tile(logits + offset, tl.program_id(1) * BLOCK, C, BLOCK)
-    temperature = tl.load(temperatures + request).to(tl.float32)
-    if temperature > 0:
-        token = tl.load(token_ids + column, mask=column < C, other=0)
-        x = x / temperature + gumbel(tl.load(seeds + request), tl.load(positions + request), token)
-    tl.store(out + offset + column, x, mask=column < C)
+    request = tl.program_id(0) // nodes
+    if tl.load(active + request) != 0:
+        row = logits + tl.program_id(0).to(tl.int64) * V
+        token, x = load_tile(row, tl.program_id(1) * BLOCK, V, BLOCK)
+        live, at = token < V, tl.load(request_indices + request) * V + token
+        count, depth = tl.load(counts + at, mask=live, other=0), 0
+        for step in range(line):
+            ancestor = tl.load(ancestors + tl.program_id(0) * line + step)
+            count += ((token == tl.load(tokens + request * nodes + ancestor)) & (ancestor != 0)).to(tl.int32)
+            depth += (ancestor != 0).to(tl.int32)
+        repetition = tl.load(repetitions + request).to(tl.float32)
+        x += tl.load(bias + at, mask=live, other=0.0)
+        seen = (count > 0) | (tl.load(in_prompt + at, mask=live, other=0) != 0)
+        x = tl.where(seen, tl.where(x > 0, x / repetition, x * repetition), x)
+        x -= tl.load(frequencies + request).to(tl.float32) * count
+        x -= tl.where(count > 0, tl.load(presences + request).to(tl.float32), 0.0)
+        too_early = (depth < tl.load(min_tokens_left + request)) & (tl.load(stops + at, mask=live, other=0) != 0)
+        tl.store(row + token, tl.where(too_early, -INF, x), mask=live)
 
 
-def add_noise(logits: Tensor, token_ids: Tensor, temperature: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
-    requests, rows, columns = logits.shape
-    out = logits.new_empty(logits.shape, dtype=torch.float32)
-    add_noise_kernel[(requests * rows, triton.cdiv(columns, 1024))](
-        logits.contiguous(), token_ids, temperature.contiguous(), seed.contiguous(), positions.contiguous(), out,
-        rows, columns, 1024,
+def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRows) -> None:
+    requests, nodes, vocab = logits.shape
+    block = block_for(vocab)
+    penalize_kernel[(requests * nodes, triton.cdiv(vocab, block))](
+        logits, penalties.active, penalties.request_indices, penalties.repetition, penalties.presence,
+        penalties.frequency, penalties.min_tokens_left, penalties.counts, penalties.bias, penalties.in_prompt,
+        penalties.stops, tokens.contiguous(), rows.ancestors, nodes, rows.ancestors.shape[2], vocab, block,
+        num_warps=16,
     )  # fmt: skip
-    return out
 
 
 @triton.jit
@@ -167,7 +182,7 @@ def log_normalizer_kernel(logits: tl.tensor, out: tl.tensor, V: tl.constexpr, BL
 def log_normalizer(logits: Tensor) -> Tensor:
     out = logits.new_empty(len(logits))
     log_normalizer_kernel[(len(logits),)](
-        logits.contiguous(), out, logits.shape[1], _block(logits.shape[1]), num_warps=16
+        logits.contiguous(), out, logits.shape[1], block_for(logits.shape[1]), num_warps=16
     )
     return out
 
@@ -197,6 +212,6 @@ def follow_matches(tokens: Tensor, parents: Tensor, sampled: Tensor, forced: Ten
     paths, counts = forced.new_empty(forced.shape), forced.new_empty(len(forced))
     follow_matches_kernel[(len(tokens),)](
         tokens.contiguous(), parents.contiguous(), sampled.contiguous(), forced.contiguous(), paths, counts,
-        tokens.shape[1], forced.shape[1], max(64, triton.next_power_of_2(tokens.shape[1])), num_warps=1,
+        tokens.shape[1], forced.shape[1], NODE_BLOCK, num_warps=1,
     )  # fmt: skip
     return paths, counts

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .rows import Rows
+from ..rows import Rows
 
 
 @triton.jit
@@ -59,8 +59,8 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 @triton.jit
 def rotate_and_store_kernel(
-    qkv: tl.tensor, angles: tl.tensor, norm: tl.tensor, slots: tl.tensor, q: tl.tensor, cache: tl.tensor,
-    eps: tl.tensor, NQ: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, NORM: tl.constexpr,
+    qkv: tl.tensor, angles: tl.tensor, norm: tl.tensor, positions: tl.tensor, slots: tl.tensor, q: tl.tensor,
+    cache: tl.tensor, eps: tl.tensor, NQ: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, NORM: tl.constexpr,
     HEADS: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     """(a, b) -> (a cos - b sin, b cos + a sin) for the two halves of each query and key; values pass through."""
@@ -77,8 +77,9 @@ def rotate_and_store_kernel(
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / D + eps)[:, None]
         x = a * scale * tl.load(norm + head * D + d, mask=turns, other=0.0).to(tl.float32)
         y = b * scale * tl.load(norm + head * D + D // 2 + d, mask=turns, other=0.0).to(tl.float32)
-    cos = tl.load(angles + row * 2 * D + d, mask=d < D // 2, other=0.0).to(tl.float32)
-    sin = tl.load(angles + row * 2 * D + D + D // 2 + d, mask=d < D // 2, other=0.0).to(tl.float32)
+    own_angles = angles + tl.load(positions + row) * 2 * D
+    cos = tl.load(own_angles + d, mask=d < D // 2, other=0.0).to(tl.float32)
+    sin = tl.load(own_angles + D + D // 2 + d, mask=d < D // 2, other=0.0).to(tl.float32)
     a = tl.where(turns, x * cos - y * sin, a)
     b = tl.where(turns, y * cos + x * sin, b)
     if NQ > 0:
@@ -97,29 +98,31 @@ def rotate_and_store(
     heads = qkv.shape[1] // size
     q = qkv.new_empty(len(qkv), heads - 2 * num_kv_heads, size)
     rotate_and_store_kernel[(len(qkv), triton.cdiv(heads, 8))](
-        qkv.contiguous(), angles, qkv if norm is None else norm, rows.slots, q if q.numel() else qkv, cache, eps,
-        q.shape[1], num_kv_heads, size, norm is not None, 8, triton.next_power_of_2(size // 2), enable_fp_fusion=False,
+        qkv.contiguous(), angles, qkv if norm is None else norm, rows.positions, rows.slots,
+        q if q.numel() else qkv, cache, eps, q.shape[1], num_kv_heads, size, norm is not None, 8,
+        triton.next_power_of_2(size // 2), enable_fp_fusion=False,
     )  # fmt: skip
     return q
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_slots", "moves"])
 def move_slots_kernel(
-    caches: tl.tensor, sources: tl.tensor, destinations: tl.tensor, num_slots: tl.tensor,
-    COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    caches: tl.tensor, sources: tl.tensor, destinations: tl.tensor, counts: tl.tensor, num_slots: tl.tensor,
+    moves: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program copies the same columns of all of a request's slots, in order, so overlap is safe."""
+    request = tl.program_id(0)
     column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     layer = caches + tl.program_id(1).to(tl.int64) * num_slots * WIDTH + column
-    for step in range(COUNT):
-        source = tl.load(sources + tl.program_id(0) * COUNT + step)
-        destination = tl.load(destinations + tl.program_id(0) * COUNT + step)
+    for step in range(tl.load(counts + request).to(tl.int32)):
+        source = tl.load(sources + request * moves + step)
+        destination = tl.load(destinations + request * moves + step)
         live = column < tl.where(source == destination, 0, WIDTH)
         tl.store(layer + destination * WIDTH, tl.load(layer + source * WIDTH, mask=live), mask=live)
 
 
-def move_slots(caches: Tensor, sources: Tensor, destinations: Tensor) -> None:
+def move_slots(caches: Tensor, sources: Tensor, destinations: Tensor, counts: Tensor) -> None:
     width = caches[0, 0].numel()
     move_slots_kernel[(len(sources), len(caches), triton.cdiv(width, 1024))](
-        caches, sources.contiguous(), destinations.contiguous(), caches.shape[1], sources.shape[1], width, 1024
+        caches, sources.contiguous(), destinations.contiguous(), counts, caches.shape[1], sources.shape[1], width, 1024
     )

@@ -1,32 +1,18 @@
-"""The small operations of a decoder layer, in PyTorch. At batch 1 each call costs more than its arithmetic."""
+"""The small operations of a decoder layer, in PyTorch."""
 
 from __future__ import annotations
-
-import functools
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .rows import Rows
+from ..rows import Rows
 
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Returns rms_norm(x + residual) * weight and x + residual, all [T, H]."""
     total = x if residual is None else x + residual
-    if total.dtype.itemsize == 2:
-        return torch.rms_norm(total, weight.shape, weight, eps), total
-    # The same in four operations, where rms_norm takes eight on a CPU.
-    zero, floor, root = _norm_constants(weight.shape[0], eps, total.dtype, total.device)
-    return torch.addcdiv(
-        zero, total * weight, torch.linalg.vector_norm(total, 2, -1, True).hypot_(floor), value=root
-    ), total
-
-
-@functools.cache
-def _norm_constants(width: int, eps: float, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, float]:
-    zero, floor = torch.tensor([0, (width * eps) ** 0.5], dtype=dtype, device=device)
-    return zero, floor, width**0.5
+    return torch.rms_norm(total, weight.shape, weight, eps), total
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -46,22 +32,25 @@ def rotate_and_store(
 ) -> Tensor:
     """Rotate queries and keys, write keys and values to `rows.slots`, and return the queries [T, num_q_heads, D].
 
-    `qkv` is [T, (num_q_heads + 2 * num_kv_heads) * D] and may be overwritten; `angles` is [T, 1, 2, D]. `norm`
-    [num_q_heads + num_kv_heads, D] asks for an RMS norm of each query and key before it is rotated.
+    `qkv` is [T, (num_q_heads + 2 * num_kv_heads) * D] and may be overwritten; `angles` is the rotary table.
+    `norm` [num_q_heads + num_kv_heads, D] asks for an RMS norm of each query and key before it is rotated.
     """
     _, _, num_kv_heads, size = cache.shape
     qkv = qkv.view(qkv.shape[0], -1, size)
     qk = qkv[:, :-num_kv_heads]
-    rotate(qk if norm is None else torch.rms_norm(qk, (size,), None, eps) * norm, angles, out=qk)
+    normed = qk if norm is None else torch.rms_norm(qk, (size,), None, eps) * norm
+    rotate(normed, angles[rows.positions], out=qk)
     cache.flatten(1, 2).index_copy_(0, rows.slots, qkv[:, -2 * num_kv_heads :])
     return qkv[:, : -2 * num_kv_heads]
 
 
-def move_slots(caches: Tensor, sources: Tensor, destinations: Tensor) -> None:
+def move_slots(caches: Tensor, sources: Tensor, destinations: Tensor, counts: Tensor) -> None:
     """Copy slots in every layer of `caches` [layers, S, ...].
 
-    `sources` and `destinations` are [B, K]. They may overlap, provided no column reads what an earlier one writes.
+    `sources` and `destinations` are [B, K], and only each row's first `counts` [B] columns move. They may overlap,
+    provided no column reads what an earlier one writes.
     """
-    moved = sources != destinations
+    columns = torch.arange(sources.shape[1], device=sources.device)
+    moved = (sources != destinations) & (columns < counts[:, None])
     if moved.any():
         caches.index_copy_(1, destinations[moved], caches.index_select(1, sources[moved]))

@@ -6,23 +6,11 @@ a request draws the same token at a position whichever node, batch or round gets
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-NO_TOKEN = -1  # sampled from logits that hold NaN or +inf, or that rule out every token
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """One entry a request, all [B]."""
-
-    temperature: Tensor  # 0 is greedy
-    top_k: Tensor  # 0 keeps all
-    top_p: Tensor
-    min_p: Tensor
-    seed: Tensor  # int64
+from ..records import NO_TOKEN, Penalties, Sampling
+from ..rows import TreeRows
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -42,13 +30,23 @@ def gumbel(seed: Tensor, position: Tensor, token: Tensor) -> Tensor:
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def add_noise(logits: Tensor, token_ids: Tensor, temperature: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
-    """logits [B, R, C] / temperature + the sampler's noise for `token_ids` [C] at `positions` [B]; greedy rows pass."""
-    if not temperature.any():
-        return logits
-    hot = (temperature > 0)[:, None, None]
-    noise = gumbel(seed[:, None, None], positions[:, None, None], token_ids)
-    return torch.where(hot, logits / temperature[:, None, None].to(logits.dtype) + noise, logits)
+def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRows) -> None:
+    """Change `logits` [B, N, V] to what each node would have, had its ancestors in `tokens` [B, N] been emitted."""
+    for request in penalties.active.nonzero()[:, 0].tolist():
+        index, ancestors = penalties.request_indices[request], rows.ancestors[request]
+        repetition, presence, frequency = (
+            factor[request].to(logits.dtype)
+            for factor in (penalties.repetition, penalties.presence, penalties.frequency)
+        )
+        is_draft = ancestors != 0  # the root has been counted already
+        counts = penalties.counts[index].repeat(len(ancestors), 1)
+        counts.scatter_add_(1, tokens[request][ancestors], is_draft.int())
+        biased = logits[request] + penalties.bias[index]
+        seen = (counts > 0) | penalties.in_prompt[index]
+        scaled = torch.where(seen, torch.where(biased > 0, biased / repetition, biased * repetition), biased)
+        lowered = scaled - frequency * counts - presence * (counts > 0)
+        too_early = is_draft.sum(1) < penalties.min_tokens_left[request]
+        logits[request] = lowered.masked_fill(too_early[:, None] & penalties.stops[index], -torch.inf)
 
 
 def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
@@ -57,9 +55,7 @@ def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
     Filters apply in transformers' order: temperature, top-k, top-p, min-p. Tokens tied at a threshold all stay.
     """
     top = logits.amax(-1)
-    tokens = (
-        torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
-    )  # NumPy's is vectorised
+    tokens = logits.argmax(-1)
     valid = top.isfinite()
     settings = zip(
         *(field.tolist() for field in (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p))

@@ -1,4 +1,4 @@
-"""A row-invariant matmul: y[m, n] = sum over k of x[m, k] * w[n, k], plus bias[n].
+"""A row-invariant matmul: y[m, n] = sum over k of x[m, k] * w[n, k], times scales[n], plus bias[n].
 
 Every output walks k in order in one float32 accumulator, with no split along k, so a row's bits depend neither on
 the tile shape nor on the other rows. Tiles can therefore be chosen freely, from a table, without autotuning.
@@ -13,15 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .matmul import Linear
+from ..records import round_to_int8
 
 SMALLEST_SHARED_MEMORY = 64 * 1024  # gfx942
 
 
 @triton.jit(do_not_specialize=["rows"])
 def matmul_kernel(
-    x: tl.tensor, w: tl.tensor, bias: tl.tensor, y: tl.tensor, rows: tl.tensor,
-    OUT: tl.constexpr, IN: tl.constexpr, HAS_BIAS: tl.constexpr,
+    x: tl.tensor, w: tl.tensor, scales: tl.tensor, bias: tl.tensor, y: tl.tensor, rows: tl.tensor,
+    OUT: tl.constexpr, IN: tl.constexpr, HAS_SCALES: tl.constexpr, HAS_BIAS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     # Bands of 8 row tiles sweep the weights together, so that both operands stay in the L2 cache.
@@ -41,11 +41,14 @@ def matmul_kernel(
         else:
             a = tl.load(x_tile, mask=(m[:, None] < rows) & (k[None, :] < IN - done), other=0.0)
             b = tl.load(w_tile, mask=k[:, None] < IN - done, other=0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
+        total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
         x_tile += BK
         w_tile += BK
+    if HAS_SCALES:
+        total *= tl.load(scales + n % OUT)[None, :]
     if HAS_BIAS:
-        total += tl.load(bias + n % OUT).to(tl.float32)[None, :]
+        # Triton would fold a plain add into a lone dot product, and the bits would then depend on the tile.
+        total = tl.fma(total, 1.0, tl.load(bias + n % OUT).to(tl.float32)[None, :])
     tl.store(y + m[:, None] * OUT + n[None, :], total, mask=(m[:, None] < rows) & (n[None, :] < OUT))
 
 
@@ -76,17 +79,29 @@ def choose_tile(rows: int, outputs: int, itemsize: int, memory: int) -> tuple[in
     return bm, bn, bk, warps, stages
 
 
-def pack_linear(weight: Tensor, bias: Tensor | None = None, *, logits: bool = False, exact: bool = True) -> Linear:
-    weight = weight.contiguous()
-    outputs, inputs = weight.shape
+class TritonLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, logits: bool, rounded: bool) -> None:
+        self.bias, self.dtype = bias, weight.dtype
+        self.result_dtype = torch.float32 if logits else weight.dtype
+        self.weight, self.scales = round_to_int8(weight.contiguous()) if rounded else (weight.contiguous(), None)
 
-    def linear(x: Tensor) -> Tensor:
-        y = x.new_empty(len(x), outputs, dtype=torch.float32 if logits else x.dtype)
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, scales, bias = self.weight, self.scales, self.bias
+        outputs, inputs = weight.shape
+        y = x.new_empty(len(x), outputs, dtype=self.result_dtype)
         bm, bn, bk, warps, stages = choose_tile(len(x), outputs, x.element_size(), shared_memory(x.device))
         matmul_kernel[(triton.cdiv(len(x), bm) * triton.cdiv(outputs, bn),)](
-            x.contiguous(), weight, weight if bias is None else bias, y, len(x),
-            outputs, inputs, bias is not None, bm, bn, bk, num_warps=warps, num_stages=stages,
+            x.contiguous(), weight, weight if scales is None else scales, weight if bias is None else bias, y, len(x),
+            outputs, inputs, scales is not None, bias is not None, bm, bn, bk, num_warps=warps, num_stages=stages,
         )  # fmt: skip
         return y
 
-    return linear
+    def unpack(self) -> tuple[Tensor, Tensor | None]:
+        weight = self.weight if self.scales is None else (self.weight * self.scales[:, None]).to(self.dtype)
+        return weight, self.bias
+
+
+def pack_linear(
+    weight: Tensor, bias: Tensor | None = None, *, logits: bool = False, rounded: bool = False
+) -> TritonLinear:
+    return TritonLinear(weight, bias, logits, rounded)

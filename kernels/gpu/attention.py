@@ -1,8 +1,11 @@
 """Paged attention whose result for a row does not depend on how that row came to be computed.
 
-Every path does the same arithmetic. Keys are cut into splits of SPLIT and tiles of TILE by absolute position. A
-split is a running softmax over its tiles, started afresh, and splits are merged in order. Tiles that a row cannot
-see leave its state as it was, in every bit.
+Every path does the same arithmetic. Keys are cut into splits, and those into tiles, by absolute position. A split is
+a running softmax over its tiles, started afresh, and splits are merged in order. Tiles that a row cannot see leave its
+state as it was, in every bit.
+
+The first 16 splits have 128 keys each, and each later doubling of the context adds 8. A short context thus occupies
+many programs, while 128k tokens need only 64 partial results a query.
 
 Prefill does all this in one program. A tree takes two kernels: the first folds the prefix's whole tiles, once for
 all nodes and in parallel over splits; the second merges those and goes on over each node's own last tiles.
@@ -17,12 +20,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .attention import Attend
-from .matmul_triton import shared_memory
-from .rows import CausalRows, Rows, TreeRows
+from ..records import Attend
+from ..rows import CausalRows, Rows, TreeRows
+from .matmul import shared_memory
 
-SPLIT = 512
+FIRST_SPLIT, SPLITS_A_DOUBLING = tl.constexpr(128), tl.constexpr(8)
+ENOUGH_PROGRAMS = 2048  # to fill any GPU; past that, a program takes several splits
 EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so that EMPTY - EMPTY is 0
+
+
+@triton.jit
+def split_of(position: tl.tensor) -> tl.tensor:
+    units, earlier = position // FIRST_SPLIT, position * 0
+    while units >= 2 * SPLITS_A_DOUBLING:
+        units, earlier = units // 2, earlier + SPLITS_A_DOUBLING
+    return earlier + units
+
+
+@triton.jit
+def start_of(split: tl.tensor) -> tl.tensor:
+    doublings = tl.maximum(split // SPLITS_A_DOUBLING - 1, 0)
+    return ((split - doublings * SPLITS_A_DOUBLING) << doublings) * FIRST_SPLIT
+
+
+def count_splits(length: int) -> int:
+    """`split_of` the last position, plus one, on the host."""
+    units = (length - 1) // FIRST_SPLIT.value
+    doublings = (units // (2 * SPLITS_A_DOUBLING.value)).bit_length()
+    return doublings * SPLITS_A_DOUBLING.value + (units >> doublings) + 1
 
 
 @triton.jit
@@ -66,7 +91,7 @@ def prefill_kernel(
     queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, starts: tl.tensor,
     result: tl.tensor, pages: tl.tensor,
     SCALE: tl.constexpr, GROUP: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     head, request = tl.program_id(1), tl.program_id(2)
     start = tl.load(starts + request)
@@ -80,9 +105,9 @@ def prefill_kernel(
         q = tl.load(queries + at, mask=live, other=0.0)
         end = prefix + tl.minimum(count, (tl.program_id(0) * ROWS + ROWS - 1) // GROUP + 1)
         top, mass, out = fresh_state(ROWS, BLOCK)
-        for split in range(0, end, SPLIT):
+        for split in range(split_of(end - 1) + 1):
             top2, mass2, out2 = fresh_state(ROWS, BLOCK)
-            for tile in range(split, tl.minimum(split + SPLIT, end), TILE):
+            for tile in range(start_of(split), tl.minimum(start_of(split + 1), end), TILE):
                 entries = tile + tl.arange(0, TILE)
                 top2, mass2, out2 = fold(
                     top2, mass2, out2, q, cache + head * D, tables + request * pages, entries, entries < end,
@@ -92,22 +117,23 @@ def prefill_kernel(
         tl.store(result + at, out / mass[:, None], mask=live)
 
 
-@triton.jit(do_not_specialize=["pages", "nodes", "splits"])
+@triton.jit(do_not_specialize=["pages", "nodes", "splits", "spread"])
 def shared_prefix_kernel(
     queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, sums: tl.tensor, outs: tl.tensor,
-    pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor,
+    pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, spread: tl.tensor,
     SCALE: tl.constexpr, GROUP: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    split, head, request = tl.program_id(0) % splits, tl.program_id(1), tl.program_id(2)
-    end = tl.minimum(tl.load(prefixes + request).to(tl.int32) // TILE * TILE, (split + 1) * SPLIT)
-    if split * SPLIT < end:
-        lane = tl.program_id(0) // splits * ROWS + tl.arange(0, ROWS)
+    head, request = tl.program_id(1), tl.program_id(2)
+    shared = tl.load(prefixes + request).to(tl.int32) // TILE * TILE
+    for split in range(tl.program_id(0) % spread, tl.where(shared > 0, split_of(shared - 1) + 1, 0), spread):
+        end = tl.minimum(shared, start_of(split + 1))
+        lane = tl.program_id(0) // spread * ROWS + tl.arange(0, ROWS)
         live, d = lane < nodes * GROUP, tl.arange(0, BLOCK)[None, :]
         query = ((request.to(tl.int64) * nodes + lane // GROUP) * NKV + head) * GROUP + lane % GROUP
         q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
         top, mass, out = fresh_state(ROWS, BLOCK)
-        for tile in range(split * SPLIT, end, TILE):
+        for tile in range(start_of(split), end, TILE):
             entries = tile + tl.arange(0, TILE)
             top, mass, out = fold(
                 top, mass, out, q, cache + head * D, tables + request * pages, entries, entries < end,
@@ -131,27 +157,28 @@ def load_state(
 @triton.jit(do_not_specialize=["pages", "nodes", "splits", "line"])
 def node_kernel(
     queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, sums: tl.tensor, outs: tl.tensor,
-    ancestors: tl.tensor, depths: tl.tensor, result: tl.tensor,
+    ancestors: tl.tensor, row_positions: tl.tensor, result: tl.tensor,
     pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, line: tl.tensor,
     SCALE: tl.constexpr, GROUP: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     node, head = tl.program_id(0), tl.program_id(1)
     request = node // nodes
     prefix = tl.load(prefixes + request).to(tl.int32)
-    end = prefix + tl.load(depths + node).to(tl.int32) + 1
+    end = tl.load(row_positions + node).to(tl.int32) + 1
     shared = prefix // TILE * TILE
     live, d = tl.arange(0, ROWS) < GROUP, tl.arange(0, BLOCK)[None, :]
     query = (node.to(tl.int64) * NKV + head) * GROUP + tl.arange(0, ROWS)
     q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
     top, mass, out = fresh_state(ROWS, BLOCK)
-    for done in tl.range(0, shared // SPLIT, num_stages=3):
+    unfinished = split_of(shared)
+    for done in tl.range(0, unfinished, num_stages=3):
         top1, mass1, out1 = load_state(sums, outs, query * splits + done, live, BLOCK)
         top, mass, out = merge(top, mass, out, top1, mass1, out1)
-    for split in range(shared // SPLIT * SPLIT, end, SPLIT):
-        begun = tl.arange(0, ROWS) < tl.where(split < shared, GROUP, 0)
-        top2, mass2, out2 = load_state(sums, outs, query * splits + split // SPLIT, begun, BLOCK)
-        for tile in range(tl.maximum(split, shared), tl.minimum(split + SPLIT, end), TILE):
+    for split in range(unfinished, split_of(end - 1) + 1):
+        begun = tl.arange(0, ROWS) < tl.where(start_of(split) < shared, GROUP, 0)
+        top2, mass2, out2 = load_state(sums, outs, query * splits + split, begun, BLOCK)
+        for tile in range(tl.maximum(start_of(split), shared), tl.minimum(start_of(split + 1), end), TILE):
             positions = tile + tl.arange(0, TILE)
             in_tree = (positions >= prefix) & (positions < end)
             ancestor = tl.load(ancestors + node * line + end - 1 - positions, mask=in_tree, other=0).to(tl.int32)
@@ -173,28 +200,39 @@ def plan_attention(rows: Rows) -> Attend:
         _, _, num_kv_heads, size = cache.shape
         group, block = q.shape[1] // num_kv_heads, max(16, triton.next_power_of_2(size))
         tile = 64 if block * q.element_size() <= 256 else 32
-        shape = (math.log2(math.e) / math.sqrt(size), group, num_kv_heads, size, rows.page_size, tile, SPLIT, block)
+        shape = (math.log2(math.e) / math.sqrt(size), group, num_kv_heads, size, rows.page_size, tile, block)
         # Fusing a multiply into an add changes its rounding, and the compiler may do so in one kernel but not another.
-        options = {"enable_fp_fusion": False, "num_stages": 3 if shared_memory(q.device) > 128 * 1024 else 1}
+        options = {"enable_fp_fusion": False, "num_stages": _stages(q, tile, block)}
         result = torch.empty_like(q)
         if isinstance(rows, CausalRows):
-            grid = (triton.cdiv(rows.longest * group, 64), num_kv_heads, requests)
-            prefill_kernel[grid](q, cache, tables, rows.prefix, rows.starts, result, pages, *shape, 64, **options)
+            prefill_rows = 64 if block <= 128 else 32  # more would spill registers
+            grid = (triton.cdiv(rows.longest * group, prefill_rows), num_kv_heads, requests)
+            prefill_kernel[grid](
+                q, cache, tables, rows.prefix, rows.starts, result, pages, *shape, prefill_rows, **options
+            )
             return result.flatten(1)
         assert isinstance(rows, TreeRows)
         _, nodes, line = rows.ancestors.shape
-        splits = triton.cdiv(pages * rows.page_size, SPLIT)
+        splits = count_splits(pages * rows.page_size)
         sums = q.new_empty(*q.shape[:2], splits, 2, dtype=torch.float32)
         outs = q.new_empty(*q.shape[:2], splits, block, dtype=torch.float32)
-        lanes = 16 if nodes * group <= 16 else 64
+        lanes = 16 if nodes * group <= 16 or block > 128 else 64
+        blocks = triton.cdiv(nodes * group, lanes)
+        spread = min(splits, triton.cdiv(ENOUGH_PROGRAMS, blocks * num_kv_heads * requests))
         common = (q, cache, tables, rows.prefix, sums, outs)
-        shared_prefix_kernel[(splits * triton.cdiv(nodes * group, lanes), num_kv_heads, requests)](
-            *common, pages, nodes, splits, *shape, lanes, **options
+        shared_prefix_kernel[(spread * blocks, num_kv_heads, requests)](
+            *common, pages, nodes, splits, spread, *shape, lanes, **options
         )
         node_kernel[(len(q), num_kv_heads)](
-            *common, rows.ancestors, rows.depths, result, pages, nodes, splits, line,
+            *common, rows.ancestors, rows.positions, result, pages, nodes, splits, line,
             *shape, max(16, triton.next_power_of_2(group)), **options | {"num_stages": 1},
         )  # fmt: skip
         return result.flatten(1)
 
     return attend
+
+
+def _stages(q: Tensor, tile: int, block: int) -> int:
+    """Three pipeline stages, where the queries and two tiles of keys and values in flight fit in shared memory."""
+    needed = (64 + 2 * 2 * tile) * block * q.element_size()
+    return 3 if needed + 16 * 1024 <= shared_memory(q.device) else 1

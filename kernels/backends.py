@@ -1,0 +1,62 @@
+"""The three backends, and the choice among them."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .cpu.build import BuildError
+from .interface import Kernels
+from .reference import attention, layers, matmul, sampling, trees
+
+logger = logging.getLogger(__name__)
+
+
+def _operations(*modules: ModuleType) -> dict[str, Any]:
+    """The functions of `modules` that bear the name of a field of `Kernels`."""
+    names = Kernels.__dataclass_fields__
+    return {name: getattr(module, name) for module in modules for name in names if hasattr(module, name)}
+
+
+def reference_kernels() -> Kernels:
+    operations = _operations(attention, layers, matmul, sampling, trees)
+    return Kernels("reference", exact=False, capturable=False, **operations)
+
+
+def triton_kernels() -> Kernels:
+    from .gpu import attention, layers, matmul, sampling, trees
+
+    return Kernels("Triton", exact=True, capturable=True, **_operations(attention, layers, matmul, sampling, trees))
+
+
+def c_kernels() -> Kernels:
+    """Raises `BuildError` if they cannot be compiled."""
+    from .cpu import build, decoding, layers, matmul
+
+    build.library()
+    return Kernels("C", exact=True, capturable=True, **_operations(decoding, layers, matmul))
+
+
+def kernels_for(device: torch.device, dtype: torch.dtype, choice: str = "auto") -> Kernels:
+    """`choice` is "auto" or "reference"."""
+    if choice == "reference" or (device.type == "cpu" and dtype != torch.float32):
+        return reference_kernels()
+    return _compiled_or_reference(device.type)
+
+
+@functools.cache  # so that a missing compiler is reported once
+def _compiled_or_reference(device_type: str) -> Kernels:
+    try:
+        if device_type == "cpu":
+            return c_kernels()
+        from .gpu.toolchain import check_toolchain
+
+        check_toolchain()
+        return triton_kernels()
+    except BuildError as error:
+        logger.warning("warning: %s Running the slower PyTorch kernels instead.", error)
+        return reference_kernels()

@@ -1,0 +1,79 @@
+"""Compiles the C kernels for this machine on first use, and caches the result."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ...base.errors import first_line
+
+SOURCES = Path(__file__).parent
+# Linking OpenMP by name finds the runtime that PyTorch has loaded, so both use the same threads.
+OPENMP = ["-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-fopenmp"]
+FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC", *OPENMP]
+
+
+class BuildError(Exception):
+    """Kernels cannot be compiled here. The message is one line, with the way out."""
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    compiler = (
+        shlex.split(os.environ.get("CC", "")) or [name for name in ("gcc", "cc", "clang") if shutil.which(name)][:1]
+    )
+    if not compiler or not shutil.which(compiler[0]):
+        raise BuildError("no C compiler was found: install gcc, or set CC.")
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    command = [*compiler, *FLAGS, *shlex.split(os.environ.get("DRAFTHEAD_CFLAGS") or native)]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "drafthead"
+    path = cache / f"kernels-{_fingerprint(command)}.so"
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:
+        pass  # not built yet, or damaged
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        return _build(command, cache, path)
+    except OSError:  # containers often have a read-only home
+        return _build(command, None, None)
+
+
+def _fingerprint(command: list[str]) -> str:
+    """Covers the compiler's own macros, which name its version and the CPU's features: machines may share a home."""
+    macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
+    sources = [path.read_text() for path in sorted(SOURCES.glob("*.[ch]"))]
+    return hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode()).hexdigest()[:16]
+
+
+def _build(command: list[str], parent: Path | None, keep_at: Path | None) -> ctypes.CDLL:
+    """Each process builds in a folder of its own and then renames, so nobody ever loads half a library."""
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        built = Path(folder, "kernels.so")
+        _run([*command, str(SOURCES / "kernels.c"), "-o", str(built), "-lm"])
+        try:
+            loaded = ctypes.CDLL(str(built))
+        except OSError as error:
+            if keep_at:
+                raise
+            raise BuildError(f"the compiled kernels do not load ({first_line(error)}).") from error
+        if keep_at:
+            built.replace(keep_at)
+        return loaded
+
+
+def _run(command: list[str]) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        cause = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
+        raise BuildError(f"{command[0]} could not compile the kernels ({cause}): install gcc with OpenMP, or set CC.")
+    return result.stdout

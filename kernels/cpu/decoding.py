@@ -1,0 +1,74 @@
+"""Trees, the sampler and the verifier, on trees.c and sampling.c."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..records import Candidates, DraftStep, Hints, Penalties, Sampling
+from ..rows import TreeRows
+from .calls import Struct, call
+
+
+def place_tree(tables: Tensor, prefix: Tensor, parents: Tensor, first: int, depth: int, page_size: int) -> TreeRows:
+    requests, nodes = parents.shape
+    ancestors = parents.new_empty(requests, nodes - first, depth + 1)
+    positions, slots = (parents.new_empty(requests * (nodes - first)) for _ in range(2))
+    call(
+        "place_tree", tables, tables.shape[1], page_size, prefix, parents, requests, nodes, first, depth + 1,
+        ancestors, positions, slots,
+    )  # fmt: skip
+    return TreeRows(tables, prefix, positions, slots, page_size, ancestors)
+
+
+def add_children(candidates: Candidates, step: DraftStep, hints: Hints, sampling: Sampling, prefix: Tensor) -> None:
+    requests, beam, columns = step.logits.shape
+    call(
+        "add_children", _candidates_struct(candidates), step.depth, step.expanded, requests,
+        beam, step.fan, step.logits, columns, step.token_ids, _sampling_struct(sampling), prefix,
+        hints.tokens, hints.trust, hints.tokens.shape[1], step.hint_depth,
+    )  # fmt: skip
+
+
+def choose_nodes(candidates: Candidates, depths: range, count: int, first_number: int) -> tuple[Tensor, Tensor, Tensor]:
+    requests, width = candidates.tokens.shape[0], candidates.width
+    chosen, tokens, parents = (candidates.tokens.new_empty(requests, count) for _ in range(3))
+    call(
+        "choose_nodes", _candidates_struct(candidates), requests, depths.start * width, depths.stop * width, count,
+        first_number, chosen, tokens, parents,
+    )  # fmt: skip
+    return chosen, tokens, parents
+
+
+def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRows) -> None:
+    requests, nodes, vocab = logits.shape
+    settings = Struct(*vars(penalties).values())
+    call("penalize", logits, requests * nodes, nodes, vocab, settings, tokens, rows.ancestors, rows.ancestors.shape[2])
+
+
+def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
+    requests, nodes, vocab = logits.shape
+    tokens = positions.new_empty(requests, nodes)
+    arguments = (logits, requests * nodes, nodes, vocab, _sampling_struct(sampling), positions, tokens)
+    call("sample", *arguments)
+    return tokens
+
+
+def log_normalizer(logits: Tensor) -> Tensor:
+    out = logits.new_empty(logits.shape[0])
+    call("log_normalizer", logits, *logits.shape, out)
+    return out
+
+
+def follow_matches(tokens: Tensor, parents: Tensor, sampled: Tensor, forced: Tensor) -> tuple[Tensor, Tensor]:
+    paths, counts = forced.new_empty(forced.shape), forced.new_empty(forced.shape[0])
+    call("follow_matches", tokens, parents, sampled, forced, *tokens.shape, forced.shape[1], paths, counts)
+    return paths, counts
+
+
+def _candidates_struct(candidates: Candidates) -> Struct:
+    tensors = (candidates.chances, candidates.tokens, candidates.parents, candidates.numbers)
+    return Struct(*tensors, candidates.depths, candidates.width)
+
+
+def _sampling_struct(sampling: Sampling) -> Struct:
+    return Struct(sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k, sampling.seed)

@@ -1,0 +1,12 @@
+// One translation unit, in the order of dependence.
+int omp_get_num_threads(void);  // not every compiler that links OpenMP has omp.h
+void omp_set_num_threads(int);
+
+#include "vectors.h"
+#include "rows.h"
+#include "matmul.c"
+#include "attention.c"
+#include "layers.c"
+#include "sampling.c"
+#include "trees.c"
+#include "replay.c"

@@ -1,0 +1,107 @@
+"""Decoder layers and their parts, on layers.c and attention.c."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..records import Attend, Layer, Linear
+from ..rows import CausalRows, Rows, TreeRows
+from .calls import Struct, call
+from .matmul import STRIP, PanelLinear
+
+
+def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    normed = x.new_empty(x.shape)
+    total = x if residual is None else x.new_empty(x.shape)
+    call("add_norm", x, residual, weight, float(eps), *x.shape, normed, None if residual is None else total)
+    return normed, total
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
+    call("swiglu", gate_up, *out.shape, out)
+    return out
+
+
+def rotate_and_store(
+    qkv: Tensor, angles: Tensor, cache: Tensor, rows: Rows, norm: Tensor | None = None, eps: float = 0.0
+) -> Tensor:
+    _, _, num_kv_heads, size = cache.shape
+    num_q_heads = qkv.shape[1] // size - 2 * num_kv_heads
+    queries, heads = qkv.new_empty(qkv.shape[0], num_q_heads, size), Struct(num_q_heads, num_kv_heads, size)
+    call("rotate_and_store", _rows_struct(rows), heads, qkv, angles, norm, float(eps), queries, cache)
+    return queries
+
+
+def plan_attention(rows: Rows) -> Attend:
+    struct = _rows_struct(rows)
+
+    def attend(queries: Tensor, cache: Tensor) -> Tensor:
+        out, heads = queries.new_empty(queries.shape), Struct(queries.shape[1], *cache.shape[2:])
+        call("run_attention", struct, heads, queries, cache, out)
+        return out.flatten(1)
+
+    return attend
+
+
+def move_slots(caches: Tensor, sources: Tensor, destinations: Tensor, counts: Tensor) -> None:
+    layers, num_slots = caches.shape[:2]
+    arguments = (caches, layers, num_slots, caches.stride(1), sources, destinations, counts, *sources.shape)
+    call("move_slots", *arguments)
+
+
+class FusedLayers:
+    """A `Stack` that takes one call from each tap to the next."""
+
+    def __init__(self, layers: Sequence[Layer], angles: Tensor, eps: float) -> None:
+        self.layers, self.angles, self.eps = layers, angles.contiguous(), float(eps)
+        first = layers[0]
+        matrices = [_panels(linear) for linear in (first.qkv, first.out, first.gate_up, first.down)]
+        self.query_size = matrices[1].inputs
+        self.widest = max(max(matrix.inputs, matrix.outputs) for matrix in matrices) + STRIP
+        self._spans: dict[tuple[int, int], Struct] = {}
+
+    def __call__(
+        self, stream: Tensor, rows: Rows, caches: Tensor, taps: Sequence[int] = (), first_input: Tensor | None = None
+    ) -> dict[int, Tensor]:
+        num_kv_heads, size = caches.shape[3:]
+        rows_struct, heads = _rows_struct(rows), Struct(self.query_size // size, num_kv_heads, size)
+        scratch = [stream.new_empty(stream.shape[0], self.widest) for _ in range(3)]
+        streams, start = {0: stream}, 0
+        for stop in sorted({tap for tap in taps if tap > 0} | {len(self.layers)}):
+            stream = streams[stop] = stream.clone(memory_format=torch.contiguous_format)
+            call(
+                "run_layers", self._span(start, stop), stop - start, rows_struct, heads,
+                self.angles, self.eps, first_input, stream, caches[start], caches.stride(0), *scratch,
+            )  # fmt: skip
+            start = stop
+        return streams
+
+    def _span(self, start: int, stop: int) -> Struct:
+        """Those layers, as an array of layers.c's `Layer`."""
+        if (start, stop) not in self._spans:
+            members: list[Tensor | Struct | None] = []
+            for layer in self.layers[start:stop]:
+                members += [layer.attention_norm, layer.qk_norm, layer.mlp_norm]
+                members += [_panels(linear).struct for linear in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+            self._spans[start, stop] = Struct(*members)
+        return self._spans[start, stop]
+
+
+fuse_layers = FusedLayers
+
+
+def _panels(linear: Linear) -> PanelLinear:
+    assert isinstance(linear, PanelLinear)
+    return linear
+
+
+def _rows_struct(rows: Rows) -> Struct:
+    starts = rows.starts if isinstance(rows, CausalRows) else None
+    ancestors = rows.ancestors if isinstance(rows, TreeRows) else None
+    line = 0 if ancestors is None else ancestors.shape[2]
+    tensors = (rows.tables, rows.prefix, rows.positions, rows.slots, starts, ancestors)
+    return Struct(*tensors, rows.positions.shape[0], *rows.tables.shape, rows.page_size, line)

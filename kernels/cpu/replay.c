@@ -1,0 +1,54 @@
+// Runs a recorded list of calls, and the copies and integer arithmetic that PyTorch would do between kernels.
+
+// Every kernel takes only pointers and int64s, which all our platforms pass alike, and ignores any extra ones.
+#define MAX_ARGUMENTS 17
+typedef void (*Kernel)(i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64);
+
+typedef struct {
+    Kernel kernel;
+    i64 arguments[MAX_ARGUMENTS];
+} Call;
+
+void run_calls(const Call *const *calls, int count, int threads) {
+    omp_set_num_threads(threads);
+    for (int index = 0; index < count; index++) {
+        const i64 *a = calls[index]->arguments;
+        calls[index]->kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13],
+                             a[14], a[15], a[16]);
+    }
+}
+
+enum { COPY, GATHER, SCATTER, WHERE, ADD, SUBTRACT, MULTIPLY, MINIMUM, MAXIMUM, LESS };
+
+typedef struct {
+    char *data;
+    i64 strides[3];  // in bytes
+} View;
+
+INLINE char *element(const View *view, i64 i, i64 j, i64 k) {
+    return view->data + i * view->strides[0] + j * view->strides[1] + k * view->strides[2];
+}
+
+// out = operation(a, b, c) over three dimensions, on elements of `size` bytes. Arithmetic is on int64s.
+// In GATHER and SCATTER, b is an index, and each unit of it moves `step` bytes along a or out.
+void elementwise(i64 operation, const i64 shape[3], i64 size, i64 step, const View *out, const View *a, const View *b,
+                 const View *c) {
+    for (i64 i = 0; i < shape[0]; i++)
+        for (i64 j = 0; j < shape[1]; j++)
+            for (i64 k = 0; k < shape[2]; k++) {
+                char *to = element(out, i, j, k), *from = element(a, i, j, k);
+                i64 x = operation >= ADD ? *(i64 *)from : 0, y = b ? *(i64 *)element(b, i, j, k) : 0;
+                switch (operation) {
+                    case COPY: memcpy(to, from, size); break;
+                    case GATHER: memcpy(to, from + y * step, size); break;
+                    case SCATTER: memcpy(to + y * step, from, size); break;
+                    case WHERE: *(i64 *)to = *element(c, i, j, k) ? *(i64 *)from : y; break;
+                    case ADD: *(i64 *)to = x + y; break;
+                    case SUBTRACT: *(i64 *)to = x - y; break;
+                    case MULTIPLY: *(i64 *)to = x * y; break;
+                    case MINIMUM: *(i64 *)to = MIN(x, y); break;
+                    case MAXIMUM: *(i64 *)to = MAX(x, y); break;
+                    case LESS: *to = x < y; break;
+                }
+            }
+}

@@ -1,0 +1,125 @@
+// One vector type for AVX-512, AVX2 and everything else. Only this file knows the instruction set.
+//
+// The compiler may neither fuse nor reorder arithmetic (-ffp-contract=off), so a result has the bits that the source
+// spells out, wherever a function is inlined.
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
+#define X86(name) _mm512_##name
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define LANES 8
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15
+#define X86(name) _mm256_##name
+#else
+#define LANES 4
+#define EVEN_LANES 0, 2, 4, 6
+#define ODD_LANES 1, 3, 5, 7
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+typedef int64_t i64;
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+INLINE floats splat(float value) { return value - (floats){0}; }
+
+#ifdef X86
+#include <immintrin.h>
+
+INLINE floats multiply_add(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
+
+INLINE floats load_float16(const void *at) {
+    long long __attribute__((vector_size(2 * LANES))) halves;
+    memcpy(&halves, at, sizeof halves);
+    return X86(cvtph_ps)(halves);
+}
+
+INLINE floats load_int8(const void *at) {
+    __m128i bytes = LANES == 16 ? _mm_loadu_si128(at) : _mm_loadl_epi64(at);
+    return X86(cvtepi32_ps)(X86(cvtepi8_epi32)(bytes));
+}
+#else
+#ifdef __aarch64__
+#include <arm_neon.h>
+INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
+#else
+INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
+#endif
+
+// Moves the exponent and the mantissa into place, then corrects the exponent's bias.
+INLINE floats load_float16(const void *at) {
+    const int16_t *half = at;
+    return (floats)((words){half[0], half[1], half[2], half[3]} << 13 & 0x8fffe000) * 0x1p112f;
+}
+
+INLINE floats load_int8(const void *at) {
+    const int8_t *byte = at;
+    return __builtin_convertvector((ints){byte[0], byte[1], byte[2], byte[3]}, floats);
+}
+#endif
+
+// Loads LANES values, or the `left` that remain of a row, followed by `filler`.
+INLINE floats load(const float *at, i64 left, float filler) {
+    if (left >= LANES) return *(const floats *)at;
+    floats part = splat(filler);
+    memcpy(&part, at, sizeof(float) * left);
+    return part;
+}
+
+INLINE void store(float *at, i64 left, floats values) {
+    if (left >= LANES) *(floats *)at = values;
+    else if (left > 0) memcpy(at, &values, sizeof(float) * left);
+}
+
+INLINE floats where(ints condition, floats a, floats b) { return (floats)((condition & (ints)a) | (~condition & (ints)b)); }
+
+#ifdef __clang__
+#define PICK(a, b, lanes) __builtin_shufflevector(a, b, lanes)
+#else
+#define PICK(a, b, lanes) __builtin_shuffle(a, b, (ints){lanes})
+#endif
+
+// (a0 + a1, a2 + a3, ..., b0 + b1, b2 + b3, ...)
+INLINE floats add_pairs(floats a, floats b) { return PICK(a, b, EVEN_LANES) + PICK(a, b, ODD_LANES); }
+
+INLINE float sum_of(floats values) {
+    UNROLL for (int left = LANES; left > 1; left /= 2) values = add_pairs(values, values);
+    return values[0];
+}
+
+INLINE float max_of(floats values) {
+    UNROLL for (int left = LANES; left > 1; left /= 2) {
+        floats even = PICK(values, values, EVEN_LANES), odd = PICK(values, values, ODD_LANES);
+        values = where(even > odd, even, odd);
+    }
+    return values[0];
+}
+
+// e^x = 2^n * e^r, where n = round(x / ln 2), with e^r from its Taylor series. Underflows to 0; NaN stays NaN.
+INLINE floats exponential(floats x) {
+    const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the mantissa's low bits
+    const float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
+    const float series[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    x = where(x > 88.f, splat(88.f), x);
+    floats rounded = multiply_add(x, splat(M_LOG2E), splat(rounder)), n = rounded - rounder;
+    floats r = multiply_add(n, splat(-ln2_low), multiply_add(n, splat(-ln2_high), x));
+    floats sum = splat(1.f / 5040);
+    UNROLL for (int term = 0; term < 7; term++) sum = multiply_add(sum, r, splat(series[term]));
+    floats two_to_n = (floats)(((words)rounded + 127) << 23);
+    return where(x < -87.f, splat(0), sum * two_to_n);
+}
+
+const i64 vector_lanes = LANES;

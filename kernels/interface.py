@@ -1,0 +1,67 @@
+"""The operations that the engine runs on. Each is specified by the docstring of its twin in reference/."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .records import Attend, Candidates, DraftStep, Hints, Layer, Linear, Penalties, Sampling, Stack
+from .rows import Rows, TreeRows
+
+
+@dataclass(frozen=True)
+class Kernels:
+    name: str
+    exact: bool  # whether a row's bits are independent of every other row, and of how its KV was computed
+    capturable: bool  # whether no operation reads a tensor on the host, so that a round can be replayed
+    pack_linear: Callable[..., Linear]
+    add_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
+    rotate_and_store: Callable[..., Tensor]
+    swiglu: Callable[[Tensor], Tensor]
+    plan_attention: Callable[[Rows], Attend]
+    move_slots: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    place_tree: Callable[[Tensor, Tensor, Tensor, int, int, int], TreeRows]
+    add_children: Callable[[Candidates, DraftStep, Hints, Sampling, Tensor], None]
+    choose_nodes: Callable[[Candidates, range, int, int], tuple[Tensor, Tensor, Tensor]]
+    penalize: Callable[[Tensor, Penalties, Tensor, TreeRows], None]
+    sample: Callable[[Tensor, Sampling, Tensor], Tensor]
+    log_normalizer: Callable[[Tensor], Tensor]
+    follow_matches: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    fuse_layers: Callable[[Sequence[Layer], Tensor, float], Stack] | None = None
+
+    def stack(self, layers: Sequence[Layer], angles: Tensor, eps: float) -> Stack:
+        """`angles` is the rotary table [positions, 1, 2, D]."""
+        return self.fuse_layers(layers, angles, eps) if self.fuse_layers else LayerLoop(self, layers, angles, eps)
+
+
+@dataclass(frozen=True)
+class LayerLoop:
+    """A `Stack` made of the small operations."""
+
+    kernels: Kernels
+    layers: Sequence[Layer]
+    angles: Tensor
+    eps: float
+
+    def __call__(
+        self, stream: Tensor, rows: Rows, caches: Tensor, taps: Sequence[int] = (), first_input: Tensor | None = None
+    ) -> dict[int, Tensor]:
+        kernels, eps = self.kernels, self.eps
+        attend = kernels.plan_attention(rows)
+        streams: dict[int, Tensor] = {}
+        update = None  # the last MLP's output, which the next norm adds to the stream
+        for index, (layer, cache) in enumerate(zip(self.layers, caches)):
+            if layer.attention_norm is None:
+                assert first_input is not None
+                x = first_input
+            else:
+                x, stream = kernels.add_norm(stream, update, layer.attention_norm, eps)
+            if index in taps:
+                streams[index] = stream
+            queries = kernels.rotate_and_store(layer.qkv(x), self.angles, cache, rows, layer.qk_norm, eps)
+            x, stream = kernels.add_norm(stream, layer.out(attend(queries, cache)), layer.mlp_norm, eps)
+            update = layer.down(kernels.swiglu(layer.gate_up(x)))
+        streams[len(self.layers)] = stream if update is None else stream + update
+        return streams

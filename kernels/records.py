@@ -1,0 +1,129 @@
+"""The records that kernels take, on any backend. rows.py has the shape legend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .rows import Rows
+
+NO_TOKEN = -1  # sampled from logits that hold NaN or +inf, or that rule out every token
+
+Attend = Callable[[Tensor, Tensor], Tensor]  # queries [T, num_q_heads, D], one layer's cache -> [T, num_q_heads * D]
+
+
+class Linear(Protocol):
+    """A linear layer, with its weights laid out for one backend."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """From [T, inputs] to [T, outputs]."""
+
+    def unpack(self) -> tuple[Tensor, Tensor | None]:
+        """The weight [outputs, inputs] that it multiplies by, and the bias."""
+
+
+def round_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Integers [outputs, inputs], and the float32 scale [outputs] that brings each row of them nearest to `weight`."""
+    scales = weight.abs().amax(1).float().clamp(min=1e-30) / 127
+    return (weight / scales[:, None]).round().to(torch.int8), scales
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A Llama layer, with q, k and v in one matrix, and gate and up in another."""
+
+    attention_norm: Tensor | None  # None in a head, which makes its attention's input itself
+    qkv: Linear
+    qk_norm: Tensor | None
+    out: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
+class Stack(Protocol):
+    """Consecutive layers."""
+
+    def __call__(
+        self, stream: Tensor, rows: Rows, caches: Tensor, taps: Sequence[int] = (), first_input: Tensor | None = None
+    ) -> dict[int, Tensor]:
+        """The residual stream [T, H] as it enters each layer in `taps`, and, under their count, as it leaves the last.
+
+        `caches` is [layers, S, 2, num_kv_heads, D]. `first_input` feeds the attention of a layer without a norm.
+        """
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One entry a request, all [B]. Fractions are float64, and the rest int64."""
+
+    temperature: Tensor  # 0 is greedy
+    top_k: Tensor  # 0 keeps all
+    top_p: Tensor
+    min_p: Tensor
+    seed: Tensor
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """A round's settings [B], and tables [running requests, V] that outlive it."""
+
+    active: Tensor  # whether the request changes its logits at all
+    request_indices: Tensor  # its row in the tables
+    repetition: Tensor
+    presence: Tensor
+    frequency: Tensor
+    min_tokens_left: Tensor
+    counts: Tensor  # of each token in the reply
+    bias: Tensor
+    in_prompt: Tensor
+    stops: Tensor
+
+
+@dataclass(frozen=True)
+class Hints:
+    """A guess at each request's next tokens, from outside the draft model. Both are [B, at least K]."""
+
+    tokens: Tensor
+    trust: Tensor  # float32: the chance that each token is right, if those before it are; 0 where there is none
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Nodes that may enter a tree, in a row of `width` for each depth. All are [B, (K + 1) * width].
+
+    Candidate 0 is the root. The first of each row lies on the hint, and the rest are the children of the nodes that
+    were expanded at the depth above.
+    """
+
+    chances: Tensor  # that the target accepts the node and all its ancestors
+    tokens: Tensor
+    parents: Tensor  # as candidates
+    numbers: Tensor  # as a node, once it has been chosen
+    width: int
+
+    @staticmethod
+    def empty(requests: int, depth: int, width: int, device: torch.device) -> Candidates:
+        shape = (requests, (depth + 1) * width)
+        tokens, parents, numbers = (torch.zeros(shape, dtype=torch.long, device=device) for _ in range(3))
+        return Candidates(torch.zeros(shape, dtype=torch.float32, device=device), tokens, parents, numbers, width)
+
+    @property
+    def depths(self) -> int:
+        return self.tokens.shape[1] // self.width
+
+
+@dataclass(frozen=True)
+class DraftStep:
+    """What a draft model made of the R nodes a request that it expanded at one depth."""
+
+    depth: int
+    expanded: Tensor  # [B, R] as candidates
+    logits: Tensor  # [B, R, C]; may be overwritten
+    token_ids: Tensor  # [C] the target's id for each logit
+    fan: int  # children to keep for each node
+    hint_depth: int  # the hint is followed down to here: depth + 1, or further after the last step

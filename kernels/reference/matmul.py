@@ -1,0 +1,32 @@
+"""Linear layers in PyTorch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class TorchLinear:
+    weight: Tensor
+    bias: Tensor | None
+    result_dtype: torch.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias).to(self.result_dtype)
+
+    def unpack(self) -> tuple[Tensor, Tensor | None]:
+        return self.weight, self.bias
+
+
+def pack_linear(
+    weight: Tensor, bias: Tensor | None = None, *, logits: bool = False, rounded: bool = False
+) -> TorchLinear:
+    """y = x @ weight.T + bias.
+
+    `logits` asks for at least float32 out. `rounded` lets a backend keep 8 bits of each weight, which suits drafters.
+    """
+    return TorchLinear(weight, bias, torch.promote_types(weight.dtype, torch.float32) if logits else weight.dtype)
