@@ -1,65 +1,70 @@
 """Engine settings, and the command-line flags for them."""
 
-from __future__ import annotations
-
 import argparse
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from os import PathLike
 from typing import Any
 
 from ..base.errors import UserError, suggest
-from .params import check_number
+from .params import Integer, Integers, Number, Switch, check_fields, check_number, number, setting, switch
 
 MAX_DEPTH = 16
 MAX_NODES = 128
+MAX_NGRAM = 32
 KERNELS = ("auto", "reference")
 DTYPES = {"auto": "auto", "float": "float32", "half": "float16"} | {
     name: name for name in ("float32", "bfloat16", "float16", "float64")
 }
 
 
+def _auto_or_count(low: int, high: int) -> Any:
+    def accepts(value: Any) -> bool:
+        return value == "auto" or (not isinstance(value, str | bool) and low <= value <= high)
+
+    return setting("auto", f"'auto' or an integer from {low} to {high}", accepts)
+
+
 @dataclass(frozen=True)
 class EngineOptions:
-    lookup: bool = True
-    num_speculative_tokens: int | str = "auto"
-    tree_nodes: int | str = "auto"
-    dtype: str = "auto"
-    device: str = "auto"
-    kernels: str = "auto"
-    max_model_len: int | None = None
-    kv_cache_tokens: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 2048
-    enable_prefix_caching: bool = True
-    block_size: int = 16
-    gpu_memory_utilization: float = 0.9
-    enforce_eager: bool = False
-    prompt_lookup_min: int = 1
-    prompt_lookup_max: int = 6
-    taps: Sequence[int] | None = None
-    rope_theta: float | None = None
-    chat_template: str | None = None
-    trust_remote_code: bool = False
+    lookup: Switch = switch(True)
+    num_speculative_tokens: Integer | str = _auto_or_count(0, MAX_DEPTH)
+    tree_nodes: Integer | str = _auto_or_count(1, MAX_NODES)
+    dtype: str = setting("auto", "a torch dtype or its name")
+    device: Any = "auto"  # whatever torch.device takes; checked when it is chosen
+    kernels: str = setting("auto", " or ".join(KERNELS))
+    max_model_len: Integer | None = number(None, 2, whole=True)
+    kv_cache_tokens: Integer | None = number(None, 2, whole=True)
+    max_num_seqs: Integer = number(64, 1, whole=True)
+    max_num_batched_tokens: Integer = number(2048, 1, whole=True)
+    enable_prefix_caching: Switch = switch(True)
+    block_size: Integer = number(16, 1, whole=True)
+    gpu_memory_utilization: Number = number(0.9, 0.01, 1)
+    enforce_eager: Switch = switch(False)
+    prompt_lookup_min: Integer = number(1, 1, MAX_NGRAM, whole=True)
+    prompt_lookup_max: Integer = number(6, 1, MAX_NGRAM, whole=True)
+    taps: Integers | None = setting(None, "a list of layer numbers")
+    rope_theta: Number | None = setting(None, "a number")
+    chat_template: str | PathLike | None = setting(None, "a Jinja template or the path of one")
+    trust_remote_code: Switch = switch(False)
 
     def __post_init__(self) -> None:
-        depth, nodes = (None if value == "auto" else value for value in (self.num_speculative_tokens, self.tree_nodes))
-        check_number("num_speculative_tokens, if not 'auto',", depth, 0, MAX_DEPTH, whole=True)
-        check_number("tree_nodes, if not 'auto',", nodes, int(depth or 1), MAX_NODES, whole=True)
-        for name in ("max_model_len", "kv_cache_tokens"):
-            check_number(name, getattr(self, name), 2, whole=True)
-        for name in ("max_num_seqs", "max_num_batched_tokens", "block_size", "prompt_lookup_min"):
-            check_number(name, getattr(self, name), 1, whole=True)
-        check_number("prompt_lookup_max", self.prompt_lookup_max, self.prompt_lookup_min, 32, whole=True)
-        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
+        object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        for item in fields(self):
+            if getattr(self, item.name) is None and not isinstance(item.default, bool):
+                object.__setattr__(self, item.name, item.default)
+        check_fields(self)
+        depth, nodes = self.num_speculative_tokens, self.tree_nodes
+        if not isinstance(depth, str) and not isinstance(nodes, str):
+            check_number("tree_nodes, if not 'auto',", nodes, max(depth, 1), MAX_NODES, whole=True)
+        check_number("prompt_lookup_max", self.prompt_lookup_max, self.prompt_lookup_min, MAX_NGRAM, whole=True)
         if self.kernels not in KERNELS:
             raise UserError(f"kernels {self.kernels!r} is unknown. {suggest(str(self.kernels), KERNELS)}")
-        dtype = str(self.dtype).removeprefix("torch.")
-        if dtype not in DTYPES:
-            raise UserError(f"dtype {dtype!r} is unknown. {suggest(dtype, DTYPES)}")
-        object.__setattr__(self, "dtype", DTYPES[dtype])
+        if self.dtype not in DTYPES:
+            raise UserError(f"dtype {self.dtype!r} is unknown. {suggest(self.dtype, DTYPES)}")
+        object.__setattr__(self, "dtype", DTYPES[self.dtype])
 
     @staticmethod
-    def parse(options: dict[str, Any]) -> EngineOptions:
+    def parse(options: dict[str, Any]) -> "EngineOptions":
         known = [item.name for item in fields(EngineOptions)]
         for name in options.keys() - known:
             raise UserError(f"{name} is not an engine option. {suggest(name, known)}")
@@ -85,8 +90,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         text += "" if default is None or default is False else f" (default: {default})"
         group.add_argument(f"--{name}", help=text, default=argparse.SUPPRESS, **settings)
 
-    switch = argparse.BooleanOptionalAction
-    flag("lookup", "n-gram drafts from the prompt and the reply so far", action=switch)
+    on_or_off = argparse.BooleanOptionalAction
+    flag("lookup", "n-gram drafts from the prompt and the reply so far", action=on_or_off)
     flag("num-speculative-tokens", "draft depth; 0 is plain decoding", type=count_or_auto, metavar="N")
     flag(
         "tree-nodes",
@@ -101,7 +106,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     flag("kv-cache-tokens", "size of the KV pool (default: from free memory)", type=int, metavar="N")
     flag("max-num-seqs", "requests decoded at once", type=int, metavar="N")
     flag("max-num-batched-tokens", "prompt tokens prefilled a step", type=int, metavar="N")
-    flag("enable-prefix-caching", "reuse the KV of prompts seen before", action=switch)
+    flag("enable-prefix-caching", "reuse the KV of prompts seen before", action=on_or_off)
     flag("block-size", "tokens a KV page", type=int, metavar="N")
     flag("gpu-memory-utilization", "share of the GPU's memory to use", type=float, metavar="F")
     flag("enforce-eager", "do not capture CUDA graphs", action="store_true")

@@ -1,65 +1,122 @@
-"""Per-request settings."""
+"""Per-request settings, and how the fields of any settings are declared and checked."""
 
-from __future__ import annotations
-
+# No `from __future__ import annotations` here or in options.py: huggingface_hub skips types that are strings.
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields, make_dataclass, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, SupportsInt
 
 from ..base.errors import UserError
+
+if TYPE_CHECKING:
+    Integer = int
+    Number = float
+    Switch = bool
+    Strings = Collection[str]
+    Integers = Collection[int]
+    Biases = Mapping[int, float]
+else:  # what is checked, so that NumPy's numbers, truth values and arrays pass
+    Integer, Number, Switch = Integral, Real, bool | None | SupportsInt
+    Strings, Integers, Biases = Collection, Collection, Mapping
 
 MAX_LOGPROBS = 20
 DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
+def setting(default: Any, expected: str, accepts: Callable[[Any], bool] = lambda _: True) -> Any:
+    """A field for `check_fields`. A value has the field's type, and is None or one that `accepts` holds for."""
+
+    def validator(value: Any) -> None:
+        if value is not None and not accepts(value):
+            raise ValueError(expected)
+
+    return field(default=default, metadata={"validator": validator, "expected": expected})
+
+
+def number(default: float | None, low: float, high: float = math.inf, *, whole: bool = False) -> Any:
+    return setting(default, _describe_range(low, high, whole), lambda value: _is_within(value, low, high))
+
+
+def switch(default: bool) -> Any:
+    return setting(default, "True or False")
+
+
+def check_fields(settings: Any) -> None:
+    """Refuse the first field of a frozen dataclass that does not fit its declaration."""
+    from huggingface_hub.errors import StrictDataclassFieldValidationError
+
+    twin: Any = object.__new__(_strict_twin(settings.__class__))
+    for item in fields(settings):
+        value = getattr(settings, item.name)
+        if value is item.default:
+            continue
+        try:
+            setattr(twin, item.name, value)
+        except StrictDataclassFieldValidationError:
+            raise UserError(f"{item.name} must be {item.metadata['expected']}, not {value!r:.60}.") from None
+
+
+@functools.cache
+def _strict_twin(frozen: type) -> type:
+    """`strict` checks assignments, and a frozen dataclass makes none, so it is given a mutable copy of the class."""
+    from huggingface_hub.dataclasses import strict
+
+    declarations = [(item.name, item.type, field(metadata=item.metadata)) for item in fields(frozen)]
+    return strict(make_dataclass(frozen.__name__, declarations))
+
+
 def check_number(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
-    """Refuse anything but None or a finite number from `low` to `high`."""
+    """For an argument that is no field, or whose range depends on another: refuse all but None and such a number."""
     if value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, Integral if whole else Real) or not low <= value <= high:  # type: ignore[operator]
-        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise UserError(f"{name} must be {'an integer' if whole else 'a number'} {span}, not {value!r:.60}.")
+    if not isinstance(value, Integral if whole else Real) or not _is_within(value, low, high):
+        raise UserError(f"{name} must be {_describe_range(low, high, whole)}, not {value!r:.60}.")
+
+
+def _is_within(value: Any, low: float, high: float) -> bool:
+    return not isinstance(value, bool) and low <= value <= high
+
+
+def _describe_range(low: float, high: float, whole: bool) -> str:
+    span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+    return f"{'an integer' if whole else 'a number'} {span}"
+
+
+def _are_stop_strings(stop: str | Strings) -> bool:
+    strings = [stop] if isinstance(stop, str) else stop
+    return all(isinstance(string, str) and string for string in strings)
 
 
 @dataclass(frozen=True)
 class SamplingParams:
     """Fields left at None follow the model's generation_config.json, then OpenAI's defaults."""
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None  # 0 and -1 keep every token
-    min_p: float | None = None
-    seed: int | None = None
-    max_tokens: int | None = None  # None: the room left
-    min_tokens: int = 0
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None  # how many alternatives to list beside each emitted token's logprob
+    temperature: Number | None = number(None, 0, 100)
+    top_p: Number | None = number(None, 0, 1)
+    top_k: Integer | None = number(None, -1, 2**31 - 1, whole=True)  # 0 and -1 keep every token
+    min_p: Number | None = number(None, 0, 1)
+    seed: Integer | None = number(None, -(2**63), 2**64 - 1, whole=True)
+    max_tokens: Integer | None = number(None, 1, whole=True)  # None: the room left
+    min_tokens: Integer = number(0, 0, 2**31 - 1, whole=True)
+    stop: str | Strings | None = setting(None, "a string or a list of strings, none of them empty", _are_stop_strings)
+    stop_token_ids: Integers | None = setting(None, "a list of token ids")
+    ignore_eos: Switch = switch(False)
+    repetition_penalty: Number | None = number(None, 0.01, 100)
+    presence_penalty: Number = number(0.0, -2, 2)
+    frequency_penalty: Number = number(0.0, -2, 2)
+    logit_bias: Biases | None = setting(None, "a mapping from token ids to numbers")
+    # How many alternatives to list beside each emitted token's logprob.
+    logprobs: Integer | None = number(None, 0, MAX_LOGPROBS, whole=True)
 
     def __post_init__(self) -> None:
         for name in ("min_tokens", "presence_penalty", "frequency_penalty"):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, 0)
-        check_number("temperature", self.temperature, 0, 100)
-        check_number("top_p", self.top_p, 0, 1)
-        check_number("top_k", self.top_k, -1, 2**31 - 1, whole=True)
-        check_number("min_p", self.min_p, 0, 1)
-        check_number("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
-        check_number("max_tokens", self.max_tokens, 1, whole=True)
-        check_number("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31 - 1, whole=True)
-        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
-        check_number("presence_penalty", self.presence_penalty, -2, 2)
-        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
-        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
-            raise UserError("stop must be a string or a list of strings, none of them empty.")
+        check_fields(self)
+        if self.max_tokens is not None:
+            check_number("min_tokens", self.min_tokens, 0, self.max_tokens, whole=True)
         for bias in (self.logit_bias or {}).values():
             check_number("a logit_bias value", bias, -100, 100)
 
@@ -72,7 +129,7 @@ class SamplingParams:
         penalised = self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
         return bool(penalised or self.logit_bias or self.min_tokens)
 
-    def resolved(self, generation_config: Mapping[str, Any]) -> SamplingParams:
+    def resolved(self, generation_config: Mapping[str, Any]) -> Self:
         values: dict[str, Any] = DEFAULTS | {
             key: generation_config[key] for key in DEFAULTS if generation_config.get(key) is not None
         }
