@@ -1,8 +1,9 @@
 import pytest
 from tiny import make_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import ByT5Tokenizer
 
-from drafthead.serve.scheduling.detokenizer import Detokenizer
+from drafthead.serve.scheduling.detokenizer import INCOMPLETE, MAX_HELD_TOKENS, Detokenizer
 
 
 def byte_fallback():
@@ -36,3 +37,37 @@ def test_pieces_join_to_the_text_wherever_it_is_cut(tokenizer):
 def test_a_completion_keeps_its_leading_space():
     tokenizer = byte_fallback()
     assert Detokenizer(tokenizer, tokenizer.token_to_id("b")).push(tokenizer.token_to_id("▁a")) == " a"
+
+
+def test_a_bad_byte_after_a_whole_character_spoils_only_itself():
+    tokenizer = byte_fallback()
+    tokens = [*tokenizer.encode("a你").ids, *map(tokenizer.token_to_id, ["<0x80>", "b", "▁a"])]
+    assert "".join(map(Detokenizer(tokenizer).push, tokens)) == f"a你{INCOMPLETE}b a"
+    stream = decoders.DecodeStream()
+    with pytest.raises(Exception, match="Invalid prefix"):
+        [stream.step(tokenizer, token) for token in tokens]
+
+
+def test_bad_bytes_are_held_for_a_bounded_time_and_then_handed_over():
+    tokenizer = byte_fallback()
+    tokens = [tokenizer.token_to_id("<0x80>")] * (2 * MAX_HELD_TOKENS + 3)
+    detokenizer = Detokenizer(tokenizer)
+    assert "".join(map(detokenizer.push, tokens)) == INCOMPLETE * 2 * MAX_HELD_TOKENS
+    assert detokenizer.flush() == INCOMPLETE * 3
+    stream = decoders.DecodeStream()
+    assert {stream.step(tokenizer, token) for token in tokens} == {None}
+
+
+def test_special_tokens_inside_a_character_do_not_break_it():
+    tokenizer = byte_fallback()
+    *start, last = tokenizer.encode("a🙂").ids
+    tokens = [*start, *[tokenizer.token_to_id("<s>")] * 2 * MAX_HELD_TOKENS, last]
+    assert "".join(map(Detokenizer(tokenizer).push, tokens)) == "a🙂"
+
+
+def test_a_tokenizer_written_in_python_streams_too():
+    tokenizer = ByT5Tokenizer()
+    first, *rest = tokenizer.encode("a b 你好")
+    assert "".join(map(Detokenizer(tokenizer, first).push, rest)) == " b 你好"
+    with pytest.raises(TypeError):
+        decoders.DecodeStream().step(tokenizer, first)

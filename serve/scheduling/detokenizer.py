@@ -2,35 +2,92 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import dataclass
 from typing import Any
 
+from tokenizers import Tokenizer
+from tokenizers.decoders import Decoder, DecodeStream
+from tokenizers.models import WordLevel
+
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+MAX_HELD_TOKENS = 64
 
 
 class Detokenizer:
-    """Decodes one token at a time, so that the text does not depend on how tokens were grouped into rounds."""
+    """Decodes one token at a time, so that the text does not depend on how tokens were grouped into rounds.
+
+    `previous` is the prompt's last token. SentencePiece drops the space at the start of a text, so a reply that is
+    decoded with nothing before it would lose its own.
+
+    DecodeStream does the work. What is added here covers the ways in which it is wrong for a model's arbitrary
+    output, and tests/test_text.py shows each of them.
+    """
 
     def __init__(self, tokenizer: Any, previous: int | None = None) -> None:
-        backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        self._decode = lambda ids: backend.decode(ids, skip_special_tokens=True)
-        # Some tokenizers drop a leading space, so each piece is decoded behind the one before it.
-        self._window = [] if previous is None or INCOMPLETE in self._decode([previous]) else [previous]
-        self._shown = len(self._window)
+        vocabulary = _vocabulary_of(tokenizer)
+        self._backend, self._special, self._letter = vocabulary.backend, vocabulary.special, vocabulary.letter
+        context = [] if previous is None else [previous]
+        if INCOMPLETE in self._backend.decode(context):
+            context = []
+        self._start(context)
 
     def push(self, token: int) -> str:
         """The text that `token` completes; none while a character is unfinished."""
-        self._window.append(token)
-        piece = self.flush()
-        if piece.endswith(INCOMPLETE) and len(self._window) - self._shown < 64:
+        if token in self._special:
             return ""
-        if piece:
-            del self._window[: self._shown]
-        elif not self._decode([token]) and len(self._window) > self._shown + 1:
-            self._window.pop()  # a run of special tokens must not grow the window
-        self._shown = len(self._window) if piece else self._shown
-        return piece
+        self._held.append(token)
+        try:
+            piece = self._stream.step(self._backend, token)
+        except Exception:
+            # With byte fallback, one bad byte spoils the characters before it, and DecodeStream raises for good.
+            return self._give_up_held()
+        if piece is not None:
+            self._held.clear()
+            return piece
+        # DecodeStream would hold a run of bad bytes without limit, and decode all of it again at every step.
+        return self._give_up_held() if len(self._held) == MAX_HELD_TOKENS else ""
 
     def flush(self) -> str:
-        shown, whole = self._decode(self._window[: self._shown]), self._decode(self._window)
-        # With byte fallback, one bad byte turns the whole run of bytes into replacement characters.
-        return whole[len(shown) :] if whole.startswith(shown) else self._decode(self._window[self._shown :])
+        """The text of the tokens that are still held, which DecodeStream has no way to hand over."""
+        if not self._held:
+            return ""
+        letter = self._backend.decode(self._letter)
+        return self._backend.decode(self._letter + self._held)[len(letter) :]
+
+    def _start(self, context: list[int]) -> None:
+        self._stream = DecodeStream(context, skip_special_tokens=True)
+        self._held: list[int] = []  # pushed since the last piece
+
+    def _give_up_held(self) -> str:
+        text = self.flush()
+        self._start(self._letter)
+        return text
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    backend: Tokenizer
+    special: frozenset[int]  # the tokens that have no text
+    letter: list[int]  # the tokens of "a", which stand in for whatever text came before
+
+
+@functools.lru_cache(maxsize=8)
+def _vocabulary_of(tokenizer: Any) -> _Vocabulary:
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if isinstance(backend, Tokenizer):
+        letter = backend.encode("a", add_special_tokens=False).ids
+    else:  # DecodeStream takes no tokenizer that is written in Python, as those that come with a model may be
+        letter = tokenizer.encode("a", add_special_tokens=False)
+        backend = Tokenizer(WordLevel({str(token): token for token in range(len(tokenizer))}))
+        backend.decoder = Decoder.custom(_PythonDecoder(tokenizer))
+    special = frozenset(token for token, added in backend.get_added_tokens_decoder().items() if added.special)
+    return _Vocabulary(backend, special, letter)
+
+
+@dataclass(frozen=True)
+class _PythonDecoder:
+    tokenizer: Any
+
+    def decode_chain(self, numerals: list[str]) -> list[str]:
+        return [self.tokenizer.decode([int(numeral) for numeral in numerals], skip_special_tokens=True)]
