@@ -20,16 +20,17 @@ from .bodies import (
     B,
     ChatBody,
     CompletionBody,
-    Conversation,
     DetokenizeBody,
-    Generation,
+    GenerationBody,
+    MessagesBody,
     TokenizeBody,
     parse_json,
     read_bytes,
     validate,
 )
-from .prompts import Prompts
-from .replies import Reply, json_response, token_bytes_of
+from .prompts import PromptEncoder
+from .replies import ReplyFormatter, token_bytes_of
+from .responses import JobResponse, json_response
 from .worker import Job, Worker
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe
 
 class Server:
     def __init__(self, worker: Worker, names: Sequence[str], api_keys: Sequence[str], max_queued: int) -> None:
-        self.worker, self.core, self.prompts = worker, worker.core, Prompts(worker.core)
+        self.worker, self.core, self.encoder = worker, worker.core, PromptEncoder(worker.core)
         self.names = list(names) or [worker.metrics.model_name]
         self.api_keys = [key.encode() for key in api_keys]
         self.room = worker.core.options.max_num_seqs + max_queued
@@ -94,12 +95,12 @@ class Server:
     async def tokenize(self, request: Request) -> Response:
         def work(values: dict[str, Any]) -> list[int]:
             if "messages" in values:
-                return self.prompts.chat(self._body(Conversation, values))
+                return self.encoder.chat(self._body(MessagesBody, values))
             body = self._body(TokenizeBody, values)
-            return self.prompts.text(body.prompt, body.add_special_tokens)
+            return self.encoder.text(body.prompt, body.add_special_tokens)
 
         tokens = await _with_json(request, work)
-        return json_response({"count": len(tokens), "max_model_len": self.prompts.limit, "tokens": tokens})
+        return json_response({"count": len(tokens), "max_model_len": self.encoder.limit, "tokens": tokens})
 
     async def detokenize(self, request: Request) -> Response:
         def work(values: dict[str, Any]) -> str:
@@ -109,10 +110,10 @@ class Server:
 
         return json_response({"prompt": await _with_json(request, work)})
 
-    async def _generate(self, request: Request, kind: type[Generation]) -> Response:
-        def work(values: dict[str, Any]) -> tuple[Generation, Any]:
+    async def _generate(self, request: Request, kind: type[GenerationBody]) -> Response:
+        def work(values: dict[str, Any]) -> tuple[GenerationBody, Any]:
             body = self._body(kind, values)
-            return body, self.prompts.requests(body)
+            return body, self.encoder.requests(body)
 
         self._check_engine()
         self._check_room(1)
@@ -122,7 +123,8 @@ class Server:
                 400, f"the request has {len(requests)} choices, and this server holds {self.room} at most.", "n"
             )
         self._check_room(len(requests))
-        return Reply(self.worker, Job(requests, body.stream), body, self._served(body.model), self.token_bytes)
+        formatter = ReplyFormatter(body, requests, self._served(body.model), self.token_bytes)
+        return JobResponse(self.worker, Job(requests, body.stream), formatter)
 
     def _body(self, kind: type[B], values: dict[str, Any]) -> B:
         body = validate(kind, values)
@@ -138,7 +140,7 @@ class Server:
 
     def _card(self, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self.started, "owned_by": "drafthead"}
-        return card | {"max_model_len": self.prompts.limit, "chat": bool(self.core.tokenizer.chat_template)}
+        return card | {"max_model_len": self.encoder.limit, "chat": bool(self.core.tokenizer.chat_template)}
 
     def _check_engine(self) -> None:
         if self.worker.failure is not None:

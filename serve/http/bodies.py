@@ -64,7 +64,7 @@ class StreamOptions(Strict):
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 
 
-class Generation(Body):
+class GenerationBody(Body):
     """SamplingParams checks the ranges."""
 
     default_max_tokens: ClassVar[int | None] = None
@@ -94,15 +94,19 @@ class Generation(Body):
 
     def sampling_params(self) -> SamplingParams:
         values = {item.name: getattr(self, item.name) for item in fields(SamplingParams)}
-        limits = (
-            self.max_completion_tokens,
-            self.max_tokens,
-            self.default_max_tokens and max(self.default_max_tokens, self.min_tokens),
-        )
-        values["max_tokens"] = next((limit for limit in limits if limit is not None), None)
+        values["max_tokens"] = self._max_tokens()
         values["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         values["logprobs"], values["stop"] = self.alternatives(), self.stop or None
         return SamplingParams(**values)
+
+    def asked_tokens(self) -> int | None:
+        """The client's own limit on the reply, under either of its names."""
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def _max_tokens(self) -> int | None:
+        if self.asked_tokens() is None and self.default_max_tokens is not None:
+            return max(self.default_max_tokens, self.min_tokens)
+        return self.asked_tokens()
 
 
 class TextPart(Strict):
@@ -110,7 +114,7 @@ class TextPart(Strict):
     text: str
 
 
-class Message(Strict):
+class ChatMessage(Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: list[TextPart] | str = ""
     name: str | None = None
@@ -125,15 +129,15 @@ class Message(Strict):
         return {"role": "system" if self.role == "developer" else self.role, "content": text, **extra}
 
 
-class Conversation(Body):
-    messages: list[Message] = Field(min_length=1, max_length=10_000)
+class MessagesBody(Body):
+    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class ChatBody(Generation, Conversation):
+class ChatBody(GenerationBody, MessagesBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
@@ -143,7 +147,7 @@ class ChatBody(Generation, Conversation):
         return self.top_logprobs if self.logprobs else None
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationBody):
     default_max_tokens = 16  # OpenAI's
 
     prompt: str | list[int] | list[str] | list[list[int]] = Field(union_mode="left_to_right")

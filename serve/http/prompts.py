@@ -10,10 +10,10 @@ from typing import Any
 from ...base.chat import encode, render_chat
 from ..core import Core
 from ..request import Request
-from .bodies import MAX_CHOICES, ApiError, CompletionBody, Conversation, Generation
+from .bodies import MAX_CHOICES, ApiError, CompletionBody, GenerationBody, MessagesBody
 
 
-class Prompts:
+class PromptEncoder:
     def __init__(self, core: Core) -> None:
         self.core, self.tokenizer, self.limit = core, core.tokenizer, core.models.max_model_len
         self._max_chars = self.limit * max(map(len, self.tokenizer.get_vocab()))
@@ -31,20 +31,20 @@ class Prompts:
             raise self._too_long(f"the prompt has {len(text)} characters")
         return encode(self.tokenizer, text, add_special_tokens)
 
-    def chat(self, body: Conversation) -> list[int]:
+    def chat(self, body: MessagesBody) -> list[int]:
         for name in body.chat_template_kwargs.keys() & self._reserved:
             raise ApiError(400, f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
-        opens_turn = (
-            not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
-        )
+        opens_turn = body.add_generation_prompt
+        if opens_turn is None:
+            opens_turn = not body.continue_final_message
         messages = [message.for_template() for message in body.messages]
         options = {"continue_final_message": body.continue_final_message, **body.chat_template_kwargs}
         return self.text(render_chat(self.tokenizer, messages, opens_turn, **options), body.add_special_tokens)
 
-    def requests(self, body: Generation) -> list[Request]:
+    def requests(self, body: GenerationBody) -> list[Request]:
         """`n` requests a prompt."""
         params = body.sampling_params()
-        if isinstance(body, Conversation):
+        if isinstance(body, MessagesBody):
             prompts: list[Any] = [self.chat(body)]
         else:
             assert isinstance(body, CompletionBody)
@@ -52,7 +52,7 @@ class Prompts:
             prompts = [body.prompt] if is_one else list(body.prompt)
         if len(prompts) * body.n > MAX_CHOICES:
             raise ApiError(400, f"prompts times n is {len(prompts) * body.n}, and the limit is {MAX_CHOICES}.", "n")
-        asked = body.max_completion_tokens or body.max_tokens or 1
+        asked = body.asked_tokens() or 1
         requests = []
         for prompt in prompts:
             tokens = self.text(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt

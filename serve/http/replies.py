@@ -1,38 +1,29 @@
-"""Replies in OpenAI's shapes, whole or as server-sent events."""
+"""The engine's output in OpenAI's shapes, whole or as a stream's chunks."""
 
 from __future__ import annotations
 
-import asyncio
 import functools
-import json
 import re
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..request import Output, TokenLogprob
-from .bodies import ApiError, ChatBody, Generation
-from .worker import Job, Worker
+from ..request import Output, Request, TokenLogprob
+from .bodies import ChatBody, GenerationBody
 
 Json = dict[str, Any]
+TokenBytes = Callable[[int], bytes]
 LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
-def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.dumps(value), status, headers, "application/json")
-
-
-def token_bytes_of(tokenizer: Any) -> Callable[[int], bytes]:
+def token_bytes_of(tokenizer: Any) -> TokenBytes:
     """A token's own bytes, which decoding loses when they are only part of a character."""
-    byte_level = "ByteLevel" in str(getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", ""))
-    # Byte-level vocabularies spell printable bytes as themselves, and the rest as the code points from 256 on.
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = sorted(set(range(256)) - set(printable))
-    spelling = {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_byte_level = "ByteLevel" in str(getattr(backend, "decoder", ""))
+    byte_of_char = {char: byte for byte, char in bytes_to_unicode().items()}
     added = set(tokenizer.get_added_vocab())
 
     @functools.cache
@@ -40,153 +31,115 @@ def token_bytes_of(tokenizer: Any) -> Callable[[int], bytes]:
         name = tokenizer.convert_ids_to_tokens(token) or ""
         if name in added:
             return name.encode()
-        if byte_level and all(char in spelling for char in name):
-            return bytes(spelling[char] for char in name)
-        return bytes.fromhex(name[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", name) else name.replace("▁", " ").encode()
+        if is_byte_level and all(char in byte_of_char for char in name):
+            return bytes(byte_of_char[char] for char in name)
+        if fallback_byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(fallback_byte[1])
+        return name.replace("▁", " ").encode()
 
     return token_bytes
 
 
-class Reply(Response):
-    """Runs a job for as long as its client stays connected."""
+class ReplyFormatter:
+    """Formats the reply to one body. Give it each output once and in order: it counts tokens and text offsets."""
 
-    def __init__(
-        self, worker: Worker, job: Job, body: Generation, model: str, token_bytes: Callable[[int], bytes]
-    ) -> None:
-        super().__init__()
-        self.worker, self.job, self.request, self.token_bytes = worker, job, body, token_bytes
-        self.is_chat = isinstance(body, ChatBody)
-        kind = "text_completion" if not self.is_chat else "chat.completion.chunk" if body.stream else "chat.completion"
-        prefix = "chatcmpl" if self.is_chat else "cmpl"
-        self.envelope = {
+    def __init__(self, body: GenerationBody, requests: Sequence[Request], model: str, token_bytes: TokenBytes) -> None:
+        self._body, self._token_bytes = body, token_bytes
+        self._first_choices = requests[:: body.n]  # one a prompt, so that usage counts each prompt once
+        self._is_chat = isinstance(body, ChatBody)
+        if self._is_chat:
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+        else:
+            prefix, kind = "cmpl", "text_completion"
+        self._envelope: Json = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
             "model": model,
         }
-        self.generated, self.offsets = 0, [0] * len(job.requests)
+        self._completion_tokens = 0
+        self._text_lengths = [0] * len(requests)
+        self._opened: set[int] = set()  # the choices whose role has been sent
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def abort_on_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self.worker.abort(self.job)
+    def whole(self, outputs: Sequence[Output]) -> Json:
+        choices = [self._choice(index, output) for index, output in enumerate(outputs)]
+        return self._envelope | {"choices": choices, "usage": self._usage()}
 
-        watcher = asyncio.create_task(abort_on_disconnect())
-        self.worker.submit(self.job)
-        try:
-            if not self.request.stream:
-                return await (await self._whole())(scope, receive, send)
-            headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            async for event in self._events():
-                await send(
-                    {"type": "http.response.body", "body": f"data: {json.dumps(event)}\n\n".encode(), "more_body": True}
-                )
-            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-        finally:
-            watcher.cancel()
-            if not all(request.finished for request in self.job.requests):
-                self.worker.abort(self.job)
+    def chunks(self, index: int, delta: Output) -> list[Json]:
+        """The chunks for a delta of choice `index`. A chat's first delta comes behind a chunk with its role."""
+        chunks = []
+        if self._is_chat and index not in self._opened:
+            self._opened.add(index)
+            role = {"role": "assistant", "content": ""}
+            chunks.append(self._chunk({"index": index, "delta": role, "logprobs": None, "finish_reason": None}))
+        chunks.append(self._chunk(self._choice(index, delta)))
+        return chunks
 
-    async def _whole(self) -> Response:
-        choices = {}
-        async for index, output in self.job.deltas():
-            if output.error:
-                return json_response(ApiError(500, output.error).body(), 500)
-            choices[index] = self._choice(index, output)
-        return json_response(
-            self.envelope | {"choices": [choices[index] for index in sorted(choices)], "usage": self._usage()}
-        )
+    def closing_chunks(self) -> list[Json]:
+        if not self._body.stream_options.include_usage:
+            return []
+        return [self._envelope | {"choices": [], "usage": self._usage()}]
 
-    async def _events(self) -> AsyncIterator[Json]:
-        options = self.request.stream_options
-
-        def chunk(choice: Json) -> Json:
-            usage = (
-                {"usage": self._usage() if options.continuous_usage_stats else None} if options.include_usage else {}
-            )
-            return self.envelope | {"choices": [choice]} | usage
-
-        opened = set()
-        async for index, delta in self.job.deltas():
-            if delta.error:
-                yield ApiError(500, delta.error).body()
-                return
-            if self.is_chat and index not in opened:
-                opened.add(index)
-                yield chunk(
-                    {
-                        "index": index,
-                        "delta": {"role": "assistant", "content": ""},
-                        "logprobs": None,
-                        "finish_reason": None,
-                    }
-                )
-            yield chunk(self._choice(index, delta))
+    def _chunk(self, choice: Json) -> Json:
+        chunk = self._envelope | {"choices": [choice]}
+        options = self._body.stream_options
         if options.include_usage:
-            yield self.envelope | {"choices": [], "usage": self._usage()}
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk
 
     def _choice(self, index: int, output: Output) -> Json:
-        self.generated += len(output.token_ids)
+        self._completion_tokens += len(output.token_ids)
         choice: Json = {"index": index, "logprobs": None, "finish_reason": output.finish_reason}
-        if not self.is_chat:
+        if not self._is_chat:
             choice["text"] = output.text
-        elif self.request.stream:
+        elif self._body.stream:
             choice["delta"] = {"content": output.text}
         else:
             choice["message"] = {"role": "assistant", "content": output.text}
-        if output.logprobs is not None:
-            choice["logprobs"] = (
-                self._chat_logprobs(output.logprobs) if self.is_chat else self._text_logprobs(index, output)
-            )
-        if self.request.return_token_sources:
+        if output.logprobs is not None and self._is_chat:
+            choice["logprobs"] = {"content": [self._chat_logprob(entry) for entry in output.logprobs]}
+        elif output.logprobs is not None:
+            choice["logprobs"] = self._completion_logprobs(index, output.logprobs, output.pieces)
+        if self._body.return_token_sources:
             choice["token_sources"] = [
                 {"text": piece, "source": source} for piece, source in zip(output.pieces, output.sources)
             ]
         return choice
 
-    def _chat_logprobs(self, logprobs: list[TokenLogprob]) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            data = self.token_bytes(token)
-            return {
-                "token": data.decode(errors="replace"),
-                "logprob": max(logprob, LOWEST_LOGPROB),
-                "bytes": list(data),
-            }
+    def _chat_logprob(self, entry: TokenLogprob) -> Json:
+        def describe(token: int, logprob: float) -> Json:
+            data = self._token_bytes(token)
+            text = data.decode(errors="replace")
+            return {"token": text, "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
 
-        return {
-            "content": [
-                entry(x.token_id, x.logprob) | {"top_logprobs": [entry(*pair) for pair in x.top.items()]}
-                for x in logprobs
-            ]
-        }
+        alternatives = [describe(token, logprob) for token, logprob in entry.top.items()]
+        return describe(entry.token_id, entry.logprob) | {"top_logprobs": alternatives}
 
-    def _text_logprobs(self, index: int, output: Output) -> Json:
+    def _completion_logprobs(self, index: int, entries: Sequence[TokenLogprob], pieces: Sequence[str]) -> Json:
         def name(token: int) -> str:
-            return self.token_bytes(token).decode(errors="backslashreplace")  # distinct bytes keep distinct keys
+            return self._token_bytes(token).decode(errors="backslashreplace")  # distinct bytes keep distinct keys
 
-        offsets, logprobs = [], output.logprobs or []
-        for piece in output.pieces:
-            offsets.append(self.offsets[index])
-            self.offsets[index] += len(piece)
-        tops = [x.top | {x.token_id: x.logprob} for x in logprobs]
+        def alternatives(entry: TokenLogprob) -> dict[str, float]:
+            with_emitted = entry.top | {entry.token_id: entry.logprob}
+            return {name(token): max(logprob, LOWEST_LOGPROB) for token, logprob in with_emitted.items()}
+
+        offsets = []
+        for piece in pieces:
+            offsets.append(self._text_lengths[index])
+            self._text_lengths[index] += len(piece)
         return {
-            "tokens": [name(x.token_id) for x in logprobs],
-            "token_logprobs": [max(x.logprob, LOWEST_LOGPROB) for x in logprobs],
-            "top_logprobs": [{name(token): max(value, LOWEST_LOGPROB) for token, value in top.items()} for top in tops],
+            "tokens": [name(entry.token_id) for entry in entries],
+            "token_logprobs": [max(entry.logprob, LOWEST_LOGPROB) for entry in entries],
+            "top_logprobs": [alternatives(entry) for entry in entries],
             "text_offset": offsets,
         }
 
     def _usage(self) -> Json:
-        firsts = self.job.requests[:: self.request.n]
-        prompt, cached = (
-            sum(request.prompt_length for request in firsts),
-            sum(request.cached_tokens or 0 for request in firsts),
-        )
+        prompt_tokens = sum(request.prompt_length for request in self._first_choices)
+        cached_tokens = sum(request.cached_tokens or 0 for request in self._first_choices)
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": self.generated,
-            "total_tokens": prompt + self.generated,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
