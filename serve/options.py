@@ -1,7 +1,9 @@
 """Engine settings, and the command-line flags for them."""
 
+# ruff: noqa: RUF009 (the calls in the defaults return dataclass fields)
 import argparse
 from dataclasses import dataclass, fields
+from numbers import Integral
 from os import PathLike
 from typing import Any
 
@@ -50,8 +52,11 @@ class EngineOptions:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
         for item in fields(self):
-            if getattr(self, item.name) is None and not isinstance(item.default, bool):
+            value = getattr(self, item.name)
+            if value is None and not isinstance(item.default, bool):
                 object.__setattr__(self, item.name, item.default)
+            elif isinstance(value, Integral) and not isinstance(value, bool):
+                object.__setattr__(self, item.name, int(value))  # the engine tells a count from "auto" by its type
         check_fields(self)
         depth, nodes = self.num_speculative_tokens, self.tree_nodes
         if not isinstance(depth, str) and not isinstance(nodes, str):

@@ -1,5 +1,6 @@
 """Per-request settings, and how the fields of any settings are declared and checked."""
 
+# ruff: noqa: RUF009 (the calls in the defaults return dataclass fields)
 # No `from __future__ import annotations` here or in options.py: huggingface_hub skips types that are strings.
 import functools
 import math

@@ -24,6 +24,7 @@ def test_numpy_and_torch_values_are_accepted():
         taps=np.arange(3), rope_theta=10_000, chat_template=Path("a.jinja"), gpu_memory_utilization=1,
     )  # fmt: skip
     assert (options.dtype, options.num_speculative_tokens, options.lookup) == ("float16", 3, 0)
+    assert type(options.num_speculative_tokens) is int
 
 
 @pytest.mark.parametrize(
