@@ -71,3 +71,10 @@ def test_a_tokenizer_written_in_python_streams_too():
     assert "".join(map(Detokenizer(tokenizer, first).push, rest)) == " b 你好"
     with pytest.raises(TypeError):
         decoders.DecodeStream().step(tokenizer, first)
+
+
+@pytest.mark.parametrize("prompt", ["a🙂", "你", "é", INCOMPLETE])
+def test_a_reply_keeps_its_leading_space_after_a_character_in_bytes(prompt):
+    tokenizer = byte_fallback()
+    detokenizer = Detokenizer(tokenizer, tokenizer.encode(prompt).ids[-1])
+    assert "".join(map(detokenizer.push, tokenizer.encode("a 🙂").ids)) == " a 🙂"

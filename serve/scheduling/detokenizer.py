@@ -28,8 +28,8 @@ class Detokenizer:
         vocabulary = _vocabulary_of(tokenizer)
         self._backend, self._special, self._letter = vocabulary.backend, vocabulary.special, vocabulary.letter
         context = [] if previous is None else [previous]
-        if INCOMPLETE in self._backend.decode(context):
-            context = []
+        if INCOMPLETE in self._backend.decode(context):  # part of a character, such as an emoji's last byte
+            context = self._letter
         self._start(context)
 
     def push(self, token: int) -> str:
