@@ -2,7 +2,9 @@
 
 # ruff: noqa: RUF009 (the calls in the defaults return dataclass fields)
 import argparse
+import re
 from dataclasses import dataclass, fields
+from decimal import Decimal
 from numbers import Integral
 from os import PathLike
 from typing import Any
@@ -84,8 +86,21 @@ def integer_list(text: str) -> list[int]:
     return [int(item) for item in text.split(",")]
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("head", nargs="?", metavar="HEAD", help="a head's folder or Hub name")
+def token_count(text: str) -> int:
+    """A count as vLLM spells them: 32k is 32,000, 32K is 32,768, and 1.5m is 1,500,000."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text.strip())):
+        return int(text)
+    amount, suffix = match.groups()
+    base = 1024 if suffix.isupper() else 1000
+    return int(Decimal(amount) * base ** ("kmg".index(suffix.lower()) + 1))
+
+
+def token_count_or_auto(text: str) -> int | None:
+    return None if text in ("auto", "-1") else token_count(text)
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, head_help: str = "a head's folder or Hub name") -> None:
+    parser.add_argument("head", nargs="?", metavar="HEAD", help=head_help)
     parser.add_argument("--target", "--model", metavar="MODEL", help="the model to run (default: the one HEAD records)")
     parser.add_argument("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
     group = parser.add_argument_group("engine options")
@@ -107,20 +122,25 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     flag("dtype", "auto is float32 on a CPU and 16 bits on a GPU", choices=list(DTYPES))
     flag("device", "cpu, cuda or cuda:N")
     flag("kernels", "auto is C on a CPU and Triton on a GPU; reference is their PyTorch twins", choices=KERNELS)
-    flag("max-model-len", "longest prompt plus reply (default: the model's)", type=int, metavar="N")
-    flag("kv-cache-tokens", "size of the KV pool (default: from free memory)", type=int, metavar="N")
+    flag(
+        "max-model-len",
+        "longest prompt plus reply, such as 4096 or 32k (default: the model's)",
+        type=token_count_or_auto,
+        metavar="N",
+    )
+    flag("kv-cache-tokens", "size of the KV pool (default: from free memory)", type=token_count, metavar="N")
     flag("max-num-seqs", "requests decoded at once", type=int, metavar="N")
-    flag("max-num-batched-tokens", "prompt tokens prefilled a step", type=int, metavar="N")
+    flag("max-num-batched-tokens", "prompt tokens prefilled a step", type=token_count, metavar="N")
     flag("enable-prefix-caching", "reuse the KV of prompts seen before", action=on_or_off)
     flag("block-size", "tokens a KV page", type=int, metavar="N")
     flag("gpu-memory-utilization", "share of the GPU's memory to use", type=float, metavar="F")
-    flag("enforce-eager", "do not capture CUDA graphs", action="store_true")
+    flag("enforce-eager", "do not capture CUDA graphs", action=on_or_off)
     flag("prompt-lookup-min", "shortest n-gram to match", type=int, metavar="N")
     flag("prompt-lookup-max", "longest n-gram to match", type=int, metavar="N")
     flag("taps", "replace the head's tapped layers", type=integer_list, metavar="A,B,C")
     flag("rope-theta", "replace the head's rotary base", type=float, metavar="F")
     flag("chat-template", "a Jinja template, or a file that holds one", metavar="TEMPLATE")
-    flag("trust-remote-code", "run code that comes with the model's config or tokenizer", action="store_true")
+    flag("trust-remote-code", "run code that comes with the model's config or tokenizer", action=on_or_off)
 
 
 def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:

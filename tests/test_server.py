@@ -167,6 +167,17 @@ def test_streams_join_to_the_whole_reply(server, client):
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"n": 129}, 400, "n is invalid"),
         ({"stop": ["a"] * 17}, 400, "stop"),
+        ({"stop": "a" * 257}, 400, "at most 256 characters"),
+        ({"stop": ["a", "a" * 257]}, 400, "stop.1 is invalid: String should have at most 256 characters"),
+        ({"stop": 5}, 400, "stop must be a string or a list of strings"),
+        ({"messages": [{"role": "user", "content": 5}]}, 400, "content must be a string or a list of text parts"),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, 400, "messages.0.content.0.text is missing"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, 400, "messages.0.tool_calls is not supported"),
+        ({"messages": ["Hello"]}, 400, "messages.0 must be an object"),
+        ({"prompt_logprobs": "a"}, 400, "prompt_logprobs"),
+        ({"return_token_ids": True}, 400, "return_token_ids is not supported"),
+        ({"max_completion_tokens": 0}, 400, "max_completion_tokens is invalid"),
+        ({"logit_bias": {"the": 1}}, 400, "its keys are token ids"),
         ({"top_p": 1.5}, 400, "top_p"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
         ({"logit_bias": {"263": 1}}, 400, "token ids"),
@@ -280,7 +291,7 @@ def test_queue_limit_disconnects_and_draining(target):
         assert server.process.wait(60) == 0
 
 
-def test_a_dead_engine_answers_with_errors(target):
+def test_a_dead_engine_answers_with_errors_and_ends_the_process(target):
     with running_server("--target", target, prelude=SLOW_AND_FRAGILE) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
         stream = client.completions.create(
@@ -290,13 +301,59 @@ def test_a_dead_engine_answers_with_errors(target):
         assert post(server, "/v1/completions", {"prompt": [258]}).status_code == 500
         with pytest.raises(openai.APIError, match="engine failed"):
             list(stream)
-        assert httpx.get(f"{server.url}/health").status_code == post(server, "/v1/completions", LONG).status_code == 503
+        assert server.process.wait(60) == 1
+        assert "the device fell off the bus" in server.log.read_text()
+
+
+def test_requests_that_a_shutdown_cuts_off_get_openais_error_shape(target):
+    with running_server("--target", target, "--no-lookup", "--shutdown-timeout", 0, prelude=SLOW_AND_FRAGILE) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as upload, ThreadPoolExecutor() as pool:
+            upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+            whole = pool.submit(post, server, "/v1/completions", LONG)
+            wait_until(lambda: server.metrics()["num_requests_running"])
+            stream = client.completions.create(model=target, prompt="a", stream=True, extra_body=LONG)
+            server.process.send_signal(signal.SIGTERM)
+            with pytest.raises(openai.APIError, match="shut down"):
+                list(stream)
+            assert (whole.result().status_code, whole.result().json()["error"]["code"]) == (503, "server_shutdown")
+            assert b'"code": "server_shutdown"' in upload.makefile("rb").read()
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_broken_http_and_unknown_routes_get_openais_error_shape(server):
+    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: some\r\n\r\n")
+        head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 400")
+    assert "not valid HTTP" in json.loads(body)["error"]["message"]
+    assert post(server, "/v1/embeddings", {}).json()["error"]["message"] == "Not Found: POST /v1/embeddings"
+    wrong_method = post(server, "/health", {})
+    assert (wrong_method.status_code, wrong_method.headers["allow"]) == (405, "GET")
+    assert wrong_method.json()["error"]["type"] == "invalid_request_error"
+
+
+def test_inert_keys_change_nothing(server):
+    plain = {"messages": [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO], "max_tokens": 8, "seed": 1}
+    first = post(server, "/v1/chat/completions", plain).json()["choices"]
+    assert first[0]["message"]["refusal"] is None
+    echoed = first[0]["message"] | {"content": "Hi", "provider_specific_fields": {"a": 1}, "tool_calls": []}
+    part = {"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}
+    messages = [HELLO[0] | {"type": "message"}, echoed, {"role": "user", "content": [part]}]
+    extras = {"messages": messages, "prompt_cache_retention": "24h", "return_token_ids": False, "stop": ""}
+    assert post(server, "/v1/chat/completions", plain | extras).json()["choices"] == first
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["--tensor-parallel-size", "2"], "--tensor-parallel-size is supported only as 1"),
+        (["--tensor_parallel_size=2"], "--tensor-parallel-size is supported only as 1"),
+        (["--speculative-config.method", "mtp"], "method mtp"),
+        (["--speculative-config.method"], "needs a value"),
+        (["--speculative-model", "a", "-sc.model", "b"], "Drop one"),
+        (["--shutdown-timeout", "-1"], "--shutdown-timeout must be"),
         (["--enable-lora"], "--enable-lora is not supported"),
         (["--speculative-config", '{"method": "mtp"}'], "method mtp"),
         (["--speculative-config", '{"disable_by_batch_size": 4}'], "disable_by_batch_size"),

@@ -6,17 +6,17 @@ import asyncio
 import hmac
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from typing import Any, TypeVar
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Response
+from fastapi import Request as HttpRequest
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from ...base.errors import UserError
 from .bodies import (
-    ApiError,
     B,
     ChatBody,
     CompletionBody,
@@ -24,10 +24,11 @@ from .bodies import (
     GenerationBody,
     MessagesBody,
     TokenizeBody,
-    parse_json,
     read_bytes,
     validate,
 )
+from .errors import AnswerFailures, ApiError, answer_refusal
+from .parsing import parse_json
 from .prompts import PromptEncoder
 from .replies import ReplyFormatter, token_bytes_of
 from .responses import JobResponse, json_response
@@ -35,21 +36,31 @@ from .worker import Job, Worker
 
 T = TypeVar("T")
 QUICK_BODY_BYTES = 4096  # smaller bodies are handled sooner than a thread could be woken
+LARGE_BODY_BYTES = 2**18  # larger ones take turns, so that their memory does not add up and others need not wait
 PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
 
 
 class Server:
-    def __init__(self, worker: Worker, names: Sequence[str], api_keys: Sequence[str], max_queued: int) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        names: Sequence[str],
+        api_keys: Sequence[str],
+        max_queued: int,
+        public_metrics: bool = False,
+    ) -> None:
         self.worker, self.core, self.encoder = worker, worker.core, PromptEncoder(worker.core)
         self.names = list(names) or [worker.metrics.model_name]
-        self.api_keys = [key.encode() for key in api_keys]
+        self.api_keys, self.public_metrics = [key.encode() for key in api_keys], public_metrics
         self.room = worker.core.options.max_num_seqs + max_queued
         self.token_bytes, self.started = token_bytes_of(worker.core.tokenizer), int(time.time())
+        self._large_body_thread = ThreadPoolExecutor(1)
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
-        for kind in (ApiError, UserError, HTTPException, ClientDisconnect):
-            app.add_exception_handler(kind, _error_response)
+        app.add_middleware(AnswerFailures)
+        for kind in (ApiError, UserError, HTTPException):
+            app.add_exception_handler(kind, answer_refusal)
         app.get("/")(self.page)
         app.get("/health")(self.health)
         private = APIRouter(dependencies=[Depends(self.authorize)])
@@ -59,11 +70,11 @@ class Server:
         private.get("/v1/models/{name:path}")(self.model)
         private.post("/tokenize")(self.tokenize)
         private.post("/detokenize")(self.detokenize)
-        private.get("/metrics")(self.metrics)
+        (app.router if self.public_metrics else private).get("/metrics")(self.metrics)
         app.include_router(private)
         return app
 
-    async def authorize(self, request: Request) -> None:
+    async def authorize(self, request: HttpRequest) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         matches = [hmac.compare_digest(key.encode("latin-1"), known) for known in self.api_keys]
         if self.api_keys and not (scheme.lower() == "bearer" and any(matches)):
@@ -86,38 +97,43 @@ class Server:
     async def model(self, name: str) -> Response:
         return json_response(self._card(self._served(name)))
 
-    async def chat(self, request: Request) -> Response:
+    async def chat(self, request: HttpRequest) -> Response:
         return await self._generate(request, ChatBody)
 
-    async def complete(self, request: Request) -> Response:
+    async def complete(self, request: HttpRequest) -> Response:
         return await self._generate(request, CompletionBody)
 
-    async def tokenize(self, request: Request) -> Response:
+    async def tokenize(self, request: HttpRequest) -> Response:
         def work(values: dict[str, Any]) -> list[int]:
+            body: MessagesBody | TokenizeBody
             if "messages" in values:
-                return self.encoder.chat(self._body(MessagesBody, values))
-            body = self._body(TokenizeBody, values)
-            return self.encoder.text(body.prompt, body.add_special_tokens)
+                body = self._body(MessagesBody, values)
+                text = self.encoder.render(body)
+            else:
+                body = self._body(TokenizeBody, values)
+                text = body.prompt
+            return self.encoder.encode(text, body.add_special_tokens, self.encoder.max_text_tokens)
 
-        tokens = await _with_json(request, work)
-        return json_response({"count": len(tokens), "max_model_len": self.encoder.limit, "tokens": tokens})
+        tokens = await self._with_json(request, work)
+        return json_response({"count": len(tokens), "max_model_len": self.encoder.max_model_len, "tokens": tokens})
 
-    async def detokenize(self, request: Request) -> Response:
+    async def detokenize(self, request: HttpRequest) -> Response:
         def work(values: dict[str, Any]) -> str:
-            return self.core.tokenizer.decode(
-                self.core.check_tokens("tokens", self._body(DetokenizeBody, values).tokens)
-            )
+            tokens, limit = self._body(DetokenizeBody, values).tokens, self.encoder.max_text_tokens
+            if len(tokens) > limit:
+                raise ApiError(400, f"tokens has {len(tokens)} ids, and the limit is {limit}.", "tokens")
+            return self.core.tokenizer.decode(self.core.check_tokens("tokens", tokens))
 
-        return json_response({"prompt": await _with_json(request, work)})
+        return json_response({"prompt": await self._with_json(request, work)})
 
-    async def _generate(self, request: Request, kind: type[GenerationBody]) -> Response:
+    async def _generate(self, request: HttpRequest, kind: type[GenerationBody]) -> Response:
         def work(values: dict[str, Any]) -> tuple[GenerationBody, Any]:
             body = self._body(kind, values)
             return body, self.encoder.requests(body)
 
         self._check_engine()
         self._check_room(1)
-        body, requests = await _with_json(request, work)
+        body, requests = await self._with_json(request, work)
         if len(requests) > self.room:
             raise ApiError(
                 400, f"the request has {len(requests)} choices, and this server holds {self.room} at most.", "n"
@@ -125,6 +141,28 @@ class Server:
         self._check_room(len(requests))
         formatter = ReplyFormatter(body, requests, self._served(body.model), self.token_bytes)
         return JobResponse(self.worker, Job(requests, body.stream), formatter)
+
+    async def _with_json(self, request: HttpRequest, work: Callable[[dict[str, Any]], T]) -> T:
+        body = await read_bytes(request)
+        if len(body) <= QUICK_BODY_BYTES:
+            return work(parse_json(body))
+
+        def work_in_thread() -> T | Exception:
+            try:
+                return work(parse_json(body))
+            except (ApiError, UserError) as refusal:
+                # Its traceback holds the parsed body, and would keep it until the cycle collector next runs.
+                refusal.__context__ = refusal.__cause__ = None
+                return refusal.with_traceback(None)
+
+        executor = self._large_body_thread if len(body) > LARGE_BODY_BYTES else None
+        result = await asyncio.get_running_loop().run_in_executor(executor, work_in_thread)
+        if not isinstance(result, Exception):
+            return result
+        try:
+            raise result
+        finally:
+            del result  # or this frame, with the body's bytes, would be in a cycle too
 
     def _body(self, kind: type[B], values: dict[str, Any]) -> B:
         body = validate(kind, values)
@@ -139,8 +177,16 @@ class Server:
         return name or self.names[0]
 
     def _card(self, name: str) -> dict[str, Any]:
-        card = {"id": name, "object": "model", "created": self.started, "owned_by": "drafthead"}
-        return card | {"max_model_len": self.encoder.limit, "chat": bool(self.core.tokenizer.chat_template)}
+        return {
+            "id": name,
+            "object": "model",
+            "created": self.started,
+            "owned_by": "drafthead",
+            "root": self.worker.target_name,  # where clients find the tokenizer
+            "parent": None,
+            "max_model_len": self.encoder.max_model_len,
+            "chat": bool(self.core.tokenizer.chat_template),
+        }
 
     def _check_engine(self) -> None:
         if self.worker.failure is not None:
@@ -149,18 +195,3 @@ class Server:
     def _check_room(self, choices: int) -> None:
         if (held := self.worker.open_choices) + choices > self.room:
             raise ApiError(429, f"the server already holds {held} requests, and its queue is full. Try again shortly.")
-
-
-async def _with_json(request: Request, work: Callable[[dict[str, Any]], T]) -> T:
-    body = await read_bytes(request)
-    if len(body) <= QUICK_BODY_BYTES:
-        return work(parse_json(body))
-    return await asyncio.to_thread(lambda: work(parse_json(body)))
-
-
-async def _error_response(_: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, error.detail)
-    elif not isinstance(error, ApiError):
-        error = ApiError(400, str(error))
-    return json_response(error.body(), error.status, {"retry-after": "1"} if error.status == 429 else None)

@@ -1,67 +1,78 @@
-"""Request bodies: bounded, then checked field by field. A field is honoured or refused, never ignored."""
+"""Request bodies: bounded, then checked field by field. A field is honoured or refused, never ignored.
+
+Pydantic reports every mistake in a body, at about 1 KB each. So that a refusal stays cheap, every list here stops at
+its first bad item, a mapping is measured before its items are read, and an object stops at its first unknown key.
+"""
 
 from __future__ import annotations
 
-import json
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from fastapi import Request as HttpRequest
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import PydanticCustomError
+from starlette.requests import ClientDisconnect
 
 from ..params import MAX_LOGPROBS, SamplingParams
+from .errors import ApiError
 
 MAX_BODY_BYTES = 8 * 2**20
-MAX_NESTING = 32
 MAX_CHOICES = 128  # prompts times n
+MAX_MESSAGES = 10_000
 MAX_STOPS, MAX_STOP_CHARS = 16, 256
 MAX_IDS = 1024  # in logit_bias and in stop_token_ids
+MAX_TEXT_TOKENS = 2**18  # for /tokenize and /detokenize, unless the context is longer
 
-# Fields that are not implemented, with the values at which they would change nothing.
-_NEUTRAL: dict[str, list[Any]] = {
-    "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}], "modalities": [["text"]], "echo": [False], "suffix": [""], "best_of": [1],
-    "use_beam_search": [False], "length_penalty": [1], "skip_special_tokens": [True], "bad_words": [[]],
-    "spaces_between_special_tokens": [True], "include_stop_str_in_output": [False], "priority": [0],
-}  # fmt: skip
-_NO_EFFECT = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "parallel_tool_calls",
-    "request_id",
-}
-
-
-class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
-
-    def body(self) -> dict[str, Any]:
-        kinds = {401: "authentication_error", 429: "rate_limit_error"}
-        kind = kinds.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
+    # Keys that cannot change the output, and are dropped.
+    inert: ClassVar[frozenset[str]] = frozenset()
+    # Keys that are not implemented, with the values at which they would change nothing.
+    neutral: ClassVar[dict[str, list[Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            raise ValueError("must be an object")
+        known, declared = {}, cls.model_fields
+        for key, value in values.items():
+            if key in declared:
+                known[key] = value
+            elif key not in cls.inert and value not in cls.neutral.get(key, ()):
+                raise PydanticCustomError("unsupported", "is not supported", {"key": key[:100]})
+        return known
+
 
 class Body(Strict):
+    inert = frozenset({
+        "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
+        "parallel_tool_calls", "prediction", "request_id",
+    })  # fmt: skip
+    neutral: ClassVar[dict[str, list[Any]]] = {
+        "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
+        "response_format": [{"type": "text"}], "modalities": [["text"]], "verbosity": ["medium"], "echo": [False],
+        "suffix": [""], "best_of": [1], "use_beam_search": [False], "early_stopping": [False], "length_penalty": [1],
+        "skip_special_tokens": [True], "spaces_between_special_tokens": [True], "include_stop_str_in_output": [False],
+        "include_reasoning": [True], "return_token_ids": [False], "return_tokens_as_token_ids": [False],
+        "return_token_strs": [False], "priority": [0], "bad_words": [[]], "logits_processors": [[]], "documents": [[]],
+        "mm_processor_kwargs": [{}], "kv_transfer_params": [{}], "vllm_xargs": [{}], "extra_body": [{}],
+    }  # fmt: skip
+
     model: str | None = None
 
 
 class StreamOptions(Strict):
+    neutral: ClassVar[dict[str, list[Any]]] = {"include_obfuscation": [False]}
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
-
-
-Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 
 
 class GenerationBody(Body):
@@ -79,15 +90,38 @@ class GenerationBody(Body):
     min_p: float | None = None
     seed: int | None = None
     max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
     min_tokens: int = 0
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] | Stop | None = None
-    stop_token_ids: list[int] = Field([], max_length=MAX_IDS)
+    stop: Items[Annotated[str, Field(max_length=MAX_STOP_CHARS)]] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: Items[int] = Field([], max_length=MAX_IDS)
     ignore_eos: bool = False
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = Field({}, max_length=MAX_IDS)
+    logit_bias: dict[str, float] = {}
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _stop_as_list(cls, stop: Any) -> Any:
+        if isinstance(stop, str):
+            return [stop] if stop else []
+        if not isinstance(stop, list):
+            raise ValueError("must be a string or a list of strings")
+        return stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _check_biased_ids(cls, biases: Any) -> Any:
+        if not isinstance(biases, dict):
+            raise ValueError("must be an object from token ids to numbers")
+        if len(biases) > MAX_IDS:
+            raise ValueError(f"has {len(biases)} entries, and the limit is {MAX_IDS}")
+        for key, bias in biases.items():
+            if not (len(key) < 10 and key.isascii() and key.isdigit()):
+                raise ValueError(f"has the key {key[:40]!r}, but its keys are token ids")
+            if not isinstance(bias, int | float):
+                raise ValueError(f"must have a number for token {key}")
+        return biases
 
     def alternatives(self) -> int | None:
         raise NotImplementedError
@@ -110,27 +144,48 @@ class GenerationBody(Body):
 
 
 class TextPart(Strict):
+    inert = frozenset({"cache_control", "annotations"})
+
     type: Literal["text"]
     text: str
 
 
 class ChatMessage(Strict):
+    # Clients and proxies add these, or echo them back from earlier replies.
+    inert = frozenset({"type", "id", "index", "status", "annotations", "parsed", "cache_control", "metadata",
+                       "provider_specific_fields"})  # fmt: skip
+    neutral: ClassVar[dict[str, list[Any]]] = {
+        "tool_calls": [[]], "refusal": [""], "images": [[]], "thinking_blocks": [[]], "reasoning_details": [[]],
+        "prefix": [False],
+    }  # fmt: skip
+
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart] | str = ""
+    content: Items[TextPart] = []
     name: str | None = None
     reasoning_content: str | None = None
-    # Clients echo these back from earlier replies.
-    tool_calls: list[Any] = Field([], max_length=0)
-    annotations: list[Any] = []
+    reasoning: str | None = None  # vLLM's newer name for reasoning_content
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _content_as_parts(cls, content: Any) -> Any:
+        if isinstance(content, str):
+            return [{"type": "text", "text": content}]
+        if not isinstance(content, list):
+            raise ValueError("must be a string or a list of text parts")
+        return content
 
     def for_template(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        extra = self.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text, **extra}
+        message = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": "\n".join(part.text for part in self.content),
+            "name": self.name,
+            "reasoning_content": self.reasoning if self.reasoning_content is None else self.reasoning_content,
+        }
+        return {key: value for key, value in message.items() if value is not None}
 
 
 class MessagesBody(Body):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000)
+    messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -150,12 +205,17 @@ class ChatBody(GenerationBody, MessagesBody):
 class CompletionBody(GenerationBody):
     default_max_tokens = 16  # OpenAI's
 
-    prompt: str | list[int] | list[str] | list[list[int]] = Field(union_mode="left_to_right")
+    prompt: str | Items[int] | Items[str] | Items[Items[int]] = Field(union_mode="left_to_right")
     logprobs: int | None = None
     add_special_tokens: bool = True
 
     def alternatives(self) -> int | None:
         return self.logprobs
+
+    def prompts(self) -> list[Any]:
+        """Each is a text or a list of token ids."""
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
 
 
 class TokenizeBody(Body):
@@ -164,72 +224,42 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Items[int]
 
 
-async def read_bytes(request: Request) -> bytes:
-    too_large = ApiError(413, f"the request body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+async def read_bytes(request: HttpRequest) -> bytes:
+    too_large = f"the request body is larger than the limit of {MAX_BODY_BYTES} bytes."
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+        raise ApiError(413, too_large)
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
-
-
-def parse_json(body: bytes) -> dict[str, Any]:
-    """A JSON object without its nulls, which OpenAI's API treats as absent fields."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not a JSON value")
-
-    too_deep = ApiError(400, f"the request body is nested deeper than the limit of {MAX_NESTING}.")
     try:
-        value = json.loads(
-            body.decode("utf-8-sig"),
-            parse_constant=refuse,
-            object_hook=lambda item: {k: v for k, v in item.items() if v is not None},
-        )
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # finds lone surrogates and overflowed numbers
-    except RecursionError:
-        raise too_deep from None
-    except UnicodeError:
-        raise ApiError(400, "the request body is not valid Unicode.") from None
-    except ValueError as error:
-        raise ApiError(400, f"the request body is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ApiError(400, "the request body must be a JSON object.")
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        level = [
-            x for item in level for x in (item.values() if isinstance(item, dict) else item) if type(x) in (dict, list)
-        ]
-    if level:
-        raise too_deep
-    return value
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise ApiError(413, too_large)
+    except ClientDisconnect:
+        raise ApiError(400, "the connection closed before the request body ended.") from None
+    return bytes(body)
 
 
 B = TypeVar("B", bound=Body)
 
 
 def validate(kind: type[B], values: dict[str, Any]) -> B:
-    for name in values.keys() & _NEUTRAL.keys():
-        if values[name] not in _NEUTRAL[name]:
-            raise ApiError(400, f"{name} is not supported by this server. Leave it out.", name)
     try:
-        return kind(
-            **{name: value for name, value in values.items() if name not in _NEUTRAL and name not in _NO_EFFECT}
-        )
+        return kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors(include_input=False, include_url=False)[0]
-        path = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))[:100]
-        cause = (
-            "is not supported by this server. Leave it out"
-            if problem["type"] == "extra_forbidden"
-            else f"is invalid: {problem['msg']}"
-        )
-        if path.startswith("prompt") and problem["type"] != "extra_forbidden":
-            path, cause = "prompt", "must be a string or a list of token ids; completions also take a list of either"
-        raise ApiError(400, f"{path} {cause}.", str(problem["loc"][0])[:100]) from None
+    path = [str(part) for part in problem["loc"]]
+    if problem["type"] == "unsupported":
+        path.append(problem["ctx"]["key"])
+        cause = "is not supported by this server. Leave it out"
+    elif problem["type"] == "missing":
+        cause = "is missing"
+    elif problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"])
+    elif kind is CompletionBody and path[0] == "prompt":  # the first problem is only that it is not a string
+        path, cause = ["prompt"], "must be a string, a list of token ids, or a list of either"
+    else:
+        cause = f"is invalid: {problem['msg']}"
+    raise ApiError(400, f"{'.'.join(path)} {cause}.", path[0])

@@ -4,33 +4,35 @@ from __future__ import annotations
 
 import argparse
 import logging
+import math
 import os
-import signal
 import socket
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import UserError, run_command
 from ..options import EngineOptions, add_engine_flags, engine_arguments
 from ..params import SamplingParams, check_number
-from .vllm_flags import add_vllm_flags, apply_vllm_flags, check_loaded
+from .vllm_flags import VllmStyleParser, add_vllm_flags, apply_vllm_flags, check_loaded
 
 if TYPE_CHECKING:
     from ..core import Core
 
 logger = logging.getLogger(__name__)
+LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = VllmStyleParser(
         prog="serve-head", description="Serve a model and its draft head over OpenAI's API.", allow_abbrev=False
     )
-    add_engine_flags(parser)
+    add_engine_flags(parser, "a head's folder or Hub name; or a whole model's, as `vllm serve` takes it")
     parser.add_argument("--host", default="127.0.0.1", help="(default: 127.0.0.1)")
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
     parser.add_argument("--served-model-name", nargs="+", default=[], metavar="NAME", help="(default: the target's)")
     parser.add_argument(
         "--api-key", nargs="+", metavar="KEY", help="require one of these keys (default: $DRAFTHEAD_API_KEY, or none)"
     )
+    parser.add_argument("--public-metrics", action="store_true", help="serve /metrics without the API key")
     parser.add_argument(
         "--max-num-queued-reqs",
         type=int,
@@ -43,6 +45,18 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--log-interval", type=float, default=10, metavar="S", help="seconds between statistics lines (default: 10)"
+    )
+    parser.add_argument(
+        "--disable-log-stats", action=argparse.BooleanOptionalAction, default=False, help="log no statistics lines"
+    )
+    parser.add_argument(
+        "--uvicorn-log-level", choices=LOG_LEVELS, default="warning", help="info logs each request (default: warning)"
+    )
+    parser.add_argument(
+        "--disable-uvicorn-access-log",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="log no requests, at any level",
     )
     add_vllm_flags(parser)
     return parser
@@ -78,7 +92,7 @@ def _load(engine: dict[str, Any], options: EngineOptions, speculative: dict[str,
     return core
 
 
-def _run(args: argparse.Namespace, unknown: list[str]) -> None:
+def _run(args: argparse.Namespace, unknown: list[str]) -> int:
     if unknown:
         raise UserError(f"{unknown[0].split('=')[0]} is not supported. serve-head --help lists the options.")
     speculative = apply_vllm_flags(args)
@@ -87,33 +101,33 @@ def _run(args: argparse.Namespace, unknown: list[str]) -> None:
         {key: value for key, value in engine.items() if key not in ("target", "head", "draft_model")}
     )
     check_number("--max-num-queued-reqs", args.max_num_queued_reqs, 0, whole=True)
+    check_number("--shutdown-timeout", args.shutdown_timeout, 0, 10**6, whole=True)
     check_number("--log-interval", args.log_interval, 0.1, 1e6)
     keys = args.api_key or [key for name in ("DRAFTHEAD_API_KEY", "VLLM_API_KEY") if (key := os.environ.get(name))]
     if not all(keys):
         raise UserError("--api-key is empty. Give a key, or leave the option out.")
     with _bind(args.host, args.port) as listener:
-        import uvicorn
-
         from .app import Server
+        from .process import HttpServer
         from .worker import Worker
 
-        worker = Worker(
-            lambda: _load(engine, options, speculative), next(iter(args.served_model_name), None), args.log_interval
-        )
-        server = Server(worker, args.served_model_name, keys, args.max_num_queued_reqs)
-        config = uvicorn.Config(
-            server.app(), log_level="warning", timeout_graceful_shutdown=args.shutdown_timeout, ws="none"
-        )
-        http = uvicorn.Server(config)
-        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has drained
-            signal.signal(number, lambda *_: setattr(http, "should_exit", True))
-        listener.listen(config.backlog)
+        names = args.served_model_name
+        log_interval = math.inf if args.disable_log_stats else args.log_interval
+        worker = Worker(lambda: _load(engine, options, speculative), names[0] if names else None, log_interval)
+        server = Server(worker, names, keys, args.max_num_queued_reqs, args.public_metrics)
+        http = HttpServer(server, args.shutdown_timeout, args.uvicorn_log_level, not args.disable_uvicorn_access_log)
+        listener.listen(http.config.backlog)
         host = f"[{args.host}]" if ":" in args.host else args.host
+        http.stop_on_signals()
         logger.info("Serving %s at http://%s:%d", server.names[0], host, listener.getsockname()[1])
         try:
             http.run([listener])
         finally:
             worker.stop()
+    if worker.failure is not None:
+        logger.error("error: the server stopped because its engine failed. Start it again.")
+        return 1
+    return 0
 
 
 def main() -> None:

@@ -95,7 +95,7 @@ class ReplyFormatter:
         elif self._body.stream:
             choice["delta"] = {"content": output.text}
         else:
-            choice["message"] = {"role": "assistant", "content": output.text}
+            choice["message"] = {"role": "assistant", "content": output.text, "refusal": None}
         if output.logprobs is not None and self._is_chat:
             choice["logprobs"] = {"content": [self._chat_logprob(entry) for entry in output.logprobs]}
         elif output.logprobs is not None:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+import logging
 from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from .bodies import ApiError
+from .errors import ApiError
 from .replies import Json, ReplyFormatter
 from .worker import Job, Worker
 
+logger = logging.getLogger(__name__)
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+STALL_SECONDS = 60.0  # a client that takes nothing for this long loses its place in the queue
+SLICE_BYTES = 2**16
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -30,44 +33,50 @@ class JobResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abort_on_disconnect(receive))
-        self.worker.submit(self.job)
         try:
-            if self.job.streaming:
-                await self._send_stream(send)
-            else:
-                response = await self._whole()
-                await response(scope, receive, send)
+            with self.worker.running(self.job):
+                await (self._send_stream(send) if self.job.streaming else self._send_whole(send))
+        except TimeoutError:
+            logger.warning("warning: dropped a client that read nothing for %g seconds.", STALL_SECONDS)
         finally:
             watcher.cancel()
-            if not all(request.finished for request in self.job.requests):
-                self.worker.abort(self.job)
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self.worker.abort(self.job)
 
-    async def _whole(self) -> Response:
-        outputs = {}
-        async for index, output in self.job.deltas():
-            if output.error:
-                return json_response(ApiError(500, output.error).body(), 500)
-            outputs[index] = output
-        return json_response(self.formatter.whole([outputs[index] for index in sorted(outputs)]))
+    async def _send_whole(self, send: Send) -> None:
+        try:
+            outputs = {index: output async for index, output in self.job.deltas()}
+            response = json_response(self.formatter.whole([outputs.pop(index) for index in sorted(outputs)]))
+        except ApiError as error:
+            response = error.response()
+        await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+        await _send_body(send, bytes(response.body), is_last=True)
 
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        async for chunk in self._chunks():
-            event = f"data: {json.dumps(chunk)}\n\n".encode()
-            await send({"type": "http.response.body", "body": event, "more_body": True})
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        try:
+            async for index, delta in self.job.deltas():
+                await _send_body(send, _events(self.formatter.chunks(index, delta)))
+            ending = _events(self.formatter.closing_chunks()) + b"data: [DONE]\n\n"
+        except ApiError as error:
+            ending = error.last_events()
+        await _send_body(send, ending, is_last=True)
 
-    async def _chunks(self) -> AsyncIterator[Json]:
-        async for index, delta in self.job.deltas():
-            if delta.error:
-                yield ApiError(500, delta.error).body()
-                return
-            for chunk in self.formatter.chunks(index, delta):
-                yield chunk
-        for chunk in self.formatter.closing_chunks():
-            yield chunk
+
+def _events(chunks: list[Json]) -> bytes:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
+
+
+async def _send_body(send: Send, data: bytes, is_last: bool = False) -> None:
+    """Returns once the client has taken nearly all of `data`. Raises TimeoutError if it stops reading.
+
+    Uvicorn buffers whatever one call gives it, and waits for the client only between calls: hence the slices.
+    """
+    for start in range(0, len(data), SLICE_BYTES):
+        end = start + SLICE_BYTES
+        more_follows = end < len(data) or not is_last
+        async with asyncio.timeout(STALL_SECONDS):
+            await send({"type": "http.response.body", "body": data[start:end], "more_body": more_follows})

@@ -4,86 +4,181 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 from ...base.errors import UserError, suggest
+from ..options import DTYPES
 
-# The values at which an option asks for what this server does anyway. None: any value. Empty: it takes none.
-HARMLESS: dict[str, tuple[str, ...] | None] = {
+# The values at which an option asks for what this server does anyway. None: any value.
+HARMLESS_VALUES: dict[str, tuple[str, ...] | None] = {
     "tensor-parallel-size": ("1",), "pipeline-parallel-size": ("1",), "data-parallel-size": ("1",),
-    "kv-cache-dtype": ("auto",), "quantization": ("none", "None"), "load-format": ("auto", "safetensors"),
-    "tokenizer-mode": ("auto",), "generation-config": ("auto",), "revision": ("main",), "cpu-offload-gb": ("0",),
-    "seed": ("0",), "max-logprobs": ("20",), "scheduling-policy": ("fcfs",), "task": ("auto", "generate"),
-    "runner": ("auto", "generate"), "response-role": ("assistant",), "swap-space": None,
-    "distributed-executor-backend": ("mp", "uni"), "enable-chunked-prefill": (), "disable-log-requests": (),
-    "no-enable-log-requests": (), "disable-custom-all-reduce": (), "disable-uvicorn-access-log": (),
+    "speculative-draft-tensor-parallel-size": ("1",), "api-server-count": ("1",), "num-scheduler-steps": ("1",),
+    "distributed-executor-backend": ("mp", "uni"), "kv-cache-dtype": ("auto",), "quantization": ("none", "None"),
+    "load-format": ("auto", "safetensors"), "config-format": ("auto", "hf"), "tokenizer-mode": ("auto", "hf"),
+    "generation-config": ("auto",), "revision": ("main",), "tokenizer-revision": ("main",), "model-impl": ("auto",),
+    "cpu-offload-gb": ("0",), "seed": ("0",), "max-logprobs": ("20",), "logprobs-mode": ("raw_logprobs",),
+    "scheduling-policy": ("fcfs",), "preemption-mode": ("recompute",), "task": ("auto", "generate"),
+    "runner": ("auto", "generate"), "response-role": ("assistant",), "chat-template-content-format": ("auto", "string"),
+    "swap-space": None, "max-log-len": None, "max-seq-len-to-capture": None,
 }  # fmt: skip
-_SHORT = {"tensor-parallel-size": "-tp", "pipeline-parallel-size": "-pp", "data-parallel-size": "-dp"}
-_METHODS = {"eagle3": "head", "eagle": "head", "medusa": "head", "draft_model": "draft_model", "ngram": None}
-_COPIED = ("num_speculative_tokens", "tree_nodes", "prompt_lookup_min", "prompt_lookup_max")
+# Switches that ask for what this server does anyway, or that tune a part of vLLM and change no reply.
+HARMLESS_SWITCHES = (
+    "enable-chunked-prefill", "no-enable-chunked-prefill", "async-scheduling", "no-async-scheduling",
+    "disable-custom-all-reduce", "no-disable-custom-all-reduce", "disable-cascade-attn", "no-disable-cascade-attn",
+    "disable-log-requests", "no-enable-log-requests", "no-enable-log-outputs", "disable-fastapi-docs",
+    "disable-frontend-multiprocessing", "disable-async-output-proc", "use-v2-block-manager", "no-enable-lora",
+    "no-enable-auto-tool-choice", "no-enable-expert-parallel", "enable-prompt-tokens-details",
+)  # fmt: skip
+_SHORT = {
+    "tensor-parallel-size": "-tp", "pipeline-parallel-size": "-pp", "data-parallel-size": "-dp", "quantization": "-q",
+}  # fmt: skip
+_CONFIG_FLAGS = ("--speculative-config", "-sc")
+# Flags from before --speculative-config, with the key that each became and its type.
+_OLDER_FLAGS = {
+    "speculative-model": ("model", str),
+    "ngram-prompt-lookup-min": ("prompt_lookup_min", int),
+    "ngram-prompt-lookup-max": ("prompt_lookup_max", int),
+}
+_NGRAM = ("ngram", "[ngram]")
+_MODEL_ROLES = {"eagle3": "head", "eagle": "head", "medusa": "head", "draft_model": "draft_model"}  # by method
+_COPIED_KEYS = ("num_speculative_tokens", "tree_nodes", "prompt_lookup_min", "prompt_lookup_max")
+_HARMLESS_ENTRIES = (("draft_tensor_parallel_size", 1), ("revision", "main"))
+# Keys that only a head's config.json has.
+_HEAD_KEYS = {"speculators_model_type", "speculators_config", "medusa_num_heads", "draft_vocab_size", "eagle_config"}
+
+
+class VllmStyleParser(argparse.ArgumentParser):
+    """Also reads the spellings that vLLM allows: underscores in a flag, and dotted keys of --speculative-config."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_known_args(_respell(sys.argv[1:] if args is None else args), namespace)
+
+
+def _respell(arguments: Sequence[str]) -> list[str]:
+    """`--max_model_len=9 -sc.method ngram` becomes `--max-model-len=9 --speculative-config {"method": "ngram"}`."""
+    respelled: list[str] = []
+    rest = iter(arguments)
+    for argument in rest:
+        if argument == "--":
+            return [*respelled, argument, *rest]
+        name, equals, value = argument.partition("=")
+        flag, dot, key = name.partition(".")
+        if flag.startswith("--"):
+            flag = flag.replace("_", "-")
+        if flag in _CONFIG_FLAGS and dot:
+            if not equals and (value := next(rest, "--")).startswith("--"):
+                raise UserError(f"{name} needs a value.")
+            respelled += [flag, json.dumps({key.replace("-", "_"): _json_or_text(value)})]
+        else:
+            respelled.append(flag + dot + key + equals + value)
+    return respelled
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--speculative-config", metavar="JSON", help=f"vLLM's: method, model, dtype, {', '.join(_COPIED)}"
-    )
-    for name, values in HARMLESS.items():
-        flags = filter(None, (f"--{name}", _SHORT.get(name)))
-        parser.add_argument(
-            *flags, action="store_true" if values == () else "store", default=None, help=argparse.SUPPRESS
-        )
+    keys = ", ".join(("method", "model", "dtype", *_COPIED_KEYS))
+    parser.add_argument(*_CONFIG_FLAGS, action="append", default=[], metavar="JSON", help=f"vLLM's: {keys}")
+    for name, (_, kind) in _OLDER_FLAGS.items():
+        parser.add_argument(f"--{name}", type=kind, help=argparse.SUPPRESS)
+    for name in HARMLESS_VALUES:
+        short = [_SHORT[name]] if name in _SHORT else []
+        parser.add_argument(f"--{name}", *short, help=argparse.SUPPRESS)
+    for name in HARMLESS_SWITCHES:
+        parser.add_argument(f"--{name}", action="store_true", help=argparse.SUPPRESS)
 
 
 def apply_vllm_flags(args: argparse.Namespace) -> dict[str, Any]:
-    """Fold --speculative-config into `args`. Returns it, for the checks that need the models loaded."""
-    for name, values in HARMLESS.items():
-        if values and getattr(args, name.replace("-", "_")) not in (None, *values):
+    """Fold vLLM's flags into `args`. Returns the speculative config, for the checks that need the models loaded."""
+    for name, values in HARMLESS_VALUES.items():
+        if values and _value_of(args, name) not in (None, *values):
             raise UserError(f"--{name} is supported only as {' or '.join(values)}. Leave it out.")
-    try:
-        config = json.loads(args.speculative_config or "{}")
-    except ValueError as error:
-        raise UserError(f"--speculative-config is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise UserError('--speculative-config must be a JSON object, such as {"method": "ngram"}.')
-    config = {
-        key: value
-        for key, value in config.items()
-        if value is not None and (key, value) != ("draft_tensor_parallel_size", 1)
-    }
-    known = ("method", "model", "dtype", *_COPIED)
-    for key in config.keys() - known:
-        raise UserError(f"--speculative-config does not support {key}. {suggest(key, known)}")
-    model = config.get("model")
-    method = str(config.get("method", "ngram" if model in ("ngram", "[ngram]") else "")) or None
-    if method is not None and method not in _METHODS:
-        raise UserError(f"--speculative-config does not support method {method}. {suggest(method, _METHODS)}")
-    if config and args.head and args.target is None and (model or method == "ngram"):
-        args.target, args.head = args.head, None  # as in `vllm serve MODEL --speculative-config ...`
-    settings = {key: config[key] for key in _COPIED if key in config}
-    if method == "ngram":
-        settings |= {"lookup": True, "head": None, "draft_model": None}
-        if args.head or args.draft_model or model not in (None, "ngram", "[ngram]"):
-            raise UserError("--speculative-config's method ngram takes no head or draft model. Drop one of them.")
-    elif model is not None:
-        settings[_METHODS[method] if method else _kind_of(str(model))] = str(model)  # type: ignore[index]
-    elif method and not getattr(args, _METHODS[method] or ""):
-        raise UserError(f"--speculative-config's method {method} needs a model.")
+    config = _speculative_config(args)
+    if args.head and args.target is None:
+        names_a_drafter = "model" in config or config.get("method") == "ngram"
+        if names_a_drafter or not _is_head(args.head):  # as in `vllm serve MODEL`
+            args.target, args.head = args.head, None
+    settings = {key: config[key] for key in _COPIED_KEYS if key in config} | _drafter_settings(args, config)
     for key, value in settings.items():
-        if getattr(args, key, None) not in (None, value):
-            raise UserError(
-                f"{key} is {getattr(args, key)} on the command line but {value} in --speculative-config. Drop one."
-            )
+        if (given := getattr(args, key, None)) not in (None, value):
+            raise UserError(f"{key} is {given} on the command line but {value} in --speculative-config. Drop one.")
         setattr(args, key, value)
     return config
 
 
-def _kind_of(model: str) -> str:
-    """A whole model has several layers, and a head does not."""
-    from ...base.files import find_folder, read_json
+def _value_of(args: argparse.Namespace, flag: str) -> Any:
+    return getattr(args, flag.replace("-", "_"))
 
-    saved = read_json(find_folder(model, ["config.json"]) / "config.json")
-    is_head = "medusa" in str(saved).lower() or saved.get("num_hidden_layers", 1) == 1
-    return "head" if is_head else "draft_model"
+
+def _speculative_config(args: argparse.Namespace) -> dict[str, Any]:
+    """Every --speculative-config and the older flags as one object, with only the entries that ask for something."""
+    config: dict[str, Any] = {}
+    for text in args.speculative_config:
+        try:
+            entries = json.loads(text or "{}")
+        except ValueError as error:
+            raise UserError(f"--speculative-config is not valid JSON: {error}") from None
+        if not isinstance(entries, dict):
+            raise UserError('--speculative-config must be a JSON object, such as {"method": "ngram"}.')
+        config |= {key: value for key, value in entries.items() if value is not None}
+    for flag, (key, _) in _OLDER_FLAGS.items():
+        value = _value_of(args, flag)
+        if value is not None and config.setdefault(key, value) != value:
+            raise UserError(f"--{flag} is {value}, but --speculative-config's {key} is {config[key]}. Drop one.")
+    config = {key: value for key, value in config.items() if (key, value) not in _HARMLESS_ENTRIES}
+    known = ("method", "model", "dtype", *_COPIED_KEYS)
+    for key in config.keys() - known:
+        raise UserError(f"--speculative-config does not support {key}. {suggest(key, known)}")
+    if config.get("model") in _NGRAM:
+        config.setdefault("method", "ngram")
+    methods = (*_MODEL_ROLES, "ngram")
+    if (method := config.get("method", "ngram")) not in methods:
+        raise UserError(f"--speculative-config does not support method {method}. {suggest(str(method), methods)}")
+    return config
+
+
+def _drafter_settings(args: argparse.Namespace, config: dict[str, Any]) -> dict[str, Any]:
+    """What the config's method and model ask for, in the names of our own flags."""
+    method, model = config.get("method"), config.get("model")
+    if method == "ngram":
+        if args.head or args.draft_model or model not in (None, *_NGRAM):
+            raise UserError("--speculative-config's method ngram takes no head or draft model. Drop one of them.")
+        return {"lookup": True}
+    if model is None:
+        if method and not getattr(args, _MODEL_ROLES[method]):
+            raise UserError(f"--speculative-config's method {method} needs a model.")
+        return {}
+    if method:
+        return {_MODEL_ROLES[method]: str(model)}
+    return {"head" if _is_head(str(model)) else "draft_model": str(model)}
+
+
+def _is_head(name: str) -> bool:
+    """Whether `name` is a head rather than a whole model or an adapter. Downloads no weights."""
+    from ...base.files import find_folder, open_safetensors, read_json
+
+    folder = find_folder(name, ["config.json", "adapter_config.json"])
+    if (folder / "adapter_config.json").exists():
+        return False
+    if not (folder / "config.json").exists():
+        return True  # the head's loader says best what is missing
+    saved = read_json(folder / "config.json")
+    kind = f"{saved.get('model_type')} {saved.get('architectures')}".lower()
+    if saved.get("format") == "drafthead" or saved.keys() & _HEAD_KEYS or "eagle" in kind or "medusa" in kind:
+        return True
+    if saved.get("num_hidden_layers") != 1:
+        return False
+    # An EAGLE head has the config of a model with one layer. Only the tensors tell them apart.
+    weights = folder / "model.safetensors"
+    tensors = open_safetensors(weights).keys() if weights.exists() else []
+    return "model.embed_tokens.weight" not in tensors or any(tensor.endswith("fc.weight") for tensor in tensors)
 
 
 def check_loaded(config: dict[str, Any], head_type: str | None, dtype: str) -> None:
@@ -91,10 +186,7 @@ def check_loaded(config: dict[str, Any], head_type: str | None, dtype: str) -> N
         raise UserError(
             f"--speculative-config's method is {config['method']}, but the head's type is {head_type}. Correct it."
         )
-    if {"half": "float16", "float": "float32"}.get(str(config.get("dtype")), config.get("dtype", "auto")) not in (
-        "auto",
-        dtype,
-    ):
+    if DTYPES.get(str(config.get("dtype", "auto"))) not in ("auto", dtype):
         raise UserError(
             f"--speculative-config's dtype is {config['dtype']}, but drafts run in the target's {dtype}. Set "
             "--dtype to match."

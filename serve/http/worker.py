@@ -3,56 +3,111 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import queue
 import threading
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 
 from ..core import Core
 from ..request import Output, Request
+from .errors import ApiError
 from .metrics import Metrics
 
 logger = logging.getLogger(__name__)
+MAX_UNREAD_BYTES = 32 * 2**20  # of one stream
+TOKEN_BYTES, ALTERNATIVE_BYTES = 1000, 100  # roughly what a delta holds for a token, and for each of its top logprobs
+IDLE_SECONDS = 1.0  # between refreshes of the metrics when there is no work
 
 
 class Job:
-    """The choices of one HTTP request. Deltas queue up here, so a slow reader holds up nobody else."""
+    """The choices of one HTTP request. Deltas queue up here, so a slow reader holds up nobody else.
+
+    Only the event loop calls its methods.
+    """
 
     def __init__(self, requests: list[Request], streaming: bool) -> None:
         self.requests, self.streaming = requests, streaming
         self.loop = asyncio.get_running_loop()
-        self._queue: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
+        self.failed = False
+        self.unfinished = len(requests)  # choices whose last delta has not been delivered
+        self._unread_bytes = 0
+        self._queue: asyncio.Queue[tuple[int, Output] | ApiError] = asyncio.Queue()
 
     def deliver(self, index: int, delta: Output) -> None:
+        self.unfinished -= delta.finish_reason is not None
+        if delta.error:
+            self.fail(ApiError(500, delta.error))
+        if self.failed:
+            return
         self._queue.put_nowait((index, delta))
+        self._unread_bytes += _size_of(delta)
+        if self.streaming and self._unread_bytes > MAX_UNREAD_BYTES:
+            while not self._queue.empty():
+                self._queue.get_nowait()
+            message = f"the client fell more than {MAX_UNREAD_BYTES} bytes behind this stream. Read it as it arrives."
+            self.fail(ApiError(408, message, code="stream_not_read"))
+
+    def fail(self, error: ApiError) -> None:
+        """End the job with `error`, behind the deltas that it already has."""
+        if not self.failed:
+            self.failed = True
+            self._queue.put_nowait(error)
 
     async def deltas(self) -> AsyncIterator[tuple[int, Output]]:
+        """Each delta with the index of its choice. Raises ApiError if the job fails."""
         unfinished = len(self.requests)
         while unfinished:
-            index, delta = await self._queue.get()
+            item = await self._queue.get()
+            if isinstance(item, ApiError):
+                raise item
+            index, delta = item
+            self._unread_bytes -= _size_of(delta)
             unfinished -= delta.finish_reason is not None
             yield index, delta
 
 
+def _size_of(delta: Output) -> int:
+    alternatives = sum(len(entry.top) for entry in delta.logprobs or ())
+    return TOKEN_BYTES * len(delta.token_ids) + ALTERNATIVE_BYTES * alternatives
+
+
 class Worker:
     def __init__(self, load: Callable[[], Core], model_name: str | None, log_interval: float) -> None:
-        self.failure: str | None = None
-        self.open_choices = 0  # submitted and not yet finished; only the event loop touches it
-        self._inbox: queue.SimpleQueue[tuple[bool, Job] | None] = queue.SimpleQueue()
-        self._owners: dict[Request, tuple[Job, int]] = {}
+        self.failure: str | None = None  # set once, when the engine dies
+        self.open_choices = 0  # of the open jobs; only the event loop touches it
+        self._open_jobs: set[Job] = set()
+        self._inbox: queue.SimpleQueue[tuple[Callable[[Job], None], Job] | None] = queue.SimpleQueue()
+        self._owners: dict[Request, tuple[Job, int]] = {}  # only the engine's thread touches it
+        self._idle_seconds = min(log_interval, IDLE_SECONDS)
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, args=(load, model_name, log_interval, loaded), daemon=True)
         self._thread.start()
         loaded.result()
 
-    def submit(self, job: Job) -> None:
+    @contextlib.contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        """Run `job`, and abort what is left of it at the end.
+
+        It counts against the queue limit throughout, since output that waits for its reader takes memory too.
+        """
+        self._open_jobs.add(job)
         self.open_choices += len(job.requests)
-        self._inbox.put((True, job))
+        self._inbox.put((self._add, job))
+        if self.failure is not None:  # the engine's thread may have told the open jobs before this was one
+            job.fail(ApiError(503, self.failure))
+        try:
+            yield
+        finally:
+            self._open_jobs.remove(job)
+            self.open_choices -= len(job.requests)
+            self.abort(job)
 
     def abort(self, job: Job) -> None:
-        self._inbox.put((False, job))
+        if job.unfinished:
+            self._inbox.put((self._abort, job))
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -64,47 +119,44 @@ class Worker:
         # Loading happens here too: a second thread that used torch would start a second OpenMP pool, and slow both.
         try:
             self.core = load()
-            self.metrics = Metrics(self.core, model_name or self.core.models.source.name, log_interval)
+            self.target_name = self.core.models.source.name
+            self.metrics = Metrics(self.core, model_name or self.target_name, log_interval)
         except BaseException as error:
             loaded.set_exception(error)
             return
         loaded.set_result(None)
-        while True:
-            try:
-                if not self._read_inbox(log_interval):
-                    return
-                if self.failure is None:
-                    self._send(self.core.step() if self.core.busy else [])
-                    self.metrics.refresh()
-            except Exception as error:
-                logger.exception("the engine failed")
-                self.failure = f"the engine failed ({type(error).__name__}); see the server's log."
-            if self.failure is not None:
-                for request in self._owners:
-                    if not request.finished:
-                        request.fail(request.new_delta(), "error", self.failure)
-                self._send(list(self._owners))
+        try:
+            while self._read_inbox():
+                self._send(self.core.step() if self.core.busy else [])
+                self.metrics.refresh()
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            self.failure = f"the engine failed ({type(error).__name__}), and the server is stopping; see its log."
+            for job in self._open_jobs.copy():
+                _call_in(job.loop, job.fail, ApiError(500, self.failure))
+            logger.exception("the engine failed")
 
-    def _read_inbox(self, patience: float) -> bool:
+    def _read_inbox(self) -> bool:
         """Returns False when it is time to stop. Waits only if there is nothing else to do."""
         try:
-            message = self._inbox.get(block=self.failure is not None or not self.core.busy, timeout=patience)
+            message = self._inbox.get(block=not self.core.busy, timeout=self._idle_seconds)
             while message is not None:
-                self._handle(*message)
+                handle, job = message
+                handle(job)
                 message = self._inbox.get_nowait()
         except queue.Empty:
             return True
         return False
 
-    def _handle(self, is_new: bool, job: Job) -> None:
-        if is_new:
-            self._owners |= {request: (job, index) for index, request in enumerate(job.requests)}
+    def _add(self, job: Job) -> None:
+        for index, request in enumerate(job.requests):
+            self._owners[request] = job, index
+            self.core.add(request)
+
+    def _abort(self, job: Job) -> None:
         live = [request for request in job.requests if request in self._owners]
-        if self.failure is None:
-            for request in live:
-                (self.core.add if is_new else self.core.abort)(request)
-            if not is_new:
-                self._send(live)
+        for request in live:
+            self.core.abort(request)
+        self._send(live)
 
     def _send(self, requests: list[Request]) -> None:
         """Wake the event loop once for a whole round."""
@@ -118,10 +170,16 @@ class Worker:
                     merged.extend(request.deltas.popleft())
                 parcels[job.loop].append((job, index, merged))
         for loop, parcel in parcels.items():
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(self._deliver, parcel)
+            _call_in(loop, self._deliver, parcel)
 
     def _deliver(self, parcel: list[tuple[Job, int, Output]]) -> None:
         for job, index, delta in parcel:
-            self.open_choices -= delta.finish_reason is not None
+            had_failed = job.failed
             job.deliver(index, delta)
+            if job.failed and not had_failed:  # its response may be stuck on a client that does not read
+                self.abort(job)
+
+
+def _call_in(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *arguments: object) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits for this
+        loop.call_soon_threadsafe(function, *arguments)

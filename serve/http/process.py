@@ -1,0 +1,49 @@
+"""Uvicorn, set up to stop when it is told to or when the engine dies, and to refuse broken HTTP in JSON too."""
+
+from __future__ import annotations
+
+import signal
+
+import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+from .app import Server
+from .errors import ApiError
+
+FAILURE_DRAIN_SECONDS = 2  # every open request has its answer by then, unless its client is not reading
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, server: Server, shutdown_timeout: int, log_level: str, access_log: bool) -> None:
+        config = uvicorn.Config(
+            server.app(),
+            http=_Protocol,
+            ws="none",
+            lifespan="off",
+            log_level=log_level,
+            access_log=access_log,
+            timeout_graceful_shutdown=shutdown_timeout,
+        )
+        super().__init__(config)
+        self._worker = server.worker
+
+    def stop_on_signals(self) -> None:
+        """Uvicorn raises a signal again once it has drained, and the default handler would then kill the process."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(self, "should_exit", True))
+
+    async def on_tick(self, counter: int) -> bool:
+        """Whether to stop. A dead engine ends the process, so that whatever supervises it starts a new one."""
+        if self._worker.failure is not None:
+            self.config.timeout_graceful_shutdown = FAILURE_DRAIN_SECONDS
+            return True
+        return await super().on_tick(counter)
+
+
+class _Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    def send_400_response(self, msg: str) -> None:
+        """Uvicorn's answer to bytes that it cannot read as a request."""
+        body = ApiError(400, "the request is not valid HTTP/1.1, or its headers are too long.").response().body
+        head = "HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
+        self.transport.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
+        self.transport.close()

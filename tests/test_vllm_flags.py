@@ -1,0 +1,103 @@
+"""Command lines that were written for `vllm serve`."""
+
+import json
+import shlex
+
+import httpx
+import pytest
+from servers import running_server
+from tiny import make_head, make_target
+
+from drafthead.heads.formats.checkpoint import save_head
+from drafthead.heads.formats.export import export_head
+from drafthead.serve.http import cli
+from drafthead.serve.http.vllm_flags import apply_vllm_flags
+from drafthead.serve.options import engine_arguments
+
+EAGLE_LINE = (
+    "MODEL --trust-remote-code --swap-space 16 --disable-log-requests --tensor-parallel-size 1 "
+    "--distributed-executor-backend mp --dtype float16 --no-enable-chunked-prefill --max-num-seqs 300 "
+    "--max-num-batched-tokens 131072 --gpu-memory-utilization 0.8 --enforce-eager --speculative_config "
+    """'{"method": "eagle3", "model": "HEAD", "num_speculative_tokens": 2, "draft_tensor_parallel_size": 1, """
+    """"dtype": "float16"}'"""
+)
+NGRAM_LINE = (
+    '--model MODEL --served-model-name base --max_model_len 1000 --speculative_model "[ngram]" '
+    "--num_speculative_tokens 4 --ngram_prompt_lookup_max 1"
+)
+REPEATS = {"prompt": "ab", "max_tokens": 20, "temperature": 0, "logit_bias": {"70": 100}}
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("with_underscores")
+    save_head(make_head(), folder / "head")
+    return {"MODEL": make_target(folder / "model", max_position_embeddings=1024), "HEAD": str(folder / "head")}
+
+
+def split(line, paths):
+    return [word.replace("MODEL", paths["MODEL"]).replace("HEAD", paths["HEAD"]) for word in shlex.split(line)]
+
+
+def translated(arguments):
+    args = cli.build_parser().parse_args(arguments)
+    apply_vllm_flags(args)
+    return {key: value for key, value in engine_arguments(args).items() if value is not None}
+
+
+def test_an_eagle_command_line_starts(paths):
+    with running_server(*split(EAGLE_LINE, paths)) as server:
+        reply = httpx.post(f"{server.url}/v1/completions", json=REPEATS, timeout=60).json()
+        assert (reply["model"], reply["usage"]["completion_tokens"]) == (paths["MODEL"], 20)
+        metrics = server.metrics()
+        assert metrics["spec_decode_num_draft_tokens_total"] == 2 * metrics["spec_decode_num_drafts_total"] > 0
+
+
+def test_an_older_ngram_command_line_starts(paths):
+    extra = ["--api-key", "key", "--public-metrics", "--disable-log-stats", "--log-interval", "0.1"]
+    with running_server(*split(NGRAM_LINE, paths), *extra, "--uvicorn-log-level", "info") as server:
+        with httpx.Client(base_url=server.url, headers={"authorization": "Bearer key"}, timeout=60) as client:
+            assert client.post("/v1/completions", json=REPEATS).json()["usage"]["completion_tokens"] == 20
+            (card,) = client.get("/v1/models").json()["data"]
+        assert (card["id"], card["root"], card["max_model_len"]) == ("base", paths["MODEL"], 1000)
+        assert httpx.get(f"{server.url}/v1/models").status_code == 401
+        metrics = server.metrics(key="wrong")
+        assert metrics["spec_decode_num_draft_tokens_total"] == 4 * metrics["spec_decode_num_drafts_total"] > 0
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert "Shutting down" in server.log.read_text()
+        assert "tok/s" not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("MODEL", {}),
+        ("MODEL --max-model-len 32k", {"max_model_len": 32_000}),
+        ("MODEL --max_model_len=32K", {"max_model_len": 32_768}),
+        ("MODEL --max-num-batched-tokens 2.3k", {"max_num_batched_tokens": 2300}),
+        ("MODEL --max-model-len -1 --no_enforce_eager", {"enforce_eager": False}),
+        ("MODEL --chat_template={{a_b.c}}", {"chat_template": "{{a_b.c}}"}),
+        ("MODEL --speculative-config.method ngram -sc.prompt_lookup_max=3", {"lookup": True, "prompt_lookup_max": 3}),
+        ("""MODEL -sc '{"method": "ngram"}' --speculative_config.tree-nodes 5""", {"lookup": True, "tree_nodes": 5}),
+        ("MODEL --speculative-model [ngram] --ngram-prompt-lookup-min 2", {"lookup": True, "prompt_lookup_min": 2}),
+        ("MODEL --speculative-model HEAD", {"head": "HEAD"}),
+        ("MODEL --draft-model MODEL", {"draft_model": "MODEL"}),
+    ],
+)  # fmt: skip
+def test_spellings_translate(paths, line, expected):
+    expected = {key: paths.get(value, value) for key, value in expected.items()}
+    assert translated(split(line, paths)) == {"target": paths["MODEL"]} | expected
+
+
+def test_the_positional_name_is_a_head_or_a_model_by_what_it_holds(paths, tmp_path):
+    heads = [paths["HEAD"]]
+    for head_type in ("eagle3", "eagle", "medusa"):
+        save_head(make_head(head_type), tmp_path / head_type)
+        heads.append(str(tmp_path / f"{head_type}-vllm"))
+        export_head(tmp_path / head_type, "vllm", heads[-1], paths["MODEL"])
+    assert [translated([head]) for head in heads] == [{"head": head} for head in heads]
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": paths["MODEL"]}))
+    for model in (str(adapter), make_target(tmp_path / "one-layer", num_hidden_layers=1)):
+        assert translated([model]) == {"target": model}
