@@ -2,11 +2,11 @@
 
 # ruff: noqa: RUF009 (the calls in the defaults return dataclass fields)
 import argparse
+import os
 import re
 from dataclasses import dataclass, fields
 from decimal import Decimal
 from numbers import Integral
-from os import PathLike
 from typing import Any
 
 from ..base.errors import UserError, suggest
@@ -26,6 +26,15 @@ def _auto_or_count(low: int, high: int) -> Any:
         return value == "auto" or (not isinstance(value, str | bool) and low <= value <= high)
 
     return setting("auto", f"'auto' or an integer from {low} to {high}", accepts)
+
+
+def _plain(value: Any, default: Any) -> Any:
+    """`value` in the type that the engine expects: it tells a count from "auto" by whether it is an int."""
+    if value is None and not isinstance(default, bool):
+        return default
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 @dataclass(frozen=True)
@@ -48,17 +57,13 @@ class EngineOptions:
     prompt_lookup_max: Integer = number(6, 1, MAX_NGRAM, whole=True)
     taps: Integers | None = setting(None, "a list of layer numbers")
     rope_theta: Number | None = setting(None, "a number")
-    chat_template: str | PathLike | None = setting(None, "a Jinja template or the path of one")
+    chat_template: str | None = setting(None, "a Jinja template or the path of one")
     trust_remote_code: Switch = switch(False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
         for item in fields(self):
-            value = getattr(self, item.name)
-            if value is None and not isinstance(item.default, bool):
-                object.__setattr__(self, item.name, item.default)
-            elif isinstance(value, Integral) and not isinstance(value, bool):
-                object.__setattr__(self, item.name, int(value))  # the engine tells a count from "auto" by its type
+            object.__setattr__(self, item.name, _plain(getattr(self, item.name), item.default))
         check_fields(self)
         depth, nodes = self.num_speculative_tokens, self.tree_nodes
         if not isinstance(depth, str) and not isinstance(nodes, str):

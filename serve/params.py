@@ -4,7 +4,7 @@
 # No `from __future__ import annotations` here or in options.py: huggingface_hub skips types that are strings.
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass, replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Self, SupportsInt
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     Integer = int
     Number = float
     Switch = bool
-    Strings = Collection[str]
-    Integers = Collection[int]
+    Strings = Sequence[str]
+    Integers = Sequence[int]
     Biases = Mapping[int, float]
 else:  # what is checked, so that NumPy's numbers, truth values and arrays pass
     Integer, Number, Switch = Integral, Real, bool | None | SupportsInt

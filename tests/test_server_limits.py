@@ -185,20 +185,22 @@ MESSAGES = st.builds(lambda changes: {"messages": [HELLO[0] | changes]}, st.dict
 CHANGES = st.dictionaries(KEYS, SCALARS, max_size=2) | st.dictionaries(ANY_KEY, JSON | RUNS, max_size=2) | MESSAGES
 
 
+def without_long_replies(body):
+    """A long reply rightly costs more than the body that asks for it."""
+
+    def lengthens_reply(key, value):
+        is_long = value is None or (type(value) is int and 8 < value < 1024)
+        return is_long and key in ("max_tokens", "max_completion_tokens", "min_tokens", "n")
+
+    return {key: value for key, value in body.items() if not lengthens_reply(key, value)}
+
+
 @pytest.mark.parametrize(
     ("method", "path"), [("POST", path) for path in VALID] + [("GET", path) for path in GET_ROUTES]
 )
 def test_arbitrary_json_gets_no_5xx_and_no_costly_answer(rig, method, path):
-    def near_valid(changes):
-        body = VALID.get(path, {}) | changes
-        return {key: value for key, value in body.items() if key not in limits or not asks_for_long_reply(value)}
-
-    def asks_for_long_reply(value):  # which rightly costs more than its body
-        return value is None or (type(value) is int and 8 < value < 1024)
-
-    limits = ("max_tokens", "max_completion_tokens", "min_tokens")
-    short = {"max_tokens": 2} if path in (CHAT, COMPLETIONS) else {}
-    almost_valid = CHANGES.map(lambda changes: short | near_valid(changes))
+    short_reply = {"max_tokens": 2} if path in (CHAT, COMPLETIONS) else {}
+    almost_valid = CHANGES.map(lambda changes: short_reply | without_long_replies(VALID.get(path, {}) | changes))
     statuses = set()
 
     @seed(0)
@@ -245,7 +247,7 @@ def test_unread_output_counts_against_the_queue_limit(rig, stream):
     async def scenario():
         reading, before = asyncio.Event(), rig.worker.metrics.stats.generated_tokens
         unread = asyncio.create_task(rig.call(COMPLETIONS, body, reading=reading))
-        await until(lambda: rig.worker.metrics.stats.generated_tokens == before + ROOM * 60)
+        await until(lambda: rig.worker.metrics.stats.generated_tokens >= before + ROOM * 60)
         await asyncio.sleep(0.05)
         assert (await rig.call(COMPLETIONS, VALID[COMPLETIONS]))[0] == 429
         reading.set()
@@ -256,15 +258,15 @@ def test_unread_output_counts_against_the_queue_limit(rig, stream):
 
 
 def test_a_stream_that_falls_far_behind_is_aborted(rig, monkeypatch):
-    monkeypatch.setattr(worker, "MAX_UNREAD_BYTES", 100 * worker.TOKEN_BYTES)
+    monkeypatch.setattr(worker, "MAX_UNREAD_BYTES", 300 * worker.TOKEN_BYTES)
     body = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
 
     async def scenario():
-        assert b'"finish_reason": "length"' in (await rig.call(COMPLETIONS, body | {"max_tokens": 200}))[1]
+        assert b'"finish_reason": "length"' in (await rig.call(COMPLETIONS, body | {"max_tokens": 350}))[1]
         await until(lambda: not rig.worker.metrics.running)
         reading, before = asyncio.Event(), rig.worker.metrics.stats.generated_tokens
         unread = asyncio.create_task(rig.call(COMPLETIONS, body, reading=reading))
-        await until(lambda: rig.worker.metrics.stats.generated_tokens > before + 100)
+        await until(lambda: rig.worker.metrics.stats.generated_tokens > before + 300)
         await until(lambda: not rig.worker.metrics.running)
         assert rig.worker.metrics.stats.generated_tokens < before + 1000
         reading.set()

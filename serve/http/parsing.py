@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from .errors import ApiError
 
 MAX_NESTING = 32
 MAX_ITEMS = 200_000  # strings, keys, arrays and objects; each takes some 30 times its shortest spelling in memory
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], dtype=np.int8)
 
@@ -19,8 +22,10 @@ def parse_json(body: bytes) -> dict[str, Any]:
     """A JSON object without its nulls, which OpenAI's API treats as absent fields."""
     _check_outline(body)
     try:
-        value = json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant, object_hook=_without_nulls)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # finds lone surrogates and overflowed numbers
+        text = body.decode("utf-8-sig")
+        value = json.loads(text, parse_float=_finite, parse_constant=_finite, object_hook=_without_nulls)
+        if _SURROGATE_ESCAPE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()  # fails on one that is not half of a pair
     except UnicodeError:
         raise ApiError(400, "the request body is not valid Unicode.") from None
     except ValueError as error:
@@ -51,8 +56,11 @@ def _check_outline(body: bytes) -> None:
         raise ApiError(400, f"the request body has more than the limit of {MAX_ITEMS} strings, arrays and objects.")
 
 
-def _refuse_constant(constant: str) -> None:
-    raise ValueError(f"{constant} is not a JSON value")
+def _finite(numeral: str) -> float:
+    number = float(numeral)
+    if not math.isfinite(number):
+        raise ValueError(f"{numeral[:40]} is not a finite number")
+    return number
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:

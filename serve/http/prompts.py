@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 from dataclasses import replace
+from typing import Any
 
 from ...base.chat import encode, render_chat
 from ..core import Core
@@ -61,10 +62,10 @@ class PromptEncoder:
         """`n` requests a prompt. Every prompt is checked once before any is copied `n` times."""
         assert isinstance(body, MessagesBody | CompletionBody)
         params = body.sampling_params()
-        prompts = [self.render(body)] if isinstance(body, MessagesBody) else body.prompts()
+        prompts: list[Any] = [self.render(body)] if isinstance(body, MessagesBody) else body.prompts()
         if (choices := len(prompts) * body.n) > MAX_CHOICES:
             raise ApiError(400, f"prompts times n is {choices}, and the limit is {MAX_CHOICES}.", "n")
-        reply_tokens = body.asked_tokens() or 1
+        reply_tokens = body.asked_tokens() or max(body.min_tokens, 1)
         checked = []
         for prompt in prompts:
             is_text = isinstance(prompt, str)
@@ -83,7 +84,7 @@ class PromptEncoder:
     def _too_long(self, cause: str) -> ApiError:
         message = (
             f"This model's {CONTEXT_OVERFLOW} is {self.max_model_len} tokens, but {cause}. "
-            "Shorten the prompt or lower max_tokens."
+            "Shorten the prompt or ask for fewer tokens."
         )
         return ApiError(400, message, code="context_length_exceeded")
 
