@@ -146,23 +146,8 @@ class Server:
         body = await read_bytes(request)
         if len(body) <= QUICK_BODY_BYTES:
             return work(parse_json(body))
-
-        def work_in_thread() -> T | Exception:
-            try:
-                return work(parse_json(body))
-            except (ApiError, UserError) as refusal:
-                # Its traceback holds the parsed body, and would keep it until the cycle collector next runs.
-                refusal.__context__ = refusal.__cause__ = None
-                return refusal.with_traceback(None)
-
         executor = self._large_body_thread if len(body) > LARGE_BODY_BYTES else None
-        result = await asyncio.get_running_loop().run_in_executor(executor, work_in_thread)
-        if not isinstance(result, Exception):
-            return result
-        try:
-            raise result
-        finally:
-            del result  # or this frame, with the body's bytes, would be in a cycle too
+        return await asyncio.get_running_loop().run_in_executor(executor, lambda: work(parse_json(body)))
 
     def _body(self, kind: type[B], values: dict[str, Any]) -> B:
         body = validate(kind, values)
