@@ -13,9 +13,9 @@ from drafthead.serve.loading import Models
 
 def sampling_bound(models: Models, prompts: list[list[int]], max_tokens: int) -> None:
     """The bound is the mean of sum(min(p, q)) over the very rounds whose acceptance is counted."""
-    core = harness.engine(models, num_speculative_tokens=1, lookup=False, enforce_eager=True)
-    drafter, target, drafted, bounds, hits = core.runner.drafter, core.runner.target, [], [], []
-    step, logits, run = drafter.step, target.logits, core.rounds.run
+    engine = harness.engine(models, num_speculative_tokens=1, lookup=False, enforce_eager=True)
+    runner, drafted, bounds = engine._loop.executor.runner, [], []
+    model, step, logits = runner.drafter.model, runner.drafter.model.step, runner.target.logits
 
     def record_step(*args):
         result = step(*args)
@@ -24,18 +24,16 @@ def sampling_bound(models: Models, prompts: list[list[int]], max_tokens: int) ->
 
     def record_logits(hidden: torch.Tensor) -> torch.Tensor:
         result = logits(hidden)
-        bounds.extend(torch.minimum(result[::2].softmax(-1)[:, drafter.token_ids], drafted.pop()).sum(-1).tolist())
+        bounds.extend(torch.minimum(result[::2].softmax(-1)[:, model.token_ids], drafted.pop()).sum(-1).tolist())
         return result
 
-    def record_round(*args):
-        rows = run(*args)
-        hits.extend(row[0] for row in rows)
-        return rows
-
-    drafter.step, target.logits, core.rounds.run = record_step, record_logits, record_round
-    harness.generate(core, prompts, max_tokens, temperature=1)
-    rate, bound = sum(hits) / len(hits), sum(bounds) / len(bounds)
-    print(f"temperature 1, {len(hits)} rounds: first position {rate:.3f}, bound {bound:.3f}, ratio {rate / bound:.1%}")
+    model.step, runner.target.logits = record_step, record_logits
+    harness.generate(engine, prompts, max_tokens, temperature=1)
+    runner.target.logits = logits
+    rate, bound = engine.stats.acceptance_by_position[0], sum(bounds) / len(bounds)
+    print(
+        f"temperature 1, {len(bounds)} rounds: first position {rate:.3f}, bound {bound:.3f}, ratio {rate / bound:.1%}"
+    )
 
 
 def main() -> None:
@@ -51,13 +49,13 @@ def main() -> None:
     )
     for shape in args.shapes:
         depth, nodes, *lookup = shape.split(",")
-        core = harness.engine(
+        engine = harness.engine(
             models, num_speculative_tokens=int(depth), tree_nodes=int(nodes), lookup=bool(lookup), max_num_seqs=16
         )
-        same = sum(ours == theirs for ours, theirs in zip(harness.generate(core, prompts, args.max_tokens), plain))
-        by_position = " ".join(f"{rate:.2f}" for rate in core.stats.acceptance_by_position)
+        same = sum(ours == theirs for ours, theirs in zip(harness.generate(engine, prompts, args.max_tokens), plain))
+        by_position = " ".join(f"{rate:.2f}" for rate in engine.stats.acceptance_by_position)
         print(
-            f"{shape}: {core.stats.mean_acceptance_length:.3f} ({by_position}); {same} of {len(prompts)} equal "
+            f"{shape}: {engine.stats.mean_acceptance_length:.3f} ({by_position}); {same} of {len(prompts)} equal "
             "plain decoding",
             flush=True,
         )

@@ -55,7 +55,9 @@ def share_of_bandwidth(models: Models, prompts: list[list[int]], max_tokens: int
     buffer = torch.from_numpy(np.ones(weight_bytes // 4, np.float32))
     engine, steps, reads = harness.engine(models, num_speculative_tokens=0), [], []
     for prompt in prompts:
-        request = engine.new_request(prompt, SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True))
+        request = engine.intake.new_request(
+            prompt, SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+        )
         engine.add(request)
         engine.step()
         while engine.busy:

@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from drafthead.base.source import ModelSource
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.modules import Head, build_head
-from drafthead.serve.core import Core
+from drafthead.serve import Engine
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.params import SamplingParams
@@ -74,16 +74,16 @@ def decoding(
 ) -> Callable[[], None]:
     """STEPS whole rounds, host time included, of requests that already have `context` tokens."""
     shape = {"num_speculative_tokens": depth, "tree_nodes": nodes or "auto", "lookup": False}
-    core: Core = harness.engine(models, **shape, max_num_seqs=batch, kv_cache_tokens=batch * (context + 1024))
+    engine: Engine = harness.engine(models, **shape, max_num_seqs=batch, kv_cache_tokens=batch * (context + 1024))
     params = SamplingParams(**{"temperature": 0} | settings, max_tokens=1000, ignore_eos=True)
     for _ in range(batch):
-        core.add(core.new_request([random.randrange(256) for _ in range(context)], params))
-    while len(core.step()) < batch:
+        engine.add(engine.intake.new_request([random.randrange(256) for _ in range(context)], params))
+    while len(engine.step()) < batch:
         pass
 
     def rounds() -> None:
         for _ in range(STEPS):
-            if len(core.step()) != batch:
+            if len(engine.step()) != batch:
                 raise RuntimeError("a request ended early")
 
     return rounds

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
+import itertools
 import platform
 import statistics
 import time
@@ -15,8 +17,11 @@ from typing import Any
 import torch
 
 from drafthead.base.turns import Turns
-from drafthead.serve.core import Core
+from drafthead.serve import Engine
+from drafthead.serve.drafting.tree import Accepted
 from drafthead.serve.evaluation.prompts import load_prompts
+from drafthead.serve.execution.inputs import Layout
+from drafthead.serve.execution.runner import RoundTensors
 from drafthead.serve.hardware import describe
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
@@ -54,18 +59,30 @@ def print_machine(device: torch.device) -> None:
     print(f"{describe(device)}; {name}; {', '.join(versions)}", flush=True)
 
 
-def engine(models: Models, with_model: bool = True, **options: Any) -> Core:
-    return Core(
+def engine(models: Models, with_model: bool = True, **options: Any) -> Engine:
+    return Engine.on(
         models, EngineOptions(**{"kv_cache_tokens": 32768, "enable_prefix_caching": False} | options), with_model
     )
 
 
-def generate(engine: Core, prompts: list[list[int]], max_tokens: int, **settings: Any) -> list[Output]:
+def generate(engine: Engine, prompts: list[list[int]], max_tokens: int, **settings: Any) -> list[Output]:
     each = [
         SamplingParams(**{"temperature": 0, "seed": seed} | settings, max_tokens=max_tokens)
         for seed in range(len(prompts))
     ]
-    return engine.complete([engine.new_request(prompt, params) for prompt, params in zip(prompts, each)])
+    return engine.generate(prompts, each)
+
+
+def without_device(engine: Engine) -> None:
+    """Leave the engine only the host's work: every round accepts nothing, and samples the token 5."""
+    executor = engine._loop.executor
+
+    def outputs(layout: Layout) -> RoundTensors:
+        path = torch.zeros(layout.requests, layout.shape.depth + 1, dtype=torch.long)
+        return RoundTensors(None, path, Accepted(path[:, 0], path, path, path + 5, path + 5))
+
+    executor.runner.prefill = lambda *_: None
+    executor.prepare = functools.cache(lambda layout: itertools.repeat(outputs(layout)).__next__)
 
 
 def count_tokens(outputs: list[Output]) -> int:

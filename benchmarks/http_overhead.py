@@ -31,15 +31,15 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     models, prompts = harness.load(args)
-    prompts, core = list(itertools.islice(itertools.cycle(prompts), CLIENTS)), harness.engine(models)
-    with running_server(args.head, "--no-enable-prefix-caching", "--kv-cache-tokens", core.capacity) as server:
+    prompts, engine = list(itertools.islice(itertools.cycle(prompts), CLIENTS)), harness.engine(models)
+    with running_server(args.head, "--no-enable-prefix-caching", "--kv-cache-tokens", engine.intake.capacity) as server:
 
         async def clients(limit: int) -> int:
             bodies = ({"prompt": prompt, "temperature": 0, "max_tokens": limit} for prompt in prompts)
             return sum(await asyncio.gather(*(stream(urlsplit(server.url).port or 0, body) for body in bodies)))
 
         arms = {
-            "engine": lambda limit: harness.count_tokens(harness.generate(core, prompts, limit)),
+            "engine": lambda limit: harness.count_tokens(harness.generate(engine, prompts, limit)),
             "http": lambda limit: asyncio.run(clients(limit)),
         }
         harness.rates(arms, [16])

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from drafthead.serve.drafters.lookup import NgramIndex
+from drafthead.serve.drafting.lookup import NgramIndex
 from drafthead.serve.options import EngineOptions
 from drafthead.train.data.corpus import open_corpus
 from drafthead.train.data.examples import REPLY

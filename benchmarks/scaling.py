@@ -15,7 +15,6 @@ from pathlib import Path
 
 import harness
 import psutil
-import torch
 
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
@@ -26,13 +25,12 @@ from tiny import make_target, quick_recipe, random_prompts
 
 def host_seconds(models: Models, requests: int, context: int) -> float:
     """The engine's whole loop, with the device's work replaced by zeros."""
-    core = harness.engine(
+    engine = harness.engine(
         models, num_speculative_tokens=3, kv_cache_tokens=65 * (context + 64), enable_prefix_caching=True
     )
-    core.runner.prefill = lambda chunks: None
-    core.runner.run_round = lambda batch: torch.zeros(batch.layout.requests, 10, dtype=torch.float64)
+    harness.without_device(engine)
     prompts = random_prompts(requests, context, context)
-    return harness.timed(lambda: harness.generate(core, prompts, 64))[1]
+    return harness.timed(lambda: harness.generate(engine, prompts, 64))[1]
 
 
 def training_memory(target: str, folder: Path, rows: int) -> float:

@@ -39,13 +39,13 @@ MALFORMED = [
 ]
 CONSTANT_DRAFTER = """
 import torch
-from drafthead.serve import loading
-from drafthead.serve.tree import Drafts
-class Constant(loading.Drafter):
+from drafthead.serve import startup
+from drafthead.serve.drafting.tree import Drafts
+class Constant(startup.LookupDrafter):
     branches = True
-    def propose(self, batch):
-        return Drafts(*(torch.tensor(x).expand(batch.layout.requests, -1) for x in ([11, 12, 13, 14], [0, 1, 2, 3])))
-loading.Drafter = Constant
+    def propose(self, batch, kv):
+        return Drafts(*(torch.tensor(x).expand(len(batch), -1) for x in ([11, 12, 13, 14], [0, 1, 2, 3])))
+startup.LookupDrafter = Constant
 """
 
 

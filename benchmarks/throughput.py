@@ -11,7 +11,7 @@ import itertools
 
 import harness
 
-from drafthead.serve.core import Core
+from drafthead.serve import Engine
 from drafthead.serve.params import SamplingParams
 
 
@@ -28,28 +28,25 @@ def main() -> None:
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens, ignore_eos=args.useless)
     for size in args.batch_sizes:
         options = {"max_num_seqs": size, "lookup": not args.useless}
-        cores = {
+        engines = {
             "plain": harness.engine(models, **options, num_speculative_tokens=0),
             "head": harness.engine(models, **options),
         }
-        seconds, work = dict.fromkeys(cores, 0.0), list(itertools.islice(itertools.cycle(prompts), max(size, 8)))
-        if models.device.type == "cuda":  # compile and capture first
-            for core in cores.values():
-                harness.generate(core, work, args.max_tokens)
-        before = {name: core.stats.copy() for name, core in cores.items()}
-        for core in cores.values():
+        seconds, work = dict.fromkeys(engines, 0.0), list(itertools.islice(itertools.cycle(prompts), max(size, 8)))
+        before = {name: engine.stats.copy() for name, engine in engines.items()}
+        for engine in engines.values():
             for prompt in work:
-                core.add(core.new_request(prompt, params))
+                engine.add(engine.intake.new_request(prompt, params))
 
-        def few_steps(core: Core) -> None:
+        def few_steps(engine: Engine) -> None:
             for _ in range(8):
-                core.step()
+                engine.step()
 
-        while any(core.busy for core in cores.values()):  # the arms take turns often, since machines drift
-            for name, core in cores.items():
-                seconds[name] += harness.timed(lambda core=core: few_steps(core))[1]
-        stats = {name: core.stats.since(before[name]) for name, core in cores.items()}
-        plain, head = (stats[name].generated_tokens / seconds[name] for name in cores)
+        while any(engine.busy for engine in engines.values()):  # the arms take turns often, since machines drift
+            for name, engine in engines.items():
+                seconds[name] += harness.timed(lambda engine=engine: few_steps(engine))[1]
+        stats = {name: engine.stats.since(before[name]) for name, engine in engines.items()}
+        plain, head = (stats[name].generated_tokens / seconds[name] for name in engines)
         print(
             f"batch {size}: plain {plain:.1f} tok/s, head {head:.1f} tok/s, ratio {head / plain:.3f}; "
             "acceptance length "

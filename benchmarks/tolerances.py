@@ -5,21 +5,20 @@ python benchmarks/tolerances.py [HEAD]
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 
 import harness
 import torch
 
+from drafthead.serve.drafting.selfcheck import replay_probe
 from drafthead.serve.loading import Models
-from drafthead.serve.options import EngineOptions
-from drafthead.serve.selfcheck import replay_probe
 
 
 def self_check_errors(models: Models, **changes: object) -> str:
-    head, config, probe = models.head, models.head.config, models.head.probe
-    head.config, head.probe = replace(config, **changes), None
-    features, drafts, _ = replay_probe(models.build_runner(EngineOptions(), True), probe)
-    head.config, head.probe = config, probe
+    head = copy.copy(models.head)
+    head.config = replace(head.config, **changes)
+    features, drafts, _ = replay_probe(head, head.probe, models.target)
     return f"features {features:.1e}, drafts {drafts:.1e}"
 
 

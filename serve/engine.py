@@ -1,25 +1,35 @@
-"""The Python API for generation."""
+"""The Python API for generation, and under it the small interface that the server, evaluation and trainer drive."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from ..base.chat import Conversation, encode, encode_chat
 from ..base.errors import UserError
 from ..heads.modules import Head
-from .core import Core
+from .hardware import activated
 from .loading import Models, Name
 from .options import EngineOptions
 from .params import SamplingParams
-from .request import Output, Request
-from .stats import Stats
+from .request import Delta, Output, Request
+from .scheduling.intake import Intake
+from .scheduling.loop import EngineLoop
+from .scheduling.stats import Stats
+from .startup import start_loop
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    kv_usage: float  # the share of pages that requests hold
 
 
 class Engine:
@@ -40,16 +50,34 @@ class Engine:
     ) -> None:
         drafting = {"lookup": lookup, "num_speculative_tokens": num_speculative_tokens, "tree_nodes": tree_nodes}
         settings = EngineOptions.parse(options | drafting)
-        self._open_core: Core | None = Core(Models(target, head, draft_model, settings), settings)
-        self._lock = threading.RLock()
-        self.stats: Stats = self._core.stats
-        self.tokenizer = self._core.tokenizer
+        self._start(Models(target, head, draft_model, settings), settings, with_model=True)
+
+    @classmethod
+    def on(cls, models: Models, options: EngineOptions, with_model: bool = True) -> Engine:
+        """An engine that shares its weights. `with_model=False` leaves the head or draft model out, for a baseline."""
+        engine = cls.__new__(cls)
+        engine._start(models, options, with_model)
+        return engine
+
+    def _start(self, models: Models, options: EngineOptions, with_model: bool) -> None:
+        loop, capacity = start_loop(models, options, with_model)
+        self._open_loop: EngineLoop | None = loop
+        self._device = models.device
+        self._lock = threading.Lock()
+        self._aborting: deque[Request] = deque()
+        self._unread: dict[Request, deque[Delta]] = {}  # of the requests that this object's own methods wait for
+        self.exact = models.exact  # whether a request's logits always have the same bits
+        self.options, self.tokenizer = options, models.source.tokenizer
+        self.intake = Intake(models.source, models.max_model_len, capacity)
+        self.head_config = models.head.config if with_model and models.head else None
+        self.max_depth = loop.planner.depth
+        self.stats: Stats = loop.stats
 
     @property
-    def _core(self) -> Core:
-        if self._open_core is None:
+    def _loop(self) -> EngineLoop:
+        if self._open_loop is None:
             raise UserError("this engine is closed. Create a new one.")
-        return self._open_core
+        return self._open_loop
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
         """One result a prompt, in order. `params` is one for all, or one each."""
@@ -57,9 +85,7 @@ class Engine:
         each = list(params) if isinstance(params, Sequence) else [params] * len(batch)  # type: ignore[list-item]
         if len(each) != len(batch):
             raise UserError(f"there are {len(batch)} prompts but {len(each)} SamplingParams. Give one, or one each.")
-        requests = [self._request(prompt, settings) for prompt, settings in zip(batch, each)]
-        with self._lock:
-            return self._core.complete(requests)
+        return self.complete([self._request(prompt, settings) for prompt, settings in zip(batch, each)])
 
     def chat(
         self, conversations: Conversation | Sequence[Conversation], params: Params = None, **template_options: Any
@@ -76,28 +102,10 @@ class Engine:
         is_chat = len(given) and isinstance(given[0], Mapping)
         return self._stream(self._request(encode_chat(self.tokenizer, given) if is_chat else given, params))
 
-    def _stream(self, request: Request) -> Generator[Output, None, None]:
-        with self._lock:
-            self._core.add(request)
-        try:
-            while request.deltas or not request.finished:
-                with self._lock:
-                    while not request.deltas:
-                        self._core.step()
-                yield request.deltas.popleft()
-        finally:
-            with self._lock:
-                if self._open_core is not None:
-                    self._core.abort(request)
-
-    def _request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
-        tokens = encode(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
-        return self._core.new_request(tokens, params or SamplingParams())
-
     def close(self) -> None:
         """Free the weights and the KV pool."""
         with self._lock:
-            self._open_core = None
+            self._open_loop = None
         torch.cuda.empty_cache()
 
     def __enter__(self) -> Engine:
@@ -105,3 +113,100 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    # The interface for callers inside drafthead. They make their requests with `self.intake`.
+
+    def add(self, request: Request) -> None:
+        with self._lock:
+            self._loop.add(request)
+
+    def step(self) -> list[Delta]:
+        """Advance every request that has room. Returns the new deltas of those that came through `add`."""
+        with self._lock, torch.no_grad(), activated(self._device):
+            return self._sort(self._apply_aborts() + self._loop.step() + self._apply_aborts())
+
+    def abort(self, requests: Iterable[Request]) -> list[Delta]:
+        """Returns their last deltas, unless the engine is at work: then they come from that step or the next.
+
+        The garbage collector may call this at any point, even from within a step, so it never waits for the lock.
+        """
+        self._aborting.extend(requests)
+        if self._open_loop is None or not self._lock.acquire(blocking=False):
+            return []
+        try:
+            return self._sort(self._apply_aborts())
+        finally:
+            self._lock.release()
+
+    @property
+    def busy(self) -> bool:
+        return self._loop.busy
+
+    @property
+    def load(self) -> Load:
+        scheduler = self._loop.scheduler
+        kv_usage = 1 - scheduler.pool.available / scheduler.pool.num_pages
+        return Load(len(scheduler.running), len(scheduler.waiting), kv_usage)
+
+    def reset_caches(self) -> None:
+        """Forget the prefixes of requests that have ended."""
+        with self._lock:
+            self._loop.scheduler.pool.drop_cached()
+
+    def complete(self, requests: Sequence[Request], on_delta: Callable[[Delta], object] | None = None) -> list[Output]:
+        """Run `requests` to their ends."""
+        outputs = {request: Output() for request in requests}
+        deltas = self._run(requests)
+        try:
+            for delta in deltas:
+                outputs[delta.request].extend(delta)
+                if on_delta:
+                    on_delta(delta)
+        finally:
+            deltas.close()
+        return list(outputs.values())
+
+    def _request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+        tokens = encode(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
+        return self.intake.new_request(tokens, params or SamplingParams())
+
+    def _stream(self, request: Request) -> Generator[Output, None, None]:
+        deltas = self._run([request])
+        try:
+            for delta in deltas:
+                yield Output().extend(delta)
+        finally:
+            deltas.close()
+
+    def _run(self, requests: Sequence[Request]) -> Generator[Delta, None, None]:
+        """Their deltas as they come. Several such callers may step in turn, each also advancing the others."""
+        unread: deque[Delta] = deque()
+        unfinished = len(requests)
+        try:
+            for request in requests:
+                self._unread[request] = unread
+                self.add(request)
+            while unfinished:
+                while not unread:
+                    self.step()
+                delta = unread.popleft()
+                unfinished -= delta.finish_reason is not None
+                yield delta
+        finally:
+            for request in requests:
+                self._unread.pop(request, None)
+            if unfinished:
+                self.abort(requests)
+
+    def _apply_aborts(self) -> list[Delta]:
+        deltas = []
+        while self._aborting:
+            deltas += self._loop.abort(self._aborting.popleft())
+        return deltas
+
+    def _sort(self, deltas: list[Delta]) -> list[Delta]:
+        """Pass deltas on to the callers of `_run` that wait for them, and return the rest."""
+        rest: list[Delta] = []
+        for delta in deltas:
+            self._unread.get(delta.request, rest).append(delta)
+        return rest

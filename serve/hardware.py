@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +48,31 @@ def activated(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if device.type == "cuda":
         return torch.cuda.device(device)  # Triton launches on the current GPU, whichever the tensors are on
     return contextlib.nullcontext()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocator for the CPU raises a bare RuntimeError."""
+    refused = isinstance(error, RuntimeError) and any(words in str(error) for words in ("allocate memory", "bad_alloc"))
+    return refused or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def release_memory() -> None:
+    """Hand back what is no longer referenced, reference cycles included."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def peak_memory(device: torch.device, work: Callable[[], object]) -> int:
+    """The most bytes of a GPU that `work` holds at once."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    work()
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 def free_memory(device: torch.device, gpu_share: float = 1.0) -> int:

@@ -1,4 +1,4 @@
-"""From names and options to a runner with its KV pool. Everything that can be refused is refused first."""
+"""From names and options to loaded models. Everything that can be refused is refused before any weights load."""
 
 from __future__ import annotations
 
@@ -12,27 +12,26 @@ import torch
 from ..base.errors import UserError
 from ..base.source import ModelSource
 from ..heads.formats.checkpoint import load_head, recorded_target
-from ..heads.modules import Head, MedusaHead
-from ..kernels.backends import kernels_for
-from ..kernels.rows import CausalRows
-from .batch import Layout
-from .decoder import Decoder, check_supported, context_limit
-from .drafters.draft_model import DraftModelDrafter
-from .drafters.heads import EagleDrafter, MedusaDrafter
-from .drafters.protocol import Drafter
-from .graphs import EagerRounds
-from .hardware import choose_device, choose_dtype, free_memory
-from .options import MAX_DEPTH, MAX_NODES, EngineOptions
-from .policy import Policy
-from .runner import Runner
-from .selfcheck import check_fit, self_check
+from ..heads.modules import Head
+from ..kernels.backends import kernels_for, reference_kernels
+from .drafting.draft_model import SmallerModel
+from .drafting.heads import serve_head
+from .drafting.models import DraftModel
+from .drafting.selfcheck import check_fit, self_check
+from .execution.kernel_check import check_kernels
+from .hardware import activated, choose_device, choose_dtype, is_out_of_memory, release_memory
+from .options import MAX_DEPTH, EngineOptions
+from .targets.families import check_supported, context_limit
+from .targets.llama import LlamaTarget
+from .targets.protocol import Target
+from .targets.weights import WeightLoader
 
 logger = logging.getLogger(__name__)
 Name = str | Path
 
 
 class Models:
-    """A target and what drafts for it. Engines that share one `Models` share the weights' memory."""
+    """A target and what drafts for it. The weights load on first use, and engines on one `Models` share them."""
 
     def __init__(
         self, target: Name | None, head: Name | Head | None, draft_model: Name | None, options: EngineOptions
@@ -67,74 +66,70 @@ class Models:
             raise UserError(
                 f"{draft_model} and {target} have different vocabularies. Pick a draft model of the target's family."
             )
-        self.target = self._load(self.source)
-        self.draft_model = None if draft_source is None else self._load(draft_source)
+        self._draft_source = draft_source
+        self._loaded: tuple[Target, Target | None] | None = None
+        self.exact = False  # whether a request's logits always have the same bits; known once the weights are loaded
 
     @staticmethod
     def _open(name: Name, options: EngineOptions) -> ModelSource:
         source = ModelSource(name, options.trust_remote_code)
         check_supported(source.name, source.config)
+        _ = source.tokenizer  # a missing one should fail before the weights load
         return source
 
-    def _load(self, source: ModelSource) -> Decoder:
-        _ = source.tokenizer  # a missing one should fail before the weights load
+    @property
+    def target(self) -> Target:
+        return self._load()[0]
+
+    def fall_back(self, cause: str) -> None:
+        """Give up the compiled kernels. The weights load again, in the twins' layout."""
+        logger.warning("warning: %s. Running the slower PyTorch kernels instead.", cause)
+        self.kernels, self._loaded, self.exact = reference_kernels(), None, False
+
+    def _load(self) -> tuple[Target, Target | None]:
+        """The target and the draft model, once their kernels have passed the start-up check."""
+        while self._loaded is None:
+            with torch.no_grad(), activated(self.device):
+                self._loaded = self._load_checked()
+            if self._loaded is None:
+                release_memory()
+        return self._loaded
+
+    def _load_checked(self) -> tuple[Target, Target | None] | None:
+        target = self._load_model(self.source)
+        if self.kernels.exact:
+            verdict = check_kernels(target)
+            if verdict.fault:
+                self.fall_back(verdict.fault)
+                return None
+            self.exact = not verdict.inexact
+            if verdict.inexact:
+                logger.warning("warning: %s, so equal bits are not promised.", verdict.inexact)
+        if self.head is not None:
+            self_check(self.head_name, self.head, target, self.source)
+        return target, None if self._draft_source is None else self._load_model(self._draft_source)
+
+    def _load_model(self, source: ModelSource) -> LlamaTarget:
         positions = self.max_model_len + MAX_DEPTH + 1  # drafts may run past the limit before they are cut
+        tensors = source.weights(self.dtype)
         try:
-            weights, kernels = source.weights(self.dtype), self.kernels
-            return Decoder(source.name, source.config, weights, kernels, self.dtype, self.device, positions)
-        except torch.OutOfMemoryError:
+            weights = WeightLoader(source.name, source.config, tensors, self.kernels, self.dtype, self.device).load()
+            return LlamaTarget(source.config, weights, self.kernels, positions)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise UserError(f"{source.name} does not fit on {self.device}, and the engine uses one device.") from None
 
-    def build_runner(self, options: EngineOptions, with_model: bool) -> Runner:
-        """A runner with KV caches of its own. `with_model=False` leaves the head or draft model out."""
-        target, page_size = self.target.sharing_weights(), options.block_size
-        drafter = Drafter()
-        if with_model and self.draft_model is not None:
-            drafter = DraftModelDrafter(self.draft_model.sharing_weights(), target.vocab_size, page_size)
-        elif with_model and self.head is not None:
-            kind = MedusaDrafter if isinstance(self.head, MedusaHead) else EagleDrafter
-            if self.head.probe is not None:  # before rounding, which would hide small faults
-                unrounded = Runner(target, kind(self.head, target, page_size, rounded=False), page_size, 1)
-                self_check(self.head_name, unrounded, self.head.config, self.head.probe, self.source)
-            drafter = kind(self.head, target, page_size, rounded=True)
-        return Runner(target, drafter, page_size, options.max_num_seqs)
+    def draft_model(self, page_size: int, requests: int) -> DraftModel | None:
+        """The head or the smaller model, with state of its own for that many request indices."""
+        target, smaller = self._load()
+        if smaller is not None:
+            return SmallerModel(smaller, target.vocab_size, page_size)
+        return None if self.head is None else serve_head(self.head, target, page_size, requests, rounded=True)
 
-
-def measure_capacity(runner: Runner, policies: list[Policy], options: EngineOptions, max_model_len: int) -> int:
-    """How many tokens of KV fit in the memory that is free."""
-    device, page_size = runner.target.device, runner.page_size
-    token_bytes = sum(cache.nbytes for cache in runner.allocate(1)) // page_size
-    if device.type == "cuda":
-        budget = free_memory(device, options.gpu_memory_utilization) - 2 * _working_memory(
-            runner, policies, options, max_model_len
-        )
-    else:
-        budget = free_memory(device) // 4
-    capacity = min(budget // token_bytes - MAX_NODES - 2 * page_size, options.max_num_seqs * max_model_len)
-    if capacity < min(max_model_len, 256):
-        raise UserError(
-            "no memory is left for the KV cache. Raise --gpu-memory-utilization, or lower --max-num-seqs or "
-            "--max-model-len."
-        )
-    if capacity < max_model_len:
-        logger.warning("warning: free memory holds %d tokens of KV, so longer requests will be refused.", capacity)
-    return capacity
-
-
-def _working_memory(runner: Runner, policies: list[Policy], options: EngineOptions, max_model_len: int) -> int:
-    """The peak of the largest prefill and round, run on the scratch page. Graphs need as much again for their pool."""
-    device, pages = runner.target.device, max(max_model_len, options.max_num_batched_tokens) // runner.page_size + 10
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    counts = [min(options.max_num_batched_tokens, max_model_len)] * -(-options.max_num_batched_tokens // max_model_len)
-    tables = torch.zeros(len(counts), pages, dtype=torch.long, device=device)
-    rows = CausalRows.build(tables, [0] * len(counts), counts, runner.page_size)
-    runner.target(torch.zeros_like(rows.positions), rows, runner.drafter.taps)
-    shape = max((policy.shapes_for(options.max_num_seqs)[-1] for policy in policies), key=lambda s: s.drafts)
-    EagerRounds(runner).run(Layout(options.max_num_seqs, pages, shape, adjusts=True, logprobs=True), [], [])
-    peak = torch.cuda.max_memory_allocated(device) - before
-    torch.cuda.empty_cache()
-    return peak
+    @property
+    def has_draft_model(self) -> bool:
+        return self.head is not None or self._draft_source is not None
 
 
 def _same_vocabulary(first: Any, second: Any) -> bool:

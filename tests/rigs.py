@@ -6,13 +6,14 @@ from unittest import mock
 import torch
 
 from drafthead.serve import Engine
-from drafthead.serve.drafters.protocol import Drafter
-from drafthead.serve.tree import Drafts
+from drafthead.serve.drafting.lookup import LookupDrafter
+from drafthead.serve.drafting.protocol import Drafter
+from drafthead.serve.drafting.tree import Drafts
 
 
 def engine(target, *args, drafter=None, **options):
     options = {"dtype": "float64", "device": "cpu", "block_size": 4, "kv_cache_tokens": 4096, "lookup": False} | options
-    with mock.patch("drafthead.serve.loading.Drafter", (lambda: drafter) if drafter else Drafter):
+    with mock.patch("drafthead.serve.startup.LookupDrafter", (lambda hints: drafter) if drafter else LookupDrafter):
         return Engine(target, *args, **options)
 
 
@@ -29,7 +30,7 @@ class Oracle(Drafter):
         self.texts = torch.tensor([text + [0] * (width - len(text)) for text in texts], device=device)
         self.wrong_at = wrong_at
 
-    def propose(self, batch):
+    def propose(self, batch, kv):
         depth, decoys = batch.shape.depth, batch.shape.drafts - batch.shape.depth
         steps = torch.arange(depth, device=self.texts.device)
         right = self.texts[batch.sampling.seed].gather(1, batch.prefix[:, None] + 1 + steps)
@@ -45,8 +46,8 @@ class Constant(Drafter):
     def __init__(self, tokens, parents=None):
         self.tokens, self.parents = torch.tensor(tokens), torch.tensor(parents or range(len(tokens)))
 
-    def propose(self, batch):
-        return Drafts(*(x.expand(batch.layout.requests, -1) for x in (self.tokens, self.parents)))
+    def propose(self, batch, kv):
+        return Drafts(*(x.expand(len(batch), -1) for x in (self.tokens, self.parents)))
 
 
 def check_ledger(scheduler):
@@ -57,27 +58,27 @@ def check_ledger(scheduler):
     assert set(pool.cached) <= set(pool.key_of) <= {*pool.cached, *held}
     assert {page: key for key, page in pool.page_of.items()} == pool.key_of
     assert not any(sequence.pages for sequence in scheduler.waiting)
-    seats = [*scheduler.seats, *(sequence.seat for sequence in scheduler.running)]
-    assert sorted(seats) == list(range(len(seats)))
+    indices = [*scheduler.free_indices, *(sequence.request_index for sequence in scheduler.running)]
+    assert sorted(indices) == list(range(len(indices)))
 
 
 def poison(engine):
     """Before every step, check the ledger and fill with NaN every slot that holds no final KV."""
-    core, step = engine._core, engine._core.step
-    size = core.scheduler.page_size
+    loop, step = engine._loop, engine._loop.step
+    size = loop.scheduler.page_size
 
     def poisoned_step():
-        check_ledger(core.scheduler)
-        for index, cache in enumerate(core.caches):
+        check_ledger(loop.scheduler)
+        for index, cache in enumerate((loop.executor.cache.target, loop.executor.cache.drafter)):
             dead = torch.ones(cache.shape[1] // size, size, dtype=torch.bool)
-            dead[list(core.scheduler.pool.key_of)] = False
-            for request in core.scheduler.running:
+            dead[list(loop.scheduler.pool.key_of)] = False
+            for request in loop.scheduler.running:
                 entries = torch.arange(request.observed if index else request.computed)
                 dead[torch.tensor(request.pages)[entries // size], entries % size] = False
             cache[:, dead.flatten()] = torch.nan
         return step()
 
-    core.step = poisoned_step
+    loop.step = poisoned_step
     return engine
 
 

@@ -246,9 +246,9 @@ def test_tools_and_regenerated_turns(tmp_path):
 
 
 def test_writing_text_keeps_pages_for_later_turns_only(target, monkeypatch):
-    cores, build = [], generation.Core
-    monkeypatch.setattr(generation, "Core", lambda *args: cores.append(build(*args)) or cores[0])
+    engines, build = [], generation.Engine.on
+    monkeypatch.setattr(generation.Engine, "on", lambda *args: engines.append(build(*args)) or engines[0])
     write = generation.engine_writer(load_recipe(None, {"target": target}), torch.device("cpu"), 128)
     for seed in (0, 1, 2, 2):
         write([[seed + 5] * 40], [seed], [1], temperature=0, tick=lambda: None)
-    assert (len(cores[0].scheduler.pool.cached), cores[0].stats.cached_tokens) == (2, 32)
+    assert (len(engines[0]._loop.scheduler.pool.cached), engines[0].stats.cached_tokens) == (2, 32)

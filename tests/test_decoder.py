@@ -55,9 +55,10 @@ def test_family_matches_transformers(tmp_path, name):
 
 
 def test_features_equal_transformers_at_every_boundary(target):
-    decoder, tokens = engine(target)._core.runner.target, torch.arange(5, 17)
+    decoder, tokens = engine(target)._loop.executor.runner.target, torch.arange(5, 17)
     rows = CausalRows.build(torch.tensor([[1, 2, 3]]), [0], [12], 4)
-    features = decoder(tokens, rows, [0, 1, 2, 3, FINAL])[1].chunk(5, -1)
+    kv = decoder.kv_shape.empty(16, decoder.dtype, decoder.device)
+    features = decoder(tokens, rows, kv, [0, 1, 2, 3, FINAL])[1].chunk(5, -1)
     model, last = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float64), []
     model.model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0]))
     states = model(tokens[None], output_hidden_states=True).hidden_states

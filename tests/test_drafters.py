@@ -13,10 +13,10 @@ from tiny import make_head, make_target, random_prompts
 from drafthead.base.source import ModelSource
 from drafthead.heads.formats.checkpoint import load_head, save_head
 from drafthead.serve import SamplingParams
-from drafthead.serve.costs import CostModel
-from drafthead.serve.drafters.lookup import Hint, NgramIndex
-from drafthead.serve.policy import Outcome, Policy, shapes_allowed
-from drafthead.serve.tree import PLAIN, Shape
+from drafthead.serve.drafting.costs import CostModel
+from drafthead.serve.drafting.lookup import Hint, NgramIndex
+from drafthead.serve.drafting.policy import Outcome, Policy, shapes_allowed
+from drafthead.serve.shape import PLAIN, Shape
 from drafthead.train.objective import Objective
 from drafthead.train.recipe import TrainRecipe
 from drafthead.train.teacher import Teacher
@@ -36,26 +36,26 @@ HEADS = {
 
 def record_drafts(fast):
     """Collects, for every node that the drafter expands: the request's tokens, the path to the node, and its logits."""
-    core, records, paths = fast._core, [], {}
-    step = core.runner.drafter.step
+    loop, records, paths = fast._loop, [], {}
+    model = loop.executor.runner.drafter.model
+    step = model.step
 
-    def recording(batch, frontier):
-        logits, states = step(batch, frontier)
-        requests = {request.seat: request for request in core.scheduler.running}
-        for row, seat in enumerate(batch.seats.tolist()):
+    def recording(batch, frontier, kv):
+        logits, states = step(batch, frontier, kv)
+        requests = {request.request_index: request for request in loop.scheduler.running}
+        for row, index in enumerate(batch.request_indices.tolist()):
             for lane, token in enumerate(frontier.tokens[row].tolist()):
                 node = frontier.first + lane
-                paths[seat, node] = [*paths[seat, int(frontier.parents[row, node])], token] if frontier.depth else []
-                records.append((list(requests[seat].tokens), paths[seat, node], logits[row, lane].clone()))
+                paths[index, node] = [*paths[index, int(frontier.parents[row, node])], token] if frontier.depth else []
+                records.append((list(requests[index].tokens), paths[index, node], logits[row, lane].clone()))
         return logits, states
 
-    core.runner.drafter.step = recording
+    model.step = recording
     return records
 
 
 def pin(fast, shapes):
-    for policy in fast._core.policies:
-        policy.choose, policy.record = lambda *_: next(shapes), lambda *_: None
+    fast._loop.planner.policies = [mock.Mock(choose=lambda *_: next(shapes))]
 
 
 def run_under_pressure(target, **drafter):
@@ -109,15 +109,15 @@ def test_a_draft_models_logits_equal_transformers(target, tmp_path):
 
 def test_a_tree_holds_the_likeliest_nodes(target):
     fast = engine(target, make_head(), num_speculative_tokens=3, tree_nodes=9)
-    records, drafter, proposed = record_drafts(fast), fast._core.runner.drafter, []
+    records, drafter, proposed = record_drafts(fast), fast._loop.executor.runner.drafter, []
     propose = drafter.propose
-    drafter.propose = lambda batch: proposed.append(propose(batch)) or proposed[-1]
+    drafter.propose = lambda *args: proposed.append(propose(*args)) or proposed[-1]
     fast.generate([[5, 6, 7]], SamplingParams(temperature=0, max_tokens=1))
     chances = {(): 1.0}
     for _, path, logits in records:
         chances |= {
             (*path, token): chances[tuple(path)] * p
-            for token, p in zip(drafter.token_ids.tolist(), logits.softmax(-1).tolist())
+            for token, p in zip(drafter.model.token_ids.tolist(), logits.softmax(-1).tolist())
         }
     paths = [()]
     for token, parent in zip(proposed[0].tokens[0].tolist(), proposed[0].parents[0].tolist()):
@@ -166,11 +166,12 @@ def test_lookup_continues_the_longest_latest_match():
 
 def test_lookup_work_does_not_grow_with_the_context(monkeypatch):
     index, tokens, calls = NgramIndex(1, 4), random_prompts(1, 5000, 5000)[0], []
-    index.hint(tokens, 4)
+    for _ in range(5):  # a long prompt is indexed over several rounds
+        index.hint(tokens, 4)
     hashes = index._hashes
     monkeypatch.setattr(index, "_hashes", lambda *args: calls.append(1) or hashes(*args))
     assert index.hint(tokens + tokens[10:13], 4).tokens == tokens[13:17]
-    assert len(calls) == 4
+    assert len(calls) == 3
 
 
 def true_cost(requests, shape):
@@ -185,7 +186,7 @@ def simulate(policy, rounds, requests, acceptance, rng):
     """Tokens a second over plain decoding's, where every round's time is off by up to 10%."""
     tokens = elapsed = 0
     for _ in range(rounds):
-        shape = policy.choose([0] * requests)
+        shape = policy.choose([0] * requests, requests)
         cost = true_cost(requests, shape) / true_cost(requests, PLAIN)
         paths = [
             tuple(itertools.takewhile(lambda _: rng.random() < acceptance, range(1, shape.depth + 1)))
@@ -206,7 +207,7 @@ def test_one_early_miss_does_not_end_drafting():
     shapes, depths = [PLAIN, Shape(1, 1)], []
     policy = Policy(shapes, measured(shapes, drafting=0.25))
     for _ in range(8):
-        shape = policy.choose([0])
+        shape = policy.choose([0], 1)
         policy.record(shape, [0], [Outcome((1,) if shape.depth and any(depths) else (), 0)])
         depths.append(shape.depth)
     assert depths[-3:] == [1, 1, 1]
@@ -215,7 +216,8 @@ def test_one_early_miss_does_not_end_drafting():
 @pytest.mark.parametrize("requests", [1, 8, 32])
 def test_auto_backs_off_and_recovers(requests):
     policy, rng = auto_policy(), random.Random(0)
-    best = max(simulate(Policy([shape], policy.costs), 500, requests, 0.9, rng) for shape in policy.shapes)
+    fixed = [mock.Mock(choose=lambda *_, shape=shape: shape) for shape in policy.shapes]
+    best = max(simulate(each, 500, requests, 0.9, rng) for each in fixed)
     assert simulate(policy, 500, requests, 0.0, rng) > 0.97
     simulate(policy, 400, requests, 0.9, rng)
     assert simulate(policy, 500, requests, 0.9, rng) > 0.9 * best
@@ -231,6 +233,6 @@ def test_a_new_batch_size_costs_nothing_to_learn():
 def test_a_wrong_measurement_is_corrected():
     """Drafting was measured at twelve times its cost, so at first it does not seem to pay."""
     policy, rng = auto_policy(drafting=0.6), random.Random(0)
-    assert policy.choose([0]) == PLAIN
+    assert policy.choose([0], 1) == PLAIN
     simulate(policy, 1500, 1, 0.4, rng)
     assert simulate(policy, 1000, 1, 0.4, rng) > 1.25

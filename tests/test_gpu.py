@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from drafthead.kernels.backends import triton_kernels
 from drafthead.serve import SamplingParams, evaluate
-from drafthead.serve.graphs import GraphRounds
+from drafthead.serve.execution.executor import Executor
+from drafthead.serve.execution.kernel_check import Verdict
 
 pytest.importorskip("triton")
 DRAFTERS = ["oracle", "lookup", "eagle3", "eagle", "medusa", "model"]
@@ -55,7 +56,7 @@ def test_bf16_logits_have_the_same_bits(plain_on_gpu, kind, eager):
     assert fast.generate(prompts, params) == expected  # logprobs compare exactly
     if kind in ("oracle", "model"):
         assert fast.stats.acceptance_by_position[2] > 0.3
-    assert eager or fast._core.rounds.graphs
+    assert eager or fast._loop.executor.graphs
 
 
 @pytest.mark.gpu
@@ -115,9 +116,14 @@ def test_gpu_path_in_the_interpreter(tmp_path, monkeypatch, kind):
 
     monkeypatch.setattr(GridExecutor, "__call__", exempt_launch)
     monkeypatch.setattr("drafthead.serve.loading.kernels_for", lambda *_: triton_kernels())
+    monkeypatch.setattr("drafthead.serve.execution.executor.capture_for", lambda device: capture)
+    monkeypatch.setattr(Executor, "pads", True)
+    # The start-up checks have tests of their own, and are slow here.
+    monkeypatch.setattr("drafthead.serve.loading.check_kernels", lambda target: Verdict())
+    monkeypatch.setattr("drafthead.serve.startup.check_graphs", lambda executor: None)
+    monkeypatch.setattr("drafthead.serve.startup.all_layouts", lambda executor: [])
     options = drafting(kind, target, prompts, expected, "cpu") | {"num_speculative_tokens": 2, "tree_nodes": 3}
     fast = poison(engine(target, **options, dtype="float32", block_size=16))
-    fast._core.rounds = GraphRounds(fast._core.runner, capture)
     assert_same(fast.generate(prompts, params), expected, tolerance=1e-4)
-    assert 4 in {layout.requests for layout in fast._core.rounds.graphs}
+    assert 4 in {layout.requests for layout in fast._loop.executor.graphs}
     assert kind not in ("oracle", "model") or fast.stats.acceptance_by_position[1] > 0

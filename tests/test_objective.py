@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from drafthead.base.source import ModelSource
 from drafthead.serve import SamplingParams
-from drafthead.serve.stats import Stats
+from drafthead.serve.scheduling.stats import Stats
 from drafthead.train.data.batches import TrainBatch
 from drafthead.train.data.examples import IGNORED, PROMPT, REPLY
 from drafthead.train.heldout import count_rounds

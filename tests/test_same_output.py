@@ -64,8 +64,8 @@ def test_same_output_under_pressure(target, trained, work, tmp_path, kind, nodes
     assert fast.stats.preemptions > 0
     assert fast.stats.cached_tokens > 0
     assert fast.stats.accepted_by_position[1] >= 3
-    check_ledger(fast._core.scheduler)
-    assert not fast._core.scheduler.pool.holders
+    check_ledger(fast._loop.scheduler)
+    assert not fast._loop.scheduler.pool.holders
 
 
 @pytest.mark.parametrize("chunk", range(1, 14))
@@ -211,7 +211,7 @@ def test_nan_logits_fail_that_request_alone(target, work):
     prompts, params, expected = (items[:8] for items in work)
     unused = min(set(range(3, 263)).difference(*prompts, *(result.token_ids for result in expected)))
     fast = engine(target, drafter=Constant([unused, 9]), num_speculative_tokens=2)  # so a rejected draft is NaN too
-    fast._core.runner.target.embedding[unused] = torch.nan
+    fast._loop.executor.runner.target.embedding[unused] = torch.nan
     *healthy, failed = fast.generate([*prompts, [5, unused, 6]], [*params, SamplingParams()])
     assert_same(healthy, expected)
     assert (failed.finish_reason, failed.token_ids, fast.stats.failed_requests) == ("error", [], 1)
@@ -236,7 +236,7 @@ def test_impossible_requests_are_refused_at_once(target, prompt, settings, cause
     small = engine(target, kv_cache_tokens=64)
     with pytest.raises(UserError, match=cause):
         small.generate([[5], prompt], SamplingParams(**settings))
-    assert not small._core.busy
+    assert not small.busy
 
 
 def test_a_request_can_fill_the_whole_pool(target):
@@ -255,8 +255,8 @@ def test_streams_interleave_and_abort(target):
         third = fast.stream("e", params)
         next(third)
         third.close()
-        assert not fast._core.busy
-        assert not fast._core.scheduler.pool.holders
+        assert not fast.busy
+        assert not fast._loop.scheduler.pool.holders
     with pytest.raises(UserError, match="closed"):
         fast.generate("abc")
 

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from rigs import check_ledger
 
-from drafthead.serve.pages import PagePool
-from drafthead.serve.scheduler import Scheduler, Sequence
+from drafthead.serve.scheduling.pages import PagePool
+from drafthead.serve.scheduling.scheduler import Scheduler, SequenceState
 
 
 def scheduler_with(*prompts, pages=20, budget=100, seats=4):
     scheduler = Scheduler(PagePool(pages), 4, 3, seats, budget, prefix_caching=True)
-    sequences = [Sequence(list(prompt)) for prompt in prompts]
+    sequences = [SequenceState(list(prompt)) for prompt in prompts]
     for sequence in sequences:
         scheduler.add(sequence)
     return scheduler, *sequences
@@ -20,13 +20,9 @@ def scheduler_with(*prompts, pages=20, budget=100, seats=4):
 def step(scheduler, emitted=(9,)):
     plan = scheduler.schedule()
     for chunk in plan.prefill:
-        chunk.sequence.computed += chunk.count
+        scheduler.commit_prefill(chunk)
     for sequence in plan.decode:
-        sequence.tokens += emitted
-        sequence.computed += len(emitted)
-    for sequence in scheduler.running:
-        sequence.observed = sequence.computed
-        scheduler.publish(sequence)
+        scheduler.commit_round(sequence, emitted, observed=True)
     return plan
 
 
@@ -56,7 +52,7 @@ def test_a_prefix_hit_needs_the_next_token_too():
     scheduler, _ = scheduler_with(range(12))
     step(scheduler)
     for prompt, cached in (([*range(9), 0, 0], 8), ([*range(8), 0, 0, 0], 4), (range(9), 4)):
-        scheduler.add(Sequence(list(prompt)))
+        scheduler.add(SequenceState(list(prompt)))
         assert step(scheduler).prefill[0].start == cached
 
 
@@ -82,7 +78,7 @@ class Pressure(RuleBasedStateMachine):
 
     @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=6), shared=st.integers(0, 12))
     def add(self, prompt, shared):
-        self.scheduler.add(Sequence([0] * shared + prompt))
+        self.scheduler.add(SequenceState([0] * shared + prompt))
 
     @rule(emitted=st.lists(st.integers(0, 1), min_size=1, max_size=3))
     def step(self, emitted):

@@ -28,14 +28,14 @@ LONG = {"prompt": "a", "max_tokens": 250, "ignore_eos": True}
 # Each step takes a while, and the token 258 at the start of a prompt breaks the engine.
 SLOW_AND_FRAGILE = """
 import time
-from drafthead.serve.core import Core
-step = Core.step
+from drafthead.serve.scheduling.loop import EngineLoop
+step = EngineLoop.step
 def slow(self):
     time.sleep(0.02)
     if any(request.tokens[0] == 258 for request in self.scheduler.waiting):
         raise RuntimeError("the device fell off the bus")
     return step(self)
-Core.step = slow
+EngineLoop.step = slow
 """
 
 
@@ -234,7 +234,7 @@ def test_metrics_and_the_log_line(server):
 @pytest.mark.parametrize(("recorded", "warns"), [(2.5, True), (1.0, False)])
 def test_low_acceptance_is_reported(target, caplog, recorded, warns):
     useless = engine(target, make_head(acceptance_length=recorded), num_speculative_tokens=1)
-    metrics = Metrics(useless._core, MODEL, 1000)
+    metrics = Metrics(useless, MODEL, 1000)
     useless.generate(["a"] * 20, SamplingParams(max_tokens=30, ignore_eos=True))
     metrics.refresh()
     assert ("first drafts were accepted" in caplog.text) == warns

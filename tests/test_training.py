@@ -19,7 +19,7 @@ from tiny import make_target, quick_recipe
 from drafthead.base.source import ModelSource
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.serve import SamplingParams
-from drafthead.serve.stats import Stats
+from drafthead.serve.scheduling.stats import Stats
 from drafthead.train import run_folder, train
 from drafthead.train.data.corpus import Corpus
 from drafthead.train.loop import Trainer

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..heads.modules import Probe
-from ..serve.stats import Stats
+from ..serve.scheduling.stats import Stats
 from .data.batches import Batches
 from .data.examples import REPLY
 from .objective import Objective

@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..base.errors import UserError
-from ..serve.stats import Stats
+from ..serve.scheduling.stats import Stats
 from .data.batches import Batches
 from .heldout import measure_acceptance
 from .objective import Objective

@@ -15,8 +15,8 @@ from ..heads.config import HeadConfig, default_taps
 from ..heads.formats.checkpoint import load_head
 from ..heads.modules import Eagle3Head, EagleHead, Head, MedusaHead, build_head
 from ..heads.rotary import ROPE_TYPES
-from ..serve.decoder import head_dim
-from ..serve.selfcheck import check_fit
+from ..serve.drafting.selfcheck import check_fit
+from ..serve.targets.families import head_dim
 from .data.examples import REPLY
 from .recipe import HeadRecipe
 from .teacher import Teacher

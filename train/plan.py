@@ -11,9 +11,9 @@ from ..base.conversations import Dialogue, Dropped
 from ..base.errors import UserError, first_line
 from ..base.source import ModelSource
 from ..heads.modules import build_head
-from ..serve.decoder import check_supported, context_limit
 from ..serve.evaluation.prompts import load_prompts
 from ..serve.hardware import choose_device, choose_dtype, total_memory
+from ..serve.targets.families import check_supported, context_limit
 from .data.corpus import Corpus
 from .data.examples import IGNORED, PROMPT, REPLY, Example
 from .new_head import plan_head

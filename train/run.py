@@ -17,7 +17,7 @@ from ..heads.formats.checkpoint import assemble, save_head
 from ..heads.modules import Head
 from ..serve.evaluation.report import Report
 from ..serve.evaluation.run import evaluate
-from ..serve.stats import Stats
+from ..serve.scheduling.stats import Stats
 from .data.batches import Batches
 from .data.corpus import open_corpus
 from .data.generation import Writer, engine_writer, transformers_writer

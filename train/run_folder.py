@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..base.errors import UserError, first_line
 from ..base.files import commit, partial_path, read_json, read_tensors, remove, write_json
-from ..serve.stats import Stats
+from ..serve.scheduling.stats import Stats
 from .ranks import on_main
 from .recipe import Recipe
 

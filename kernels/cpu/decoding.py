@@ -48,8 +48,7 @@ def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRow
 def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
     requests, nodes, vocab = logits.shape
     tokens = positions.new_empty(requests, nodes)
-    arguments = (logits, requests * nodes, nodes, vocab, _sampling_struct(sampling), positions, tokens)
-    call("sample", *arguments)
+    call("sample", logits, requests * nodes, nodes, vocab, _sampling_struct(sampling), positions, tokens)
     return tokens
 
 

@@ -49,8 +49,7 @@ def plan_attention(rows: Rows) -> Attend:
 
 def move_slots(caches: Tensor, sources: Tensor, destinations: Tensor, counts: Tensor) -> None:
     layers, num_slots = caches.shape[:2]
-    arguments = (caches, layers, num_slots, caches.stride(1), sources, destinations, counts, *sources.shape)
-    call("move_slots", *arguments)
+    call("move_slots", caches, layers, num_slots, caches.stride(1), sources, destinations, counts, *sources.shape)
 
 
 class FusedLayers:

@@ -20,6 +20,8 @@ HUGE_PAGE = 2**21
 
 
 class PanelLinear:
+    scales: Tensor | None
+
     def __init__(self, weight: Tensor, bias: Tensor | None, rounded: bool) -> None:
         self.outputs, self.inputs = weight.shape
         self.bias = bias

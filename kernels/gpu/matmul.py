@@ -80,6 +80,8 @@ def choose_tile(rows: int, outputs: int, itemsize: int, memory: int) -> tuple[in
 
 
 class TritonLinear:
+    scales: Tensor | None
+
     def __init__(self, weight: Tensor, bias: Tensor | None, logits: bool, rounded: bool) -> None:
         self.bias, self.dtype = bias, weight.dtype
         self.result_dtype = torch.float32 if logits else weight.dtype

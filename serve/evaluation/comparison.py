@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from ...base.conversations import Dialogue
-from ...base.errors import UserError
-from ...base.turns import Turns
-from ..request import Output, Request
-from ..stats import Stats
-from .arms import Arms, Case
-from .reference import Reference, ReferenceReply
+from ..scheduling.stats import Stats
+from .arms import Arms, Case, Decoded
+from .reference import AnsweredDialogue, AnsweredTurn
 from .report import Divergence, Reply, Report, acceptance_fields
 
 STATUSES = ("identical", "near-tie", "mismatch")
@@ -19,112 +16,108 @@ STATUSES = ("identical", "near-tie", "mismatch")
 
 class Comparison:
     def __init__(
-        self,
-        report: Report,
-        arms: Arms,
-        reference: Reference,
-        tolerance: float,
-        injection: bool,
-        replay: Callable[[list[int]], str],
+        self, report: Report, arms: Arms, tolerance: float, injection: bool, replay: Callable[[list[int]], str]
     ) -> None:
-        self.report, self.arms, self.reference = report, arms, reference
+        self.report, self.arms = report, arms
         self.tolerance, self.injection, self.replay = tolerance, injection, replay
         self.tokenizer = arms.models.source.tokenizer
-        self.bit_exact = arms.models.device.type == "cuda"
         self.cases: list[Case] = []
         self._rounds: dict[str | None, Counter[int]] = defaultdict(Counter)
         self._tokens: Counter[str] = Counter()
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def add(self, dialogue: Dialogue, max_turns: int | None) -> None:
+    def add(self, dialogue: AnsweredDialogue) -> None:
         """A prompt's status is that of its worst turn."""
         report = self.report
         report.num_prompts += 1
-        turns, statuses, like_plain = Turns(self.tokenizer, dialogue), list[str](), True
-        while turns and len(statuses) != max_turns:
-            try:
-                status, same, text = self._turn(turns, len(statuses) + 1, dialogue.category)
-            except UserError as error:
-                report.problems.append(f"prompt {report.num_prompts}, turn {len(statuses) + 1} could not run: {error}")
-                statuses, like_plain = ["mismatch"], False
-                break
-            statuses.append(status)
-            like_plain &= same
-            turns.answer(text)
-        worst = max(statuses, key=STATUSES.index, default="mismatch")
+        results = [self._turn(turn, number, dialogue.category) for number, turn in enumerate(dialogue.turns, 1)]
+        if dialogue.failure:
+            where = f"prompt {report.num_prompts}, turn {len(results) + 1}"
+            report.problems.append(f"{where} could not run: {dialogue.failure}")
+            results.append(("mismatch", False))
+        worst = max((status for status, _ in results), key=STATUSES.index, default="mismatch")
         report.identical += worst == "identical"
         report.near_ties += worst == "near-tie"
         report.mismatches += worst == "mismatch"
-        report.identical_to_plain += like_plain
+        report.identical_to_plain += all(like_plain for _, like_plain in results)
 
-    def _turn(self, turns: Turns, turn: int, category: str | None) -> tuple[str, bool, str]:
-        """The turn's status, whether it equals plain decoding, and the reference's text."""
-        report, prompt = self.report, turns.prompt()
-        expected = self.reference.reply(self.arms.cores["plain"].new_request(prompt, self.arms.greedy))
-        self._tokens["transformers"] += len(expected.tokens)
-        self._seconds["transformers"] += expected.seconds
-        results = self._run_arms(prompt, expected.tokens if self.injection else [])
-        (request, output), (plain_request, plain_output) = results["speculative"], results["plain"]
-        self._rounds[category] += request.rounds
+    def _turn(self, turn: AnsweredTurn, number: int, category: str | None) -> tuple[str, bool]:
+        """The turn's status, and whether it equals plain decoding."""
+        report, expected = self.report, turn.reply
+        where = f"prompt {report.num_prompts}, turn {number}"
+        decoded = self._run_arms(turn)
+        ours, plain, output = decoded["speculative"], decoded["plain"], decoded["speculative"].output
+        self._rounds[category] += ours.rounds
 
-        differences = dict(request.overridden)
-        if not self.injection:  # past the first difference, the two replies have nothing to do with each other
-            pairs = enumerate(zip(output.token_ids, expected.tokens))
-            differences = dict([(at, ours) for at, (ours, theirs) in pairs if ours != theirs][:1])
-        found = [self._divergence(prompt, turn, expected, at, token) for at, token in differences.items()]
+        differences = self._differences(ours, expected.tokens)
+        found = [self._divergence(turn, number, at, token) for at, token in differences.items()]
+        compared_whole = self.injection or not found
         report.divergences += found
-        report.injections += len(request.overridden)
-        report.compared_tokens += min(differences) + 1 if differences and not self.injection else len(output.token_ids)
+        report.injections += len(ours.overridden)
+        report.compared_tokens += len(output.token_ids) if compared_whole else min(differences) + 1
         status = "mismatch" if not all(item.near_tie for item in found) else "near-tie" if found else "identical"
 
-        where = f"prompt {report.num_prompts}, turn {turn}"
-        if output.error or (len(output.token_ids) != len(expected.tokens) and (self.injection or not found)):
+        if output.error or (compared_whole and len(output.token_ids) != len(expected.tokens)):
             cause = output.error or f"{len(output.token_ids)} tokens against the reference's {len(expected.tokens)}"
             report.problems.append(f"{where} is truncated: {cause}")
             status = "mismatch"
-        same = output == plain_output and request.overridden == plain_request.overridden
-        excused = {
-            (at, token)
-            for at, token in (expected.logprobs >= expected.logprobs.amax(1, True) - self.tolerance).nonzero().tolist()
-        }
-        if not same and (self.bit_exact or not set(plain_request.overridden.items()) <= excused):
-            report.problems.append(f"{where} differs from plain decoding. Replay: {self.replay(prompt)}")
-            status = "mismatch"
-        self.cases.append(
-            Case(
-                prompt,
-                expected.tokens,
-                set(differences.items()) & excused if self.bit_exact and self.injection else excused,
-            )
-        )
-        question = turns.history[-1]["content"] or self.tokenizer.decode(prompt)
-        report.replies.append(
-            Reply(report.num_prompts, turn, category, question, status, output.pieces, output.sources)
-        )
-        return status, same, self.tokenizer.decode(expected.tokens, skip_special_tokens=True)
 
-    def _run_arms(self, prompt: list[int], forced: list[int]) -> dict[str, tuple[Request, Output]]:
-        names, results = list(self.arms.cores), {}
+        # An exact engine must equal its own plain decoding. Any other may differ from it at near-ties.
+        like_plain = output == plain.output and ours.overridden == plain.overridden
+        excused = expected.near_ties(self.tolerance)
+        if not like_plain and (self.arms.exact or not set(plain.overridden.items()) <= excused):
+            report.problems.append(f"{where} differs from plain decoding. Replay: {self.replay(turn.prompt)}")
+            status = "mismatch"
+        if self.arms.exact and self.injection:
+            excused &= set(differences.items())
+        self.cases.append(Case(turn.prompt, expected.tokens, excused))
+        report.replies.append(
+            Reply(report.num_prompts, number, category, turn.question, status, output.pieces, output.sources)
+        )
+        return status, like_plain
+
+    def _run_arms(self, turn: AnsweredTurn) -> dict[str, Decoded]:
+        self._tokens["transformers"] += len(turn.reply.tokens)
+        self._seconds["transformers"] += turn.reply.seconds
+        names, decoded = list(self.arms.engines), {}
+        forced = turn.reply.tokens if self.injection else []
         first = len(self.cases) % len(names)  # each arm takes its turn at going first
         for name in names[first:] + names[:first]:
-            (request,), (output,), seconds = self.arms.run(self.arms.cores[name], [prompt], forced=[forced])
-            self._tokens[name] += len(output.token_ids)
+            (decoded[name],), seconds = self.arms.run(self.arms.engines[name], [turn.prompt], forced=[forced])
+            self._tokens[name] += len(decoded[name].output.token_ids)
             self._seconds[name] += seconds
-            results[name] = request, output
-        return results
+        return decoded
 
-    def _divergence(self, prompt: list[int], turn: int, expected: ReferenceReply, at: int, token: int) -> Divergence:
-        tokens, gap = (expected.tokens[at], token), expected.gap(at, token)
+    def _differences(self, ours: Decoded, expected: list[int]) -> dict[int, int]:
+        """Our token at each position where it is not the reference's."""
+        if self.injection:
+            return ours.overridden
+        for at, (token, wanted) in enumerate(zip(ours.output.token_ids, expected)):
+            if token != wanted:
+                return {at: token}  # from here on, the two replies have nothing to do with each other
+        return {}
+
+    def _divergence(self, turn: AnsweredTurn, number: int, at: int, token: int) -> Divergence:
+        expected, wanted = turn.reply, turn.reply.tokens[at]
+        gap = expected.gap(at, token)
         gap = gap if gap < 1e9 else 1e9  # JSON has no NaN or infinity
-        texts = [self.tokenizer.decode([each]) for each in tokens]
-        chances = [expected.probability(at, each) for each in tokens]
         return Divergence(
-            self.report.num_prompts, turn, at, *tokens, texts[0], texts[1], chances[0], chances[1],
-            gap, gap <= self.tolerance, self.replay(prompt),
-        )  # fmt: skip
+            prompt=self.report.num_prompts,
+            turn=number,
+            position=at,
+            reference_token=wanted,
+            token=token,
+            reference_text=self.tokenizer.decode([wanted]),
+            text=self.tokenizer.decode([token]),
+            reference_probability=math.exp(expected.logprob(at, wanted)),
+            probability=math.exp(expected.logprob(at, token)),
+            gap=gap,
+            near_tie=gap <= self.tolerance,
+            replay=self.replay(turn.prompt),
+        )
 
     def finish(self) -> None:
-        report, depth = self.report, self.arms.cores["speculative"].stats.max_depth
+        report, depth = self.report, self.arms.engines["speculative"].stats.max_depth
         overall = Stats(sum(self._rounds.values(), Counter()), max_depth=depth)
         report.mean_acceptance_length, report.acceptance_by_position = (
             overall.mean_acceptance_length,
@@ -136,7 +129,7 @@ class Comparison:
         report.largest_gap = max((divergence.gap for divergence in report.divergences), default=0.0)
         if self._tokens["plain"]:
             report.tokens_per_second = {
-                arm: self._tokens[arm] / self._seconds[arm] for arm in ("transformers", *self.arms.cores)
+                arm: self._tokens[arm] / self._seconds[arm] for arm in ("transformers", *self.arms.engines)
             }
             report.speedup = report.tokens_per_second["speculative"] / report.tokens_per_second["plain"]
         if not report.compared_tokens:

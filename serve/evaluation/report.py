@@ -8,7 +8,8 @@ from typing import Any
 
 from ...base.errors import UserError
 from ...base.files import atomic, read_json, write_json
-from ..stats import Stats
+from ..scheduling.stats import Stats
+from .page import Page, ShownReply
 
 ARMS = {
     "transformers": "transformers",
@@ -52,6 +53,10 @@ class Reply:
     status: str  # identical, near-tie or mismatch
     pieces: list[str]
     sources: list[str]
+
+    @property
+    def label(self) -> str:
+        return " · ".join(filter(None, (f"prompt {self.prompt}, turn {self.turn}", self.category, self.status)))
 
 
 @dataclass
@@ -99,10 +104,33 @@ class Report:
         write_json(Path(path), asdict(self))
 
     def save_html(self, path: str | Path) -> None:
-        from .page import render_page
-
         with atomic(Path(path)) as partial:
-            partial.write_text(render_page(self), encoding="utf-8")
+            partial.write_text(self._page().render(), encoding="utf-8")
+
+    def _page(self) -> Page:
+        by_position = enumerate(self.acceptance_by_position, 1)
+        by_category = {name: item["mean_acceptance_length"] for name, item in self.by_category.items()}
+        by_batch_size = [(str(row["batch_size"]), row["speedup"]) for row in self.batch_sweep]
+        plots = {
+            "Speed at batch 1": self.speeds(),
+            "Rounds that accepted at least": [
+                (f"{drafts} draft{'s' * (drafts > 1)}", rate, f"{rate:.0%}") for drafts, rate in by_position
+            ],
+            "Acceptance length by category": [(name, length, f"{length:.2f}") for name, length in by_category.items()],
+            "Speed-up by batch size": [(size, speedup, f"{speedup:.2f}x") for size, speedup in by_batch_size],
+        }
+        return Page(
+            target=self.target,
+            head=self.head or "no head",
+            outcome="unknown" if self.teacher_forced else "passed" if self.passed else "failed",
+            verdict=self.verdict,
+            summary=self.summary(),
+            plots=plots,
+            problems=self.problems,
+            divergences=[(str(divergence), divergence.replay) for divergence in self.divergences],
+            replies=[ShownReply(reply.label, reply.question, reply.pieces, reply.sources) for reply in self.replies],
+            settings=self.settings,
+        )
 
     def metrics(self) -> dict[str, float]:
         """The headline numbers, for W&B."""

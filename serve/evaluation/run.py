@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shlex
 from collections.abc import Sequence
@@ -11,15 +10,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...base.conversations import Dialogue
 from ...base.errors import UserError
 from ...base.source import ModelSource
-from ...base.turns import Turns
 from ...heads.modules import Head
-from ..hardware import describe
+from ..hardware import describe, release_memory
 from ..loading import Models, Name
 from ..options import EngineOptions
-from ..params import check_number
+from ..params import SamplingParams, check_number
+from ..scheduling.intake import Intake
 from .arms import Arms
 from .comparison import Comparison
 from .prompts import Prompts, load_prompts
@@ -63,15 +61,17 @@ def evaluate(
     dtype = str(models.dtype).removeprefix("torch.")
     tolerance = TOLERANCES[dtype] if tolerance is None else tolerance
 
-    batch = max(4, *batch_sizes, 0)
-    room = min(_room(models, dialogues, max_tokens), models.max_model_len) * batch
-    arms = Arms(
-        models,
-        replace(
-            options, kv_cache_tokens=options.kv_cache_tokens or room, max_num_seqs=max(batch, options.max_num_seqs)
-        ),
-        max_tokens,
-    )
+    greedy = SamplingParams(temperature=0, max_tokens=max_tokens)
+    intake = Intake(models.source, models.max_model_len, options.kv_cache_tokens or models.max_model_len)
+    asked = tqdm(dialogues, "Asking transformers", unit="prompt", disable=not progress)
+    answered = Reference(other or models.source, models.dtype, models.device).answer(asked, max_turns, intake, greedy)
+    release_memory()
+
+    turns = [turn for dialogue in answered for turn in dialogue.turns]
+    batch = max([4, *batch_sizes])
+    longest = max((len(turn.prompt) for turn in turns), default=0) + max_tokens + 1
+    room = options.kv_cache_tokens or min(longest, models.max_model_len) * batch
+    arms = Arms(models, replace(options, kv_cache_tokens=room, max_num_seqs=max(batch, options.max_num_seqs)), greedy)
     flags: dict[str, Any] = {
         "target": report.target,
         "draft_model": draft_model,
@@ -79,30 +79,25 @@ def evaluate(
         "max_tokens": max_tokens,
     }
     flags |= {"tolerance": tolerance, "injection": injection, **engine_options, "dtype": dtype}
+    head_name = None if isinstance(head, Head) else head
     comparison = Comparison(
-        report,
-        arms,
-        Reference(other or models.source, models.dtype, models.device),
-        tolerance,
-        injection,
-        lambda prompt: _command(None if isinstance(head, Head) else head, flags | {"prompt_ids": prompt}),
+        report, arms, tolerance, injection, lambda prompt: _command(head_name, flags | {"prompt_ids": prompt})
     )
-    warming = arms.cores["plain"].new_request([0], replace(arms.greedy, max_tokens=2))
-    comparison.reference.reply(warming)
+    resolved = intake.new_request([0], replace(greedy, max_tokens=1))
     report.settings = {
         "device": describe(models.device),
         "dtype": dtype,
+        "kernels": models.kernels.name,
+        "exact": arms.exact,
         "max_tokens": max_tokens,
-        "repetition_penalty": warming.params.repetition_penalty,
-        "eos_token_ids": sorted(warming.stop_ids),
+        "repetition_penalty": resolved.params.repetition_penalty,
+        "eos_token_ids": sorted(resolved.stop_ids),
         "tolerance": tolerance,
         "injection": injection,
     }
-    for dialogue in dialogues[:1]:
-        with contextlib.suppress(UserError):  # the comparison reports it
-            arms.warm_up([Turns(models.source.tokenizer, dialogue).prompt()])
-    for dialogue in tqdm(dialogues, "Evaluating", unit="prompt", disable=not progress):
-        comparison.add(dialogue, max_turns)
+    arms.warm_up([turn.prompt for turn in turns[:1]])
+    for dialogue in tqdm(answered, "Evaluating", unit="prompt", disable=not progress):
+        comparison.add(dialogue)
     if comparison.cases:
         report.checks["sampling"] = arms.sampling_check(comparison.cases)
         if stress:
@@ -126,18 +121,6 @@ def _from_environment(tolerance: float | None, injection: bool | None) -> tuple[
             raise UserError(f"DRAFTHEAD_INJECTION must be 1 or 0, not {text!r}.")
         injection = text not in ("0", "false", "off")
     return tolerance, injection
-
-
-def _room(models: Models, dialogues: list[Dialogue], max_tokens: int) -> int:
-    """Tokens for the longest dialogue, with a margin for replies that grow when they are tokenized again."""
-    longest = 0
-    for dialogue in dialogues:
-        turns, replies = Turns(models.source.tokenizer, dialogue), 0
-        with contextlib.suppress(UserError):
-            while turns:
-                longest, replies = max(longest, len(turns.prompt()) + 4 * replies * max_tokens), replies + 1
-                turns.answer("")
-    return longest + max_tokens + 1
 
 
 def _command(head: Name | None, flags: dict[str, Any]) -> str:

@@ -49,11 +49,11 @@ class Server:
         max_queued: int,
         public_metrics: bool = False,
     ) -> None:
-        self.worker, self.core, self.encoder = worker, worker.core, PromptEncoder(worker.core)
+        self.worker, self.engine, self.encoder = worker, worker.engine, PromptEncoder(worker.engine.intake)
         self.names = list(names) or [worker.metrics.model_name]
         self.api_keys, self.public_metrics = [key.encode() for key in api_keys], public_metrics
-        self.room = worker.core.options.max_num_seqs + max_queued
-        self.token_bytes, self.started = token_bytes_of(worker.core.tokenizer), int(time.time())
+        self.room = worker.engine.options.max_num_seqs + max_queued
+        self.token_bytes, self.started = token_bytes_of(worker.engine.tokenizer), int(time.time())
         self._large_body_thread = ThreadPoolExecutor(1)
 
     def app(self) -> FastAPI:
@@ -122,7 +122,7 @@ class Server:
             tokens, limit = self._body(DetokenizeBody, values).tokens, self.encoder.max_text_tokens
             if len(tokens) > limit:
                 raise ApiError(400, f"tokens has {len(tokens)} ids, and the limit is {limit}.", "tokens")
-            return self.core.tokenizer.decode(self.core.check_tokens("tokens", tokens))
+            return self.engine.tokenizer.decode(self.engine.intake.check_tokens("tokens", tokens))
 
         return json_response({"prompt": await self._with_json(request, work)})
 
@@ -170,7 +170,7 @@ class Server:
             "root": self.worker.target_name,  # where clients find the tokenizer
             "parent": None,
             "max_model_len": self.encoder.max_model_len,
-            "chat": bool(self.core.tokenizer.chat_template),
+            "chat": bool(self.engine.tokenizer.chat_template),
         }
 
     def _check_engine(self) -> None:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from ...base.errors import UserError, run_command
 from ..options import EngineOptions, add_engine_flags, engine_arguments
-from ..params import SamplingParams, check_number
+from ..params import check_number
 from .vllm_flags import VllmStyleParser, add_vllm_flags, apply_vllm_flags, check_loaded
 
 if TYPE_CHECKING:
-    from ..core import Core
+    from ..engine import Engine
 
 logger = logging.getLogger(__name__)
 LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
@@ -77,19 +77,15 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _load(engine: dict[str, Any], options: EngineOptions, speculative: dict[str, Any]) -> Core:
-    from ..core import Core
+def _load(engine: dict[str, Any], options: EngineOptions, speculative: dict[str, Any]) -> Engine:
+    from ..engine import Engine
     from ..loading import Models
 
     models = Models(engine["target"], engine["head"], engine["draft_model"], options)
     check_loaded(
         speculative, models.head.config.head_type if models.head else None, str(models.dtype).removeprefix("torch.")
     )
-    core = Core(models, options)
-    warm_up = SamplingParams(temperature=0, max_tokens=min(8, core.capacity - 1), ignore_eos=True)
-    core.complete([core.new_request([0], warm_up)])
-    core.stats = type(core.stats)()
-    return core
+    return Engine.on(models, options)
 
 
 def _run(args: argparse.Namespace, unknown: list[str]) -> int:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..core import Core
-from ..request import Request
-from ..stats import Stats
+from ..engine import Engine
+from ..request import Delta, Request
+from ..scheduling.stats import Stats
 
 logger = logging.getLogger(__name__)
 LABELS = ["model_name", "engine"]
@@ -34,8 +34,8 @@ DRAFTS_TO_JUDGE = 500
 class Metrics:
     """The engine's thread writes; scrapes read the snapshot that `refresh` leaves."""
 
-    def __init__(self, core: Core, model_name: str, log_interval: float) -> None:
-        self.core, self.model_name, self.log_interval = core, model_name, log_interval
+    def __init__(self, engine: Engine, model_name: str, log_interval: float) -> None:
+        self.engine, self.model_name, self.log_interval = engine, model_name, log_interval
         self._labels = [model_name, "0"]
         self.registry = CollectorRegistry()
         self._histograms = {
@@ -53,37 +53,34 @@ class Metrics:
         self.registry.register(self)  # type: ignore[arg-type]
         ProcessCollector(registry=self.registry)
 
-    def observe(self, request: Request) -> None:
-        """Call when `request` has a new delta."""
-        now, values = time.monotonic(), dict[str, float]()
+    def observe(self, delta: Delta) -> None:
+        request, now, values = delta.request, time.monotonic(), dict[str, float]()
         first, latest = self._token_times.pop(request, (now, None))
-        if request.deltas[-1].token_ids and latest is None:
+        if delta.token_ids and latest is None:
             values["time_to_first_token_seconds"] = now - request.arrived_at
-            values["request_queue_time_seconds"] = request.admitted_at - request.arrived_at
-            values["request_prefill_time_seconds"] = now - request.admitted_at
-        elif request.deltas[-1].token_ids and latest is not None:
+            values["request_queue_time_seconds"] = delta.admitted_at - request.arrived_at
+            values["request_prefill_time_seconds"] = now - delta.admitted_at
+        elif delta.token_ids and latest is not None:
             values["inter_token_latency_seconds"] = now - latest
-        if request.finished:
-            self._finished.labels(*self._labels, request.deltas[-1].finish_reason).inc()
+        if delta.finish_reason:
+            self._finished.labels(*self._labels, delta.finish_reason).inc()
             values["e2e_request_latency_seconds"] = now - request.arrived_at
             values["request_prompt_tokens"], values["request_generation_tokens"] = (
-                request.prompt_length,
-                request.generated,
+                len(request.prompt),
+                delta.generated,
             )
             if latest is not None:
                 values["request_decode_time_seconds"] = now - first
-                values["request_time_per_output_token_seconds"] = (now - first) / max(request.generated - 1, 1)
+                values["request_time_per_output_token_seconds"] = (now - first) / max(delta.generated - 1, 1)
         else:
             self._token_times[request] = first, now
         for name, value in values.items():
             self._histograms[name].observe(value)
 
     def refresh(self) -> None:
-        scheduler = self.core.scheduler
-        self.running, self.waiting = len(scheduler.running), len(scheduler.waiting)
-        self.kv_usage = 1 - scheduler.pool.available / scheduler.pool.num_pages
-        self.stats = self.core.stats.copy()
-        self.stats.max_depth = self.core.depth
+        self.running, self.waiting, self.kv_usage = self.engine.load
+        self.stats = self.engine.stats.copy()
+        self.stats.max_depth = self.engine.max_depth
         if (elapsed := time.monotonic() - self._logged_at) >= self.log_interval:
             self._log(self.stats.since(self._logged), elapsed)
             self._logged_at, self._logged = time.monotonic(), self.stats
@@ -105,10 +102,10 @@ class Metrics:
 
     def _judge(self, recent: Stats) -> None:
         """Compares first drafts only, because "auto" may rightly draft less deep than the head was measured."""
-        head = self.core.models.head
-        if head is None or head.config.acceptance_length is None:
+        head = self.engine.head_config
+        if head is None or head.acceptance_length is None:
             return
-        recorded, seen = head.config.acceptance_length, recent.accepted_by_position[0] / recent.drafts
+        recorded, seen = head.acceptance_length, recent.accepted_by_position[0] / recent.drafts
         expected = min(
             (rate / 100 for rate in range(101)), key=lambda rate: abs(1 + rate + rate**2 + rate**3 - recorded)
         )

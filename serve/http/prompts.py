@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...base.chat import encode, render_chat
-from ..core import Core
 from ..request import Request
+from ..scheduling.intake import Intake
 from .bodies import MAX_CHOICES, MAX_TEXT_TOKENS, CompletionBody, GenerationBody, MessagesBody
 from .errors import CONTEXT_OVERFLOW, ApiError
 
@@ -17,8 +17,8 @@ SLICE_CHARS = 2**15  # tokenizing takes a few hundred bytes a character
 
 
 class PromptEncoder:
-    def __init__(self, core: Core) -> None:
-        self.core, self.tokenizer, self.max_model_len = core, core.tokenizer, core.models.max_model_len
+    def __init__(self, intake: Intake) -> None:
+        self.intake, self.tokenizer, self.max_model_len = intake, intake.source.tokenizer, intake.max_model_len
         self.max_text_tokens = max(self.max_model_len, MAX_TEXT_TOKENS)
         self._longest_token = max(map(len, self.tokenizer.get_vocab()))
         # Template variables only: apply_chat_template's own arguments would let a client supply the template itself.
@@ -72,13 +72,13 @@ class PromptEncoder:
             tokens = self.encode(prompt, body.add_special_tokens, self.max_model_len) if is_text else prompt
             if len(tokens) + reply_tokens > self.max_model_len:
                 raise self._too_long(f"the prompt has {len(tokens)} tokens and the reply may have {reply_tokens}")
-            checked.append((tokens, self.core.new_request(tokens, params)))
+            checked.append((tokens, self.intake.new_request(tokens, params)))
         requests = []
         for tokens, first_choice in checked:
             requests.append(first_choice)
             for choice in range(1, body.n):
                 seeded = replace(params, seed=_choice_seed(params.seed, choice))
-                requests.append(self.core.new_request(tokens, seeded))
+                requests.append(self.intake.new_request(tokens, seeded))
         return requests
 
     def _too_long(self, cause: str) -> ApiError:

@@ -58,7 +58,7 @@ class ReplyFormatter:
             "model": model,
         }
         self._completion_tokens = 0
-        self._text_lengths = [0] * len(requests)
+        self._text_lengths, self._cached_tokens = [0] * len(requests), [0] * len(requests)
         self._opened: set[int] = set()  # the choices whose role has been sent
 
     def whole(self, outputs: Sequence[Output]) -> Json:
@@ -89,6 +89,7 @@ class ReplyFormatter:
 
     def _choice(self, index: int, output: Output) -> Json:
         self._completion_tokens += len(output.token_ids)
+        self._cached_tokens[index] = output.cached_tokens
         choice: Json = {"index": index, "logprobs": None, "finish_reason": output.finish_reason}
         if not self._is_chat:
             choice["text"] = output.text
@@ -135,8 +136,8 @@ class ReplyFormatter:
         }
 
     def _usage(self) -> Json:
-        prompt_tokens = sum(request.prompt_length for request in self._first_choices)
-        cached_tokens = sum(request.cached_tokens or 0 for request in self._first_choices)
+        prompt_tokens = sum(len(request.prompt) for request in self._first_choices)
+        cached_tokens = sum(self._cached_tokens[:: self._body.n])
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._completion_tokens,

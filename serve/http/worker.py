@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 
-from ..core import Core
-from ..request import Output, Request
+from ..engine import Engine
+from ..request import Delta, Output, Request
 from .errors import ApiError
 from .metrics import Metrics
 
@@ -32,6 +32,7 @@ class Job:
         self.requests, self.streaming = requests, streaming
         self.loop = asyncio.get_running_loop()
         self.failed = False
+        self.unsent = [Output() for _ in requests]  # only the engine's thread touches these
         self.unfinished = len(requests)  # choices whose last delta has not been delivered
         self._unread_bytes = 0
         self._queue: asyncio.Queue[tuple[int, Output] | ApiError] = asyncio.Queue()
@@ -75,7 +76,7 @@ def _size_of(delta: Output) -> int:
 
 
 class Worker:
-    def __init__(self, load: Callable[[], Core], model_name: str | None, log_interval: float) -> None:
+    def __init__(self, load: Callable[[], Engine], model_name: str | None, log_interval: float) -> None:
         self.failure: str | None = None  # set once, when the engine dies
         self.open_choices = 0  # of the open jobs; only the event loop touches it
         self._open_jobs: set[Job] = set()
@@ -114,20 +115,20 @@ class Worker:
         self._thread.join()
 
     def _main(
-        self, load: Callable[[], Core], model_name: str | None, log_interval: float, loaded: Future[None]
+        self, load: Callable[[], Engine], model_name: str | None, log_interval: float, loaded: Future[None]
     ) -> None:
         # Loading happens here too: a second thread that used torch would start a second OpenMP pool, and slow both.
         try:
-            self.core = load()
-            self.target_name = self.core.models.source.name
-            self.metrics = Metrics(self.core, model_name or self.target_name, log_interval)
+            self.engine = load()
+            self.target_name = self.engine.intake.source.name
+            self.metrics = Metrics(self.engine, model_name or self.target_name, log_interval)
         except BaseException as error:
             loaded.set_exception(error)
             return
         loaded.set_result(None)
         try:
             while self._read_inbox():
-                self._send(self.core.step() if self.core.busy else [])
+                self._send(self.engine.step() if self.engine.busy else [])
                 self.metrics.refresh()
         except BaseException as error:  # a panic in a Rust library is no Exception
             self.failure = f"the engine failed ({type(error).__name__}), and the server is stopping; see its log."
@@ -138,7 +139,7 @@ class Worker:
     def _read_inbox(self) -> bool:
         """Returns False when it is time to stop. Waits only if there is nothing else to do."""
         try:
-            message = self._inbox.get(block=not self.core.busy, timeout=self._idle_seconds)
+            message = self._inbox.get(block=not self.engine.busy, timeout=self._idle_seconds)
             while message is not None:
                 handle, job = message
                 handle(job)
@@ -150,25 +151,21 @@ class Worker:
     def _add(self, job: Job) -> None:
         for index, request in enumerate(job.requests):
             self._owners[request] = job, index
-            self.core.add(request)
+            self.engine.add(request)
 
     def _abort(self, job: Job) -> None:
-        live = [request for request in job.requests if request in self._owners]
-        for request in live:
-            self.core.abort(request)
-        self._send(live)
+        self._send(self.engine.abort(job.requests))
 
-    def _send(self, requests: list[Request]) -> None:
-        """Wake the event loop once for a whole round."""
+    def _send(self, deltas: list[Delta]) -> None:
+        """Wake the event loop once for a whole round, and only for streams and finished replies."""
         parcels: dict[asyncio.AbstractEventLoop, list[tuple[Job, int, Output]]] = defaultdict(list)
-        for request in requests:
-            job, index = self._owners.pop(request) if request.finished else self._owners[request]
-            self.metrics.observe(request)
-            if job.streaming or request.finished:
-                merged = request.deltas.popleft()
-                while request.deltas:
-                    merged.extend(request.deltas.popleft())
-                parcels[job.loop].append((job, index, merged))
+        for delta in deltas:
+            job, index = self._owners.pop(delta.request) if delta.finish_reason else self._owners[delta.request]
+            self.metrics.observe(delta)
+            job.unsent[index].extend(delta)
+            if job.streaming or delta.finish_reason:
+                parcels[job.loop].append((job, index, job.unsent[index]))
+                job.unsent[index] = Output()
         for loop, parcel in parcels.items():
             _call_in(loop, self._deliver, parcel)
 

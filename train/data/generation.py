@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ...serve.core import Core
+from ...serve.engine import Engine
 from ...serve.loading import Models
 from ...serve.options import EngineOptions
 from ...serve.params import SamplingParams
@@ -37,7 +37,7 @@ def engine_writer(recipe: Recipe, device: torch.device, max_length: int) -> Writ
         max_num_seqs=recipe.data.max_num_seqs,
         trust_remote_code=recipe.trust_remote_code,
     )
-    core = Core(Models(recipe.target, None, None, options), options)
+    engine = Engine.on(Models(recipe.target, None, None, options), options)
     previous: set[int] = set()
 
     def write(
@@ -45,16 +45,16 @@ def engine_writer(recipe: Recipe, device: torch.device, max_length: int) -> Writ
     ) -> list[list[int]]:
         # A sample's later turns reuse its pages. Those of finished samples would only fill memory.
         if previous.isdisjoint(seeds):
-            core.scheduler.pool.drop_cached()
+            engine.reset_caches()
         previous.clear()
         previous.update(seeds)
         requests = [
-            core.new_request(
+            engine.intake.new_request(
                 prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=limit, **_UNFILTERED)
             )
             for prompt, seed, limit in zip(prompts, seeds, limits)
         ]
-        return [output.token_ids for output in core.complete(requests, tick)]
+        return [output.token_ids for output in engine.complete(requests, lambda delta: delta.finish_reason and tick())]
 
     return write
 

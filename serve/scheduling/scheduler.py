@@ -1,10 +1,11 @@
-"""Decides who runs each step, and which pages they hold. Touches no tensor."""
+"""Decides who runs each step, and which pages they hold. It alone writes a sequence's progress."""
 
 from __future__ import annotations
 
 import hashlib
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -12,13 +13,13 @@ from .pages import PagePool
 
 
 @dataclass(eq=False)
-class Sequence:
+class SequenceState:
     """A request as the scheduler sees it. Its last token has no KV yet: that is the root of its next round."""
 
     tokens: list[int]
     computed: int = 0  # leading tokens with target KV
     observed: int = 0  # leading tokens with drafter KV as well
-    seat: int = -1  # its row in per-request device state, while it runs
+    request_index: int = -1  # its row in per-request device state, while it runs
     pages: array[int] = field(default_factory=lambda: array("q"))
     published: int = 0  # leading pages offered to the prefix cache
     keys: list[bytes] = field(default_factory=list)
@@ -28,7 +29,7 @@ class Sequence:
         return len(self.tokens) - 1 - self.computed
 
 
-S = TypeVar("S", bound=Sequence)
+S = TypeVar("S", bound=SequenceState)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Chunk(Generic[S]):
 
 
 @dataclass(frozen=True)
-class Plan(Generic[S]):
+class Schedule(Generic[S]):
     admitted: list[S]
     prefill: list[Chunk[S]]
     decode: list[S]  # includes those whose prefill ends in this step
@@ -63,32 +64,32 @@ class Scheduler(Generic[S]):
         self.prefill_budget, self.prefix_caching = prefill_budget, prefix_caching
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: list[S] = []
-        self.seats = list(range(max_running))[::-1]
+        self.free_indices = list(range(max_running))[::-1]
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
 
     def remove(self, sequence: S) -> None:
         self.waiting.pop(sequence, None)
-        if sequence.seat < 0:
+        if sequence.request_index < 0:
             return
         self.running.remove(sequence)
-        self.seats.append(sequence.seat)
+        self.free_indices.append(sequence.request_index)
         for page in reversed(sequence.pages):  # so that a prefix's end is evicted before its start
             self.pool.release(page)
         del sequence.pages[:]
-        sequence.seat, sequence.computed, sequence.observed, sequence.published = -1, 0, 0, 0
+        sequence.request_index, sequence.computed, sequence.observed, sequence.published = -1, 0, 0, 0
 
     def preempt(self, sequence: S) -> None:
         self.remove(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
-    def schedule(self) -> Plan[S]:
+    def schedule(self) -> Schedule[S]:
         preempted = self._grow_running()
         admitted: list[S] = []
         pending = sum(sequence.unprefilled for sequence in self.running)
-        while self.waiting and self.seats and pending < self.prefill_budget and not preempted:
+        while self.waiting and self.free_indices and pending < self.prefill_budget and not preempted:
             sequence = next(iter(self.waiting))
             if not self._admit(sequence):
                 break
@@ -101,9 +102,24 @@ class Scheduler(Generic[S]):
                 budget -= count
             if count == sequence.unprefilled:
                 decode.append(sequence)
-        return Plan(admitted, prefill, decode, preempted)
+        return Schedule(admitted, prefill, decode, preempted)
 
-    def publish(self, sequence: S) -> None:
+    def commit_prefill(self, chunk: Chunk[S]) -> None:
+        """The chunk's KV is written: the target's and the drafter's, or the drafter's alone if it had fallen behind."""
+        sequence = chunk.sequence
+        sequence.observed = chunk.start + chunk.count
+        sequence.computed = max(sequence.computed, sequence.observed)
+        self._publish(sequence)
+
+    def commit_round(self, sequence: S, tokens: Iterable[int], observed: bool) -> None:
+        """`observed` is whether the drafter's KV kept up."""
+        sequence.tokens += tokens
+        sequence.computed = len(sequence.tokens) - 1
+        if observed:
+            sequence.observed = sequence.computed
+        self._publish(sequence)
+
+    def _publish(self, sequence: S) -> None:
         """Offer the pages whose target and drafter KV are both final."""
         while self.prefix_caching and sequence.published < sequence.observed // self.page_size:
             self.pool.publish(sequence.pages[sequence.published], self._key(sequence, sequence.published))
@@ -122,10 +138,10 @@ class Scheduler(Generic[S]):
 
     def _grow_running(self) -> int:
         before = len(self.running)
-        for sequence in list(self.running):
-            while sequence.seat >= 0 and self._missing(sequence) > self.pool.available:
+        for sequence in [sequence for sequence in self.running if self._missing(sequence) > 0]:
+            while sequence.request_index >= 0 and self._missing(sequence) > self.pool.available:
                 self.preempt(self.running[-1])
-            if sequence.seat >= 0:
+            if sequence.request_index >= 0:
                 sequence.pages.extend(self.pool.allocate() for _ in range(self._missing(sequence)))
         return before - len(self.running)
 
@@ -144,7 +160,7 @@ class Scheduler(Generic[S]):
         sequence.pages.extend(self.pool.allocate() for _ in range(self._missing(sequence)))
         sequence.published = len(hits)
         sequence.computed = sequence.observed = len(hits) * self.page_size
-        sequence.seat = self.seats.pop()
+        sequence.request_index = self.free_indices.pop()
         del self.waiting[sequence]
         self.running.append(sequence)
         return True

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..shape import MAX_ROWS, PLAIN, Shape
 from .costs import CostModel
-from .tree import MAX_ROWS, PLAIN, Shape
 
 # Steps of the draft model, and drafts.
 TREES = ((1, 1), (1, 2), (2, 3), (2, 5), (3, 7), (4, 11), (5, 15), (6, 31))
@@ -16,7 +16,7 @@ HINTED_TREES = ((0, 1), (0, 3), (1, 5), (2, 7), (3, 11), (5, 15), (6, 31))  # a 
 CHAINS = tuple(Shape(depth, depth) for depth in (1, 2, 3, 5, 7, 11))
 HINT_DEPTH = 8
 GOOD_HINTS = 3  # the grade from which HINTED_TREES apply
-MEMORY = 0.995  # how much of the evidence about acceptance outlives a round
+MEMORY = 0.993  # how much of the evidence about acceptance outlives a round
 FIRST_GUESS, GUESS_WEIGHT = 0.4, 4.0  # until rounds say otherwise, draft i lands FIRST_GUESS / i of the time
 EXPLORATION = 0.01  # share of the time that may go to trying other shapes
 
@@ -74,8 +74,7 @@ class Policy:
     shape and every smaller one, so a larger one is tried now and then, as the budget for exploration allows.
     """
 
-    def __init__(self, shapes: list[Shape], costs: CostModel | None) -> None:
-        """`costs` may be None if there is no choice."""
+    def __init__(self, shapes: list[Shape], costs: CostModel) -> None:
         self.shapes, self.costs = shapes, costs
         self._gains: dict[int, list[Gain]] = defaultdict(self._first_guess)
         self._credit = 0.0  # in rounds
@@ -88,16 +87,12 @@ class Policy:
             gains.append(Gain(chance * GUESS_WEIGHT, GUESS_WEIGHT))
         return gains
 
-    def shapes_for(self, requests: int) -> list[Shape]:
-        smallest, *larger = self.shapes
-        return [smallest, *(shape for shape in larger if requests * (shape.drafts + 1) <= MAX_ROWS)]
-
-    def choose(self, grades: Sequence[int]) -> Shape:
-        """`grades` has an entry for each request."""
-        shapes = self.shapes_for(len(grades))
+    def choose(self, grades: Sequence[int], padded: int) -> Shape:
+        """`grades` has an entry for each request, and `padded` counts the requests with their padding."""
+        shapes = [shape for shape in self.shapes if padded * shape.nodes <= MAX_ROWS]
         if len(shapes) == 1:
             return shapes[0]
-        rates = self._rates(shapes, grades)
+        rates = self._rates(shapes, grades, padded)
         best = rates.index(max(rates))
         # In turn: the next shape; the one after, since a deeper tree may pay where a wider one does not; and the one
         # before, whose cost may have been overrated.
@@ -110,20 +105,17 @@ class Policy:
         self._explorations += 1
         return shapes[trial]
 
-    def _rates(self, shapes: list[Shape], grades: Sequence[int]) -> list[float]:
+    def _rates(self, shapes: list[Shape], grades: Sequence[int], padded: int) -> list[float]:
         """Tokens a second for each shape."""
-        assert self.costs is not None
         groups = [(count, self._gains[grade]) for grade, count in Counter(grades).items()]
         tokens, rates = float(len(grades)), []
         for index, shape in enumerate(shapes):
             for count, gains in groups:
                 tokens += count * gains[index].accepted / gains[index].tries
-            rates.append(tokens / self.costs.seconds(len(grades), shape))
+            rates.append(tokens / self.costs.seconds(padded, shape))
         return rates
 
     def record(self, shape: Shape, grades: Sequence[int], outcomes: Sequence[Outcome]) -> None:
-        if len(self.shapes) == 1:
-            return
         for grade in set(grades):
             for gain in self._gains[grade]:
                 if gain.tries > 1:  # old evidence fades, but its verdict stands until there is new

@@ -1,9 +1,9 @@
-"""Drafters that run a trained head on the target's features."""
+"""Trained heads as `DraftModel`s, which run on the target's features."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from ...heads.modules import EagleHead, Head, MedusaHead
 from ...heads.rotary import rotary_table
 from ...kernels.records import Layer, Linear
-from ..batch import Batch
-from ..decoder import Decoder
-from .grow import Frontier, ModelDrafter
-from .protocol import Observed
+from ..batch import DecodeBatch
+from ..options import MAX_DEPTH
+from ..targets.protocol import KVShape, Target
+from .models import Frontier
+from .protocol import NO_KV, FinalTokens
 
 
 class OnKernels(nn.Module):
@@ -28,16 +29,22 @@ class OnKernels(nn.Module):
         return self.forward(x)
 
 
-class HeadDrafter(ModelDrafter):
-    """Keeps, for each seat, the head's input at the token before the root."""
+class ServedHead:
+    """Keeps, for each request index, the head's input at the token before the root."""
 
-    def __init__(self, head: Head, target: Decoder, page_size: int, rounded: bool) -> None:
+    taps: Sequence[int]
+    kv_shape = NO_KV
+    max_depth = MAX_DEPTH
+
+    def __init__(self, head: Head, target: Target, page_size: int, requests: int, rounded: bool) -> None:
         """`rounded` keeps 8 bits of each weight. Drafts need no exactness, and a step then reads half as much."""
         self.head = copy.deepcopy(head).to(target.device, target.dtype).requires_grad_(False)
         ids = self.head.token_ids
         ids = torch.arange(target.vocab_size, device=target.device) if ids is None else ids
-        super().__init__(target.kernels, ids.clamp(max=target.vocab_size - 1), page_size)
-        self.taps, self.rounded = head.config.taps_for(len(target.layers)), rounded
+        self.token_ids = ids.clamp(max=target.vocab_size - 1)
+        self.kernels, self.page_size = target.kernels, page_size
+        self.states = target.embedding.new_zeros(requests, head.config.hidden_size)
+        self.taps, self.rounded = head.config.taps_for(target.kv_shape.layers), rounded
         self.embedding, self.target_logits = target.embedding, target.logits
 
     def _pack(self, *layers: nn.Linear, logits: bool = False) -> Linear:
@@ -59,44 +66,44 @@ class HeadDrafter(ModelDrafter):
             elif isinstance(module, nn.RMSNorm):
                 self.head.set_submodule(name, OnKernels(norm(module.weight.data, module.eps or 0.0)))
 
-    def allocate(self, num_slots: int, seats: int) -> list[Tensor]:
-        self.states = self.embedding.new_zeros(seats, self.head.config.hidden_size)
-        return []
-
     def _logits(self, readout: Tensor, depth: int) -> Tensor:
-        return (self.head.output_layer(depth) or self.target_logits)(readout)
+        own_layer = self.head.output_layer(depth)
+        return self.target_logits(readout) if own_layer is None else own_layer(readout)
 
 
-class MedusaDrafter(HeadDrafter):
+class ServedMedusa(ServedHead):
     head: MedusaHead
 
-    def __init__(self, head: Head, target: Decoder, page_size: int, rounded: bool) -> None:
-        super().__init__(head, target, page_size, rounded)
+    def __init__(self, head: Head, target: Target, page_size: int, requests: int, rounded: bool) -> None:
+        super().__init__(head, target, page_size, requests, rounded)
         self.max_depth = head.config.medusa_depth
         self._move_onto_kernels()
 
-    def observe(self, observed: Observed) -> None:
-        assert observed.features is not None
-        self.states.index_copy_(0, observed.seats, observed.features.index_select(0, observed.last))
+    def observe(self, final: FinalTokens, kv: Tensor) -> None:
+        assert final.features is not None
+        self.states.index_copy_(0, final.request_indices, final.features.index_select(0, final.last))
 
-    def step(self, batch: Batch, frontier: Frontier) -> tuple[Tensor, None]:
-        logits = self._logits(self.head(self.states.index_select(0, batch.seats), frontier.depth), frontier.depth)
+    def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, None]:
+        logits = self._logits(
+            self.head(self.states.index_select(0, batch.request_indices), frontier.depth), frontier.depth
+        )
         return logits[:, None].expand(-1, frontier.tokens.shape[1], -1).contiguous(), None
 
 
-class EagleDrafter(HeadDrafter):
+class ServedEagle(ServedHead):
     """Observing writes keys and values only, which keeps the head current at little cost in rounds without drafts."""
 
     head: EagleHead
 
-    def __init__(self, head: Head, target: Decoder, page_size: int, rounded: bool) -> None:
-        super().__init__(head, target, page_size, rounded)
+    def __init__(self, head: Head, target: Target, page_size: int, requests: int, rounded: bool) -> None:
+        super().__init__(head, target, page_size, requests, rounded)
         config, layer = head.config, self.head.layer
         # As long as the target's table, whatever length the head's config claims.
         angles = rotary_table(
-            config.rope_parameters, config.head_dim, config.max_position_embeddings, len(target.angles)
+            config.rope_parameters, config.head_dim, config.max_position_embeddings, target.max_positions
         )
         self.angles = angles.to(target.device, target.dtype)
+        self.kv_shape = KVShape(1, config.num_kv_heads, config.head_dim)
         fused = Layer(
             attention_norm=None,
             qkv=self._pack(layer.q_proj, layer.k_proj, layer.v_proj),
@@ -114,34 +121,35 @@ class EagleDrafter(HeadDrafter):
             self.embedding = self.head.embed_tokens.weight.data
         self._lacks_tokens = len(self.embedding) < target.vocab_size
 
-    def allocate(self, num_slots: int, seats: int) -> list[Tensor]:
-        super().allocate(num_slots, seats)
-        self.cache = self.embedding.new_empty(1, num_slots, 2, self.head.config.num_kv_heads, self.head.config.head_dim)
-        return [self.cache]
-
     def _embed(self, tokens: Tensor) -> Tensor:
         known = tokens.clamp(max=len(self.embedding) - 1) if self._lacks_tokens else tokens
         return self.embedding.index_select(0, known)
 
-    def observe(self, observed: Observed) -> None:
-        assert observed.features is not None
-        states = self.head.first_state(observed.features)
-        attention_input, _ = self.head.enter(self._embed(observed.next_tokens), states)
-        self.kernels.rotate_and_store(self.keys_and_values(attention_input), self.angles, self.cache[0], observed.rows)
-        self.states.index_copy_(0, observed.seats, states.index_select(0, observed.last))
+    def observe(self, final: FinalTokens, kv: Tensor) -> None:
+        assert final.features is not None
+        states = self.head.first_state(final.features)
+        attention_input, _ = self.head.enter(self._embed(final.next_tokens), states)
+        self.kernels.rotate_and_store(self.keys_and_values(attention_input), self.angles, kv[0], final.rows)
+        self.states.index_copy_(0, final.request_indices, states.index_select(0, final.last))
 
-    def step(self, batch: Batch, frontier: Frontier) -> tuple[Tensor, Tensor]:
+    def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, Tensor]:
         prefix = (batch.prefix - 1).clamp(min=0)  # the row that embeds the root sits one position before it
         rows = self.kernels.place_tree(
             batch.tables, prefix, frontier.parents, frontier.first, frontier.depth, self.page_size
         )
         if frontier.states is None:
-            inherited = self.states.index_select(0, batch.seats)
+            inherited = self.states.index_select(0, batch.request_indices)
         else:
             parents = frontier.parents[:, frontier.first :, None].expand(-1, -1, frontier.states.shape[2])
             inherited = frontier.states.gather(1, parents).flatten(0, 1)
         attention_input, stream = self.head.enter(self._embed(frontier.tokens.flatten()), inherited)
-        readout, states = self.head.leave(self.stack(stream, rows, self.cache, first_input=attention_input)[1])
+        readout, states = self.head.leave(self.stack(stream, rows, kv, first_input=attention_input)[1])
         logits = self._logits(readout, frontier.depth).view(*frontier.tokens.shape, -1)
         states = states.view(*frontier.tokens.shape, -1)
         return logits, states if frontier.states is None else torch.cat((frontier.states, states), 1)
+
+
+def serve_head(head: Head, target: Target, page_size: int, requests: int, rounded: bool) -> ServedEagle | ServedMedusa:
+    """`requests` is the number of request indices."""
+    kind = ServedMedusa if isinstance(head, MedusaHead) else ServedEagle
+    return kind(head, target, page_size, requests, rounded)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from .tree import PLAIN, Shape
+from ..shape import PLAIN, Shape
 
 ROW_COUNTS = (1, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
 SATURATED = 2.5  # once a pass costs this many single rows, arithmetic sets the pace and the cost is linear
@@ -57,7 +57,7 @@ class CostModel:
     def seconds(self, requests: int, shape: Shape) -> float:
         if (requests, shape) not in self._measured:
             drafting = self.drafting[shape](requests) if shape in self.drafting else 0.0
-            self._measured[requests, shape] = self.verifying(requests * (shape.drafts + 1)) + drafting
+            self._measured[requests, shape] = self.verifying(requests * shape.nodes) + drafting
         return self._measured[requests, shape] * math.exp(self._corrections[requests.bit_length(), shape])
 
     def record(self, requests: int, shape: Shape, seconds: float) -> None:

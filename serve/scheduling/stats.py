@@ -11,6 +11,8 @@ class Stats:
     rounds_by_accepted: Counter[int] = field(default_factory=Counter)  # every round of every request
     drafts: int = 0  # rounds that had a draft
     draft_tokens: int = 0
+    model_rounds: int = 0  # rounds in which the head or draft model ran, and lookup had not foretold the first token
+    model_hits: int = 0  # those of them that accepted a draft
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0

@@ -1,0 +1,1 @@
+"""Drafting: what to draft each round, and the drafters that do it."""

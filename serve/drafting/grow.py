@@ -1,0 +1,88 @@
+"""Growing a tree on the device, from a draft model's logits and the lookup's hints."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ...kernels.interface import Kernels
+from ...kernels.records import Candidates, DraftStep
+from ..batch import DecodeBatch
+from ..shape import Shape
+from .lookup import HintBuffer, LookupDrafter
+from .models import DraftModel, Frontier
+from .protocol import Drafter, FinalTokens
+from .tree import Accepted, Drafts, Tree
+
+
+class TreeDrafter(Drafter):
+    """Expands the likeliest nodes of each depth, then keeps the likeliest nodes of all.
+
+    Say that the model gives "a" 0.6 and "the" 0.3, and then "cat" 0.4 after "a" and 0.9 after "the". The candidates'
+    chances are a 0.6, the 0.3, the cat 0.27 and a cat 0.24, and a tree of three drafts holds the first three.
+    """
+
+    branches = True
+
+    def __init__(self, model: DraftModel, hints: HintBuffer, kernels: Kernels, page_size: int) -> None:
+        self.model, self.hints, self.kernels, self.page_size = model, hints, kernels, page_size
+        self.taps, self.kv_shape, self.max_depth = model.taps, model.kv_shape, model.max_depth
+        self._lookup_alone = LookupDrafter(hints)
+
+    def propose(self, batch: DecodeBatch, kv: Tensor) -> Drafts:
+        if not batch.shape.steps:
+            return self._lookup_alone.propose(batch, kv)
+        candidates = self._expand(batch, kv)
+        tokens, parents = self._choose(candidates, batch.shape)
+        return Drafts(tokens, parents, candidates.chances)
+
+    def _expand(self, batch: DecodeBatch, kv: Tensor) -> Candidates:
+        shape, hints, token_ids = batch.shape, self.hints.read(len(batch)), self.model.token_ids
+        fan = min(shape.fan, len(token_ids))
+        width = 1 + shape.beam * shape.fan  # with a tiny vocabulary, some stay empty
+        candidates = Candidates.empty(len(batch), shape.depth, width, batch.roots.device)
+        frontier = Frontier.at(batch.roots)
+        expanded = frontier.parents  # the root is candidate 0
+        for depth in range(shape.steps):
+            logits, states = self.model.step(batch, frontier, kv)
+            is_last = depth + 1 == shape.steps
+            step = DraftStep(depth, expanded, logits, token_ids, fan, hint_depth=shape.depth if is_last else depth + 1)
+            self.kernels.add_children(candidates, step, hints, batch.sampling, batch.prefix)
+            if not is_last:
+                next_number = frontier.parents.shape[1]
+                children = range(depth + 1, depth + 2)
+                expanded, tokens, parents = self.kernels.choose_nodes(candidates, children, shape.beam, next_number)
+                frontier = Frontier(depth + 1, tokens, torch.cat((frontier.parents, parents), 1), states)
+        return candidates
+
+    def _choose(self, candidates: Candidates, shape: Shape) -> tuple[Tensor, Tensor]:
+        """The drafts' tokens and parents: the best of each depth for a chain, or else the best of all."""
+        depths = range(1, shape.depth + 1)
+        if not shape.is_chain:
+            return self.kernels.choose_nodes(candidates, depths, shape.drafts, 1)[1:]
+        links = [self.kernels.choose_nodes(candidates, range(depth, depth + 1), 1, depth) for depth in depths]
+        _, tokens, parents = zip(*links)
+        return torch.cat(tokens, 1), torch.cat(parents, 1)
+
+    def prefill(self, final: FinalTokens, kv: Tensor) -> None:
+        self.model.observe(final, kv)
+
+    def keeps_up(self, shape: Shape) -> bool:
+        return bool(self.taps) or shape.steps > 0  # features exist only now, so a head can never sit a round out
+
+    def observe(self, batch: DecodeBatch, tree: Tree, accepted: Accepted, features: Tensor | None, kv: Tensor) -> None:
+        """Shows the model each path as a chain. Rows past its end land beyond the new root, and are written over."""
+        if not self.keeps_up(batch.shape):
+            return
+        requests, length = accepted.path.shape
+        chain = torch.arange(-1, length - 1, device=batch.roots.device).clamp(min=0).expand(requests, -1)
+        first_rows = torch.arange(0, requests * length, length, device=batch.roots.device)
+        final = FinalTokens(
+            rows=self.kernels.place_tree(batch.tables, batch.prefix, chain, 0, length - 1, self.page_size),
+            tokens=tree.tokens.gather(1, accepted.path).flatten(),
+            next_tokens=accepted.emitted.flatten(),
+            features=None if features is None else features.index_select(0, accepted.rows.flatten()),
+            last=first_rows + accepted.counts,
+            request_indices=batch.request_indices,
+        )
+        self.model.observe(final, kv)

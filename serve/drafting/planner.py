@@ -1,0 +1,109 @@
+"""The host's side of drafting: it finds hints, chooses each round's shape, and knows when a drafter has to catch up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from ...base.errors import UserError
+from ..options import EngineOptions
+from ..shape import Shape
+from .costs import CostModel, Timer
+from .lookup import NO_HINT, Hint, HintBuffer, NgramIndex
+from .policy import GOOD_HINTS, Outcome, Policy, shapes_allowed
+from .protocol import Drafter
+
+
+class Text(Protocol):
+    """A request, as far as the planner reads it."""
+
+    tokens: list[int]
+    computed: int  # leading tokens with the target's KV
+    observed: int  # those with the drafter's too
+
+
+T = TypeVar("T", bound=Text)
+
+
+class DraftPlan(NamedTuple, Generic[T]):
+    shape: Shape
+    catch_up: list[tuple[T, int, int]]  # the start and count of tokens that the drafter must be shown first
+    observed: bool  # whether the drafter's KV is current after the round
+    padded: int
+    hints: list[Hint]
+    grades: list[int]
+    policy: Policy | None  # that chose the shape, if there was a choice
+
+
+class Credit(NamedTuple):
+    """Who drafted for one request in a round."""
+
+    had_draft: bool
+    by_lookup: int  # how many of its first tokens the lookup foretold
+    model_ran: bool
+
+
+class DraftPlanner:
+    def __init__(self, drafter: Drafter, hints: HintBuffer, options: EngineOptions) -> None:
+        self.drafter, self.hint_buffer, self.options = drafter, hints, options
+        depth = options.num_speculative_tokens
+        max_depth = drafter.max_depth if drafter.branches or options.lookup else 0
+        if isinstance(depth, int) and depth > max_depth > 0:
+            raise UserError(
+                f"num_speculative_tokens is {depth}, but this head drafts {max_depth} tokens deep. Lower it."
+            )
+        self._families = shapes_allowed(depth, options.tree_nodes, max_depth, drafter.branches, bool(options.lookup))
+        self.shapes = sorted({shape for family in self._families for shape in family}, key=lambda shape: shape.nodes)
+        self.depth = max(shape.depth for shape in self.shapes)
+        self.policies: list[Policy] = []  # for poor hints, and perhaps another for good ones
+        self._indexes: dict[Text, NgramIndex] = {}
+
+    def measure_costs(self, time_round: Timer, time_drafting: Timer) -> None:
+        if len(self.shapes) > 1:
+            costs = CostModel.measure(time_round, time_drafting, self.shapes)
+            self.policies = [Policy(family, costs) for family in self._families]
+
+    def add(self, text: Text) -> None:
+        if self.options.lookup and self.depth:
+            self._indexes[text] = NgramIndex(self.options.prompt_lookup_min, self.options.prompt_lookup_max)
+
+    def forget(self, text: Text) -> None:
+        self._indexes.pop(text, None)
+
+    def plan(self, texts: Sequence[T], padded: int) -> DraftPlan[T]:
+        """Also hands the hints to the drafter. `padded` counts the round's requests with their padding."""
+        indexes, depth = self._indexes, self.depth
+        hints = [indexes[text].hint(text.tokens, depth) for text in texts] if indexes else [NO_HINT] * len(texts)
+        shape, grades, policy = self.shapes[0], [], None
+        if self.policies:
+            grades = [hint.grade for hint in hints]
+            policy = self.policies[-1 if sum(grades) >= GOOD_HINTS * len(grades) else 0]
+            shape = policy.choose(grades, padded)
+        if shape.depth and indexes:
+            self.hint_buffer.write(hints)
+        observed = self.drafter.keeps_up(shape)
+        return DraftPlan(shape, self._missed(texts) if observed else [], observed, padded, hints, grades, policy)
+
+    def _missed(self, texts: Sequence[T]) -> list[tuple[T, int, int]]:
+        """The tokens of the rounds that the drafter sat out, in chunks."""
+        size = self.options.max_num_batched_tokens
+        return [
+            (text, start, min(size, text.computed - start))
+            for text in texts
+            if text.observed < text.computed
+            for start in range(text.observed, text.computed, size)
+        ]
+
+    def review(
+        self, plan: DraftPlan, paths: Sequence[tuple[int, ...]], samples: Sequence[list[int]], seconds: float
+    ) -> list[Credit]:
+        """Learn from each request's accepted drafts and the target's samples along them."""
+        if plan.policy:
+            plan.policy.costs.record(plan.padded, plan.shape, seconds)
+        if not plan.shape.depth:
+            return [Credit(False, 0, False)] * len(paths)
+        foretold = [hint.foretold(sampled) for hint, sampled in zip(plan.hints, samples)]
+        if plan.policy:
+            plan.policy.record(plan.shape, plan.grades, list(map(Outcome, paths, foretold)))
+        model_ran = bool(plan.shape.steps) and self.drafter.branches
+        return [Credit(model_ran or bool(hint.tokens), count, model_ran) for hint, count in zip(plan.hints, foretold)]

@@ -1,0 +1,124 @@
+"""Does this head fit this target? The target corrects bad drafts, so the output would never tell."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...base.errors import UserError
+from ...base.source import ModelSource
+from ...heads.config import HeadConfig
+from ...heads.modules import Head, Probe
+from ...kernels.records import Sampling
+from ...kernels.rows import CausalRows
+from ..batch import DecodeBatch
+from ..shape import PLAIN
+from ..targets.protocol import Target
+from .heads import serve_head
+from .models import DraftModel, Frontier
+from .protocol import FinalTokens
+
+logger = logging.getLogger(__name__)
+
+# Limits on the features' relative error and on the drafts' mean error in logprob (benchmarks/tolerances.py).
+FULL_PRECISION_LIMITS = (0.005, 0.005)
+HALF_PRECISION_LIMITS = (0.1, 0.1)
+
+
+def check_fit(name: str, head: HeadConfig, source: ModelSource) -> None:
+    """What can be told without loading any weights."""
+    target = source.config.get_text_config()
+    trained_for = f" ({head.target})" if head.target else ""
+    taps = head.taps_for(target.num_hidden_layers)
+    if head.feature_size != target.hidden_size:
+        problem = (
+            f"was trained for hidden size {head.feature_size}{trained_for}, but the target has {target.hidden_size}"
+        )
+    elif head.hidden_size != target.hidden_size and not (head.own_embedding and head.draft_vocab_size):
+        problem = f"has width {head.hidden_size} and no embedding or output layer of its own to match"
+    elif max(taps) > target.num_hidden_layers:
+        problem = f"taps layer {max(taps)}{trained_for}, but the target has {target.num_hidden_layers} layers"
+    elif head.tokenizer_fingerprint not in (None, source.tokenizer_fingerprint):
+        problem = f"was trained with another tokenizer{trained_for}"
+    elif (
+        head.vocab_size
+        and head.vocab_size != target.vocab_size
+        and not 0 <= head.vocab_size - len(source.tokenizer) <= 1024
+    ):
+        problem = f"was trained for {head.vocab_size} tokens{trained_for}, but the target has {target.vocab_size}"
+    else:
+        return
+    raise UserError(f"{name} {problem}.\nTrain one for it: train-head --target {shlex.quote(source.name)}")
+
+
+class ProbeErrors(NamedTuple):
+    features: float
+    drafts: float
+    agreement: float  # how often the first draft is the target's choice
+
+
+def replay_probe(head: Head, probe: Probe, target: Target) -> ProbeErrors:
+    """Run the probe's text through the engine's own target and head, the latter before its weights are rounded."""
+    tokens = probe.tokens[: target.max_positions].to(target.device).clamp(0, target.vocab_size - 1)
+    count, page_size = len(tokens) - 1, len(tokens)  # one page holds it all
+    model = serve_head(head, target, page_size, 1, rounded=False)
+    rows = CausalRows.build(tokens.new_zeros(1, 1), [0], [len(tokens)], page_size)
+    hidden, features = target(tokens, rows, target.kv_shape.empty(page_size, target.dtype, target.device), model.taps)
+    assert features is not None
+    logprobs = _first_drafts(model, tokens, features, model.kv_shape.empty(page_size, target.dtype, target.device))
+
+    expected = probe.features[:count].float()  # [T, taps, the first few channels]
+    found = features[:count].unflatten(1, (len(model.taps), -1))[:, :, : expected.shape[2]].float().cpu()
+    relative_errors = F.pairwise_distance(found, expected) / expected.norm(dim=2)
+    draft_errors = logprobs.cpu().gather(1, probe.draft_ids[:count]) - probe.draft_logprobs[:count]
+    agrees = model.token_ids[logprobs.argmax(1)] == target.logits(hidden[1:]).argmax(1)
+    worst_tap = relative_errors.nanmedian(0).values.max()
+    return ProbeErrors(float(worst_tap), float(draft_errors.abs().mean()), float(agrees.float().mean()))
+
+
+def _first_drafts(model: DraftModel, tokens: Tensor, features: Tensor, kv: Tensor) -> Tensor:
+    """The logprobs [T, C] of the first draft, with each token but the first as the root in turn."""
+    table, zero = tokens.new_zeros(1, 1), tokens.new_zeros(1)
+    unused = Sampling(zero, zero, zero, zero, zero)
+    logprobs = []
+    for row in range(len(tokens) - 1):
+        here, root = slice(row, row + 1), tokens[row + 1, None]
+        rows = CausalRows.build(table, [row], [1], len(tokens))
+        model.observe(FinalTokens(rows, tokens[here], root, features[here], zero, zero), kv)
+        batch = DecodeBatch(PLAIN, zero, zero + row + 1, root, table, table - 1, unused, None)
+        logits, _ = model.step(batch, Frontier.at(root), kv)
+        logprobs.append(logits[0, 0].float().log_softmax(-1))
+    return torch.stack(logprobs)
+
+
+def self_check(name: str, head: Head, target: Target, source: ModelSource) -> None:
+    """Heads from other tools have no probe, and pass."""
+    config, probe = head.config, head.probe
+    if probe is None:
+        return
+    feature_error, draft_error, agreement = replay_probe(head, probe, target)
+    rough = probe.half_precision or target.dtype.itemsize == 2
+    feature_limit, draft_limit = HALF_PRECISION_LIMITS if rough else FULL_PRECISION_LIMITS
+    if feature_error <= feature_limit and draft_error <= draft_limit:
+        return
+    if source.fingerprint is None or config.target_fingerprint != source.fingerprint:
+        logger.warning(
+            "warning: %s was trained on other weights than those of %s. The output is unaffected. On the head's probe, "
+            "first-position acceptance is now %.0f%%.\nRefresh it: train-head --target %s head.init_from=%s",
+            name, source.name, 100 * agreement, shlex.quote(source.name), shlex.quote(name),
+        )  # fmt: skip
+        return
+    if not feature_error <= feature_limit:
+        taps = config.taps_for(target.kv_shape.layers)
+        cause = f"the features differ by {feature_error:.0%}, so the taps {taps} or the target's config"
+    else:
+        cause = f"its logprobs differ by {draft_error:.3f}, so its rotary settings, norm flags, weights or dtype"
+    raise UserError(
+        f"{name} failed its self-check: {cause} are not those it was trained with.\n"
+        "Drop --taps and --rope-theta, and restore any config.json that was edited."
+    )

@@ -1,0 +1,46 @@
+"""The tree that a round verifies. A chain has no branches, and plain decoding is the root alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """What a drafter proposes. Draft i is node i + 1; node 0 is the root."""
+
+    tokens: Tensor  # [B, N - 1]
+    parents: Tensor  # [B, N - 1] node numbers
+    chances: Tensor | None = None  # whatever it ranked them by; NaN here shows a broken drafter
+
+
+@dataclass(frozen=True)
+class Tree:
+    tokens: Tensor  # [B, N]
+    parents: Tensor  # [B, N]
+
+    @staticmethod
+    def build(roots: Tensor, drafts: Drafts | None, vocab_size: int) -> Tree:
+        """Drafts are never trusted: whatever they hold, tokens end up in range and parents before their children."""
+        tokens = roots[:, None]
+        parents = torch.zeros_like(tokens)
+        if drafts is None:
+            return Tree(tokens, parents)
+        preceding = torch.arange(drafts.tokens.shape[1], device=roots.device)
+        tokens = torch.cat((tokens, drafts.tokens.long().clamp(0, vocab_size - 1)), 1)
+        parents = torch.cat((parents, drafts.parents.long().clamp(min=0).minimum(preceding)), 1)
+        return Tree(tokens, parents)
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """The path that the target agreed with. Past a request's last accepted node, a row's entries mean nothing."""
+
+    counts: Tensor  # [B] accepted drafts
+    path: Tensor  # [B, K + 1] nodes, from the root on
+    rows: Tensor  # [B, K + 1] the same, as rows of the target's pass
+    sampled: Tensor  # [B, K + 1] the target's sample at each
+    emitted: Tensor  # [B, K + 1] the same, but for forced tokens

@@ -1,0 +1,79 @@
+"""How much memory rounds and prefill need, and so how many tokens of KV fit in the rest."""
+
+from __future__ import annotations
+
+import functools
+import logging
+
+import torch
+
+from ...base.errors import UserError
+from ..hardware import free_memory, peak_memory
+from ..options import EngineOptions
+from ..shape import MAX_ROWS
+from .executor import LOGPROB_ROWS, Executor, padded_size
+from .inputs import Layout
+from .records import PrefillChunk
+
+logger = logging.getLogger(__name__)
+FRAGMENTATION = 1.25  # an allocator holds more than its tensors' peak
+CPU_SHARE = 0.25  # of free memory; its pages are only taken as they fill
+SMALLEST_POOL = 256
+
+
+def all_layouts(executor: Executor) -> list[Layout]:
+    """Every graph that a GPU will replay, largest first, so that the later ones fit in the earlier ones' memory."""
+    sizes = {padded_size(requests, executor.max_requests) for requests in range(1, executor.max_requests + 1)}
+    layouts = [Layout(size, shape, True) for size in sizes for shape in executor.shapes]
+    allowed = [layout for layout in layouts if layout.requests * layout.shape.nodes <= MAX_ROWS]
+    return sorted(allowed, key=lambda layout: (layout.requests * layout.shape.nodes, layout), reverse=True)
+
+
+def warm_up(executor: Executor, prefill_tokens: int) -> int:
+    """Launch every kernel variant that traffic can reach, on the scratch page. Returns the working memory, in bytes.
+
+    Graphs keep a pool as large as their largest round. Prefill and logprobs run beside it, but never at once.
+    """
+    runner, device = executor.runner, executor.device
+
+    def run_round(layout: Layout) -> None:
+        executor.inputs.write_padding(layout)
+        executor.eager(layout)()
+
+    def prefill(tokens: int) -> None:
+        longest = min(tokens, runner.target.max_positions)
+        counts = [min(longest, tokens - done) for done in range(0, tokens, longest)]
+        pages = [0] * (longest // executor.page_size + 1)
+        executor.prefill([PrefillChunk(executor.spare_index, pages, 0, [0] * (count + 1)) for count in counts])
+
+    def logprobs(rows: int) -> None:
+        tokens = torch.zeros(rows, dtype=torch.long, device=device)
+        runner.logprobs(runner.target.embedding[tokens], tokens)
+
+    rounds = [functools.partial(run_round, layout) for layout in all_layouts(executor)]
+    others = [functools.partial(prefill, tokens) for tokens in _doublings(prefill_tokens)]
+    others += [functools.partial(logprobs, rows) for rows in _doublings(LOGPROB_ROWS)]
+    peaks = [max(peak_memory(device, work) for work in group) for group in (rounds, others)]
+    return int(FRAGMENTATION * sum(peaks))
+
+
+def _doublings(largest: int) -> list[int]:
+    """Kernels choose their tiles by powers of two."""
+    return [largest, *(2**power for power in range(largest.bit_length()))]
+
+
+def measure_capacity(executor: Executor, options: EngineOptions, max_model_len: int, working_memory: int) -> int:
+    """How many tokens of KV fit. The executor must hold the scratch page alone."""
+    device, token_bytes = executor.device, executor.cache.nbytes // executor.page_size
+    free = free_memory(device, options.gpu_memory_utilization)
+    budget = int(free * CPU_SHARE) if device.type == "cpu" else free - working_memory
+    overhead = executor.lookahead + 2 * executor.page_size  # the scratch page, and rounding up to a page
+    capacity = min(budget // token_bytes - overhead, options.max_num_seqs * max_model_len)
+    if capacity < min(max_model_len, SMALLEST_POOL):
+        raise UserError(
+            f"no memory is left on {device} for the KV cache. Free some, or use a smaller model or dtype. When serving "
+            "on a GPU, you can also raise --gpu-memory-utilization."
+        )
+    if capacity < max_model_len:
+        logger.warning("warning: free memory holds %d tokens of KV, so longer requests will be refused.", capacity)
+    return capacity

@@ -1,0 +1,175 @@
+"""The device, as the engine's loop sees it: records in, records out."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ...base.errors import first_line
+from ..batch import DecodeBatch
+from ..hardware import is_out_of_memory, synchronize
+from ..options import EngineOptions
+from ..shape import MAX_ROWS, Shape
+from .cache import KVCache
+from .graphs import Capture, capture_for
+from .inputs import InputBuffers, Layout, Settings
+from .penalties import PenaltyTables
+from .records import Admission, Logprobs, PrefillChunk, RoundInput, RoundResult
+from .runner import RoundTensors, Runner
+
+logger = logging.getLogger(__name__)
+CPU_REPLAY_REQUESTS, CPU_REPLAY_ROWS = 4, 32  # larger rounds dwarf Python's time, and a recording holds its logits
+LOGPROB_ROWS = 64  # at once
+NAN_CHECK_INTERVAL = 16  # drafted rounds
+TIMINGS = 3
+
+
+def padded_size(requests: int, max_requests: int) -> int:
+    """The next of 1, 2, 4, 8, 16, 32, 48, 64 and so on."""
+    rounded = 1 << (requests - 1).bit_length() if requests <= 16 else -(-requests // 16) * 16
+    return min(rounded, max_requests)
+
+
+class Executor:
+    """It starts with the scratch page alone, on which rounds of padding can already run."""
+
+    def __init__(self, runner: Runner, shapes: Sequence[Shape], options: EngineOptions) -> None:
+        """`shapes` are all that will be asked for, smallest first."""
+        self.runner, self.shapes, self.device = runner, shapes, runner.target.device
+        self.page_size, self.spare_index = runner.page_size, options.max_num_seqs
+        self.lookahead = max(shape.lookahead for shape in shapes)  # KV entries that a round may write
+        self.max_requests = min(options.max_num_seqs, MAX_ROWS // shapes[0].nodes)  # in one round
+        self.penalties = PenaltyTables(self.spare_index + 1, runner.target.vocab_size, self.device)
+        max_pages = (runner.target.max_positions + self.lookahead) // self.page_size + 1
+        self.inputs = InputBuffers(self.max_requests, max_pages, self.spare_index, self.page_size, self.device)
+        replays = runner.kernels.capturable and not options.enforce_eager
+        self.capture: Capture | None = capture_for(self.device) if replays else None
+        self.graphs: dict[Layout, Callable[[], RoundTensors]] = {}
+        self._settings: dict[int, Settings] = {}
+        self._batches: dict[Layout, DecodeBatch] = {}
+        self._drafted_rounds = 0
+        self.allocate(0)
+
+    @property
+    def pads(self) -> bool:
+        """Whether every round is fitted to one of a few graphs, all captured at start-up."""
+        return self.capture is not None and self.device.type != "cpu"
+
+    def allocate(self, num_pages: int) -> None:
+        """Replace the KV cache with one of that many pages, besides the scratch page."""
+        self.graphs.clear()
+        self.cache = KVCache(self.runner.target, self.runner.drafter.kv_shape, (num_pages + 1) * self.page_size)
+
+    def padded(self, requests: int) -> int:
+        return padded_size(requests, self.max_requests) if self.pads else requests
+
+    def admit(self, admission: Admission) -> None:
+        self._settings[admission.request_index] = Settings.of(admission.params, admission.seed)
+        if admission.params.adjusts_logits:
+            self.penalties.admit(admission)
+
+    def prefill(self, chunks: Sequence[PrefillChunk], drafter_only: bool = False) -> None:
+        self.runner.prefill(chunks, self.cache, drafter_only)
+        synchronize(self.device)  # so that its time does not count as the next round's
+
+    def run_round(self, round_input: RoundInput) -> RoundResult:
+        settings = [self._settings[index] for index in round_input.request_indices]
+        count = len(settings)
+        penalties = self.pads or any(own.has_penalties for own in settings)  # an idle kernel costs less than graphs
+        layout = Layout(self.padded(count), round_input.shape, penalties)
+        run = self.prepare(layout)
+        started = time.perf_counter()
+        self.inputs.write(layout, round_input, settings)
+        tensors = run()
+        accepted = tensors.accepted
+        counts, nodes, sampled = accepted.counts.tolist()[:count], accepted.path.tolist(), accepted.sampled.tolist()
+        seconds = time.perf_counter() - started
+        return RoundResult(
+            paths=[tuple(path[1 : length + 1]) for path, length in zip(nodes, counts)],
+            samples=[tokens[: length + 1] for tokens, length in zip(sampled, counts)],
+            logprobs=self._logprobs(tensors, counts, settings),
+            seconds=seconds,
+            broken_drafts=self._drafts_hold_nan(tensors, count),
+        )
+
+    def prepare(self, layout: Layout) -> Callable[[], RoundTensors]:
+        """A function that runs a round on what the input buffers then hold: a replay, where there can be one."""
+        if layout in self.graphs:
+            return self.graphs[layout]
+        eager = self.eager(layout)
+        is_small = layout.requests <= CPU_REPLAY_REQUESTS and layout.requests * layout.shape.nodes <= CPU_REPLAY_ROWS
+        if self.capture is None or not (self.pads or is_small):
+            return eager
+        self.inputs.write_padding(layout)  # a capture may run the round for real
+        try:
+            self.graphs[layout] = self.capture(eager)
+        except Exception as error:
+            if self.device.type == "cpu" and is_out_of_memory(error):
+                raise
+            self.stop_replaying(f"a graph could not be captured ({first_line(error)})")
+            return eager
+        return self.graphs[layout]
+
+    def eager(self, layout: Layout) -> Callable[[], RoundTensors]:
+        if layout not in self._batches:
+            self._batches[layout] = self.inputs.batch(layout, self.penalties)
+        return functools.partial(self.runner.run_round, self._batches[layout], self.cache)
+
+    def stop_replaying(self, cause: str) -> None:
+        logger.warning("warning: %s. Running eagerly, which is slower.", cause)
+        self.capture = None
+        self.graphs.clear()
+
+    def time_round(self, requests: int, shape: Shape) -> float:
+        return self._time(lambda batch: self.runner.run_round(batch, self.cache), Layout(requests, shape, False))
+
+    def time_drafting(self, requests: int, shape: Shape) -> float:
+        drafter, kv = self.runner.drafter, self.cache.drafter
+        return self._time(lambda batch: drafter.propose(batch, kv), Layout(requests, shape, False))
+
+    def _time(self, work: Callable[[DecodeBatch], object], layout: Layout) -> float:
+        """The best of a few runs on padding, replayed if rounds are."""
+        pages = layout.shape.lookahead // self.page_size + 1
+        inputs = InputBuffers(layout.requests, pages, self.spare_index, self.page_size, self.device)
+        inputs.write_padding(layout)
+        run = functools.partial(work, inputs.batch(layout, self.penalties))
+        if self.pads:
+            run()  # compiles, which a capture cannot
+        timed = self.capture(run) if self.capture else run
+        times = []
+        for _ in range(TIMINGS):
+            synchronize(self.device)
+            started = time.perf_counter()
+            timed()
+            synchronize(self.device)
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+    def _logprobs(
+        self, tensors: RoundTensors, counts: list[int], settings: list[Settings]
+    ) -> list[list[Logprobs] | None]:
+        results: list[list[Logprobs] | None] = [None if own.logprobs is None else [] for own in settings]
+        wanted = [(row, at) for row, own in enumerate(results) if own is not None for at in range(counts[row] + 1)]
+        for first in range(0, len(wanted), LOGPROB_ROWS):
+            some = wanted[first : first + LOGPROB_ROWS]
+            cells = tuple(torch.tensor(some).T.to(self.device))
+            hidden, tokens = tensors.hidden[tensors.accepted.rows[cells]], tensors.accepted.emitted[cells]
+            columns = [column.tolist() for column in self.runner.logprobs(hidden, tokens)]
+            for (row, _), emitted, top, top_ids in zip(some, *columns):
+                ranked = sorted(zip(top_ids, top), key=lambda pair: (-pair[1], pair[0]))
+                own = results[row]
+                assert own is not None
+                own.append(Logprobs(emitted, dict(ranked[: settings[row].logprobs])))
+        return results
+
+    def _drafts_hold_nan(self, tensors: RoundTensors, requests: int) -> bool:
+        """Looks only now and then, since the answer changes nothing but a warning."""
+        if tensors.drafts is None or tensors.drafts.chances is None:
+            return False
+        self._drafted_rounds += 1
+        is_due = self._drafted_rounds % NAN_CHECK_INTERVAL == 1
+        return is_due and bool(tensors.drafts.chances[:requests].isnan().any())

@@ -1,0 +1,108 @@
+"""Carries a round's input to the device, through buffers that stay where they are, as graphs require."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...kernels.records import Penalties, Sampling
+from ..batch import DecodeBatch
+from ..options import MAX_DEPTH
+from ..params import SamplingParams
+from ..shape import Shape
+from .penalties import PenaltyTables
+from .records import RoundInput
+
+GREEDY_BELOW = 1e-5  # lower temperatures would overflow float32
+_CHANGING = ("request_indices", "prefix", "roots", "min_tokens_left")
+_FRACTIONS = ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")
+_FIELDS = (*_CHANGING, "top_k", "seed", "active", *_FRACTIONS)  # one int64 a request each; fractions as their bits
+
+
+class Layout(NamedTuple):
+    """All that fixes a round's tensor shapes and operations, and so its graph."""
+
+    requests: int
+    shape: Shape
+    penalties: bool
+
+
+class Settings(NamedTuple):
+    """A request's settings, made ready once for all its rounds."""
+
+    fields: tuple[int, ...]  # those of _FIELDS that never change
+    min_tokens: int = 0
+    has_penalties: bool = False
+    logprobs: int | None = None
+
+    @staticmethod
+    def of(params: SamplingParams, seed: int) -> Settings:
+        temperature = params.temperature if (params.temperature or 0) >= GREEDY_BELOW else 0
+        penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+        bits = struct.unpack("6q", struct.pack("6d", temperature, params.top_p, params.min_p, *penalties))
+        fields = (max(int(params.top_k or 0), 0), seed, int(params.adjusts_logits), *bits)
+        return Settings(fields, int(params.min_tokens), params.adjusts_logits, params.logprobs)
+
+
+class InputBuffers:
+    """Rows beyond a round's requests are padding: greedy, on the scratch page, and with `spare_index` as their own."""
+
+    def __init__(
+        self, max_requests: int, max_pages: int, spare_index: int, page_size: int, device: torch.device
+    ) -> None:
+        room = max_requests + max_requests % 2  # every field then starts on 16 bytes, which Triton specialises on
+        self._field_words = len(_FIELDS) * room
+        self._host = torch.zeros(self._field_words + room * (MAX_DEPTH + 1), dtype=torch.long)
+        self._host_tables = torch.zeros(room, max_pages, dtype=torch.long)
+        self._device, self._device_tables = self._host.to(device), self._host_tables.to(device)
+        self._by_request = self._host[: self._field_words].view(len(_FIELDS), room).numpy().T
+        self._forced, self._tables = self._host[self._field_words :].numpy(), self._host_tables.numpy()
+        self._padding = np.array([spare_index] + [0] * (len(_FIELDS) - 1))
+        self._page_size = page_size
+
+    def write(self, layout: Layout, round_input: RoundInput, settings: list[Settings]) -> None:
+        count, line = len(settings), layout.shape.depth + 1
+        pages, forced = round_input.pages, round_input.forced
+        changing = zip(round_input.request_indices, round_input.prefixes, round_input.roots, round_input.generated)
+        if count:
+            self._by_request[:count] = [
+                (index, prefix, root, own.min_tokens - done, *own.fields)
+                for (index, prefix, root, done), own in zip(changing, settings)
+            ]
+        self._forced[: layout.requests * line] = -1
+        for row in range(count):
+            self._tables[row, : len(pages[row])] = pages[row]
+            if forced[row]:
+                self._forced[row * line : row * line + len(forced[row])] = forced[row]
+        padding_pages = layout.shape.lookahead // self._page_size + 1
+        if count < layout.requests:
+            self._by_request[count : layout.requests] = self._padding
+            self._tables[count : layout.requests, :padding_pages] = 0
+        if self._device is not self._host:
+            used = (slice(layout.requests), slice(max([padding_pages, *map(len, pages)])))
+            self._device.copy_(self._host)
+            self._device_tables[used].copy_(self._host_tables[used])
+
+    def write_padding(self, layout: Layout) -> None:
+        self.write(layout, RoundInput(layout.shape, [], [], [], [], [], []), [])
+
+    def batch(self, layout: Layout, tables: PenaltyTables) -> DecodeBatch:
+        """Views of the buffers on the device."""
+        requests, line = layout.requests, layout.shape.depth + 1
+        rows = self._device[: self._field_words].view(len(_FIELDS), -1)[:, :requests]
+        fields = {name: row.view(torch.float64) if name in _FRACTIONS else row for name, row in zip(_FIELDS, rows)}
+        penalty_fields = ("active", "request_indices", "repetition", "presence", "frequency", "min_tokens_left")
+        penalties = Penalties(**{name: fields[name] for name in penalty_fields}, **vars(tables))
+        return DecodeBatch(
+            layout.shape,
+            fields["request_indices"],
+            fields["prefix"],
+            fields["roots"],
+            tables=self._device_tables[:requests],
+            forced=self._device[self._field_words :][: requests * line].view(requests, line),
+            sampling=Sampling(**{name: fields[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed")}),
+            penalties=penalties if layout.penalties else None,
+        )

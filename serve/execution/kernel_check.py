@@ -1,0 +1,178 @@
+"""The start-up check of the compiled kernels, on the loaded model: are they right, and are their bits constant?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ...base.errors import first_line
+from ...kernels.backends import reference_kernels
+from ...kernels.interface import Kernels
+from ...kernels.records import Candidates, DraftStep, Hints, Linear, Penalties, Sampling
+from ...kernels.rows import CausalRows
+from ..hardware import is_out_of_memory
+from ..targets.llama import LlamaTarget
+
+PAGE = 16
+PREFIX = 126  # the nodes then cross a page, a tile and a split
+PARENTS, PATH = [0, 0, 0, 2, 1, 3], [0, 2, 3, 5]
+PREFILL_ROWS = {"cpu": 13, "cuda": 520}  # enough to leave the matmul tiles that decoding uses
+# Relative errors that rounding can explain, by the size of the dtype: in one kernel, and after the whole model.
+KERNEL_LIMITS, MODEL_LIMITS = {2: 0.03, 4: 1e-4}, {2: 0.15, 4: 1e-3}
+
+Trial = Callable[[Kernels], Any]  # runs one kernel on fresh copies of fixed inputs, and returns all that it wrote
+
+
+class Verdict(NamedTuple):
+    fault: str | None = None  # why the kernels cannot be used
+    inexact: str | None = None  # why they can, but without equal bits
+
+
+def check_kernels(target: LlamaTarget) -> Verdict:
+    ours, twins, size = target.kernels, reference_kernels(), target.dtype.itemsize
+    subject = "the check"
+    try:
+        inputs = _Inputs(target)
+        for name, trial in inputs.trials():
+            subject = f"the {ours.name} kernel {name}"
+            if not (error := _relative_error(trial(ours), trial(twins))) <= KERNEL_LIMITS[size]:
+                return Verdict(fault=f"{subject} differs from its twin by {error:.2g}")
+        subject = f"a pass on the {ours.name} kernels"
+        plain, others = inputs.logits_on_every_path()
+    except Exception as error:  # a compiler or a driver can raise anything
+        if is_out_of_memory(error):
+            raise
+        return Verdict(fault=f"{subject} failed ({first_line(error)})")
+    errors = {name: _relative_error(logits, plain) for name, logits in others.items()}
+    name = max(errors, key=errors.__getitem__)
+    difference = f"on the {ours.name} kernels, {name}'s logits differ from plain decoding's by {errors[name]:.2g}"
+    if errors[name] > MODEL_LIMITS[size]:
+        return Verdict(fault=difference)
+    return Verdict(inexact=difference if errors[name] else None)
+
+
+def _relative_error(found: Any, expected: Any) -> float:
+    """The largest over several tensors. Integers must be equal, and NaN and infinity must be in the same places."""
+    worst = 0.0
+    for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        finite = theirs.isfinite()
+        if not torch.equal(ours.isfinite(), finite) or not (theirs.is_floating_point() or torch.equal(ours, theirs)):
+            return float("inf")
+        ours, theirs = ours[finite].double(), theirs[finite].double()
+        worst = max(worst, float(torch.dist(ours, theirs) / theirs.norm().clamp(min=1e-30)))
+    return worst
+
+
+class _Inputs:
+    """A small tree after a prefix of random KV, so that no long prefill is needed."""
+
+    def __init__(self, target: LlamaTarget) -> None:
+        self.target, self.generator = target, torch.Generator().manual_seed(0)
+        self.prefix = max(0, min(PREFIX, target.max_positions - len(PATH)))
+        self.prefill_rows = min(PREFILL_ROWS[target.device.type], target.max_positions - self.prefix)
+        pages = (self.prefix + max(self.prefill_rows, len(PARENTS))) // PAGE + 1
+        self.tables = self._integers([list(range(pages))[::-1]])
+        _, num_kv_heads, head_size = target.kv_shape
+        self.layer_kv = self._random(pages * PAGE, 2, num_kv_heads, head_size)
+        self.tree = (self.tables, self._integers([self.prefix]), self._integers([PARENTS]), 0, len(PATH) - 1, PAGE)
+
+    def _integers(self, values: list[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.target.device)
+
+    def _random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.randn(shape, generator=self.generator, dtype=torch.float32)
+        return values.to(self.target.device, dtype or self.target.dtype)
+
+    def trials(self) -> Iterator[tuple[str, Trial]]:
+        yield from self._layer_trials()
+        yield from self._decoding_trials()
+
+    def _layer_trials(self) -> Iterator[tuple[str, Trial]]:
+        target, layer, kv, nodes = self.target, self.target.layers[0], self.layer_kv, len(PARENTS)
+        hidden, head_size = target.embedding.shape[1], kv.shape[-1]
+        for linear in (layer.qkv, layer.out, layer.gate_up, layer.down, target.logits):
+            yield "matmul", self._matmul_trial(linear)
+        rounded = target.kernels.pack_linear(layer.out.unpack()[0], rounded=True)
+        yield "matmul with 8-bit weights", self._matmul_trial(rounded)
+        x, residual = self._random(nodes, hidden), self._random(nodes, hidden)
+        yield "add_norm", lambda kernels: kernels.add_norm(x, residual, layer.mlp_norm, target.eps)
+        gate_up, qkv = layer.gate_up(x), layer.qkv(x)
+        yield "swiglu", lambda kernels: kernels.swiglu(gate_up)
+
+        def place(kernels: Kernels) -> list[Tensor]:
+            rows = kernels.place_tree(*self.tree)
+            return [rows.ancestors, rows.positions, rows.slots]
+
+        yield "place_tree", place
+        tree_rows = reference_kernels().place_tree(*self.tree)
+
+        def rotate(kernels: Kernels) -> list[Tensor]:
+            cache = kv.clone()
+            queries = kernels.rotate_and_store(qkv.clone(), target.angles, cache, tree_rows, layer.qk_norm, target.eps)
+            return [queries, cache[tree_rows.slots]]
+
+        yield "rotate_and_store", rotate
+        queries = self._random(nodes, qkv.shape[1] // head_size - 2 * kv.shape[2], head_size)
+        causal_rows = CausalRows.build(self.tables, [self.prefix], [nodes], PAGE)
+        yield "tree attention", lambda kernels: kernels.plan_attention(tree_rows)(queries, kv)
+        yield "prefill attention", lambda kernels: kernels.plan_attention(causal_rows)(queries, kv)
+
+        def move(kernels: Kernels) -> Tensor:
+            caches = kv[None, :PAGE].clone()
+            kernels.move_slots(caches, self._integers([PATH[1:]]), self._integers([[1, 2, 3]]), self._integers([3]))
+            return caches
+
+        yield "move_slots", move
+
+    def _matmul_trial(self, linear: Linear) -> Trial:
+        weight, bias = linear.unpack()
+        x = self._random(len(PARENTS), weight.shape[1])
+        return lambda kernels: (linear if kernels is self.target.kernels else kernels.pack_linear(weight, bias))(x)
+
+    def _decoding_trials(self) -> Iterator[tuple[str, Trial]]:
+        vocab, nodes, integers = self.target.vocab_size, len(PARENTS), self._integers
+        logits = 3 * self._random(1, nodes, vocab, dtype=torch.float32)
+        rows, tokens = reference_kernels().place_tree(*self.tree), integers([range(nodes)]) % vocab
+        zero, one = integers([0]), integers([1])
+        hot = Sampling(one.double() * 0.8, one * 40, one.double() * 0.9, zero.double(), one * 7)
+        for sampling in (hot, replace(hot, temperature=zero.double())):
+            yield "sample", lambda kernels: kernels.sample(logits, sampling, rows.positions[None])  # noqa: B023
+        yield "log_normalizer", lambda kernels: kernels.log_normalizer(logits[0])
+        sampled, unforced = tokens[:, [2, 0, 3, 5, 0, 0]], integers([[-1] * len(PATH)])
+        yield "follow_matches", lambda kernels: kernels.follow_matches(tokens, self.tree[2], sampled, unforced)
+
+        def penalize(kernels: Kernels) -> Tensor:
+            factor, changed, marks = one.double() * 1.3, logits.clone(), logits[0, :3, None] > 2
+            tables = (marks[0].int(), logits[0, 3, None].clone(), marks[1].clone(), marks[2].clone())
+            kernels.penalize(changed, Penalties(one, zero, factor, factor, factor, one, *tables), tokens, rows)
+            return changed
+
+        yield "penalize", penalize
+
+        def grow(kernels: Kernels) -> list[Any]:
+            candidates, ids = Candidates.empty(1, 2, 3, logits.device), torch.arange(vocab, device=logits.device)
+            step = DraftStep(0, zero[None], logits[:, :1].clone(), ids, min(2, vocab), hint_depth=2)
+            kernels.add_children(candidates, step, Hints(tokens, torch.full_like(logits[:, :, 0], 0.6)), hot, zero)
+            return [candidates.chances, kernels.choose_nodes(candidates, range(1, 3), 3, 1)]
+
+        yield "add_children or choose_nodes", grow
+
+    def logits_on_every_path(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """The logits along PATH: from plain decoding, and by name from a tree and from prefill."""
+        target, place_tree = self.target, self.target.kernels.place_tree
+        kv = self.layer_kv.repeat(target.kv_shape.layers, 1, 1, 1, 1)
+        tokens = (self._integers([*range(len(PARENTS) + self.prefill_rows)]) * 37 + 11) % target.vocab_size
+        in_tree = target(tokens[: len(PARENTS)], place_tree(*self.tree), kv)[0]
+        text = torch.cat((tokens[PATH], tokens))[: self.prefill_rows]
+        prefilled = target(text, CausalRows.build(self.tables, [self.prefix], [len(text)], PAGE), kv)[0]
+        plain = []
+        for depth in range(len(PATH)):
+            root = place_tree(self.tables, self._integers([self.prefix + depth]), self._integers([[0]]), 0, 0, PAGE)
+            plain.append(target.logits(target(text[depth, None], root, kv)[0]))
+        others = {"a tree": target.logits(in_tree)[PATH], "prefill": target.logits(prefilled[: len(PATH)])}
+        return torch.cat(plain), others

@@ -1,0 +1,50 @@
+"""Where the host and the device meet: plain integers and floats, with an entry a request in every list."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..params import SamplingParams
+from ..shape import Shape
+
+
+class Admission(NamedTuple):
+    """What the device keeps of a request while it runs."""
+
+    request_index: int
+    params: SamplingParams  # resolved
+    seed: int
+    stop_ids: frozenset[int]
+    prompt: Sequence[int]
+    reply: Sequence[int]  # so far, if it was preempted
+
+
+class PrefillChunk(NamedTuple):
+    request_index: int
+    pages: Sequence[int]
+    start: int
+    tokens: Sequence[int]  # those to prefill, and the one after them
+
+
+class RoundInput(NamedTuple):
+    shape: Shape
+    request_indices: Sequence[int]
+    prefixes: Sequence[int]
+    roots: Sequence[int]
+    generated: Sequence[int]  # tokens in the reply so far
+    pages: Sequence[Sequence[int]]
+    forced: Sequence[Sequence[int]]  # the next tokens to emit whatever is sampled; usually none
+
+
+class Logprobs(NamedTuple):
+    emitted: float
+    top: dict[int, float]  # best first
+
+
+class RoundResult(NamedTuple):
+    paths: list[tuple[int, ...]]  # the accepted drafts, as nodes
+    samples: list[list[int]]  # the target's, at the root and at each accepted draft
+    logprobs: list[list[Logprobs] | None]  # beside each sample, if asked for
+    seconds: float
+    broken_drafts: bool  # the drafter produced NaN

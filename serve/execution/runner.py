@@ -1,0 +1,97 @@
+"""What the device does: the one decode path, and prefill."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...kernels.rows import CausalRows, TreeRows
+from ..batch import DecodeBatch
+from ..drafting.protocol import Drafter, FinalTokens
+from ..drafting.tree import Accepted, Drafts, Tree
+from ..params import MAX_LOGPROBS
+from ..targets.protocol import Target
+from .cache import KVCache
+from .penalties import count_emitted
+from .records import PrefillChunk
+
+
+@dataclass(frozen=True)
+class RoundTensors:
+    """What a round leaves on the device."""
+
+    drafts: Drafts | None
+    hidden: Tensor  # [B * N, H] the target's final states
+    accepted: Accepted
+
+
+class Runner:
+    def __init__(self, target: Target, drafter: Drafter, page_size: int) -> None:
+        self.target, self.drafter, self.kernels, self.page_size = target, drafter, target.kernels, page_size
+
+    def run_round(self, batch: DecodeBatch, cache: KVCache) -> RoundTensors:
+        """Draft a tree, score it with the target, and keep the path that the target agrees with.
+
+        Nothing here reads a tensor on the host, so the whole round can be replayed.
+        """
+        drafts = self.drafter.propose(batch, cache.drafter) if batch.shape.depth else None
+        tree = Tree.build(batch.roots, drafts, self.target.vocab_size)
+
+        rows = self.kernels.place_tree(batch.tables, batch.prefix, tree.parents, 0, batch.shape.depth, self.page_size)
+        hidden, features = self.target(tree.tokens.flatten(), rows, cache.target, self.drafter.taps)
+        accepted = self._follow(batch, tree, self._sample(batch, tree, rows, hidden))
+
+        cache.keep(rows, accepted)
+        if batch.penalties:
+            count_emitted(batch.penalties, accepted)
+        self.drafter.observe(batch, tree, accepted, features, cache.drafter)
+        return RoundTensors(drafts, hidden, accepted)
+
+    def _sample(self, batch: DecodeBatch, tree: Tree, rows: TreeRows, hidden: Tensor) -> Tensor:
+        """The target's next token [B, N] at every node."""
+        logits = self.target.logits(hidden).view(*tree.tokens.shape, -1)
+        if batch.penalties:
+            self.kernels.penalize(logits, batch.penalties, tree.tokens, rows)
+        return self.kernels.sample(logits, batch.sampling, rows.positions.view(tree.tokens.shape) + 1)
+
+    def _follow(self, batch: DecodeBatch, tree: Tree, sampled: Tensor) -> Accepted:
+        path, counts = self.kernels.follow_matches(tree.tokens, tree.parents, sampled, batch.forced)
+        root_rows = torch.arange(0, tree.tokens.numel(), tree.tokens.shape[1], device=path.device)
+        on_path = sampled.gather(1, path)
+        emitted = torch.where(batch.forced < 0, on_path, batch.forced).clamp(min=0)  # a failed sample is -1
+        return Accepted(counts, path, path + root_rows[:, None], on_path, emitted)
+
+    def logprobs(self, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The raw logprobs [T] of `tokens`, and the likeliest tokens' logprobs and ids [T, MAX_LOGPROBS].
+
+        A round's own logits are gone by now: penalties change them in place, and a graph would have to hold them.
+        """
+        logits = self.target.logits(hidden)
+        normalizer = self.kernels.log_normalizer(logits)[:, None]
+        top_logits, top_ids = logits.topk(min(MAX_LOGPROBS, logits.shape[1]))
+        return (logits.gather(1, tokens[:, None]) - normalizer)[:, 0], top_logits - normalizer, top_ids
+
+    def prefill(self, chunks: Sequence[PrefillChunk], cache: KVCache, drafter_only: bool = False) -> None:
+        """Write the KV of tokens that are already known. Nothing is sampled: the last token waits for a round."""
+
+        def on_device(values: Sequence[int] | list[list[int]]) -> Tensor:
+            return torch.tensor(values, dtype=torch.long).to(self.target.device)
+
+        width = max(len(chunk.pages) for chunk in chunks)
+        tables = on_device([[*chunk.pages, *[0] * (width - len(chunk.pages))] for chunk in chunks])
+        starts, counts = [chunk.start for chunk in chunks], [len(chunk.tokens) - 1 for chunk in chunks]
+        rows = CausalRows.build(tables, starts, counts, self.page_size)
+        tokens = on_device([token for chunk in chunks for token in chunk.tokens[:-1]])
+        features = None if drafter_only else self.target(tokens, rows, cache.target, self.drafter.taps)[1]
+        final = FinalTokens(
+            rows,
+            tokens,
+            next_tokens=on_device([token for chunk in chunks for token in chunk.tokens[1:]]),
+            features=features,
+            last=rows.starts[1:] - 1,
+            request_indices=on_device([chunk.request_index for chunk in chunks]),
+        )
+        self.drafter.prefill(final, cache.drafter)

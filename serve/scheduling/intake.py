@@ -1,0 +1,65 @@
+"""Checking a prompt and its settings, and making a request of them."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from ...base.errors import UserError
+from ...base.source import ModelSource
+from ..params import SamplingParams
+from ..request import Request
+
+
+@dataclass(frozen=True)
+class Intake:
+    """Changes nothing, so any thread may use it."""
+
+    source: ModelSource
+    max_model_len: int
+    capacity: int  # tokens of KV
+
+    def new_request(self, prompt: Sequence[int], params: SamplingParams, forced: Sequence[int] = ()) -> Request:
+        if not len(prompt):
+            raise UserError("the prompt is empty.")
+        if len(prompt) >= self.max_model_len:
+            raise UserError(
+                f"the prompt has {len(prompt)} tokens, and the context holds {self.max_model_len} with the reply: that "
+                "is this model's maximum context length. Shorten it."
+            )
+        tokens = self.check_tokens("the prompt", prompt)
+        self.check_tokens("logit_bias", params.logit_bias or ())
+        room = min(self.capacity, self.max_model_len) - len(tokens)
+        max_tokens = min(params.max_tokens or max(room, 1), self.max_model_len - len(tokens))
+        if max_tokens > room:
+            raise UserError(
+                f"the request needs {len(tokens) + max_tokens} tokens of KV, and the pool holds {self.capacity}: that "
+                "is the maximum context length here. Shorten the prompt, lower max_tokens or raise kv_cache_tokens."
+            )
+        seed = secrets.randbits(63) if params.seed is None else _as_int64(int(params.seed))
+        resolved = params.resolved(self.source.generation_config)
+        return Request(tuple(tokens), resolved, int(max_tokens), seed, self._stop_ids(params), tuple(forced))
+
+    def check_tokens(self, what: str, tokens: Iterable[int]) -> list[int]:
+        vocab_size, checked = self.source.config.vocab_size, []
+        for token in tokens:
+            is_integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
+            if not is_integer or not 0 <= token < vocab_size:
+                raise UserError(f"{what} holds {token!r:.40}, but token ids are integers from 0 to {vocab_size - 1}.")
+            checked.append(int(token))
+        return checked
+
+    def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
+        vocab_size, given = self.source.config.vocab_size, params.stop_token_ids
+        stop_ids = frozenset(self.check_tokens("stop_token_ids", () if given is None else given))
+        if not params.ignore_eos:
+            stop_ids |= {token for token in self.source.eos_token_ids if token < vocab_size}
+        if params.min_tokens and len(stop_ids) == vocab_size:
+            raise UserError("min_tokens cannot be met, since every token stops the reply. Drop some stop_token_ids.")
+        return stop_ids
+
+
+def _as_int64(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63

@@ -1,0 +1,144 @@
+"""The engine's loop: schedule, prefill, run a round, hand out the deltas. One thread at a time may drive it."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any
+
+from ..drafting.planner import Credit, DraftPlanner
+from ..execution.executor import Executor
+from ..execution.records import Admission, PrefillChunk, RoundInput
+from ..request import Delta, Request
+from ..shape import Shape
+from .reply import ReplyWriter
+from .scheduler import Chunk, Scheduler, SequenceState
+from .stats import Stats
+
+logger = logging.getLogger(__name__)
+
+
+class OpenRequest(SequenceState):
+    def __init__(self, request: Request, tokenizer: Any) -> None:
+        super().__init__(list(request.prompt))
+        self.request, self.reply = request, ReplyWriter(request, tokenizer)
+
+
+class EngineLoop:
+    def __init__(
+        self, scheduler: Scheduler[OpenRequest], planner: DraftPlanner, executor: Executor, tokenizer: Any
+    ) -> None:
+        self.scheduler, self.planner, self.executor, self.tokenizer = scheduler, planner, executor, tokenizer
+        self.stats = Stats()
+        self.open: dict[Request, OpenRequest] = {}
+        self._deltas: list[Delta] = []  # not yet handed out, which an interrupted step leaves for the next
+        self._warned_of_nan = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.open or self._deltas)
+
+    def add(self, request: Request) -> None:
+        sequence = self.open[request] = OpenRequest(request, self.tokenizer)
+        self.scheduler.add(sequence)
+        self.planner.add(sequence)
+
+    def abort(self, request: Request) -> list[Delta]:
+        """Its last delta; none if it has ended already."""
+        sequence = self.open.get(request)
+        if sequence is None:
+            return []
+        self._close(sequence)
+        return [sequence.reply.cut_off("abort")]
+
+    def step(self) -> list[Delta]:
+        """Prefill what the budget allows, then run a round for every request whose prompt is done."""
+        schedule = self.scheduler.schedule()
+        self.stats.preemptions += schedule.preempted
+        try:
+            for sequence in schedule.admitted:
+                self._admit(sequence)
+            if schedule.prefill:
+                self._prefill(schedule.prefill)
+            size = self.executor.max_requests
+            for first in range(0, len(schedule.decode), size):
+                self._decode(schedule.decode[first : first + size])
+        except BaseException:
+            # Ctrl-C may leave device state half updated, so everyone starts again from their tokens.
+            for sequence in self.scheduler.running[::-1]:
+                self.scheduler.preempt(sequence)
+            raise
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _admit(self, sequence: OpenRequest) -> None:
+        request, reply = sequence.request, sequence.reply
+        so_far = sequence.tokens[len(request.prompt) :]
+        self.executor.admit(
+            Admission(sequence.request_index, request.params, request.seed, request.stop_ids, request.prompt, so_far)
+        )
+        if reply.cached_tokens is None:
+            reply.cached_tokens, reply.admitted_at = sequence.computed, time.monotonic()
+            self.stats.prompt_tokens += len(request.prompt)
+            self.stats.cached_tokens += sequence.computed
+
+    def _prefill(self, chunks: list[Chunk[OpenRequest]], drafter_only: bool = False) -> None:
+        records = []
+        for chunk in chunks:
+            sequence, end = chunk.sequence, chunk.start + chunk.count
+            tokens = sequence.tokens[chunk.start : end + 1]
+            records.append(PrefillChunk(sequence.request_index, sequence.pages, chunk.start, tokens))
+        self.executor.prefill(records, drafter_only)
+        for chunk in chunks:
+            self.scheduler.commit_prefill(chunk)
+
+    def _decode(self, sequences: list[OpenRequest]) -> None:
+        padded = self.executor.padded(len(sequences))
+        plan = self.planner.plan(sequences, padded)
+        for sequence, start, count in plan.catch_up:
+            self._prefill([Chunk(sequence, start, count)], drafter_only=True)
+
+        result = self.executor.run_round(_round_input(sequences, plan.shape))
+
+        credits = self.planner.review(plan, result.paths, result.samples, result.seconds)
+        for sequence, samples, logprobs, credit in zip(sequences, result.samples, result.logprobs, credits):
+            delta = sequence.reply.take(samples, logprobs, credit.by_lookup)
+            self.scheduler.commit_round(sequence, delta.token_ids, plan.observed)
+            self._deltas.append(delta)
+            self._count(delta, credit, plan.shape)
+            if delta.finish_reason:
+                self._close(sequence)
+        self.stats.max_depth = max(self.stats.max_depth, plan.shape.depth)
+        if result.broken_drafts and not self._warned_of_nan:
+            self._warned_of_nan = True
+            logger.warning("warning: the drafter produced NaN. The output is unaffected, but slower; try bfloat16.")
+
+    def _count(self, delta: Delta, credit: Credit, shape: Shape) -> None:
+        stats, accepted = self.stats, delta.accepted
+        stats.rounds_by_accepted[accepted] += 1
+        stats.generated_tokens += len(delta.token_ids)
+        stats.failed_requests += delta.error is not None
+        if credit.had_draft:
+            stats.drafts += 1
+            stats.draft_tokens += shape.drafts
+        if credit.model_ran and not credit.by_lookup:
+            stats.model_rounds += 1
+            stats.model_hits += accepted > 0
+
+    def _close(self, sequence: OpenRequest) -> None:
+        self.scheduler.remove(sequence)
+        self.planner.forget(sequence)
+        del self.open[sequence.request]
+
+
+def _round_input(sequences: list[OpenRequest], shape: Shape) -> RoundInput:
+    generated, line = [sequence.reply.generated for sequence in sequences], shape.depth + 1
+    return RoundInput(
+        shape,
+        request_indices=[sequence.request_index for sequence in sequences],
+        prefixes=[sequence.computed for sequence in sequences],
+        roots=[sequence.tokens[-1] for sequence in sequences],
+        generated=generated,
+        pages=[sequence.pages for sequence in sequences],
+        forced=[sequence.request.forced[done : done + line] for sequence, done in zip(sequences, generated)],
+    )

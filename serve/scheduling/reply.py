@@ -1,0 +1,83 @@
+"""Turning a round's samples into a delta: forced tokens, text, and every rule that stops a reply."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...kernels.records import NO_TOKEN
+from ..execution.records import Logprobs
+from ..request import Delta, Request, TokenLogprob
+from .detokenizer import Detokenizer
+
+NAN_LOGITS = "the target's logits hold NaN or infinity; float16 may have overflowed."
+
+
+class ReplyWriter:
+    def __init__(self, request: Request, tokenizer: Any) -> None:
+        self.request, self.generated = request, 0
+        self.cached_tokens: int | None = None  # known once it is admitted
+        self.admitted_at = request.arrived_at
+        self._detokenizer = Detokenizer(tokenizer, request.prompt[-1])
+        self._stop_strings = request.params.stop_strings
+        self._unsent = ""  # text that may yet turn out to begin a stop string
+
+    def take(self, samples: Sequence[int], logprobs: Sequence[Logprobs] | None, by_lookup: int) -> Delta:
+        """Emit `samples` one by one, exactly as if each had been decoded alone, until a rule stops the reply.
+
+        All but the last were drafted: the first `by_lookup` of them by lookup, and the rest by the head.
+        """
+        request, drafted = self.request, len(samples) - 1
+        tokens, sources, pieces, overridden = [], [], [], []
+        text, reason, error = "", None, None
+        for index, token in enumerate(samples):
+            if token == NO_TOKEN:
+                text, reason, error = text + self._unsent, "error", NAN_LOGITS
+                break
+            if self.generated < len(request.forced) and token != request.forced[self.generated]:
+                overridden.append((self.generated, token))
+                token = request.forced[self.generated]
+            piece, reason = self._decode(token)
+            tokens.append(token)
+            sources.append("target" if index == drafted else "lookup" if index < by_lookup else "head")
+            pieces.append(piece)
+            released, reason = self._release(piece, reason) if self._stop_strings else (piece, reason)
+            text += released
+            if reason:
+                break
+        entries = None
+        if logprobs is not None:
+            entries = tuple(TokenLogprob(token, *entry) for token, entry in zip(tokens, logprobs))
+        return Delta(
+            request, tuple(tokens), text, tuple(sources), tuple(pieces), entries, tuple(overridden), reason, error,
+            self.generated, self.cached_tokens or 0, self.admitted_at,
+        )  # fmt: skip
+
+    def cut_off(self, reason: str, error: str | None = None) -> Delta:
+        nothing = self.take((), None if self.request.params.logprobs is None else (), 0)
+        return nothing._replace(text=self._unsent, finish_reason=reason, error=error)
+
+    def _decode(self, token: int) -> tuple[str, str | None]:
+        """The text that `token` completes, and why the reply ends with it, if it does."""
+        self.generated += 1
+        if token in self.request.stop_ids:
+            return self._detokenizer.flush(), "stop"
+        piece = self._detokenizer.push(token)
+        if self.generated == self.request.max_tokens:
+            return piece + self._detokenizer.flush(), "length"
+        return piece, None
+
+    def _release(self, piece: str, reason: str | None) -> tuple[str, str | None]:
+        """The text that is safe to send, and the reason to end. With the stop "END", "the E" releases "the "."""
+        text, stops = self._unsent + piece, self._stop_strings
+        if self.generated >= self.request.params.min_tokens:
+            # Only a match that ends in the new piece counts: an earlier one came before min_tokens.
+            found = [text.find(stop, max(0, len(self._unsent) - len(stop) + 1)) for stop in stops]
+            if starts := [start for start in found if start >= 0]:
+                return text[: min(starts)], "stop"
+        safe = len(text)
+        if reason is None:
+            open_ends = range(max(0, len(text) - max(map(len, stops)) + 1), len(text))
+            safe = next((at for at in open_ends if any(stop.startswith(text[at:]) for stop in stops)), safe)
+        self._unsent = text[safe:]
+        return text[:safe], reason

@@ -1,0 +1,90 @@
+"""From loaded models to a loop that is ready for traffic: nothing is compiled or captured on a GPU after this."""
+
+from __future__ import annotations
+
+import logging
+
+import torch
+
+from ..base.errors import UserError, first_line
+from .drafting.costs import DRAFTED_REQUESTS
+from .drafting.grow import TreeDrafter
+from .drafting.lookup import HintBuffer, LookupDrafter
+from .drafting.planner import DraftPlanner
+from .drafting.protocol import Drafter
+from .execution.capacity import all_layouts, measure_capacity, warm_up
+from .execution.executor import Executor
+from .execution.graph_check import check_graphs
+from .execution.runner import Runner
+from .hardware import activated, is_out_of_memory, release_memory
+from .loading import Models
+from .options import EngineOptions
+from .scheduling.loop import EngineLoop, OpenRequest
+from .scheduling.pages import PagePool
+from .scheduling.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+def start_loop(models: Models, options: EngineOptions, with_model: bool) -> tuple[EngineLoop, int]:
+    """The loop, and the tokens that its KV pool holds. `with_model=False` leaves the head or draft model out."""
+    try:
+        with torch.no_grad(), activated(models.device):
+            loop, capacity = _start_or_fall_back(models, options, with_model)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = "Lower kv_cache_tokens" if options.kv_cache_tokens else "Free some, or use a smaller model or dtype"
+        raise UserError(f"the engine and its KV do not fit in the memory of {models.device}. {advice}.") from error
+    if loop.planner.depth and not models.exact:
+        logger.warning(
+            "note: on the %s kernels in %s, equal bits are not promised: drafting may change a token at a near-tie.",
+            models.kernels.name, str(models.dtype).removeprefix("torch."),
+        )  # fmt: skip
+    return loop, capacity
+
+
+def _start_or_fall_back(models: Models, options: EngineOptions, with_model: bool) -> tuple[EngineLoop, int]:
+    """The kernels' own check tries one size of each, and a kernel may yet fail to compile or launch at another."""
+    kernels = models.target.kernels
+    try:
+        return _start(models, options, with_model)
+    except Exception as error:
+        if not kernels.exact or isinstance(error, UserError) or is_out_of_memory(error):
+            raise
+        models.fall_back(f"the {kernels.name} kernels failed while warming up ({first_line(error)})")
+    release_memory()
+    return _start(models, options, with_model)
+
+
+def _start(models: Models, options: EngineOptions, with_model: bool) -> tuple[EngineLoop, int]:
+    planner, executor = assemble(models, options, with_model)
+    on_gpu = models.device.type != "cpu"
+    working_memory = warm_up(executor, options.max_num_batched_tokens) if on_gpu else 0
+    capacity = options.kv_cache_tokens or measure_capacity(executor, options, models.max_model_len, working_memory)
+    pool = PagePool(-(-(capacity + executor.lookahead) // options.block_size))
+    executor.allocate(pool.num_pages)
+    for layout in all_layouts(executor) if executor.pads else ():
+        executor.prepare(layout)
+    check_graphs(executor)
+    planner.measure_costs(executor.time_round, executor.time_drafting)
+    scheduler: Scheduler[OpenRequest] = Scheduler(
+        pool,
+        options.block_size,
+        executor.lookahead,
+        options.max_num_seqs,
+        options.max_num_batched_tokens,
+        bool(options.enable_prefix_caching),
+    )
+    return EngineLoop(scheduler, planner, executor, models.source.tokenizer), capacity
+
+
+def assemble(models: Models, options: EngineOptions, with_model: bool) -> tuple[DraftPlanner, Executor]:
+    """The two sides of drafting, joined by their hints, around the target. Nothing has run yet."""
+    target, page_size = models.target, options.block_size
+    hints = HintBuffer(max(options.max_num_seqs, *DRAFTED_REQUESTS), target.device)
+    drafts = with_model and options.num_speculative_tokens != 0
+    model = models.draft_model(page_size, options.max_num_seqs + 1) if drafts else None  # one more index for padding
+    drafter: Drafter = LookupDrafter(hints) if model is None else TreeDrafter(model, hints, target.kernels, page_size)
+    planner = DraftPlanner(drafter, hints, options)
+    return planner, Executor(Runner(target, drafter, page_size), planner.shapes, options)

@@ -1,0 +1,1 @@
+"""Targets: weights and maths, with no state."""

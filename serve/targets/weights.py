@@ -1,0 +1,88 @@
+"""Reading a Llama-family checkpoint into the kernels' layout, strictly: no tensor may be missing or left over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...base.errors import UserError
+from ...kernels.interface import Kernels
+from ...kernels.records import Layer, Linear
+from .families import head_dim
+
+
+@dataclass(frozen=True)
+class LlamaWeights:
+    embedding: Tensor
+    layers: list[Layer]
+    norm: Tensor
+    output: Linear
+
+
+class WeightLoader:
+    def __init__(
+        self,
+        name: str,
+        config: Any,
+        tensors: Mapping[str, Callable[[], Tensor]],
+        kernels: Kernels,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        """`tensors` has a reader for each name, so that only one matrix need be in host memory at a time."""
+        self.name, self.config, self.tensors = name, config, tensors
+        self.kernels, self.dtype, self.device = kernels, dtype, device
+        self._unused = {key for key in tensors if not key.endswith("inv_freq")}
+
+    def load(self) -> LlamaWeights:
+        config = self.config
+        embedding = self._take("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
+        layers = [self._layer(f"model.layers.{index}") for index in range(config.num_hidden_layers)]
+        norm = self._take("model.norm.weight", config.hidden_size)
+        tied = config.tie_word_embeddings and "lm_head.weight" not in self.tensors
+        output = embedding if tied else self._take("lm_head.weight", *embedding.shape)
+        if self._unused:
+            raise UserError(f"{self.name} has tensor {min(self._unused)}, which its config.json does not account for.")
+        return LlamaWeights(embedding, layers, norm, self.kernels.pack_linear(output, logits=True))
+
+    def _layer(self, prefix: str) -> Layer:
+        config, family = self.config, self.config.model_type
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        hidden, inner = config.hidden_size, config.intermediate_size
+        queries, keys = config.num_attention_heads * head_dim(config), config.num_key_value_heads * head_dim(config)
+        attention_bias = family in ("llama", "qwen3") and config.attention_bias
+        mlp_bias = family == "llama" and config.mlp_bias
+        return Layer(
+            attention_norm=self._take(f"{prefix}.input_layernorm.weight", hidden),
+            qkv=self._fuse(attention, hidden, attention_bias or family == "qwen2", q=queries, k=keys, v=keys),
+            qk_norm=self._qk_norm(attention) if family == "qwen3" else None,
+            out=self._fuse(attention, queries, attention_bias, o=hidden),
+            mlp_norm=self._take(f"{prefix}.post_attention_layernorm.weight", hidden),
+            gate_up=self._fuse(mlp, hidden, mlp_bias, gate=inner, up=inner),
+            down=self._fuse(mlp, inner, mlp_bias, down=hidden),
+        )
+
+    def _qk_norm(self, attention: str) -> Tensor:
+        """A row of weights for each query head, then for each key head."""
+        size = head_dim(self.config)
+        queries = self._take(f"{attention}.q_norm.weight", size).expand(self.config.num_attention_heads, -1)
+        keys = self._take(f"{attention}.k_norm.weight", size).expand(self.config.num_key_value_heads, -1)
+        return torch.cat((queries, keys))
+
+    def _fuse(self, prefix: str, inputs: int, biased: bool, **outputs: int) -> Linear:
+        """One matrix for projections that share their input."""
+        weights = [self._take(f"{prefix}.{name}_proj.weight", rows, inputs) for name, rows in outputs.items()]
+        biases = [self._take(f"{prefix}.{name}_proj.bias", rows) for name, rows in outputs.items() if biased]
+        return self.kernels.pack_linear(torch.cat(weights), torch.cat(biases) if biased else None)
+
+    def _take(self, key: str, *shape: int) -> Tensor:
+        tensor = self.tensors[key]() if key in self.tensors else None
+        if tensor is None or tensor.shape != shape:
+            problem = "is missing" if tensor is None else f"has shape {list(tensor.shape)} instead of {list(shape)}"
+            raise UserError(f"{self.name} is incomplete: tensor {key} {problem}. Copy or download it again.")
+        self._unused.discard(key)
+        return tensor.to(self.device, self.dtype)
