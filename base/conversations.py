@@ -10,9 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UserError
-from .readers import Row, column_key, read_rows
+from .readers import read_rows
+from .table_rows import column_key
+from .text_files import Row
 
-PROMPT_COLUMNS = ("messages", "conversations", "conversation", "turns", "instruction", "prompt", "question", "text")
+MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
+TEXT_COLUMNS = ("instruction", "prompt", "question", "text")
+PROMPT_COLUMNS = (*MESSAGE_COLUMNS, "turns", *TEXT_COLUMNS)
 REPLY_COLUMNS = ("completion", "output", "response", "answer")
 ROLES = {
     "system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool", "function": "tool",
@@ -90,42 +94,66 @@ def _parsed(value: Any) -> Any:
 
 
 def _dialogue(fields: dict[str, Any], column: str | None) -> Dialogue:
+    """`column` is the one that holds the row's prompt."""
     if column is None:
         raise Unusable("with no prompt")
-    value = fields[column] if column in PROMPT_COLUMNS[4:] else _parsed(fields[column])
-    if column in PROMPT_COLUMNS[:3] and not isinstance(value, list):
+    value = fields[column] if column in TEXT_COLUMNS else _parsed(fields[column])
+    if column in MESSAGE_COLUMNS and not isinstance(value, list):
         raise Unusable("that are not a list of messages")
     turns = value if isinstance(value, list) else [value]
-    if isinstance(value, list) and value and all(type(item) is int for item in value):
-        return Dialogue([{"role": "user", "content": ""}, None], token_ids=value)
     if not turns:
         raise Unusable("with no prompt")
+    if isinstance(value, list) and all(type(item) is int for item in value):
+        return Dialogue([{"role": "user", "content": ""}, None], token_ids=value)
     if column == "instruction" and isinstance(value, str):
-        instances = fields.get("instances")  # Self-Instruct keeps input and output one level down
-        if isinstance(instances, list) and instances and isinstance(instances[0], Mapping):
-            fields = _lowered(instances[0]) | fields
-        turns = ["\n\n".join(filter(None, (value, _text(fields.get("input") or fields.get("context")))))]
+        fields = _first_instance(fields) | fields
+        task_input = _text(fields.get("input") or fields.get("context"))
+        turns = ["\n\n".join(filter(None, (value, task_input)))]
+
     reply = next((fields[name] for name in REPLY_COLUMNS if fields.get(name) not in (None, "")), None)
-    if reply is not None and not (isinstance(turns[-1], Mapping) and _message(turns[-1])["role"] == "assistant"):
-        is_messages = isinstance(reply, list) and all(isinstance(item, Mapping) and "role" in item for item in reply)
-        turns = [*turns, *(reply if is_messages else [{"role": "assistant", "content": reply}])]
+    messages = _messages(turns if reply is None else _with_reply(turns, reply))
+    if fields.get("system") and messages[0] and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _text(fields["system"])})
+    tools, category = _parsed(fields.get("tools")), fields.get("category")
+    return Dialogue(
+        messages,
+        tools=tools if tools and isinstance(tools, list) else None,
+        category=None if category in (None, "") else str(category),
+        is_text=column == "text" and reply is None,
+    )
+
+
+def _first_instance(fields: dict[str, Any]) -> dict[str, Any]:
+    """Self-Instruct keeps input and output one level down."""
+    instances = fields.get("instances")
+    if isinstance(instances, list) and instances and isinstance(instances[0], Mapping):
+        return _lowered(instances[0])
+    return {}
+
+
+def _with_reply(turns: list[Any], reply: Any) -> list[Any]:
+    """Add a reply column's text or messages, unless the conversation already ends with a reply."""
+    if isinstance(turns[-1], Mapping) and _message(turns[-1])["role"] == "assistant":
+        return turns
+    if isinstance(reply, list) and all(isinstance(item, Mapping) and "role" in item for item in reply):
+        return [*turns, *reply]
+    return [*turns, {"role": "assistant", "content": reply}]
+
+
+def _messages(turns: list[Any]) -> list[Message | None]:
+    """A bare string is a user's turn, so ["a", "b"] becomes [user a, None, user b, None]."""
     messages: list[Message | None] = []
     for turn in turns:
-        if not isinstance(turn, Mapping) and messages:
+        if isinstance(turn, Mapping):
+            messages.append(_message(turn))
+            continue
+        if messages:
             messages.append(None)
-        messages.append(_message(turn if isinstance(turn, Mapping) else {"role": "user", "content": turn}))
+        messages.append(_message({"role": "user", "content": turn}))
     given = [message for message in messages if message]
     if not any(message["role"] == "user" and message["content"].strip() for message in given):
         raise Unusable("with no prompt")
-    if given[-1]["role"] != "assistant":
-        messages.append(None)
-    if fields.get("system") and given[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _text(fields["system"])})
-    tools, category = _parsed(fields.get("tools")), fields.get("category")
-    tools = tools if tools and isinstance(tools, list) else None
-    return Dialogue(
-        messages, tools, None if category in (None, "") else str(category), column == "text" and reply is None
-    )
+    return messages if given[-1]["role"] == "assistant" else [*messages, None]
 
 
 def _message(turn: Mapping[Any, Any]) -> Message:

@@ -6,28 +6,17 @@ varies between rows.
 
 from __future__ import annotations
 
-import codecs
-import csv
 import gzip
-import io
-import itertools
-import json
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import IO, Any
 
 from .errors import UserError, first_line
+from .json_rows import json_rows
+from .table_rows import table_rows
+from .text_files import MAX_ROW_CHARS as MAX_ROW_CHARS
+from .text_files import Row, check_row_size, open_text, read_lines
 
-MAX_ROW_CHARS = 2_000_000
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
-Row = tuple[str, Any]  # where it was found, and its value
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")
-_UNDECODED = re.compile("[\udc80-\udcff\0]")
-
-
-def column_key(name: Any) -> str:
-    return str(name).strip().lower()
 
 
 def read_rows(
@@ -80,7 +69,7 @@ def _dataset_rows(name: str | Path, kind: str, split: str, subset: str | None) -
             data = data[split if split in data else next(iter(data))]
         for number, row in enumerate(data, 1):
             where = f"{name}, row {number}"
-            _check_size(where, len(str(row)))
+            check_row_size(where, len(str(row)))
             yield where, row
     except UserError:
         raise
@@ -89,122 +78,16 @@ def _dataset_rows(name: str | Path, kind: str, split: str, subset: str | None) -
         raise UserError(f"{name} {what}: {first_line(error)}") from error
 
 
-def _check_size(where: str, size: int) -> None:
-    if size > MAX_ROW_CHARS:
-        raise UserError(
-            f"{where}: the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split or remove it."
-        )
-
-
-def _open_text(path: Path) -> IO[str]:
-    binary: Any = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
-    start = binary.peek(4)[:4]
-    marks = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
-    unmarked = "utf-16-le" if start[1:2] == b"\0" else "utf-16-be" if start[:1] == b"\0" else "utf-8-sig"
-    encoding = next((name for mark, name in marks if start.startswith(mark)), unmarked)
-    return io.TextIOWrapper(binary, encoding, errors="surrogateescape")
-
-
-def _check_text(path: Path, line: int, text: str) -> str:
-    if bad := _UNDECODED.search(text):
-        line += text.count("\n", 0, bad.start())
-        raise UserError(f"{path}, line {line}: the text is not UTF-8 or UTF-16. Save the file as UTF-8.")
-    return text
-
-
-def _lines(path: Path, file: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
-        _check_size(f"{path}, line {number}", len(line))
-        yield _check_text(path, number, line).lstrip("\ufeff").rstrip("\x1a")
-
-
 def _text_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
+    suffix = _suffix(path)
     try:
-        with _open_text(path) as file:
-            if _suffix(path) in (".csv", ".tsv"):
-                yield from _table_rows(path, _lines(path, file), columns)
-            elif _suffix(path) == ".txt":
-                lines = enumerate(_lines(path, file), 1)
+        with open_text(path) as file:
+            if suffix in (".csv", ".tsv"):
+                yield from table_rows(path, read_lines(path, file), columns)
+            elif suffix == ".txt":
+                lines = enumerate(read_lines(path, file), 1)
                 yield from ((f"{path}, line {number}", line.strip()) for number, line in lines if line.strip())
             else:
-                yield from _json_rows(path, file)
+                yield from json_rows(path, file, is_json_lines=suffix != ".json")
     except (UnicodeError, EOFError, gzip.BadGzipFile) as error:
         raise UserError(f"{path} is cut short or damaged ({error}). Save it again as UTF-8.") from error
-
-
-def _json_rows(path: Path, file: IO[str]) -> Iterator[Row]:
-    """Values one after another, as in JSON Lines, or the items of one array, without holding the whole file."""
-    decoder, text, at, line, ended = json.JSONDecoder(strict=False), "", 0, 1, False
-    in_array: bool | None = None
-    while True:
-        if not ended and len(text) - at <= MAX_ROW_CHARS:
-            more = _check_text(path, line + text.count("\n", at), file.read(MAX_ROW_CHARS + 1))
-            text, at, ended = text[at:] + more, 0, not more
-            continue
-        start = _SPACE.match(text, at).end()  # type: ignore[union-attr]
-        if start > at:
-            line, at = line + text.count("\n", at, start), start
-            continue
-        if at == len(text):
-            if in_array:
-                raise UserError(f"{path}, line {line}: the file ends before its closing ]. It may be cut short.")
-            return
-        if in_array is None:
-            in_array = text[at] == "[" and (
-                _suffix(path) == ".json" or not re.match(r'\[\s*{\s*"(role|from|content)"', text[at : at + 99])
-            )
-            at += in_array
-        elif text[at] == "," or (in_array and text[at] == "]"):
-            in_array, at = in_array and text[at] == ",", at + 1
-        else:
-            try:
-                value, end = decoder.raw_decode(text, at)
-            except (ValueError, RecursionError) as error:
-                if not isinstance(error, json.JSONDecodeError):
-                    raise UserError(
-                        f"{path}, line {line}: the row is nested too deeply or holds a huge number."
-                    ) from None
-                reached = len(text) if error.msg.startswith("Unterminated") else error.pos
-                _check_size(f"{path}, line {line}", reached - at)
-                raise UserError(
-                    f"{path}, line {line}: the row is not valid JSON ({error.msg}). Repair or remove it."
-                ) from None
-            _check_size(f"{path}, line {line}", end - at)
-            yield f"{path}, line {line}", value
-            line, at = line + text.count("\n", at, end), end
-
-
-def _table_rows(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator[Row]:
-    """The header is the first line that names a known column; whatever stands above it is a title."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    first = ""
-    for header_line, line in enumerate(itertools.islice(lines, 30), 1):  # noqa: B007
-        first = first or line.strip()
-        splits = {
-            mark: [column_key(cell) for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])]
-            for mark in ",;\t|"
-        }
-        if found := [mark for mark, cells in splits.items() if any(cell in columns for cell in cells)]:
-            break
-    else:
-        raise UserError(
-            f"{path}, line 1: no header names a known column (the file starts {first[:80]!r}). "
-            f"Name one of {', '.join(columns)}, or give the column's name (data.column, or --column)."
-        )
-    delimiter = max(found, key=lambda mark: len(splits[mark]))
-    header = splits[delimiter]
-    if repeated := [name for name in header if name in columns and header.count(name) > 1]:
-        raise UserError(f"{path}, line {header_line}: two columns are named {repeated[0]}. Rename one.")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        where = f"{path}, line {header_line + reader.line_num + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise UserError(f"{where}: the row is not valid CSV ({error}). Check its quotes and its size.") from None
-        if cells is None:
-            return
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise UserError(f"{where}: the row has more cells than the header. Quote text that holds {delimiter!r}.")
-        if any(cell.strip() for cell in cells) and [column_key(cell) for cell in cells] != header:
-            yield where, {name: cell.strip() for name, cell in zip(header, cells)}

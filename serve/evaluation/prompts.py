@@ -13,10 +13,10 @@ from ...base.conversations import Dialogue, Dropped, read_dialogues, to_dialogue
 from ...base.errors import UserError
 
 logger = logging.getLogger(__name__)
-Prompts = str | Path | Sequence[Any] | None
+PromptSource = str | Path | Sequence[Any] | None
 
 
-def load_prompts(prompts: Prompts, column: str | None = None) -> list[Dialogue]:
+def load_prompts(prompts: PromptSource, column: str | None = None) -> list[Dialogue]:
     """A file, folder or Hub dataset; a list of strings or conversations; or None for the built-in set."""
     dropped = Dropped()
     if prompts is None:

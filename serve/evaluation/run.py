@@ -20,7 +20,7 @@ from ..params import SamplingParams, check_number
 from ..scheduling.intake import Intake
 from .arms import Arms
 from .comparison import Comparison
-from .prompts import Prompts, load_prompts
+from .prompts import PromptSource, load_prompts
 from .reference import Reference
 from .report import Report
 
@@ -32,7 +32,7 @@ TOLERANCES = {"float64": 1e-3, "float32": 1e-3, "float16": 0.125, "bfloat16": 1.
 def evaluate(
     target: Name | None = None,
     head: Name | Head | None = None,
-    prompts: Prompts = None,
+    prompts: PromptSource = None,
     max_tokens: int = 128,
     reference: Name | None = None,
     *,
