@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
-import json
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from .chat import check_template_kwargs
 from .errors import UserError
 from .readers import read_rows
 from .table_rows import column_key
 from .text_files import Row
+from .tool_data import from_json_text, read_tool_call, read_tools, unpadded
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 TEXT_COLUMNS = ("instruction", "prompt", "question", "text")
 PROMPT_COLUMNS = (*MESSAGE_COLUMNS, "turns", *TEXT_COLUMNS)
 REPLY_COLUMNS = ("completion", "output", "response", "answer")
+OTHER_COLUMNS = (
+    *REPLY_COLUMNS, "input", "context", "instances", "system", "tools", "functions", "category", "chat_template_kwargs",
+)  # fmt: skip
 ROLES = {
     "system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool", "function": "tool",
     "observation": "tool", "assistant": "assistant", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant",
     "model": "assistant", "function_call": "assistant",
 }  # fmt: skip
 Message = dict[str, Any]
+Fields = dict[str, Any]  # of a row or a stored message, by lower-case name
 
 
 class Unusable(Exception):
-    """A row to drop. The message is the reason under which it is counted."""
+    """A row or a turn to drop. It is counted under `reason`; `detail` is shown for the first."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason)
+        self.detail = detail
 
 
 @dataclass(frozen=True)
@@ -39,65 +49,84 @@ class Dialogue:
     category: str | None = None
     is_text: bool = False  # it came as bare text, which can also be trained on as it is
     token_ids: list[int] | None = None  # the whole prompt, if it came as tokens
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    bare_prompt: str | None = None  # the prompt, if it came as one string; a template may have rendered it already
+
+    def with_template_defaults(self, defaults: Mapping[str, Any] | None) -> Dialogue:
+        """The row's own chat_template_kwargs override `defaults`."""
+        return replace(self, template_kwargs={**(defaults or {}), **self.template_kwargs})
 
 
 class Dropped(Counter[str]):
-    """Rows dropped, by reason."""
+    """Rows and parts of rows dropped, by reason."""
 
     def __init__(self) -> None:
         super().__init__()
         self._first: dict[str, str] = {}
 
     def note(self, reason: object, where: str) -> None:
+        detail = reason.detail if isinstance(reason, Unusable) else ""
         self[str(reason)] += 1
-        self._first.setdefault(str(reason), where)
+        self._first.setdefault(str(reason), f"{where}: {detail:.200}" if detail else where)
 
     def __str__(self) -> str:
         return "; ".join(f"{count} {reason} (first: {self._first[reason]})" for reason, count in self.most_common())
 
 
+def prompt_columns(column: str | None) -> tuple[str, ...]:
+    return PROMPT_COLUMNS if column is None else (column_key(column),)
+
+
 def read_dialogues(
-    name: str | Path, dropped: Dropped, column: str | None = None, **where: Any
+    name: str | Path, dropped: Dropped, column: str | None = None, **reader_options: Any
 ) -> Iterator[tuple[str, Dialogue]]:
-    columns = PROMPT_COLUMNS if column is None else (column_key(column),)
-    return to_dialogues(read_rows(name, columns, **where), dropped, column)
+    rows = read_rows(name, prompt_columns(column), other_columns=OTHER_COLUMNS, **reader_options)
+    return to_dialogues(rows, dropped, column)
 
 
 def to_dialogues(rows: Iterable[Row], dropped: Dropped, column: str | None = None) -> Iterator[tuple[str, Dialogue]]:
-    columns = PROMPT_COLUMNS if column is None else (column_key(column),)
     recognised = False
     for where, row in rows:
-        fields = _lowered(row) if isinstance(row, Mapping) else {"text" if isinstance(row, str) else "messages": row}
-        names = [name for name in (columns if isinstance(row, Mapping) else fields) if name in fields]
-        if not names and not recognised:
+        fields, columns = row_fields(row, column)
+        if not columns and not recognised:
             raise UserError(
-                f"{where}: no column is named {' or '.join(columns)}; the row has {', '.join(fields)[:200] or 'none'}. "
-                "Give the prompt's column (data.column, or --column)."
+                f"{where}: no column is named {' or '.join(prompt_columns(column))}; the row has "
+                f"{', '.join(fields)[:200] or 'none'}. Give the prompt's column (data.column, or --column)."
             )
         recognised = True
         try:
-            yield where, _dialogue(fields, next((name for name in names if fields[name] not in (None, "", [])), None))
+            dialogue = _dialogue({name: _none_if_nan(value) for name, value in fields.items()}, columns)
         except Unusable as reason:
             dropped.note(reason, where)
+        except RecursionError:
+            dropped.note("that are nested too deeply", where)
+        else:
+            yield where, dialogue
 
 
-def _lowered(row: Mapping[Any, Any]) -> dict[str, Any]:
-    return {column_key(key): value for key, value in row.items()}
+def row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
+    """A row's fields, and those of them that may hold its prompt."""
+    if not isinstance(row, Mapping):
+        name = "text" if isinstance(row, str) else "messages"
+        return {name: row}, [name]
+    fields = _lowered(row)
+    return fields, [name for name in prompt_columns(column) if name in fields]
 
 
-def _parsed(value: Any) -> Any:
-    """A list that a CSV cell or a string column holds as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
-    except (ValueError, RecursionError):
-        return value
+def _dialogue(fields: Fields, columns: list[str]) -> Dialogue:
+    tools = _tools(fields)
+    dialogue = arrange(fields, columns, lambda turn: _message(turn, tools))
+    return replace(dialogue, tools=tools, template_kwargs=_template_kwargs(fields))
 
 
-def _dialogue(fields: dict[str, Any], column: str | None) -> Dialogue:
-    """`column` is the one that holds the row's prompt."""
+def arrange(fields: Fields, columns: list[str], read_message: Callable[[Fields], Message]) -> Dialogue:
+    """Put the row's system text, prompts and replies in order. The first of `columns` that is filled has the prompt."""
+    column = next((name for name in columns if fields[name] not in (None, "", [])), None)
     if column is None:
         raise Unusable("with no prompt")
-    value = fields[column] if column in TEXT_COLUMNS else _parsed(fields[column])
+    value = fields[column]
+    if column not in TEXT_COLUMNS and isinstance(listed := from_json_text(value), list):
+        value = listed
     if column in MESSAGE_COLUMNS and not isinstance(value, list):
         raise Unusable("that are not a list of messages")
     turns = value if isinstance(value, list) else [value]
@@ -111,19 +140,28 @@ def _dialogue(fields: dict[str, Any], column: str | None) -> Dialogue:
         turns = ["\n\n".join(filter(None, (value, task_input)))]
 
     reply = next((fields[name] for name in REPLY_COLUMNS if fields.get(name) not in (None, "")), None)
-    messages = _messages(turns if reply is None else _with_reply(turns, reply))
+    messages = _messages(turns if reply is None else _with_reply(turns, reply), read_message)
     if fields.get("system") and messages[0] and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _text(fields["system"])})
-    tools, category = _parsed(fields.get("tools")), fields.get("category")
+    category = fields.get("category")
     return Dialogue(
         messages,
-        tools=tools if tools and isinstance(tools, list) else None,
         category=None if category in (None, "") else str(category),
         is_text=column == "text" and reply is None,
+        bare_prompt=turns[0] if isinstance(value, str) else None,
     )
 
 
-def _first_instance(fields: dict[str, Any]) -> dict[str, Any]:
+def _lowered(row: Mapping[Any, Any]) -> Fields:
+    return {column_key(key): value for key, value in row.items()}
+
+
+def _none_if_nan(value: Any) -> Any:
+    """pandas has NaN in an empty cell, where Parquet has null."""
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _first_instance(fields: Fields) -> Fields:
     """Self-Instruct keeps input and output one level down."""
     instances = fields.get("instances")
     if isinstance(instances, list) and instances and isinstance(instances[0], Mapping):
@@ -133,38 +171,87 @@ def _first_instance(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _with_reply(turns: list[Any], reply: Any) -> list[Any]:
     """Add a reply column's text or messages, unless the conversation already ends with a reply."""
-    if isinstance(turns[-1], Mapping) and _message(turns[-1])["role"] == "assistant":
+    if isinstance(turns[-1], Mapping) and ROLES.get(_stored_role(_filled(turns[-1]))) == "assistant":
         return turns
     if isinstance(reply, list) and all(isinstance(item, Mapping) and "role" in item for item in reply):
         return [*turns, *reply]
     return [*turns, {"role": "assistant", "content": reply}]
 
 
-def _messages(turns: list[Any]) -> list[Message | None]:
+def _messages(turns: list[Any], read_message: Callable[[Fields], Message]) -> list[Message | None]:
     """A bare string is a user's turn, so ["a", "b"] becomes [user a, None, user b, None]."""
     messages: list[Message | None] = []
     for turn in turns:
         if isinstance(turn, Mapping):
-            messages.append(_message(turn))
+            messages.append(read_message(_filled(turn)))
             continue
         if messages:
             messages.append(None)
-        messages.append(_message({"role": "user", "content": turn}))
+        messages.append({"role": "user", "content": _text(turn)})
     given = [message for message in messages if message]
     if not any(message["role"] == "user" and message["content"].strip() for message in given):
         raise Unusable("with no prompt")
     return messages if given[-1]["role"] == "assistant" else [*messages, None]
 
 
-def _message(turn: Mapping[Any, Any]) -> Message:
-    fields = {key: value for key, value in _lowered(turn).items() if value is not None}
-    role = column_key(fields.get("role", fields.get("from")))
+def _filled(turn: Mapping[Any, Any]) -> Fields:
+    return {name: value for name, value in _lowered(turn).items() if value is not None}
+
+
+def _stored_role(turn: Fields) -> str:
+    return column_key(turn.get("role", turn.get("from")))
+
+
+def role_and_content(turn: Fields) -> Message:
+    role = _stored_role(turn)
     if role not in ROLES:
         raise Unusable(f"with the unknown role {role[:30]!r}")
-    message = {"role": ROLES[role], "content": _text(fields.get("content", fields.get("value")))}
-    return message | {
-        key: fields[key] for key in ("tool_calls", "tool_call_id", "name", "reasoning_content") if fields.get(key)
-    }
+    return {"role": ROLES[role], "content": _text(turn.get("content", turn.get("value")))}
+
+
+def _message(turn: Fields, tools: list[Any] | None) -> Message:
+    """Every other field goes along, since only the template knows which it has a place for."""
+    turn = {name: value for name, value in turn.items() if _none_if_nan(value) is not None}
+    message = role_and_content(turn)
+    for name in sorted(turn.keys() - {"role", "from", "content", "value", "tool_calls", "function_call"}):
+        if turn[name] not in ("", []):
+            message[name] = unpadded(turn[name])
+    if calls := turn.get("tool_calls"):
+        is_list = isinstance(calls, list)
+        message["tool_calls"] = [read_tool_call(call, tools) for call in calls] if is_list else from_json_text(calls)
+    elif older_call := read_tool_call(turn.get("function_call"), tools):
+        message["tool_calls"] = [{"type": "function", "function": older_call}]
+    elif _stored_role(turn) == "function_call" and (functions := _sharegpt_functions(message["content"])):
+        message |= {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
+    return message
+
+
+def _sharegpt_functions(content: str) -> list[Any]:
+    """ShareGPT has a turn's calls as JSON in its text: {"name": ..., "arguments": ...}, or a list of those."""
+    parsed = from_json_text(content)
+    functions = parsed if isinstance(parsed, list) else [parsed]
+    return functions if all(isinstance(each, Mapping) and "name" in each for each in functions) else []
+
+
+def _tools(fields: Fields) -> list[Any] | None:
+    column = "tools" if fields.get("tools") else "functions"  # the older name
+    tools = read_tools(fields.get(column))
+    tools = [tools] if tools and isinstance(tools, Mapping) else tools
+    if column == "functions":
+        is_schemas = isinstance(tools, list) and all(isinstance(each, Mapping) and "name" in each for each in tools)
+        tools = [{"type": "function", "function": each} for each in tools] if is_schemas else None
+    if tools and not isinstance(tools, list) and str(tools).strip().lower() not in ("", "null", "none"):
+        raise Unusable("with tools that are not a JSON list")
+    return tools if tools and isinstance(tools, list) else None
+
+
+def _template_kwargs(fields: Fields) -> dict[str, Any]:
+    options = unpadded(from_json_text(fields.get("chat_template_kwargs"))) or {}
+    try:
+        check_template_kwargs(options)
+    except UserError as error:
+        raise Unusable("with bad chat_template_kwargs", str(error)) from None
+    return options
 
 
 def _text(content: Any) -> str:

@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import json
 from pathlib import Path
+from typing import Any
 
 from ...base.errors import UserError, run_command
 from ...base.wandb_login import wandb_arguments
 from ..options import add_engine_flags, engine_arguments, integer_list
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON object such as '{{"enable_thinking": false}}'""")
+    return value
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -24,6 +36,14 @@ def build_parser() -> argparse.ArgumentParser:
         "--prompt-ids", type=integer_list, metavar="A,B,C", help="one prompt as token ids, to replay a divergence"
     )
     parser.add_argument("--column", metavar="NAME", help="the column that holds the prompts")
+    parser.add_argument("--split", default="train", metavar="NAME", help="of a folder or dataset (default: train)")
+    parser.add_argument("--subset", metavar="NAME", help="of a folder or dataset")
+    parser.add_argument(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="options of the chat template, which a row's own override (default: those of the head's run)",
+    )
     parser.add_argument("--num-prompts", type=int, metavar="N", help="use the first N prompts")
     parser.add_argument("--max-turns", type=int, metavar="N", help="use the first N turns of each")
     parser.add_argument("--max-tokens", type=int, default=128, metavar="N", help="tokens a reply (default: 128)")
@@ -59,6 +79,9 @@ def _run(args: argparse.Namespace) -> int:
 
     names = (
         "column",
+        "split",
+        "subset",
+        "chat_template_kwargs",
         "num_prompts",
         "max_turns",
         "max_tokens",

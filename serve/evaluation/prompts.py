@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -9,28 +11,55 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from ...base.chat import check_template_kwargs
 from ...base.conversations import Dialogue, Dropped, read_dialogues, to_dialogues
+from ...base.data_folders import DEFAULT_SPLIT
 from ...base.errors import UserError
 
 logger = logging.getLogger(__name__)
 PromptSource = str | Path | Sequence[Any] | None
 
 
-def load_prompts(prompts: PromptSource, column: str | None = None) -> list[Dialogue]:
-    """A file, folder or Hub dataset; a list of strings or conversations; or None for the built-in set."""
+def load_prompts(
+    prompts: PromptSource,
+    column: str | None = None,
+    num_prompts: int | None = None,
+    *,
+    split: str = DEFAULT_SPLIT,
+    subset: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> list[Dialogue]:
+    """A file, folder or Hub dataset; a list of strings or conversations; or None for the built-in set.
+
+    Reading stops after `num_prompts` usable rows.
+    """
+    check_template_kwargs({} if chat_template_kwargs is None else chat_template_kwargs)
     dropped = Dropped()
     if prompts is None:
         prompts = str(resources.files(__package__) / "prompts.jsonl")
     if isinstance(prompts, str) and " " in prompts and not os.path.exists(os.path.expanduser(prompts)):
         raise UserError(f"{prompts!r:.200} is not a file or folder. To evaluate a prompt itself, pass it in a list.")
     if isinstance(prompts, str | Path):
-        found = read_dialogues(prompts, dropped, column)
+        found = read_dialogues(prompts, dropped, column, split=split, subset=subset, stream=num_prompts is not None)
     else:
         rows = [prompts] if prompts and isinstance(prompts[0], Mapping) and "role" in prompts[0] else prompts
         found = to_dialogues(((f"prompt {number}", row) for number, row in enumerate(rows, 1)), dropped, column)
-    dialogues = [dialogue for _, dialogue in found]
+    first = itertools.islice(found, num_prompts)
+    dialogues = [dialogue.with_template_defaults(chat_template_kwargs) for _, dialogue in first]
     if dropped and not dialogues:
         raise UserError(f"there is no usable prompt. Rows dropped: {dropped}.")
     if dropped:
         logger.warning("warning: rows dropped: %s", dropped)
     return dialogues
+
+
+def template_kwargs_of_run(head: object) -> dict[str, Any]:
+    """The data.chat_template_kwargs that a head was trained with, if it lies in its run's folder."""
+    if not isinstance(head, str | Path):
+        return {}
+    folder = Path(head).expanduser().resolve()
+    run_folder = folder.parent if folder.name == "head" else folder
+    try:
+        return json.loads((run_folder / "run.json").read_bytes())["settings"]["data.chat_template_kwargs"]
+    except (OSError, ValueError, LookupError, TypeError):  # no run of ours, or one that set none
+        return {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..params import SamplingParams, check_number
 from ..scheduling.intake import Intake
 from .arms import Arms
 from .comparison import Comparison
-from .prompts import PromptSource, load_prompts
+from .prompts import PromptSource, load_prompts, template_kwargs_of_run
 from .reference import Reference
 from .report import Report
 
@@ -40,6 +40,9 @@ def evaluate(
     num_prompts: int | None = None,
     max_turns: int | None = None,
     column: str | None = None,
+    split: str = "train",
+    subset: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     tolerance: float | None = None,
     injection: bool | None = None,
     batch_sizes: Sequence[int] = (),
@@ -54,7 +57,11 @@ def evaluate(
     for size in batch_sizes:
         check_number("a batch size", size, 1, 4096, whole=True)
     tolerance, injection = _from_environment(tolerance, injection)
-    dialogues = load_prompts(prompts, column)[:num_prompts]
+    if chat_template_kwargs is None:
+        chat_template_kwargs = template_kwargs_of_run(head)
+    dialogues = load_prompts(
+        prompts, column, num_prompts, split=split, subset=subset, chat_template_kwargs=chat_template_kwargs
+    )
     other = None if reference is None else ModelSource(reference, options.trust_remote_code)
     models = Models(target, head, draft_model, options)
     report = Report(models.source.name, None if head is None else models.head_name)
