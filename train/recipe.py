@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from importlib import resources
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -19,6 +21,7 @@ from pydantic import (
     ValidationError,
 )
 
+from ..base.chat import check_template_kwargs
 from ..base.errors import UserError, suggest
 
 # Left alone, a chat model starts most of its own prompts the same way. These first words spread them over more tasks.
@@ -46,6 +49,7 @@ SHORTCUTS = {
     "max_steps": "train.max_steps",
     "num_samples": "data.num_samples",
 }
+TEMPLATE_KWARGS = "data.chat_template_kwargs"  # the one key whose value is a mapping with names of the user's choice
 
 
 class Section(BaseModel):
@@ -71,6 +75,7 @@ class DataRecipe(Section):
     split: str = "train"
     subset: str | None = None
     column: str | None = None
+    chat_template_kwargs: dict[str, JsonValue] = {}
     num_samples: PositiveInt | None = None
     regenerate: bool = True
     temperature: float = Field(default=0.0, ge=0, le=100)
@@ -152,9 +157,12 @@ class Recipe(Section):
 
 
 def flatten(values: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Sections become dotted keys. The template's options stay as they are."""
     flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        is_section = isinstance(value, dict) and not key.startswith(TEMPLATE_KWARGS)
+        flat |= flatten(value, f"{key}.") if is_section else {key: value}
     return flat
 
 
@@ -166,22 +174,14 @@ def shipped_recipes() -> dict[str, Any]:
 def load_recipe(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
     """A shipped or YAML recipe. `overrides` may use dotted keys, nested dictionaries and `SHORTCUTS`."""
     changes = {SHORTCUTS.get(key, key): value for key, value in flatten(overrides).items()}
-    values = flatten(_read(name)) if name is not None else {}
-    values = {
-        key: value for key, value in values.items() if value is not None or "." in key or key == "output"
-    } | changes
+    written = flatten(_read(name)) if name is not None else {}
+    # A section with nothing under it reads as null.
+    written = {key: value for key, value in written.items() if value is not None or "." in key or key == "output"}
+    template_kwargs = _template_kwargs([*written.items(), *changes.items()])
+    values = {key: value for key, value in (written | changes).items() if not key.startswith(f"{TEMPLATE_KWARGS}.")}
     if not values.get("target"):
         raise UserError("no target is named. Add --target MODEL, or start with: train-head demo")
-    known = Recipe(target="").flat()
-    nested: dict[str, Any] = {}
-    for key, value in values.items():
-        if key not in known:
-            matches = [full for full in known if full.endswith(f".{key}") or full.startswith(f"{key}.")]
-            raise UserError(f"{key} is not a recipe key. {suggest(key, matches or known)}")
-        section, _, field = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[field] = (
-            str(value) if isinstance(value, Path) else value
-        )
+    nested = _in_sections(values | {TEMPLATE_KWARGS: template_kwargs})
     try:
         recipe = Recipe(**nested)
     except ValidationError as error:
@@ -194,6 +194,55 @@ def load_recipe(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
     if not recipe.data.regenerate and recipe.data.path is None:
         raise UserError("data.regenerate=false trains on given replies, so it needs --data.")
     return recipe
+
+
+def _in_sections(values: dict[str, Any]) -> dict[str, Any]:
+    """The reverse of `flatten`, for known keys."""
+    known = Recipe(target="").flat()
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in known:
+            matches = [full for full in known if full.endswith(f".{key}") or full.startswith(f"{key}.")]
+            raise UserError(f"{key} is not a recipe key. {suggest(key, matches or known)}")
+        section, _, field = key.rpartition(".")
+        holder = nested.setdefault(section, {}) if section else nested
+        holder[field] = str(value) if isinstance(value, Path) else value
+    return nested
+
+
+def _template_kwargs(settings: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The template's options, given as a mapping or one by one. A later one wins, and null takes one away."""
+    options: dict[str, Any] = {}
+    for key, value in settings:
+        if key == TEMPLATE_KWARGS and value is None:
+            options = {}
+        elif key == TEMPLATE_KWARGS:
+            mapping = _typed(value)
+            check_template_kwargs(mapping)
+            options |= mapping
+        elif key.startswith(f"{TEMPLATE_KWARGS}."):
+            options = _with_option(options, key.removeprefix(f"{TEMPLATE_KWARGS}.").split("."), _typed(value))
+    check_template_kwargs(options)
+    options = {name: value for name, value in options.items() if value is not None}
+    return json.loads(json.dumps(options, default=str))  # YAML reads 2025-01-31 as a date
+
+
+def _with_option(options: Any, path: list[str], value: Any) -> dict[str, Any]:
+    options = options if isinstance(options, dict) else {}
+    name, *rest = path
+    return options | {name: _with_option(options.get(name), rest, value) if rest else value}
+
+
+def _typed(value: Any) -> Any:
+    """No schema converts a template's option, and to a template the text "false" is true."""
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    try:
+        return yaml.safe_load(value) if value.startswith("{") else value
+    except yaml.YAMLError:
+        return value
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

@@ -18,11 +18,10 @@ from ..base.files import commit, partial_path, read_json, read_tensors, remove, 
 from ..serve.scheduling.stats import Stats
 from .ranks import on_main
 from .recipe import Recipe
+from .run_settings import DATA_KEY, first_change, run_settings
 
 FORMAT_VERSION = 1
-# Keys that may change when a run resumes, because the weights do not depend on them.
-_FREE_KEYS = ("output", "wandb.", "eval.", "data.cache_dir", "data.path", "data.max_num_seqs", "train.log_every",
-              "train.save_every", "train.feature_cache_gb", "train.gradient_accumulation_steps")  # fmt: skip
+TEXT_RULES = 2  # how rows become text. A run goes on under the rules it started with: see data/first_rules.py
 
 
 @dataclass
@@ -52,6 +51,47 @@ class RunFolder:
 
     def claim(self, recipe: Recipe, data_key: str, ranks: int) -> str:
         """Lock the folder, make sure that any work in it is this recipe's, and return the run's id."""
+        self._take_lock()
+        settings, saved = run_settings(recipe, data_key, ranks), self._saved_run()
+        if saved and self.has_weights() and (change := first_change(saved["settings"], settings)):
+            raise UserError(
+                f"{self.path} cannot resume, because {change}. Change it back, "
+                f"or start from its head in another --output with head.init_from={self.head}"
+            )
+        run = {
+            "format_version": FORMAT_VERSION,
+            "id": saved["id"] if saved else secrets.token_hex(4),
+            "text_rules": 1 if self.first_rules_key(recipe) == data_key else TEXT_RULES,
+            "settings": settings,
+        }
+        write_json(self.path / "run.json", run)
+        return str(run["id"])
+
+    def has_weights(self) -> bool:
+        return self.latest_checkpoint() is not None or self.head.exists()
+
+    def first_rules_key(self, recipe: Recipe) -> str | None:
+        """The key of the run's text, if that was made under the first rules and `recipe` asks for the same split."""
+        saved = self._saved_run()
+        if saved is None or saved.get("text_rules", 1) != 1:
+            return None
+        settings = saved["settings"]
+        same_split = (settings.get("data.split"), settings.get("data.subset")) == (
+            recipe.data.split,
+            recipe.data.subset,
+        )
+        return settings.get(DATA_KEY) if same_split else None
+
+    def _saved_run(self) -> dict[str, Any] | None:
+        path = self.path / "run.json"
+        if not path.exists():
+            return None
+        saved = _read_versioned(path)
+        if "id" not in saved or not isinstance(saved.get("settings"), dict):
+            raise UserError(f"{path} is damaged: it lacks the run's id or settings. Restore it.")
+        return saved
+
+    def _take_lock(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = (self.path / ".lock").open("w")
         try:
@@ -62,25 +102,6 @@ class RunFolder:
             ) from None
         except OSError:
             pass  # some network file systems have no locks
-        now = recipe.flat() | {
-            "the data or the target's weights": data_key,
-            "ZeRO ranks": ranks if recipe.deepspeed.stage else 0,
-        }
-        saved: dict[str, Any] = (
-            _read_versioned(self.path / "run.json")
-            if (self.path / "run.json").exists()
-            else {"id": secrets.token_hex(4)}
-        )
-        if self.latest_checkpoint() or self.head.exists():
-            for key, value in saved["settings"].items():
-                if not key.startswith(_FREE_KEYS) and now.get(key) != value:
-                    raise UserError(
-                        f"{self.path} cannot resume, because {key} changed from {value} to {now.get(key)}. "
-                        "Change it back, "
-                        f"or start from its head in another --output with head.init_from={self.head}"
-                    )
-        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, "id": saved["id"], "settings": now})
-        return saved["id"]
 
     def release(self) -> None:
         if self._lock is not None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import json
+import logging
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,9 +21,15 @@ from ...base.errors import UserError
 from ...base.files import atomic, read_json, write_json
 from ...base.source import ModelSource
 from ..recipe import Recipe
+from ..run_folder import TEXT_RULES, RunFolder
+from . import first_rules
 from .examples import Encoder, Example
 from .generation import Writer
+from .journal import Journal
+from .replies import Note
+from .row_digest import RowDigest
 
+logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SELF_PROMPTED_SAMPLES = 8192
 _SCHEMA = pa.schema({"tokens": pa.list_(pa.int32()), "marks": pa.list_(pa.int8()), "length": pa.int32()})
@@ -30,47 +38,75 @@ _SCHEMA = pa.schema({"tokens": pa.list_(pa.int32()), "marks": pa.list_(pa.int8()
 class Corpus:
     def __init__(self, recipe: Recipe, source: ModelSource, max_length: int, generator: str) -> None:
         """`generator` names what will write the replies and how, since that affects them."""
-        self.recipe, self.data, self.encoder = recipe, recipe.data, Encoder(source, max_length)
+        self.recipe, self.data, self._source, self._generator = recipe, recipe.data, source, generator
+        self.encoder = Encoder(source, max_length, self.data.chat_template_kwargs)
         self.dropped = Dropped()
-        digest, self.size = hashlib.sha256(), self.data.num_samples or SELF_PROMPTED_SAMPLES
+        self._cache = Path(self.data.cache_dir or recipe.folder / "data").expanduser()
         if self.data.path is None and len(self.encoder.user_prefix) + 4 > max_length:
             raise UserError(f"the chat template alone fills data.max_length ({max_length}). Raise it.")
+        stored_rows = self._rows_of_first_rules_run()
+        self._has_first_rules = stored_rows is not None
+        self._rows = stored_rows or self._check_rows(self.dialogues(self.dropped))
+        self.size = self._size(self._rows)
+        if not self.size:
+            raise UserError(
+                f"{self.data.path} has nothing to learn from. Rows dropped: "
+                f"{str(self.dropped) or 'none, as it is empty'}."
+            )
+
+    def _check_rows(self, dialogues: Iterator[Dialogue], as_stored: bool = False) -> RowDigest:
+        rows = RowDigest(self.encoder, as_stored)
         if self.data.path is not None:
-            self.size = 0
-            for dialogue in tqdm(
-                self.dialogues(self.dropped), "Checking data", self.data.num_samples, unit="row", delay=1
-            ):
-                digest.update(json.dumps(vars(dialogue), default=str).encode())
-                self.size += 1
-            if not self.size:
-                raise UserError(
-                    f"{self.data.path} has nothing to learn from. Rows dropped: "
-                    f"{str(self.dropped) or 'none, as it is empty'}."
-                )
-        self._source, self._generator, self._rows = source, generator, digest.hexdigest()
+            for dialogue in tqdm(dialogues, "Checking data", self.data.num_samples, unit="row", delay=1):
+                rows.add(dialogue)
+        return rows
+
+    def _size(self, rows: RowDigest) -> int:
+        return rows.count if self.data.path is not None else self.data.num_samples or SELF_PROMPTED_SAMPLES
+
+    def _rows_of_first_rules_run(self) -> RowDigest | None:
+        """The rows as the first rules read them, if the run has work to lose and nothing else has changed."""
+        run = RunFolder(self.recipe.folder)
+        key = run.first_rules_key(self.recipe)
+        if key is None or not (run.has_weights() or any((self._cache / key).glob("*.arrow"))):
+            return None
+        try:
+            rows = self._check_rows(first_rules.dialogues(self.data, self.encoder), as_stored=True)
+        except UserError:  # these were not the run's data
+            return None
+        return rows if _key(self._identity(rows, has_first_rules=True)) == key else None
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Everything that affects the text. It covers the target's weights, so asking for it downloads them."""
-        source = self._source
+        return self._identity(self._rows, self._has_first_rules)
+
+    def _identity(self, rows: RowDigest, has_first_rules: bool) -> dict[str, Any]:
+        source, data = self._source, self.data
         identity = {
             "format_version": FORMAT_VERSION,
-            "rows": self._rows,
-            "size": self.size,
+            "rows": rows.hexdigest(),
+            "size": self._size(rows),
             "tokenizer": source.tokenizer_fingerprint,
             "chat_template": hashlib.sha256(str(source.tokenizer.chat_template).encode()).hexdigest(),
-            "eos": sorted(source.eos_token_ids),
+            "eos": sorted(first_rules.eos_token_ids(source) if has_first_rules else source.eos_token_ids),
             "max_length": self.encoder.max_length,
-            "shard_size": self.data.shard_size,
+            "shard_size": data.shard_size,
         }
-        if not self.data.regenerate:
+        if data.chat_template_kwargs:
+            identity["chat_template_kwargs"] = data.chat_template_kwargs
+        # The engine's replies to plain prompts are the same under all rules, so those in a cache stay of use.
+        is_plain = data.regenerate and self._generator.startswith("engine") and rows.are_plain
+        if not is_plain and not has_first_rules:
+            identity["text_rules"] = TEXT_RULES
+        if not data.regenerate:
             return identity
         settings = {"temperature", "max_new_tokens"}
-        if self.data.path is None:
+        if data.path is None:
             settings |= {"self_prompt_tokens", "self_prompt_openers"}
         return {
             **identity,
-            **self.data.model_dump(include=settings),
+            **data.model_dump(include=settings),
             "target": source.fingerprint or source.recorded_name,
             "target_config": hashlib.sha256(((source.base or source).folder / "config.json").read_bytes()).hexdigest(),
             "generator": self._generator,
@@ -79,11 +115,11 @@ class Corpus:
 
     @cached_property
     def key(self) -> str:
-        return hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:16]
+        return _key(self.identity)
 
     @property
     def folder(self) -> Path:
-        return Path(self.data.cache_dir or self.recipe.folder / "data").expanduser() / self.key
+        return self._cache / self.key
 
     @cached_property
     def shards(self) -> list[Path]:
@@ -91,17 +127,23 @@ class Corpus:
 
     def dialogues(self, dropped: Dropped) -> Iterator[Dialogue]:
         """The user's usable rows, up to data.num_samples."""
-        data, count = self.data, 0
-        assert data.path is not None
-        for where, dialogue in read_dialogues(data.path, dropped, data.column, split=data.split, subset=data.subset):
+        if self._has_first_rules:
+            return first_rules.dialogues(self.data, self.encoder)
+        return itertools.islice(self._usable_dialogues(dropped), self.data.num_samples)
+
+    def _usable_dialogues(self, dropped: Dropped) -> Iterator[Dialogue]:
+        data = self.data
+        if data.path is None:
+            return
+        check = self.encoder.check if data.regenerate else self.encoder.with_given_replies
+        options = {"split": data.split, "subset": data.subset, "stream": data.num_samples is not None}
+        for where, dialogue in read_dialogues(data.path, dropped, data.column, **options):
             try:
-                (self.encoder.check if data.regenerate else self.encoder.with_given_replies)(dialogue)
+                check(dialogue, partial(dropped.note, where=where))
             except Unusable as reason:
                 dropped.note(reason, where)
-                continue
-            yield dialogue
-            if (count := count + 1) == data.num_samples:
-                return
+            else:
+                yield dialogue
 
     def missing(self) -> list[int]:
         return [index for index, shard in enumerate(self.shards) if not shard.exists()]
@@ -109,57 +151,70 @@ class Corpus:
     def write(
         self, indices: list[int], make_writer: Callable[[], Writer], show_progress: bool = True, save: bool = True
     ) -> None:
-        """Make these shards. Each appears whole or not at all, so an interrupted run goes on with the rest."""
+        """Make these shards. Each appears whole or not at all; until then, its journal keeps the finished replies."""
         if not indices:
             return
-        writer, size = make_writer() if self.data.regenerate else None, self.data.shard_size
-        rows = self.dialogues(Dropped()) if self.data.path is not None else iter(())
-        spans = {index: range(index * size, min((index + 1) * size, self.size)) for index in indices}
-        total = sum(map(len, spans.values())) * (1 + (self.data.path is None))
-        label = (
-            "Tokenizing" if writer is None else "Writing replies" if self.data.path else "Writing prompts and replies"
-        )
-        with tqdm(desc=label, total=total, unit="text", disable=not show_progress, smoothing=0) as bar:
+        # Ranks that share one target must skip the same replies. They meet in `make_writer`, so they read before it.
+        journals = {index: Journal(self.shards[index], writable=save) for index in indices}
+        writer = make_writer() if self.data.regenerate else None
+        rows, dropped_turns = self.dialogues(Dropped()), Dropped()
+        with self._progress_bar(indices, show_progress) as bar:
             for index in range(max(indices) + 1):
-                dialogues = list(itertools.islice(rows, size))
-                if index in spans:
-                    examples = self.examples(spans[index], dialogues, writer, bar.update)
-                    if save:
-                        self._save(self.shards[index], examples)
+                dialogues = list(itertools.islice(rows, self.data.shard_size))
+                if index not in journals:
+                    continue
+                shard, journal = self.shards[index], journals.pop(index)
+                note = partial(dropped_turns.note, where=f"shard {index}")
+                examples = self.examples(
+                    self._samples(index), dialogues, writer and journal.around(writer), bar.update, note
+                )
+                if save:
+                    if not shard.exists():  # a run that shares the cache may already be training on its own
+                        self._save(shard, examples)
+                    journal.remove()
+        if dropped_turns:
+            logger.warning("Dropped while writing replies: %s", dropped_turns)
+        for reason in dropped_turns.elements():
+            self.dropped.note(reason, "while writing replies")
+
+    def _samples(self, index: int) -> range:
+        return range(self.size)[index * self.data.shard_size : (index + 1) * self.data.shard_size]
+
+    def _progress_bar(self, indices: list[int], show: bool) -> tqdm:
+        total = sum(len(self._samples(index)) for index in indices)
+        if self.data.path is None:
+            label, total = "Writing prompts and replies", 2 * total
+        else:
+            label = "Writing replies" if self.data.regenerate else "Tokenizing"
+        return tqdm(desc=label, total=total, unit="text", disable=not show, smoothing=0)
 
     def examples(
-        self, samples: range, dialogues: list[Dialogue], writer: Writer | None, tick: Callable[[], Any]
+        self, samples: range, dialogues: list[Dialogue], writer: Writer | None, tick: Callable[[], Any], note: Note
     ) -> list[Example]:
-        encoder, data = self.encoder, self.data
         if writer is None:
             examples = []
             for dialogue in dialogues:
-                examples += encoder.with_given_replies(dialogue)
+                with contextlib.suppress(Unusable):  # only the first rules let such a row come this far
+                    examples += self.encoder.with_given_replies(dialogue)
                 tick()
             return examples
         seeds = [self.recipe.seed << 32 | sample for sample in samples]
-        if data.path is None:
-            limit = min(data.self_prompt_tokens, (encoder.max_length - len(encoder.user_prefix)) // 3)
-            choices = [
-                encode(encoder.tokenizer, opener, add_special_tokens=False)[:limit]
-                for opener in data.self_prompt_openers
-            ]
-            openers = [choices[sample % len(choices)] for sample in samples]
-            rests = writer(
-                [encoder.user_prefix + opener for opener in openers],
-                seeds,
-                [limit] * len(seeds),
-                temperature=1.0,
-                tick=tick,
-            )
-            texts = [
-                encoder.tokenizer.decode(opener + rest, skip_special_tokens=True).strip()
-                for opener, rest in zip(openers, rests)
-            ]
-            dialogues = [Dialogue([{"role": "user", "content": text}, None]) for text in texts]
-        return encoder.with_new_replies(
-            dialogues, seeds, data.max_new_tokens, partial(writer, temperature=data.temperature, tick=tick)
-        )
+        if self.data.path is None:
+            dialogues = self._self_prompts(samples, seeds, writer, tick)
+        generate = partial(writer, temperature=self.data.temperature, tick=tick)
+        return self.encoder.with_new_replies(dialogues, seeds, self.data.max_new_tokens, generate, note)
+
+    def _self_prompts(
+        self, samples: range, seeds: list[int], writer: Writer, tick: Callable[[], Any]
+    ) -> list[Dialogue]:
+        """The target writes the user's turn, going on from one of data.self_prompt_openers."""
+        tokenizer, prefix = self.encoder.tokenizer, self.encoder.user_prefix
+        limit = min(self.data.self_prompt_tokens, (self.encoder.max_length - len(prefix)) // 3)
+        choices = [encode(tokenizer, text, add_special_tokens=False)[:limit] for text in self.data.self_prompt_openers]
+        openers = [choices[sample % len(choices)] for sample in samples]
+        rests = writer([prefix + opener for opener in openers], seeds, [limit] * len(seeds), temperature=1.0, tick=tick)
+        texts = [tokenizer.decode(opener + rest, skip_special_tokens=True) for opener, rest in zip(openers, rests)]
+        return [Dialogue([{"role": "user", "content": text.strip()}, None]) for text in texts]
 
     def _save(self, shard: Path, examples: list[Example]) -> None:
         rows = [vars(example) | {"length": len(example.tokens)} for example in examples]
@@ -170,6 +225,10 @@ class Corpus:
         write_json(
             self.folder / "manifest.json", self.identity | {"shards": len(self.shards), "dropped": dict(self.dropped)}
         )
+
+
+def _key(identity: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def open_corpus(folder: Path) -> Any:
