@@ -26,12 +26,14 @@ static i64 find_keys(const Rows *rows, i64 row, i64 request, i64 first, const fl
 }
 
 // The dot products of `query` with LANES keys.
-INLINE floats dot_products(const i64 size, const float *query, const float *const keys[LANES]) {
-    floats sums[LANES] = {0};
-    for (i64 d = 0; d < size; d += LANES) {
-        floats part = load(query + d, size - d, 0);
-        UNROLL for (int key = 0; key < LANES; key++)
-            sums[key] = multiply_add(part, load(keys[key] + d, size - d, 0), sums[key]);
+INLINE floats dot_products(const i64 size, const float *query, const float *const keys[LANES], i64 offset) {
+    floats sums[LANES];
+    UNROLL for (int key = 0; key < LANES; key++) {
+        const float *channels = keys[key] + offset;
+        floats sum = {0};
+        for (i64 d = 0; d < size; d += LANES)
+            sum = multiply_add(load(query + d, size - d, 0), load(channels + d, size - d, 0), sum);
+        sums[key] = sum;
     }
     UNROLL for (int left = LANES / 2; left; left /= 2)
         UNROLL for (int pair = 0; pair < left; pair++) sums[pair] = add_pairs(sums[2 * pair], sums[2 * pair + 1]);
@@ -60,11 +62,11 @@ typedef struct {
 
 // Continues one query's softmax, and its unnormalised output, over a tile.
 INLINE void fold_tile(const i64 size, Softmax *state, const float *query, float *out, const float *const keys[KEYS],
-                      i64 count, i64 value_offset) {
+                      i64 count, i64 key_offset, i64 value_offset) {
     floats scores[KEYS / LANES], top = splat(state->top);
     i64 vectors = CEIL_DIV(count, LANES);
     for (i64 at = 0; at < vectors; at++) {
-        scores[at] = dot_products(size, query, keys + at * LANES) * (1 / sqrtf(size));
+        scores[at] = dot_products(size, query, keys + at * LANES, key_offset) * (1 / sqrtf(size));
         top = where(scores[at] > top, scores[at], top);
     }
     float new_top = max_of(top), decay = exponential(splat(state->top - new_top))[0];
@@ -77,40 +79,45 @@ INLINE void fold_tile(const i64 size, Softmax *state, const float *query, float 
         add_values(MIN(size - d, 8 * LANES), out + d, decay, (float *)scores, keys, value_offset + d, count);
 }
 
-// `sharing` neighbouring queries of one row, which use the same KV head.
-INLINE void attend_row(const i64 size, const Rows *rows, i64 row, const float *queries, float *out, i64 sharing,
-                       const float *cache, i64 value_offset) {
-    Softmax states[sharing];
-    for (i64 query = 0; query < sharing; query++) states[query] = (Softmax){-1e30f};
-    memset(out, 0, sizeof(float) * sharing * size);
-    for (i64 first = 0, request = request_of(rows, row); first <= rows->positions[row]; first += KEYS) {
+// The query heads from `begin` to `end` of one row. `queries` and `out` are the row's, [num_q_heads, D].
+INLINE void attend_row(const i64 size, const Rows *rows, i64 row, const Heads *heads, i64 begin, i64 end,
+                       const float *queries, const float *cache, float *out) {
+    i64 group = heads->num_q_heads / heads->num_kv_heads, value_offset = heads->num_kv_heads * size;
+    i64 request = request_of(rows, row);
+    int is_root = rows->ancestors && rows->ancestors[row * rows->line] == 0;  // the first to read its request's KV
+    Softmax states[end];
+    for (i64 head = begin; head < end; head++) states[head] = (Softmax){-1e30f};
+    memset(out + begin * size, 0, sizeof(float) * (end - begin) * size);
+    for (i64 first = 0; first <= rows->positions[row]; first += KEYS) {
         const float *keys[KEYS];
         i64 count = find_keys(rows, row, request, first, cache, 2 * value_offset, keys);
-        if (rows->ancestors && rows->ancestors[row * rows->line] == 0)  // a root is the first to read its request's KV
-            for (i64 key = 0; key < count; key++)
-                for (i64 d = 0; d < size; d += 16)
-                    __builtin_prefetch(keys[key] + d, 0, 2), __builtin_prefetch(keys[key] + value_offset + d, 0, 2);
-        for (i64 query = 0; query < sharing; query++)
-            fold_tile(size, &states[query], queries + query * size, out + query * size, keys, count, value_offset);
+        for (i64 key = 0; is_root && key < count; key++)
+            for (i64 half = 0; half <= value_offset; half += value_offset)
+                for (i64 d = begin / group * size; d < CEIL_DIV(end, group) * size; d += 16)
+                    __builtin_prefetch(keys[key] + half + d, 0, 2);
+        for (i64 head = begin; head < end; head++) {
+            i64 key_offset = head / group * size;
+            fold_tile(size, &states[head], queries + head * size, out + head * size, keys, count, key_offset,
+                      key_offset + value_offset);
+        }
     }
-    for (i64 query = 0; query < sharing; query++) {
-        float mass = sum_of(states[query].mass);
-        for (i64 d = 0; d < size; d++) out[query * size + d] /= mass;
+    for (i64 head = begin; head < end; head++) {
+        float mass = sum_of(states[head].mass);
+        for (i64 d = head * size; d < (head + 1) * size; d++) out[d] /= mass;
     }
 }
 
 // Every thread of a team calls this. `queries` and `out` are [T, num_q_heads, D].
-static void attend(const Rows *rows, const Heads *heads, const float *queries, const float *cache,
-                   float *out) {
-    i64 size = heads->size, group = heads->num_q_heads / heads->num_kv_heads;
-    i64 threads = omp_get_num_threads();
-    i64 sharing = rows->count * heads->num_kv_heads >= 4 * threads ? group : 1;  // few rows still occupy every thread
-    i64 tasks = heads->num_q_heads / sharing * rows->count;
-#pragma omp for schedule(dynamic, CEIL_DIV(tasks, threads * (rows->starts ? 16 : 1)))
+static void attend(const Rows *rows, const Heads *heads, const float *queries, const float *cache, float *out) {
+    // A task is a part of one row's heads. Prefill keeps one KV head in the cache at a time. Decoding reads whole
+    // slots, which memory delivers fastest, unless there are too few requests to occupy the threads.
+    i64 threads = omp_get_num_threads(), size = heads->size, all = heads->num_q_heads;
+    i64 parts = rows->starts ? heads->num_kv_heads : rows->requests >= 4 * threads ? 1 : MIN(threads, all);
+    i64 tasks = parts * rows->count;
+#pragma omp for schedule(dynamic, rows->starts ? 8 : rows->count / rows->requests)
     for (i64 task = 0; task < tasks; task++) {
-        i64 row = task % rows->count, head = task / rows->count * sharing;
-        i64 at = (row * heads->num_q_heads + head) * size, value_offset = heads->num_kv_heads * size;
-#define ATTEND(size) attend_row(size, rows, row, queries + at, out + at, sharing, cache + head / group * size, value_offset)
+        i64 row = task % rows->count, part = task / rows->count, at = row * all * size;
+#define ATTEND(size) attend_row(size, rows, row, heads, all * part / parts, all * (part + 1) / parts, queries + at, cache, out + at)
         size == 64 ? ATTEND(64) : size == 128 ? ATTEND(128) : ATTEND(size);  // the usual sizes get unrolled copies
     }
 }

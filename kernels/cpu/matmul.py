@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import mmap
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +11,11 @@ from torch import Tensor
 from ..records import round_to_int8
 from .build import library
 from .calls import Struct, call
+from .memory import HugePages
 
 FORMATS = [torch.float32, torch.bfloat16, torch.float16, torch.int8]  # in the order of matmul.c's enum
 STRIP = 16
-HUGE_PAGE = 2**21
+_memory = HugePages()
 
 
 class PanelLinear:
@@ -31,7 +30,8 @@ class PanelLinear:
         by_output = padded.unflatten(0, (-1, 2, lanes))
         # [panels, inputs, 2, lanes]; bfloat16 swaps the last two, to pair an output from each half in one word.
         order = (0, 3, 2, 1) if narrow.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        self.panels = _on_huge_pages(by_output.permute(order))
+        panels = by_output.permute(order)
+        self.panels = _memory.empty(panels.shape, panels.dtype).copy_(panels)
         self.struct = Struct(self.panels, self.scales, bias, FORMATS.index(narrow.dtype), self.inputs, self.outputs)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -59,15 +59,3 @@ def _narrowest(weight: Tensor) -> Tensor:
         if torch.equal(narrow.float(), weight):
             return narrow
     return weight
-
-
-def _on_huge_pages(tensor: Tensor) -> Tensor:
-    """A contiguous copy. Streaming through small pages loses time at every page boundary."""
-    if tensor.nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return tensor.contiguous()
-    memory = mmap.mmap(-1, tensor.nbytes + HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):  # the kernel may have none
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    raw = torch.frombuffer(memory, dtype=torch.uint8)
-    start = -raw.data_ptr() % HUGE_PAGE
-    return raw[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ...kernels.cpu.memory import HugePages
 from ...kernels.interface import Kernels
 from ...kernels.records import Linear
 from ...kernels.rows import Rows
@@ -20,7 +21,10 @@ class KVShape(NamedTuple):
 
     def empty(self, num_slots: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Room for keys and values, [layers, S, 2, num_kv_heads, D]."""
-        return torch.empty(self.layers, num_slots, 2, self.num_kv_heads, self.head_size, dtype=dtype, device=device)
+        shape = (self.layers, num_slots, 2, self.num_kv_heads, self.head_size)
+        return (
+            HugePages().empty(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
+        )
 
 
 class Target(Protocol):

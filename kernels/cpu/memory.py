@@ -1,0 +1,45 @@
+"""Memory on huge pages. Weights and KV are streamed once a step, which on small pages stalls at every boundary."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+HUGE_PAGE = 2**21
+CACHE_LINE = 64
+SMALLEST = 2**16  # anything less is left to PyTorch
+BLOCK = 2**25  # which tensors smaller than that share
+
+
+class HugePages:
+    """Hands out parts of large blocks. A block goes back to the system when all its tensors have gone."""
+
+    def __init__(self) -> None:
+        self._rest: Tensor | None = None
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALLEST or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return torch.empty(shape, dtype=dtype)
+        if size > BLOCK // 4:
+            return _block(size).view(dtype).view(shape)
+        rest = self._rest if self._rest is not None and len(self._rest) >= size else _block(BLOCK)
+        self._rest = rest[size + -size % CACHE_LINE :]
+        return rest[:size].view(dtype).view(shape)
+
+
+def _block(size: int) -> Tensor:
+    try:
+        memory = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size} bytes") from error
+    with contextlib.suppress(OSError):  # the kernel may have none
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    raw = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -raw.data_ptr() % HUGE_PAGE
+    return raw[start : start + size]
