@@ -1,5 +1,6 @@
 """Ways to put the engine under stress: scripted drafters, poisoned KV, and an account of every page."""
 
+import contextlib
 from collections import Counter
 from unittest import mock
 
@@ -48,6 +49,16 @@ class Constant(Drafter):
 
     def propose(self, batch, kv):
         return Drafts(*(x.expand(len(batch), -1) for x in (self.tokens, self.parents)))
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def check_ledger(scheduler):

@@ -3,10 +3,12 @@
 import json
 
 import openai
+from rigs import threads
 from servers import running_server
 from tiny import SMOLLM, quick_recipe
 
 from drafthead.heads import load_head
+from drafthead.serve import Engine, SamplingParams
 from drafthead.train import train
 
 
@@ -23,6 +25,20 @@ def test_train_export_serve_and_evaluate(tmp_path):
         messages = [{"role": "user", "content": run.report.replies[0].question}]
         reply = client.chat.completions.create(model=SMOLLM, messages=messages, temperature=0, max_tokens=12)
     assert reply.choices[0].message.content == "".join(run.report.replies[0].pieces)
+
+
+def test_a_real_models_logits_have_the_same_bits():
+    """Drafts, a batch, chunks, prefix hits, preemption and another thread count, all at once."""
+    base = "One, two, three, four. One, two, three, four. One, two,"
+    prompts = [base, base + " and so", "The capital of France is"]
+    params = [SamplingParams(temperature=heat, seed=1, max_tokens=16, logprobs=20) for heat in (0, 0, 0.8)]
+    with Engine(SMOLLM, num_speculative_tokens=0, enable_prefix_caching=False, device="cpu") as plain:
+        expected = [plain.generate(prompt, each)[0] for prompt, each in zip(prompts, params)]
+    tight = {"kv_cache_tokens": 44, "block_size": 4, "max_num_batched_tokens": 7, "device": "cpu"}
+    with threads(2), Engine(SMOLLM, draft_model=SMOLLM, num_speculative_tokens=2, tree_nodes=4, **tight) as fast:
+        assert fast.exact
+        assert fast.generate(prompts, params) == expected
+        assert min(fast.stats.preemptions, fast.stats.cached_tokens, fast.stats.accepted_by_position[1]) > 0
 
 
 def test_gpt2_is_a_teacher_though_the_engine_cannot_run_it(tmp_path, caplog):

@@ -1,5 +1,6 @@
 """Whatever the drafter and the pressure, a result equals plain decoding of that request alone."""
 
+import functools
 import itertools
 import logging
 from collections import Counter
@@ -7,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from rigs import Constant, Oracle, assert_same, check_ledger, engine, poison
+from rigs import Constant, Oracle, assert_same, check_ledger, engine, poison, threads
 from tiny import make_head, make_target, random_prompts
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
@@ -27,12 +28,28 @@ MIXED = [
 ]
 
 
+@pytest.fixture(scope="module", params=["float64", "float32"], ids=["twins", "c"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def fast_engine(dtype):
+    return functools.partial(engine, dtype=dtype)
+
+
+@pytest.fixture
+def assert_equal(dtype):
+    """The twins agree to float64's rounding. On the C kernels, every logprob has the same bits."""
+    return functools.partial(assert_same, tolerance=1e-9 if dtype == "float64" else 0)
+
+
 @pytest.fixture(scope="module")
-def work(target):
+def work(target, dtype):
     prompts = random_prompts(34)
     prompts[8:16] = [prompts[0] + prompts[1] + prompt[:4] for prompt in prompts[8:16]]  # shared prefixes
     prompts += [random_prompts(1, length, length, seed=length)[0] for length in range(LIMIT - 4, LIMIT)]
-    plain = engine(target, max_model_len=LIMIT, enable_prefix_caching=False)
+    plain = engine(target, dtype=dtype, max_model_len=LIMIT, enable_prefix_caching=False)
     for index in (16, 17, 24, 25):  # prompts that hold their likely continuation, for lookup
         echo = plain.generate([[index]], SamplingParams(temperature=0, max_tokens=16, ignore_eos=True))[0].token_ids
         prompts[index] = [index, *echo, index]
@@ -42,7 +59,7 @@ def work(target):
 
 @pytest.mark.parametrize("nodes", [3, 9], ids=["chain", "tree"])
 @pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "eagle3+lookup", "lookup", "model", "oracle"])
-def test_same_output_under_pressure(target, trained, work, tmp_path, kind, nodes):
+def test_same_output_under_pressure(target, trained, work, fast_engine, assert_equal, tmp_path, kind, nodes):
     prompts, params, expected = work
     options = {"lookup": "lookup" in kind}
     if kind == "oracle":
@@ -51,7 +68,7 @@ def test_same_output_under_pressure(target, trained, work, tmp_path, kind, nodes
         options["draft_model"] = make_target(tmp_path, mixing=0.035)
     elif kind != "lookup":
         options["head"] = trained(kind.split("+")[0]).head_path
-    fast = engine(
+    fast = fast_engine(
         target,
         **options,
         num_speculative_tokens=3,
@@ -60,7 +77,7 @@ def test_same_output_under_pressure(target, trained, work, tmp_path, kind, nodes
         kv_cache_tokens=300,
         max_num_batched_tokens=200,
     )
-    assert_same(poison(fast).generate(prompts, params), expected)
+    assert_equal(poison(fast).generate(prompts, params), expected)
     assert fast.stats.preemptions > 0
     assert fast.stats.cached_tokens > 0
     assert fast.stats.accepted_by_position[1] >= 3
@@ -69,19 +86,36 @@ def test_same_output_under_pressure(target, trained, work, tmp_path, kind, nodes
 
 
 @pytest.mark.parametrize("chunk", range(1, 14))
-def test_every_chunk_size(target, trained, work, chunk):
+def test_every_chunk_size(target, trained, work, fast_engine, assert_equal, chunk):
     prompts, params, expected = (items[:3] for items in work)
     assert max(map(len, prompts)) > 14
     options = {"num_speculative_tokens": 3, "tree_nodes": 5, "max_num_batched_tokens": chunk, "lookup": True}
-    assert_same(poison(engine(target, trained().head_path, **options)).generate(prompts, params), expected)
+    assert_equal(poison(fast_engine(target, trained().head_path, **options)).generate(prompts, params), expected)
 
 
-def test_auto_gives_the_same_output(target, trained, work):
+def test_auto_gives_the_same_output(target, trained, work, fast_engine, assert_equal):
     prompts, params, expected = work
-    assert_same(
-        poison(engine(target, trained().head_path, lookup=True, max_model_len=LIMIT)).generate(prompts, params),
-        expected,
-    )
+    fast = poison(fast_engine(target, trained().head_path, lookup=True, max_model_len=LIMIT))
+    assert_equal(fast.generate(prompts, params), expected)
+    assert_equal([fast.generate([prompt], each)[0] for prompt, each in zip(prompts[:8], params)], expected[:8])
+    assert fast.stats.accepted_tokens > 10
+
+
+def test_the_thread_count_changes_no_bit(target, trained):
+    prompts, params = random_prompts(9, 1, 200), SamplingParams(temperature=0.8, seed=0, max_tokens=20, logprobs=20)
+    expected = engine(target, dtype="float32").generate(prompts, params)
+    fast = engine(target, trained().head_path, dtype="float32", num_speculative_tokens=3, tree_nodes=6)
+    assert fast.exact
+    with threads(3):
+        assert fast.generate(prompts, params) == expected
+        assert fast.generate(prompts[:1], params) == expected[:1]
+
+
+def test_a_wide_tree_is_verified_for_a_few_requests_at_a_time(target, work, fast_engine, assert_equal):
+    prompts, params, expected = (items[:8] for items in work)
+    fast = fast_engine(target, make_head(), num_speculative_tokens=4, tree_nodes=128, max_model_len=LIMIT)
+    assert_equal(fast.generate(prompts, params), expected)
+    assert max(layout.requests for layout in fast._loop.executor._batches) == 3
 
 
 @pytest.mark.parametrize("wrong_at", [0, 1, 2, 3, None])
@@ -187,33 +221,35 @@ def test_unseeded_requests_vary(target):
     ],
     ids=["constant", "out-of-range", "nan"],
 )
-def test_bad_drafts_change_nothing(target, work, drafter):
+def test_bad_drafts_change_nothing(target, work, fast_engine, assert_equal, drafter):
     prompts, params, expected = work
     fast = poison(
-        engine(target, drafter=drafter, num_speculative_tokens=4, max_model_len=LIMIT, max_num_batched_tokens=40)
+        fast_engine(target, drafter=drafter, num_speculative_tokens=4, max_model_len=LIMIT, max_num_batched_tokens=40)
     )
-    assert_same(fast.generate(prompts, params), expected)
+    assert_equal(fast.generate(prompts, params), expected)
 
 
-def test_a_head_of_nan_warns_and_changes_nothing(target, work, caplog):
+def test_a_head_of_nan_warns_and_changes_nothing(target, work, fast_engine, assert_equal, caplog):
     prompts, params, expected = (items[:8] for items in work)
     head = make_head()
     head.fc.weight.fill_(torch.nan)
     with caplog.at_level(logging.WARNING):
-        assert_same(
-            engine(target, head, num_speculative_tokens=3, tree_nodes=6, lookup=True).generate(prompts, params),
+        assert_equal(
+            fast_engine(target, head, num_speculative_tokens=3, tree_nodes=6, lookup=True).generate(prompts, params),
             expected,
         )
     assert caplog.text.count("drafter produced NaN") == 1
 
 
-def test_nan_logits_fail_that_request_alone(target, work):
+def test_nan_logits_fail_that_request_alone(target, work, fast_engine, assert_equal):
     prompts, params, expected = (items[:8] for items in work)
     unused = min(set(range(3, 263)).difference(*prompts, *(result.token_ids for result in expected)))
-    fast = engine(target, drafter=Constant([unused, 9]), num_speculative_tokens=2)  # so a rejected draft is NaN too
+    fast = fast_engine(
+        target, drafter=Constant([unused, 9]), num_speculative_tokens=2
+    )  # so a rejected draft is NaN too
     fast._loop.executor.runner.target.embedding[unused] = torch.nan
     *healthy, failed = fast.generate([*prompts, [5, unused, 6]], [*params, SamplingParams()])
-    assert_same(healthy, expected)
+    assert_equal(healthy, expected)
     assert (failed.finish_reason, failed.token_ids, fast.stats.failed_requests) == ("error", [], 1)
     assert "NaN" in failed.error
 

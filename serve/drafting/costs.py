@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ..shape import PLAIN, Shape
 
-ROW_COUNTS = (1, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
+ROW_COUNTS = (1, 2, 4, 6, 8, 16, 32, 64, 128, 256, 512)
 SATURATED = 2.5  # once a pass costs this many single rows, arithmetic sets the pace and the cost is linear
 DRAFTED_REQUESTS = (1, 4)
 LEARNING_RATE = 0.1
@@ -47,6 +47,8 @@ class CostModel:
             seconds.append(time_round(rows, PLAIN))
             if rows >= 16 and seconds[-1] > SATURATED * seconds[0]:
                 break
+        for index, rows in enumerate(ROW_COUNTS[:4]):  # these decide most, and the machine may have been busy
+            seconds[index] = min(seconds[index], time_round(rows, PLAIN))
         drafting = {
             shape: Curve(DRAFTED_REQUESTS, [time_drafting(requests, shape) for requests in DRAFTED_REQUESTS])
             for shape in shapes

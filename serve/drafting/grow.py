@@ -32,37 +32,26 @@ class TreeDrafter(Drafter):
     def propose(self, batch: DecodeBatch, kv: Tensor) -> Drafts:
         if not batch.shape.steps:
             return self._lookup_alone.propose(batch, kv)
-        candidates = self._expand(batch, kv)
-        tokens, parents = self._choose(candidates, batch.shape)
-        return Drafts(tokens, parents, candidates.chances)
-
-    def _expand(self, batch: DecodeBatch, kv: Tensor) -> Candidates:
         shape, hints, token_ids = batch.shape, self.hints.read(len(batch)), self.model.token_ids
         fan = min(shape.fan, len(token_ids))
         width = 1 + shape.beam * shape.fan  # with a tiny vocabulary, some stay empty
         candidates = Candidates.empty(len(batch), shape.depth, width, batch.roots.device)
-        frontier = Frontier.at(batch.roots)
-        expanded = frontier.parents  # the root is candidate 0
+        frontiers = [Frontier.at(batch.roots)]
+        expanded = frontiers[0].parents  # the root is candidate 0
         for depth in range(shape.steps):
+            frontier, is_last = frontiers[-1], depth + 1 == shape.steps
             logits, states = self.model.step(batch, frontier, kv)
-            is_last = depth + 1 == shape.steps
             step = DraftStep(depth, expanded, logits, token_ids, fan, hint_depth=shape.depth if is_last else depth + 1)
             self.kernels.add_children(candidates, step, hints, batch.sampling, batch.prefix)
-            if not is_last:
-                next_number = frontier.parents.shape[1]
-                children = range(depth + 1, depth + 2)
+            if shape.is_chain or not is_last:
+                children, next_number = range(depth + 1, depth + 2), frontier.parents.shape[1]
                 expanded, tokens, parents = self.kernels.choose_nodes(candidates, children, shape.beam, next_number)
-                frontier = Frontier(depth + 1, tokens, torch.cat((frontier.parents, parents), 1), states)
-        return candidates
-
-    def _choose(self, candidates: Candidates, shape: Shape) -> tuple[Tensor, Tensor]:
-        """The drafts' tokens and parents: the best of each depth for a chain, or else the best of all."""
-        depths = range(1, shape.depth + 1)
-        if not shape.is_chain:
-            return self.kernels.choose_nodes(candidates, depths, shape.drafts, 1)[1:]
-        links = [self.kernels.choose_nodes(candidates, range(depth, depth + 1), 1, depth) for depth in depths]
-        _, tokens, parents = zip(*links)
-        return torch.cat(tokens, 1), torch.cat(parents, 1)
+                frontiers.append(Frontier(depth + 1, tokens, torch.cat((frontier.parents, parents), 1), states))
+        if shape.is_chain:  # the best node of each depth
+            tokens, parents = torch.cat([link.tokens for link in frontiers[1:]], 1), frontiers[-1].parents[:, 1:]
+        else:
+            _, tokens, parents = self.kernels.choose_nodes(candidates, range(1, shape.depth + 1), shape.drafts, 1)
+        return Drafts(tokens, parents, candidates.chances)
 
     def prefill(self, final: FinalTokens, kv: Tensor) -> None:
         self.model.observe(final, kv)

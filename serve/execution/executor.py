@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 CPU_REPLAY_REQUESTS, CPU_REPLAY_ROWS = 4, 32  # larger rounds dwarf Python's time, and a recording holds its logits
 LOGPROB_ROWS = 64  # at once
 NAN_CHECK_INTERVAL = 16  # drafted rounds
-TIMINGS = 3
+TIMINGS = 2
 
 
 def padded_size(requests: int, max_requests: int) -> int:
