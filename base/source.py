@@ -54,6 +54,11 @@ class ModelSource:
         """A name that still finds this model from another working directory."""
         return os.path.abspath(self.folder) if Path(self.name).expanduser().is_dir() else self.name
 
+    @property
+    def has_tokenizer(self) -> bool:
+        own = any(path.name.startswith(("tokenizer", "vocab", "tekken")) for path in self.folder.iterdir())
+        return own or (self.base is not None and self.base.has_tokenizer)
+
     @cached_property
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer

@@ -16,7 +16,7 @@ from gpu import DEVICE, random_target, show
 from drafthead.train.data.batches import Batches
 from drafthead.train.data.examples import REPLY
 from drafthead.train.loop import Trainer
-from drafthead.train.objective import Objective
+from drafthead.train.objectives import build_objective
 from drafthead.train.ranks import start_accelerator
 from drafthead.train.recipe import load_recipe
 from drafthead.train.teacher import Teacher
@@ -42,7 +42,7 @@ def main() -> None:
     dataset = datasets.Dataset.from_dict(
         {"tokens": tokens.tolist(), "marks": [[REPLY] * length] * 5, "length": [length] * 5}
     )
-    objective = Objective(head, teacher, recipe.train)
+    objective = build_objective(head, teacher, recipe.train)
     trainer = Trainer(
         start_accelerator(recipe, model.dtype), recipe, objective, Batches(dataset, teacher, taps, 1, 4, 0)
     )

@@ -20,7 +20,7 @@ from drafthead.train.data.generation import engine_writer
 from drafthead.train.heldout import measure_acceptance
 from drafthead.train.loop import Trainer
 from drafthead.train.new_head import new_head
-from drafthead.train.objective import Objective
+from drafthead.train.objectives import build_objective
 from drafthead.train.plan import Plan
 from drafthead.train.ranks import start_accelerator
 from drafthead.train.recipe import load_recipe
@@ -39,7 +39,7 @@ _kept: dict[tuple[Any, ...], Batches] = {}
 
 def batches_for(plan: Plan, teacher: Teacher) -> Batches:
     recipe, corpus = plan.recipe, plan.corpus
-    taps = plan.head_config.taps_for(plan.source.config.num_hidden_layers)
+    taps = plan.taps
     corpus.write(corpus.missing(), functools.partial(engine_writer, recipe, teacher.device, plan.max_length), False)
     corpus.write_manifest()
     batches = Batches(
@@ -72,7 +72,7 @@ def main() -> None:
         unseen.held_out = np.arange(len(unseen.lengths))
         torch.manual_seed(plan.recipe.seed)
         head = new_head(plan.head_config, None, plan.recipe.head, teacher, batches.dataset)
-        trainer = Trainer(accelerator, plan.recipe, Objective(head, teacher, plan.recipe.train), batches)
+        trainer = Trainer(accelerator, plan.recipe, build_objective(head, teacher, plan.recipe.train), batches)
         started, step = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - started) < args.seconds:
             # The schedule must end when the time does.

@@ -1,11 +1,10 @@
 """What a head's config.json records."""
 
-from __future__ import annotations
-
-import types
-import typing
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields, make_dataclass
 from typing import Any, Literal
+
+from huggingface_hub.dataclasses import strict
+from huggingface_hub.errors import StrictDataclassError
 
 from ..base.errors import UserError, suggest
 
@@ -13,6 +12,7 @@ FORMAT_VERSION = 1
 FINAL = -1  # the tap for the target's last hidden state, after its final norm
 
 HeadType = Literal["eagle3", "eagle", "medusa"]
+NORM_FLAGS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")  # EAGLE-3's variants
 
 
 def default_taps(num_layers: int) -> list[int]:
@@ -33,14 +33,14 @@ class HeadConfig:
     target_fingerprint: str | None = None
     tokenizer_fingerprint: str | None = None
     taps: list[int] | None = None  # tap i is the residual stream entering layer i; None: the default
-    acceptance_length: float | None = None  # held out, chain of 3
+    acceptance_length: float | int | None = None  # held out, chain of 3
 
     # EAGLE and EAGLE-3
     intermediate_size: int = 0
     num_q_heads: int = 0
     num_kv_heads: int = 0
     head_dim: int = 0
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: float | int = 1e-6
     rope_parameters: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10000.0})
     max_position_embeddings: int = 2048
     own_embedding: bool = False
@@ -59,14 +59,16 @@ class HeadConfig:
     shared_lm_head: bool = True
 
     def __post_init__(self) -> None:
-        for name, kind in typing.get_type_hints(HeadConfig).items():
-            if not _is_a(getattr(self, name), kind):
-                raise UserError(
-                    f"{name} cannot be {getattr(self, name)!r}; it must be {getattr(kind, '__name__', kind)}."
-                )
-        layer = ["intermediate_size", "num_q_heads", "num_kv_heads", "head_dim"]
-        for name in ["hidden_size", *(["medusa_depth", "medusa_layers"] if self.head_type == "medusa" else layer)]:
-            if getattr(self, name) < 1:
+        try:
+            _TypedFields(**vars(self))
+        except StrictDataclassError as error:
+            raise UserError(f"a setting has the wrong type. {error.__cause__}") from None
+        if self.head_type == "medusa":
+            sizes = ["medusa_depth", "medusa_layers"]
+        else:
+            sizes = ["intermediate_size", "num_q_heads", "num_kv_heads", "head_dim"]
+        for name in ["hidden_size", "vocab_size", "draft_vocab_size", "target_hidden_size", *sizes]:
+            if (size := getattr(self, name)) is not None and size < 1:
                 raise UserError(f"{name} must be at least 1 for a head of type {self.head_type}.")
         if self.head_type != "medusa" and (self.num_q_heads % self.num_kv_heads or self.head_dim % 2):
             raise UserError("num_q_heads must be a multiple of num_kv_heads, and head_dim must be even.")
@@ -87,7 +89,7 @@ class HeadConfig:
         return {"format": "drafthead", "format_version": FORMAT_VERSION, **asdict(self)}
 
     @staticmethod
-    def from_json(saved: dict[str, Any]) -> HeadConfig:
+    def from_json(saved: dict[str, Any]) -> "HeadConfig":
         values = {key: value for key, value in saved.items() if key not in ("format", "format_version")}
         if saved.get("format_version") != FORMAT_VERSION:
             raise UserError(
@@ -103,12 +105,5 @@ class HeadConfig:
         return HeadConfig(**values)
 
 
-def _is_a(value: Any, kind: Any) -> bool:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Literal:
-        return value in arguments
-    if origin is types.UnionType:
-        return any(_is_a(value, option) for option in arguments)
-    if origin is list:
-        return isinstance(value, list) and all(_is_a(item, arguments[0]) for item in value)
-    return type(value) in ((int, float) if kind is float else (origin or kind,))
+# `strict` checks a field as it is assigned, which a frozen dataclass bypasses. So it checks this unfrozen twin.
+_TypedFields = strict(make_dataclass("HeadConfig", [(item.name, item.type) for item in fields(HeadConfig)]))

@@ -11,11 +11,11 @@ from rigs import engine
 from safetensors.torch import load_file, save_file
 from tiny import SHAPE, VOCAB, make_head, make_target, make_tokenizer
 from transformers import AutoModelForCausalLM
+from unrolling import unroll
 
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.heads.formats.checkpoint import save_head
 from drafthead.serve import SamplingParams
-from drafthead.train.unroll import Unroll
 
 STORED = Path(__file__).with_name("stored")
 H = SHAPE["hidden_size"]
@@ -35,7 +35,7 @@ def draft_logits(head, embedding=None):
     embedding = stand_in if embedding is None else embedding
     features = torch.arange(20 * H * len(head.config.taps_for(9))).mul(0.23).cos().view(1, 20, -1)
     logits = torch.zeros(3, 20, VOCAB)
-    for depth, readout in enumerate(Unroll(head, embedding)(torch.arange(20)[None] * 7, features, 3)):
+    for depth, readout in enumerate(unroll(head, embedding, torch.arange(20)[None] * 7, features, 3)):
         layer = head.output_layer(depth)
         logits[depth, :, slice(None) if layer is None else head.token_ids] = (
             readout[0] @ (output if layer is None else layer.weight).T

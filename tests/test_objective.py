@@ -16,10 +16,10 @@ from drafthead.serve.stats import Stats
 from drafthead.train.data.batches import TrainBatch
 from drafthead.train.data.examples import IGNORED, PROMPT, REPLY
 from drafthead.train.heldout import count_rounds
-from drafthead.train.objective import Objective
+from drafthead.train.objectives import build_objective
+from drafthead.train.objectives.attention import UnrolledAttention
 from drafthead.train.recipe import TrainRecipe
 from drafthead.train.teacher import Teacher
-from drafthead.train.unroll import UnrolledAttention
 
 CPU = torch.device("cpu")
 
@@ -30,7 +30,7 @@ def setup(target, kind="eagle3", length=9, head=None, **recipe):
     tokens, marks = torch.randint(3, 259, (2, length)), torch.full((2, length), REPLY)
     marks[:, :4], marks[1, -2:] = PROMPT, IGNORED
     batch = TrainBatch(tokens, marks, *teacher.features(tokens, head.config.taps_for(3)))
-    return Objective(head, teacher, TrainRecipe(**recipe)), batch
+    return build_objective(head, teacher, TrainRecipe(**recipe)), batch
 
 
 def gradients(objective, loss):
@@ -51,7 +51,7 @@ def test_unrolled_attention_equals_a_dense_mask():
 
 def test_which_tokens_count_at_each_depth(target):
     objective, _ = setup(target)
-    weights = objective.weights(torch.tensor([[IGNORED, PROMPT, PROMPT, REPLY, REPLY, IGNORED]]))
+    weights = objective.token_weights(torch.tensor([[IGNORED, PROMPT, PROMPT, REPLY, REPLY, IGNORED]]))
     assert_close(weights[:, 0], torch.tensor([[0, 0, 0.3, 1, 1, 0], [0, 0, 0, 1, 1, 0], [0, 0, 0, 0, 1, 0]]))
 
 
@@ -60,7 +60,7 @@ def test_which_tokens_count_at_each_depth(target):
 def test_the_chunked_loss_equals_its_definition(target, kind, loss):
     objective, batch = setup(target, kind, loss=loss)
     objective._rows_at_once = lambda: 3
-    weights = objective.weights(batch.marks)
+    weights = objective.token_weights(batch.marks)
     found, _ = objective(batch, weights.sum((1, 2)))
     everything = objective.teacher.model(batch.tokens).logits.softmax(-1)
     wanted = everything if kind == "eagle" else everything[..., objective.head.token_ids]
@@ -81,7 +81,7 @@ def test_the_chunked_loss_equals_its_definition(target, kind, loss):
 
 def test_padding_and_splitting_leave_the_gradient_alone(target):
     objective, batch = setup(target)
-    totals = objective.weights(batch.marks).sum((1, 2))
+    totals = objective.token_weights(batch.marks).sum((1, 2))
     parts = [TrainBatch(*(x[row : row + 1, :end] for x in vars(batch).values())) for row, end in enumerate((9, 7))]
     parts.append(replace(batch, marks=batch.marks * IGNORED))
     split = sum(objective(part, totals)[0] for part in parts)

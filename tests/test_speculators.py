@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import make_head, make_target
+from unrolling import unroll
 
 from drafthead.heads import export_head, load_head
-from drafthead.train.unroll import Unroll
 
 THEIR_SIDE = """
 import torch
@@ -46,6 +46,6 @@ def test_speculators_computes_the_same_draft_logits(tmp_path, flags):
         load_file(f"{target}/model.safetensors")["model.embed_tokens.weight"],
     )
     for ours in (head, load_head(tmp_path / "theirs")):
-        logits = torch.cat([ours.lm_head(readout) for readout in Unroll(ours, embedding)(tokens, features, 3)])
+        logits = torch.cat([ours.lm_head(readout) for readout in unroll(ours, embedding, tokens, features, 3)])
         torch.testing.assert_close(theirs["logits"][:, :-3], logits[:, :-3], atol=1e-4, rtol=0)
         assert torch.equal(theirs["ids"], ours.token_ids)

@@ -48,7 +48,11 @@ def _run(args: argparse.Namespace) -> int:
     names = [word for word in args.words if "=" not in word]
     if len(names) > 1:
         raise UserError(f"{names[1]} is neither the recipe ({names[0]}) nor an override such as train.epochs=2.")
-    overrides = {key: _value(text) for key, _, text in (word.partition("=") for word in args.words if "=" in word)}
+    overrides = {}
+    for word in args.words:
+        key, is_override, text = word.partition("=")
+        if is_override:
+            overrides[key] = _value(text)
     flags = ("target", "head_type", "data", "output", "max_steps", "num_samples")
     overrides |= {name: getattr(args, name) for name in flags if getattr(args, name) is not None}
     recipe = load_recipe(names[0] if names else None, overrides)

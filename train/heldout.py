@@ -9,22 +9,26 @@ from torch import Tensor
 
 from ..heads.modules import Probe
 from ..serve.stats import Stats
-from .data.batches import Batches
+from .data.batches import Batches, TrainBatch
 from .data.examples import REPLY
-from .objective import Objective
+from .objectives import Objective
+from .teacher import Teacher
 
 CHAIN = 3
 PROBE_TOKENS = 96
 
 
-def count_rounds(stats: Stats, runs: list[int], marks: list[int]) -> None:
-    """Play the engine's rounds over each reply. `runs[t]` is how many drafts from row t would be accepted."""
-    position = 1
+def count_rounds(stats: Stats, accepted_from: list[int], marks: list[int]) -> None:
+    """Play the engine's rounds over each reply.
+
+    `accepted_from[t]` is how many drafts from the features at t would be accepted. The first of them is token t + 2.
+    """
+    position = 1  # of the next token to write
     while position < len(marks):
         if marks[position] != REPLY:
             position += 1
             continue
-        accepted = runs[position - 2] if position > 1 else 0
+        accepted = accepted_from[position - 2] if position > 1 else 0
         while marks[position : position + accepted + 1] != [REPLY] * (accepted + 1):
             accepted -= 1  # the reply ends first
         stats.rounds_by_accepted[accepted] += 1
@@ -33,30 +37,40 @@ def count_rounds(stats: Stats, runs: list[int], marks: list[int]) -> None:
 
 @torch.no_grad()
 def measure_acceptance(model: Callable[..., Tensor], objective: Objective, batches: Batches) -> Stats:
-    """Teacher-forced acceptance of a greedy chain. On the target's own greedy replies it equals the engine's."""
-    depth = min(CHAIN, objective.head.config.medusa_depth or CHAIN)
+    """Teacher-forced acceptance of a greedy chain. On the target's own greedy replies it equals the engine's.
+
+    `model` is `objective` as accelerate wrapped it.
+    """
+    depth = min(CHAIN, objective.max_depth or CHAIN)
     stats = Stats(max_depth=depth)
     for group in batches.by_length(batches.held_out):
         batch = batches.load(group)
-        drafts = model(batch, depth=depth)
-        wanted = torch.cat([batches.teacher.logits(rows).argmax(-1) for rows in batch.final.flatten(0, 1).split(128)])
-        wanted = wanted.view_as(batch.tokens).roll(1, 1)  # the target's own choice for each position
-        alive = torch.ones_like(wanted, dtype=torch.bool)
-        runs = torch.zeros_like(wanted)
-        for step, drafted in enumerate(drafts):
-            alive &= drafted == wanted.roll(-step - 2, 1)
-            runs += alive
-            alive &= drafted == batch.tokens.roll(-step - 2, 1)  # deeper drafts were fed the text's token
-        for row_runs, marks in zip(runs.tolist(), batch.marks.tolist()):
-            count_rounds(stats, row_runs, marks)
+        accepted_from = _count_accepted(model(batch, depth=depth), batch, batches.teacher)
+        for accepted, marks in zip(accepted_from.tolist(), batch.marks.tolist()):
+            count_rounds(stats, accepted, marks)
     return stats
+
+
+def _count_accepted(drafts: Tensor, batch: TrainBatch, teacher: Teacher) -> Tensor:
+    """[B, T]: how many of each position's `drafts` [K, B, T] in a row are the target's own choices."""
+    next_choices = torch.cat([teacher.logits(final).argmax(-1) for final in batch.final.flatten(0, 1).split(128)])
+    choices = next_choices.view_as(batch.tokens).roll(1, 1)  # what the target would have written at each position
+    unbroken = torch.ones_like(choices, dtype=torch.bool)
+    accepted = torch.zeros_like(choices)
+    for depth, drafted in enumerate(drafts):
+        ahead = depth + 2
+        unbroken &= drafted == choices.roll(-ahead, 1)
+        accepted += unbroken
+        unbroken &= drafted == batch.tokens.roll(-ahead, 1)  # deeper drafts were fed the text's token
+    return accepted
 
 
 @torch.no_grad()
 def make_probe(objective: Objective, tokens: Tensor, features: Tensor, num_taps: int) -> Probe:
     """`tokens` [T + 1] must not be users' data: the probe ships with the head."""
-    readout = objective.unroll(tokens[None], features[None], 1)[0][0, :-1]
-    top = objective.draft_logits(readout, 0).float().log_softmax(-1)
-    logprobs, ids = top.topk(min(4, top.shape[1]))
+    (readouts,) = objective.unroll(tokens[None], features[None], depth=1)
+    logprobs = objective.draft_logits(readouts[0, :-1], 0).float().log_softmax(-1)
+    top_logprobs, top_ids = logprobs.topk(min(4, logprobs.shape[1]))
     first_channels = features[:-1].unflatten(1, (num_taps, -1))[:, :, :8].float()
-    return Probe(tokens, first_channels, ids, logprobs, torch.tensor(features.dtype.itemsize == 2))
+    half_precision = torch.tensor(features.dtype.itemsize == 2)
+    return Probe(tokens, first_channels, top_ids, top_logprobs, half_precision)

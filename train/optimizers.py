@@ -41,7 +41,8 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     x = (x / x.norm().clamp(min=1e-12)).to(torch.bfloat16 if matrix.is_cuda else matrix.dtype)
     for _ in range(5):
         gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.addmm(x, polynomial, x, beta=3.4445)  # each singular value s becomes 3.4445 s - 4.775 s³ + 2.0315 s⁵
     return x.T if tall else x
 
 
@@ -49,18 +50,20 @@ def build_optimizers(head: Head, recipe: Recipe) -> list[tuple[torch.optim.Optim
     """Each optimizer with its peak learning rate."""
     train = recipe.train
     trained = {name: parameter for name, parameter in head.named_parameters() if parameter.requires_grad}
-    inner = {name for name, x in trained.items() if recipe.uses_muon and x.ndim == 2 and not name.startswith("lm_head")}
+    for_muon, for_adamw = [], []
+    for name, parameter in trained.items():
+        is_inner_matrix = parameter.ndim == 2 and not name.startswith("lm_head")
+        (for_muon if recipe.uses_muon and is_inner_matrix else for_adamw).append(parameter)
     optimizers: list[tuple[torch.optim.Optimizer, float]] = []
-    if rest := [parameter for name, parameter in trained.items() if name not in inner]:
-        optimizers.append(
-            (torch.optim.AdamW(rest, train.learning_rate, (0.9, 0.95), weight_decay=0), train.learning_rate)
-        )
-    if inner:
-        matrices = [parameter for name, parameter in trained.items() if name in inner]
-        optimizers.append((Muon(matrices, train.muon_learning_rate, train.weight_decay), train.muon_learning_rate))
+    if for_adamw:
+        adamw = torch.optim.AdamW(for_adamw, train.learning_rate, betas=(0.9, 0.95), weight_decay=0)
+        optimizers.append((adamw, train.learning_rate))
+    if for_muon:
+        optimizers.append((Muon(for_muon, train.muon_learning_rate, train.weight_decay), train.muon_learning_rate))
     return optimizers
 
 
 def schedule(step: int, total: int, warmup: int) -> float:
     """The share of the peak rate at `step`, counted from 0: linear warm-up, then linear decay."""
-    return min((step + 1) / max(1, min(warmup, total // 4)), 1 - step / total)
+    warmup = max(1, min(warmup, total // 4))
+    return min((step + 1) / warmup, 1 - step / total)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import Any
 
 import torch
@@ -10,31 +12,32 @@ import yaml
 from ..base.conversations import Dialogue, Dropped
 from ..base.errors import UserError, first_line
 from ..base.source import ModelSource
-from ..heads.modules import build_head
 from ..serve.decoder import check_supported, context_limit
 from ..serve.evaluation.prompts import load_prompts
 from ..serve.hardware import choose_device, choose_dtype, total_memory
 from .data.corpus import Corpus
 from .data.examples import IGNORED, PROMPT, REPLY, Example
+from .memory import GIB, Footprint, count_head_parameters, estimate_footprint
 from .new_head import plan_head
 from .recipe import Recipe
+from .teacher import Sharding
 
 
 class Plan:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.source = recipe, ModelSource(recipe.target, recipe.trust_remote_code)
-        device, config = choose_device("auto"), self.source.config
-        self.dtype = choose_dtype(recipe.dtype, device, config)
+        self.device = choose_device("auto")
+        self.dtype = choose_dtype(recipe.dtype, self.device, self.source.config)
+        self.target_config = self.source.config.get_text_config()
         self.head_config, self.warm_start = plan_head(recipe.head, self.source)
+        self.taps = self.head_config.taps_for(self.target_config.num_hidden_layers)
         self.target_parameters = _count_parameters(self.source)
-        self.too_large = self.target_parameters * self.dtype.itemsize > 0.85 * total_memory(device)
+        self.too_large = self.target_parameters * self.dtype.itemsize > 0.85 * total_memory(self.device)
+        self.sharding: Sharding = None
+        if self.too_large or recipe.train.shard_target:
+            self.sharding = "ranks" if recipe.deepspeed.stage else "devices"
         self.not_servable = self._why_not_servable()  # None if the engine can run the target
-        limit = (
-            getattr(config.get_text_config(), "max_position_embeddings", None)
-            if self.not_servable
-            else context_limit(config)[0]
-        )
-        self.max_length = min(recipe.data.max_length, limit or recipe.data.max_length)
+        self.max_length = min(recipe.data.max_length, self._context_limit() or recipe.data.max_length)
         self.eval_prompts = load_prompts(recipe.eval.prompts)[: recipe.eval.num_prompts]
         generator = f"{'transformers' if self.not_servable else 'engine'} {self.dtype}"
         self.corpus = Corpus(recipe, self.source, self.max_length, generator)
@@ -44,27 +47,56 @@ class Plan:
             check_supported(self.source.name, self.source.config)
         except UserError as error:
             return first_line(error)
-        if self.too_large or self.recipe.train.shard_target:
+        if self.sharding:
             return f"the engine serves from one device, and {self.source.name} is to be sharded over several."
         return None
 
+    def _context_limit(self) -> int | None:
+        if self.not_servable:
+            return getattr(self.target_config, "max_position_embeddings", None)
+        return context_limit(self.source.config)[0]
+
+    @property
+    def longest_example(self) -> int:
+        """A bound on the tokens of an example, before any is written."""
+        data = self.recipe.data
+        if data.path is not None:
+            return self.max_length
+        written = len(self.corpus.encoder.user_prefix) + data.self_prompt_tokens + data.max_new_tokens
+        return min(self.max_length, written)
+
+    def footprint(self, ranks: int = 1) -> Footprint:
+        target_shards = {None: 1, "ranks": ranks, "devices": max(1, torch.cuda.device_count())}[self.sharding]
+        return estimate_footprint(
+            self.recipe,
+            self.head_config,
+            self.target_config,
+            self.target_parameters,
+            self.dtype,
+            self.device,
+            ranks=ranks,
+            target_shards=target_shards,
+        )
+
     def describe(self) -> str:
         """What --dry-run prints."""
-        recipe, example = self.recipe, self._example()
+        recipe = self.recipe
         resolved = recipe.model_dump(mode="json") | {"output": str(recipe.folder)}
-        brackets = {IGNORED: "{}", PROMPT: "⟨{}⟩" if recipe.train.prompt_weight else "{}", REPLY: "⟦{}⟧"}
-        starts = [at for at, mark in enumerate(example.marks) if not at or mark != example.marks[at - 1]]
-        spans = [
-            brackets[example.marks[start]].format(self.source.tokenizer.decode(example.tokens[start:end]))
-            for start, end in zip(starts, [*starts[1:], None])
-        ]
         return "\n".join([
             yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True),
             f"One example; ⟦replies⟧ have weight 1, ⟨prompts⟩ {recipe.train.prompt_weight}, and the rest none:\n",
-            "".join(spans),
-            f"\nEstimates for {self.corpus.size} rows, if every text is as long as allowed:",
-            *(f"  {name:<34}{size / 2**30:8.2f} GiB" for name, size in self._estimates().items()),
+            self._bracketed(self._example()),
+            f"\nEstimates for {self.corpus.size} rows on one rank, if every text is as long as allowed:",
+            *(f"  {name:<38}{size / GIB:8.2f} GiB" for name, size in self._estimates().items()),
         ])  # fmt: skip
+
+    def _bracketed(self, example: Example) -> str:
+        brackets = {IGNORED: "{}", PROMPT: "⟨{}⟩" if self.recipe.train.prompt_weight else "{}", REPLY: "⟦{}⟧"}
+        spans = []
+        for mark, span in itertools.groupby(zip(example.marks, example.tokens), key=lambda pair: pair[0]):
+            text = self.source.tokenizer.decode([token for _, token in span])
+            spans.append(brackets[mark].format(text))
+        return "".join(spans)
 
     def _example(self) -> Example:
         corpus, data = self.corpus, self.recipe.data
@@ -79,31 +111,19 @@ class Plan:
         return corpus.encoder.with_new_replies([dialogue], [0], data.max_new_tokens, lambda *_: [reply])[0]
 
     def _estimates(self) -> dict[str, float]:
-        recipe, head, size = self.recipe, self.head_config, self.dtype.itemsize
-        with torch.device("meta"):
-            parameters = sum(parameter.numel() for parameter in build_head(head).parameters())
-        length = self.max_length
-        if recipe.data.path is None:
-            length = min(
-                length,
-                len(self.corpus.encoder.user_prefix) + recipe.data.self_prompt_tokens + recipe.data.max_new_tokens,
-            )
-        tokens = recipe.train.batch_size * length / recipe.train.gradient_accumulation_steps
-        depth, layers = (
-            head.medusa_depth or recipe.train.unroll_steps,
-            self.source.config.get_text_config().num_hidden_layers,
-        )
-        a_token = (layers + 1) * head.feature_size * size + depth * (
-            60 * head.hidden_size + 4 * size * head.intermediate_size
-        )
-        features = self.corpus.size * length * (len(head.taps_for(layers)) + 1) * head.feature_size * size
+        train, footprint, length = self.recipe.train, self.footprint(), self.longest_example
+        micro_batch = math.ceil(train.batch_size / train.gradient_accumulation_steps)
+        all_tokens = self.corpus.size * length
+        features = all_tokens * (len(self.taps) + 1) * self.head_config.feature_size * self.dtype.itemsize
+        checkpoint = 16  # bytes a parameter: the latest and the best weights, and two moments
         return {
-            "memory: target": self.target_parameters * size,
-            "memory: head and optimizer": parameters * 16,
-            "memory: activations, on one rank": tokens * a_token,
-            "memory: kept features": min(features, recipe.train.feature_cache_gb * 2**30),
-            "disk: text": self.corpus.size * length * 5,
-            "disk: head and two checkpoints": parameters * (4 + 2 * 16),
+            "memory: target": footprint.target,
+            "memory: head and optimizer": footprint.head,
+            "memory: activations of one example": footprint.per_token * length,
+            f"memory: activations of {micro_batch} at once": footprint.per_token * length * micro_batch,
+            "memory: kept features": min(features, train.feature_cache_gb * GIB),
+            "disk: text": all_tokens * 5,  # an int32 id and an int8 mark
+            "disk: head and two checkpoints": count_head_parameters(self.head_config) * (4 + 2 * checkpoint),
         }
 
 

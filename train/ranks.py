@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..base.errors import UserError
+from ..serve.hardware import free_memory
 from .recipe import Recipe
 
 T = TypeVar("T")
@@ -19,41 +20,66 @@ PATIENCE = timedelta(hours=12)  # ranks wait for each other while replies are wr
 
 
 def start_accelerator(recipe: Recipe, dtype: torch.dtype) -> Any:
-    from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs, PartialState
+    from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
     from accelerate.state import AcceleratorState
     from accelerate.utils import GradientAccumulationPlugin
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     AcceleratorState._reset_state()  # it is a singleton, and an earlier run in this process may have other settings
-    cpu, plugin = not torch.cuda.is_available(), None
-    if recipe.deepspeed.stage:
-        if importlib.util.find_spec("deepspeed") is None:
-            raise UserError("deepspeed.stage needs DeepSpeed: pip install deepspeed ninja")
-        if "WORLD_SIZE" not in os.environ or (cpu and os.environ["WORLD_SIZE"] == "1"):
-            raise UserError("deepspeed.stage needs several ranks: torchrun --nproc-per-node N -m drafthead.train ...")
-        os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed looks there for ninja
-        os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)  # the recipe overrules a launch config's DeepSpeed keys
-        plugin = DeepSpeedPlugin(hf_ds_config=_deepspeed_config(recipe), zero3_init_flag=False)
-    elif os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
-        raise UserError("the launcher turns DeepSpeed on, but the recipe does not. Add deepspeed.stage=2 or 3.")
-    if cpu:
+    on_cpu = not torch.cuda.is_available()
+    plugin = _deepspeed_plugin(recipe, on_cpu)
+    if on_cpu:
         PartialState(cpu=True, timeout=PATIENCE)  # otherwise each CPU rank believes that it is alone
-    mixed = not cpu and dtype != torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False)
-    return Accelerator(
+    mixed = not on_cpu and dtype != torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False)
+    accelerator = Accelerator(
         mixed_precision="bf16" if mixed else "no",
         deepspeed_plugin=plugin,
         gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=recipe.train.gradient_accumulation_steps),
         log_with=None if recipe.wandb.mode == "disabled" else "wandb",
         kwargs_handlers=[InitProcessGroupKwargs(timeout=PATIENCE)],
     )
+    # Under ZeRO-3, accelerate has transformers split every model that it loads, despite zero3_init_flag=False.
+    unset_hf_deepspeed_config()
+    return accelerator
 
 
-def _deepspeed_config(recipe: Recipe) -> dict[str, Any]:
-    return {
+def _deepspeed_plugin(recipe: Recipe, on_cpu: bool) -> Any:
+    from accelerate import DeepSpeedPlugin
+
+    if not recipe.deepspeed.stage:
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+            raise UserError("the launcher turns DeepSpeed on, but the recipe does not. Add deepspeed.stage=2 or 3.")
+        return None
+    if importlib.util.find_spec("deepspeed") is None:
+        raise UserError("deepspeed.stage needs DeepSpeed: pip install deepspeed ninja")
+    if "WORLD_SIZE" not in os.environ or (on_cpu and os.environ["WORLD_SIZE"] == "1"):
+        raise UserError("deepspeed.stage needs several ranks: torchrun --nproc-per-node N -m drafthead.train ...")
+    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed looks there for ninja
+    os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)  # the recipe overrules a launch config's DeepSpeed keys
+    config = {
         "zero_optimization": {"stage": recipe.deepspeed.stage, "stage3_gather_16bit_weights_on_model_save": True},
         "train_micro_batch_size_per_gpu": 1,  # unused: the loss is already divided by the global token count
         "gradient_accumulation_steps": recipe.train.gradient_accumulation_steps,
         "gradient_clipping": recipe.train.max_grad_norm,
     }
+    return DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
+
+
+def set_micro_batches(accelerator: Any, count: int) -> None:
+    """How many parts each rank cuts a step into. Call it before `accelerator.prepare`."""
+    accelerator.gradient_accumulation_steps = count
+    if (plugin := accelerator.state.deepspeed_plugin) is not None:
+        plugin.deepspeed_config["gradient_accumulation_steps"] = count
+
+
+def free_memory_per_rank(accelerator: Any) -> int:
+    """The least that any rank has, so that all make the same choices."""
+    from accelerate.utils import gather_object
+
+    free = free_memory(accelerator.device)
+    if accelerator.device.type == "cpu":
+        free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(gather_object([free]))
 
 
 def on_main(accelerator: Any, action: Callable[[], T]) -> T:
@@ -74,8 +100,7 @@ def on_main(accelerator: Any, action: Callable[[], T]) -> T:
     return outcome[0]
 
 
-def total(accelerator: Any, values: torch.Tensor) -> torch.Tensor:
-    """The sum over ranks."""
+def sum_over_ranks(accelerator: Any, values: torch.Tensor) -> torch.Tensor:
     if accelerator.num_processes > 1:
         torch.distributed.all_reduce(values)
     return values

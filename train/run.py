@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import gc
 import logging
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..base.chat import encode
-from ..base.errors import UserError
+from ..base.errors import UserError, first_line
 from ..heads.formats.checkpoint import assemble, save_head
-from ..heads.modules import Head
 from ..serve.evaluation.report import Report
 from ..serve.evaluation.run import evaluate
 from ..serve.stats import Stats
@@ -22,14 +24,15 @@ from .data.batches import Batches
 from .data.corpus import open_corpus
 from .data.generation import Writer, engine_writer, transformers_writer
 from .heldout import PROBE_TOKENS, make_probe
-from .loop import Trainer
+from .loop import Trainer, count_steps
+from .memory import GIB
 from .new_head import new_head
-from .objective import Objective
+from .objectives import build_objective
 from .plan import Plan
-from .ranks import on_main, start_accelerator
+from .ranks import free_memory_per_rank, on_main, set_micro_batches, start_accelerator
 from .recipe import Recipe, load_recipe
 from .run_folder import RunFolder
-from .teacher import Teacher
+from .teacher import Teacher, without_cudnn_attention
 from .tracking import Tracker
 
 logger = logging.getLogger(__name__)
@@ -57,19 +60,27 @@ def run_recipe(recipe: Recipe, resume: bool) -> Run:
     folder.check_free(resume)
     plan = make_plan(recipe)
     accelerator = start_accelerator(recipe, plan.dtype)
-    if plan.too_large and accelerator.num_processes > 1 and recipe.deepspeed.stage != 3:
+    if plan.too_large and accelerator.num_processes > 1 and not recipe.deepspeed.stage:
         raise UserError(
             f"{recipe.target} does not fit on one device. Set deepspeed.stage=3 to shard it over the ranks."
         )
+    free_bytes = free_memory_per_rank(accelerator)  # while nothing of this run is loaded
+    if not on_main(accelerator, lambda: _is_finished(folder)):
+        plan.footprint(accelerator.num_processes).check_fits(free_bytes, plan.longest_example, plan.source.name)
     accelerator.wait_for_everyone()  # so that no rank mistakes the first one's new files for an older run
     try:
         run_id = on_main(accelerator, lambda: folder.claim(recipe, plan.corpus.key, accelerator.num_processes))
-        if on_main(accelerator, (folder.path / "report.json").exists) and folder.head.exists():
+        if on_main(accelerator, lambda: _is_finished(folder)):
             logger.info("%s is finished; this is its report.", folder.path)
             return Run(folder.head, Report.load(folder.path / "report.json") if accelerator.is_main_process else None)
         tracker = Tracker(accelerator, recipe, run_id)
         try:
-            return _complete(plan, accelerator, folder, tracker)
+            with without_cudnn_attention():
+                steps, held_out = _distil(plan, accelerator, folder, tracker, free_bytes)
+            accelerator.free_memory()
+            _collect_garbage()
+            report = _report(plan, folder, tracker, steps, held_out) if accelerator.is_main_process else None
+            return Run(folder.head, report)
         finally:
             tracker.finish()
     finally:
@@ -89,12 +100,18 @@ def make_plan(recipe: Recipe) -> Plan:
     return plan
 
 
-def _complete(plan: Plan, accelerator: Any, folder: RunFolder, tracker: Tracker) -> Run:
+def _is_finished(folder: RunFolder) -> bool:
+    return (folder.path / "report.json").exists() and folder.head.exists()
+
+
+def _collect_garbage() -> None:
+    """Models sit in reference cycles, as accelerate's autocast wrapper makes one. The next stage needs their memory."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _report(plan: Plan, folder: RunFolder, tracker: Tracker, steps: int, held_out: Stats) -> Report:
     recipe = plan.recipe
-    steps, held_out = _distil(plan, accelerator, folder, tracker)
-    accelerator.free_memory()
-    if not accelerator.is_main_process:
-        return Run(folder.head, None)
     if plan.not_servable:
         report = Report.teacher_forced_only(plan.source.name, str(folder.head), held_out)
     else:
@@ -112,59 +129,86 @@ def _complete(plan: Plan, accelerator: Any, folder: RunFolder, tracker: Tracker)
     tracker.upload(folder.head)
     report.save_html(folder.path / "report.html")
     report.save_json(folder.path / "report.json")  # last, because it marks the run as finished
-    return Run(folder.head, report)
+    return report
 
 
-def _distil(plan: Plan, accelerator: Any, folder: RunFolder, tracker: Tracker) -> tuple[int, Stats]:
+def _distil(plan: Plan, accelerator: Any, folder: RunFolder, tracker: Tracker, free_bytes: int) -> tuple[int, Stats]:
     """Train and export the head. Returns the steps taken and the exported head's held-out acceptance."""
-    recipe, device = plan.recipe, accelerator.device
-    sharded = recipe.train.shard_target or plan.too_large
-    shard = None if not sharded else "zero" if recipe.deepspeed.stage == 3 else "devices"
-    get_teacher = functools.cache(lambda: Teacher.load(plan.source, plan.dtype, device, shard))
+    recipe = plan.recipe
+    get_teacher = functools.cache(lambda: Teacher.load(plan.source, plan.dtype, accelerator.device, plan.sharding))
+    _write_corpus(plan, accelerator, get_teacher)
+    dataset, teacher = open_corpus(plan.corpus.folder), get_teacher()
+    batches = Batches(dataset, teacher, plan.taps, recipe.data.holdout, recipe.train.batch_size, recipe.seed)
 
+    if not folder.head.exists() and _should_keep_features(plan, accelerator, batches, free_bytes):
+        batches.keep_features()
+        free_bytes -= batches.feature_bytes()
+    set_micro_batches(accelerator, _choose_micro_batches(plan, accelerator.num_processes, batches, free_bytes))
+
+    torch.manual_seed(recipe.seed)
+    head = new_head(plan.head_config, plan.warm_start, recipe.head, teacher, dataset)
+    trainer = Trainer(accelerator, recipe, build_objective(head, teacher, recipe.train), batches)
+    try:
+        weights, stats = trainer.fit(folder, tracker)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"training ran out of memory ({first_line(error)}). Earlier checkpoints are intact: add --resume, with "
+            f"train.gradient_accumulation_steps above {accelerator.gradient_accumulation_steps}."
+        ) from None
+    _export(plan, accelerator, teacher, weights, stats, folder.head)
+    return trainer.steps, stats
+
+
+def _write_corpus(plan: Plan, accelerator: Any, get_teacher: Callable[[], Teacher]) -> None:
     def make_writer() -> Writer:
         if plan.not_servable:
             return transformers_writer(get_teacher(), plan.source.eos_token_ids)
-        return engine_writer(recipe, device, plan.max_length)
+        return engine_writer(plan.recipe, accelerator.device, plan.max_length)
 
     missing, is_main = on_main(accelerator, plan.corpus.missing), accelerator.is_main_process
-    if shard == "zero":  # every rank holds a part of the target, so they all write the same text together
+    if plan.sharding == "ranks":  # every rank holds a part of the target, so they all write the same text together
         plan.corpus.write(missing, make_writer, is_main, save=is_main)
     else:
         plan.corpus.write(missing[accelerator.process_index :: accelerator.num_processes], make_writer, is_main)
-    gc.collect()
-    torch.cuda.empty_cache()
+    _collect_garbage()
     accelerator.wait_for_everyone()
     on_main(accelerator, plan.corpus.write_manifest)
 
-    dataset, teacher = open_corpus(plan.corpus.folder), get_teacher()
-    taps = plan.head_config.taps_for(plan.source.config.get_text_config().num_hidden_layers)
-    batches = Batches(dataset, teacher, taps, recipe.data.holdout, recipe.train.batch_size, recipe.seed)
-    torch.manual_seed(recipe.seed)
-    head = new_head(plan.head_config, plan.warm_start, recipe.head, teacher, dataset)
-    trainer = Trainer(accelerator, recipe, Objective(head, teacher, recipe.train), batches)
-    worth_keeping = (
-        trainer.steps > batches.steps_per_epoch and accelerator.num_processes == 1 and not folder.head.exists()
-    )
-    if worth_keeping and batches.feature_bytes() <= recipe.train.feature_cache_gb * 2**30:
-        batches.keep_features()
-    weights, stats = trainer.fit(folder, tracker)
 
-    tokens = torch.tensor(
-        encode(plan.source.tokenizer, PROBE_TEXT)[: min(PROBE_TOKENS, plan.max_length)], device=device
-    )
-    features, _ = teacher.features(tokens[None], taps)  # on every rank, since the teacher may be sharded
+def _should_keep_features(plan: Plan, accelerator: Any, batches: Batches, free_bytes: int) -> bool:
+    if accelerator.num_processes > 1 or count_steps(plan.recipe, batches) <= batches.steps_per_epoch:
+        return False
+    spare_bytes = free_bytes - plan.footprint().total(int(batches.lengths.max()))
+    return batches.feature_bytes() <= min(spare_bytes, plan.recipe.train.feature_cache_gb * GIB)
 
-    def export() -> None:
+
+def _choose_micro_batches(plan: Plan, ranks: int, batches: Batches, free_bytes: int) -> int:
+    """The recipe's gradient accumulation steps, or more if a batch of the longest examples would not fit."""
+    asked = plan.recipe.train.gradient_accumulation_steps
+    examples = math.ceil(plan.recipe.train.batch_size / ranks)
+    needed = plan.footprint(ranks).micro_batches(free_bytes, examples, int(batches.lengths.max()))
+    if needed > asked:
+        logger.info("To fit in %.1f GiB, each step runs as %d micro-batches.", free_bytes / GIB, needed)
+    return max(asked, needed)
+
+
+def _export(
+    plan: Plan, accelerator: Any, teacher: Teacher, weights: dict[str, Tensor] | None, stats: Stats, path: Path
+) -> None:
+    """Save the head with its probe. Every rank must call this, since the teacher may be sharded."""
+    probe_ids = encode(plan.source.tokenizer, PROBE_TEXT)[: min(PROBE_TOKENS, plan.max_length)]
+    tokens = torch.tensor(probe_ids, device=teacher.device)
+    features, _ = teacher.features(tokens[None], plan.taps)
+
+    def save() -> None:
         assert weights is not None
         config = replace(
             plan.head_config,
             target_fingerprint=plan.source.fingerprint,
             acceptance_length=round(stats.mean_acceptance_length, 3),
         )
-        best: Head = assemble(config, weights).to(device)
-        best.probe = make_probe(Objective(best, teacher, recipe.train), tokens, features[0], len(taps))
-        save_head(best, folder.head)
+        head = assemble(config, weights).to(teacher.device)
+        head.probe = make_probe(build_objective(head, teacher, plan.recipe.train), tokens, features[0], len(plan.taps))
+        save_head(head, path)
 
-    on_main(accelerator, export)
-    return trainer.steps, stats
+    on_main(accelerator, save)

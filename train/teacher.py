@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,51 +14,55 @@ from ..base.errors import UserError
 from ..base.source import ModelSource
 from ..heads.config import FINAL
 
+# How the target's weights are split: over the ranks by ZeRO-3, over this process's GPUs, or not at all.
+Sharding = Literal["ranks", "devices"] | None
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN's attention plans anew for every shape, and nearly every batch here has another."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
 
 class Teacher:
     def __init__(self, model: Any, device: torch.device, gathered: Any = contextlib.nullcontext) -> None:
         """`gathered(parameters)` is a context in which sharded parameters are whole."""
         self.model, self.device = model, device
         self._output = model.get_output_embeddings()
-        layers = (model.get_input_embeddings(), self._output)
-        with gathered(list({parameter for layer in layers for parameter in layer.parameters()})):
-            copy = gathered is not contextlib.nullcontext
-            self.embedding, self.weight = (layer.weight.detach().to(device, copy=copy) for layer in layers)
-            bias = getattr(self._output, "bias", None)
-            self.bias = None if bias is None else bias.detach().to(device, copy=copy)
+        embedding, bias = model.get_input_embeddings(), getattr(self._output, "bias", None)
+        sharded = gathered is not contextlib.nullcontext  # then the whole tensors last only as long as the context
+        with gathered(list({*embedding.parameters(), *self._output.parameters()})):
+            self.embedding = embedding.weight.detach().to(device, copy=sharded)
+            self.weight = self._output.weight.detach().to(device, copy=sharded)
+            self.bias = None if bias is None else bias.detach().to(device, copy=sharded)
         # Some families cap or scale their logits after the output layer.
-        self._cap, self._scale = getattr(model.config.get_text_config(), "final_logit_softcapping", None), 1.0
-        outputs, final = self._run(torch.arange(4, device=device)[None], hidden_states=False)
-        ours, theirs = self.logits(final[0, -1:]), outputs.logits[0].to(device).float()
-        if ours.shape == theirs.shape and not torch.allclose(ours, theirs, rtol=0.02, atol=0.02):
-            self._scale = float((ours * theirs).sum() / ours.square().sum())
+        self._cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+        self._scale = 1.0
+        self._scale = self._measure_logit_scale()
+
+    def _measure_logit_scale(self) -> float:
+        """Families name this factor in many ways, so it is fitted to the model's own logits by least squares."""
+        outputs, final = self._run(torch.arange(4, device=self.device)[None], hidden_states=False)
+        ours, theirs = self.logits(final[0, -1:]), outputs.logits[0].to(self.device).float()
+        if ours.shape != theirs.shape or torch.allclose(ours, theirs, rtol=0.02, atol=0.02):
+            return 1.0
+        return float((ours * theirs).sum() / ours.square().sum())
 
     @staticmethod
-    def load(source: ModelSource, dtype: torch.dtype, device: torch.device, shard: str | None = None) -> Teacher:
-        """`shard` is "zero" to split the weights over the ranks, or "devices" over this process's GPUs."""
-        if shard == "devices":
+    def load(source: ModelSource, dtype: torch.dtype, device: torch.device, sharding: Sharding = None) -> Teacher:
+        if sharding == "ranks":
+            return _shard_over_ranks(source, dtype, device)
+        if sharding == "devices":
             return Teacher(source.load_transformers(dtype, device_map="auto"), device)
-        if shard is None:
-            try:
-                return Teacher(source.load_transformers(dtype).to(device), device)
-            except torch.OutOfMemoryError:
-                raise UserError(f"{source.name} does not fit on {device}. Set train.shard_target=true.") from None
-        import deepspeed
-        from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
-
-        config = {
-            "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0},
-            "train_micro_batch_size_per_gpu": 1,
-            "bf16": {"enabled": dtype == torch.bfloat16},
-            "fp16": {"enabled": dtype == torch.float16},
-        }
-        # While this object lives, transformers splits each tensor as it loads. Adapters merge into whole tensors.
-        splitting = None if source.base else HfDeepSpeedConfig(config)
-        model = source.load_transformers(dtype)
-        del splitting
-        unset_hf_deepspeed_config()
-        engine = deepspeed.initialize(model=model, config=config)[0]
-        return Teacher(engine.module.eval(), device, deepspeed.zero.GatheredParameters)
+        try:
+            return Teacher(source.load_transformers(dtype, device_map={"": device}), device)
+        except torch.OutOfMemoryError:
+            raise UserError(f"{source.name} does not fit on {device}. Set train.shard_target=true.") from None
 
     @torch.no_grad()
     def _run(self, tokens: Tensor, hidden_states: bool) -> tuple[Any, Tensor]:
@@ -69,7 +73,7 @@ class Teacher:
             finals.append(inputs[0])
             return inputs[0][:, -1:]
 
-        with self._output.register_forward_pre_hook(intercept):
+        with self._output.register_forward_pre_hook(intercept), without_cudnn_attention():
             outputs = self.model(tokens, output_hidden_states=hidden_states, use_cache=False)
         return outputs, finals[0].to(self.device)
 
@@ -89,3 +93,25 @@ class Teacher:
 
     def output_rows(self, token_ids: Tensor) -> tuple[Tensor, Tensor | None]:
         return self.weight[token_ids], None if self.bias is None else self.bias[token_ids]
+
+
+def _shard_over_ranks(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Teacher:
+    """The teacher gets a ZeRO-3 engine of its own, whichever stage trains the head."""
+    import deepspeed
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+    config = {
+        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0},
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {"enabled": dtype == torch.float16},
+    }
+    # While this object lives, transformers splits each tensor as it loads. Adapters merge into whole tensors.
+    splitting = None if source.base else HfDeepSpeedConfig(config)
+    try:
+        model = source.load_transformers(dtype)
+    finally:
+        del splitting
+        unset_hf_deepspeed_config()
+    engine = deepspeed.initialize(model=model, config=config)[0]
+    return Teacher(engine.module.eval(), device, deepspeed.zero.GatheredParameters)

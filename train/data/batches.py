@@ -31,6 +31,12 @@ class TrainBatch:
     final: Tensor  # [B, T, H]
 
 
+@dataclass(frozen=True)
+class KeptFeatures:
+    features: Tensor  # [T, taps * H]
+    final: Tensor  # [T, H]
+
+
 class Batches:
     def __init__(
         self, dataset: Any, teacher: Teacher, taps: Sequence[int], holdout: int, batch_size: int, seed: int
@@ -41,22 +47,26 @@ class Batches:
         if not len(usable):
             raise UserError("the target wrote nothing to learn from. Give it prompts with --data.")
         held = max(1, min(holdout, len(usable) // 10))
-        self.held_out, self.training = usable[:held], usable[held:] if len(usable) > 1 else usable
+        self.held_out = usable[:held]
+        self.training = usable[held:] if len(usable) > 1 else usable
         self.steps_per_epoch = -(-len(self.training) // batch_size)
-        self.kept: dict[int, tuple[Tensor, ...]] = {}
+        self.kept: dict[int, KeptFeatures] = {}
         self._epoch = functools.lru_cache(1)(self._plan_epoch)
 
     def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The examples in the order in which they are cut into batches, and the order in which those are taken."""
         random = np.random.default_rng([self.seed, epoch])
-        order, span = random.permutation(self.training), GROUPED_BATCHES * self.batch_size
-        order = order[np.lexsort((self.lengths[order], np.arange(len(order)) // span))]
-        return order, random.permutation(self.steps_per_epoch)
+        shuffled = random.permutation(self.training)
+        group = np.arange(len(shuffled)) // (GROUPED_BATCHES * self.batch_size)
+        by_group_then_length = np.lexsort((self.lengths[shuffled], group))
+        return shuffled[by_group_then_length], random.permutation(self.steps_per_epoch)
 
     def indices(self, step: int) -> list[int]:
         """The global batch: examples of similar length."""
-        order, batches = self._epoch(step // self.steps_per_epoch)
-        first = batches[step % self.steps_per_epoch] * self.batch_size
-        return order[first : first + self.batch_size].tolist()
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        examples, batch_order = self._epoch(epoch)
+        first = batch_order[step_in_epoch] * self.batch_size
+        return examples[first : first + self.batch_size].tolist()
 
     def by_length(self, indices: np.ndarray) -> Iterator[list[int]]:
         """Groups for passes that need no gradient."""
@@ -76,8 +86,9 @@ class Batches:
             for group in self.by_length(everything):
                 batch = self.load(group)
                 for row, index in enumerate(group):
-                    self.kept[index] = tuple(
-                        x[row, : self.lengths[index]].clone() for x in (batch.features, batch.final)
+                    length = self.lengths[index]
+                    self.kept[index] = KeptFeatures(
+                        batch.features[row, :length].clone(), batch.final[row, :length].clone()
                     )
                 bar.update(len(group))
 
@@ -89,9 +100,8 @@ class Batches:
         rows = self.dataset[indices] if indices else {"tokens": [[0] * 3], "marks": [[IGNORED] * 3]}
         tokens, marks = self._column(rows, "tokens"), self._column(rows, "marks")
         if indices and all(index in self.kept for index in indices):
-            features, final = (
-                pad_sequence(list(x), batch_first=True) for x in zip(*map(self.kept.__getitem__, indices))
-            )
+            features = pad_sequence([self.kept[index].features for index in indices], batch_first=True)
+            final = pad_sequence([self.kept[index].final for index in indices], batch_first=True)
         else:
             features, final = self.teacher.features(tokens, self.taps)
         return TrainBatch(tokens, marks, features, final)
