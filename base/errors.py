@@ -12,9 +12,16 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the way out; commands print it without a traceback."""
 
 
+class UnavailableError(UserError):
+    """A model that may be sound, but that the Hub does not provide or transformers does not load here."""
+
+
 def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return lines[0] if lines else type(error).__name__
+    """And the next one too, if the first only announces it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if not lines:
+        return type(error).__name__
+    return " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

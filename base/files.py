@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
+import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +19,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from .errors import UserError, first_line
+from .errors import UnavailableError, UserError, first_line
 
 SHARD_INDEX = "model.safetensors.index.json"
+_DESCRIPTOR_FOLDER = re.compile(r"/dev/fd|/proc/.+/fd")
 
 
 class _PatientBar(tqdm):
@@ -47,7 +51,10 @@ def find_folder(name: str | Path, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(str(name), allow_patterns=patterns, tqdm_class=_PatientBar))
     except Exception as error:  # the Hub client raises its own, its HTTP library's and the system's errors
-        raise UserError(
+        # Offline, the cache may lack files that match `patterns` and that nothing reads. Readers name what they miss.
+        if partly_cached := getattr(error, "snapshot_path", None):
+            return Path(partly_cached)
+        raise UnavailableError(
             f"{name} is not a folder, and the Hugging Face Hub did not provide it ({first_line(error)}).\n"
             "Check the spelling and the connection; for a private or gated model, run `hf auth login`."
         ) from error
@@ -58,18 +65,11 @@ def read_json(path: Path) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise UserError(f"{path} is missing. Give a complete folder, or copy or download it again.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Repair it, or copy or download it again.") from error
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object.")
     return value
-
-
-def adapter_base(folder: Path, name: str | Path) -> str:
-    """The model that the adapter in `folder`, which the user calls `name`, was trained on."""
-    if not (base := read_json(folder / "adapter_config.json").get("base_model_name_or_path")):
-        raise UserError(f"{name} is an adapter, but its adapter_config.json has no base_model_name_or_path.")
-    return base
 
 
 def shard_of_tensor(folder: Path) -> dict[str, str]:
@@ -85,12 +85,16 @@ def open_safetensors(path: Path) -> Any:
         raise UserError(f"{path} is missing, truncated or damaged ({error}). Copy or download it again.") from error
 
 
+def read_tensor(path: Path, name: str) -> Tensor:
+    """A copy in memory. safetensors' own tensor is mapped to the file, and would change or crash with it."""
+    return open_safetensors(path).get_tensor(name).clone()
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
     if path.suffix == ".safetensors":
-        file = open_safetensors(path)
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return {name: read_tensor(path, name) for name in open_safetensors(path).keys()}  # noqa: SIM118
     try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=False)
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(
             f"{path} is damaged or holds more than tensors ({first_line(error)}). Get a fresh copy."
@@ -105,41 +109,98 @@ def write_json(path: Path, value: Any) -> None:
         partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a path at which to write a file or a folder. It reaches `path` only once it is whole.
+
+    What is at `path` already decides how:
+
+        a file             a file replaces it, with its permissions; a folder is refused
+        a folder           a folder's files move into it, and its other files stay; a file is refused
+        a link             is followed
+        a pipe or device   is written to, as /dev/stdout is
+
+    Each call has a path of its own, so processes may write the same `path` at once. The last to finish wins.
+    """
+    path = path.expanduser()
+    is_stream = _is_stream(path)
+    destination = path if is_stream else Path(os.path.realpath(path))
+    if is_stream:
+        workspace = Path(tempfile.gettempdir())
+    else:  # a rename cannot leave its file system, and an existing folder may be a mount point
+        workspace = destination if destination.is_dir() else destination.parent
+    partial = workspace / f".{secrets.token_hex(8)}.partial"
+    try:
+        workspace.mkdir(parents=True, exist_ok=True)
+        yield partial
+        if is_stream:
+            with destination.open("ab") as stream:
+                stream.write(partial.read_bytes())
+        else:
+            _move_into_place(partial, destination)
+    except OSError as error:  # it would name the partial file, or none
+        raise OSError(error.errno, error.strerror or first_line(error), str(path)) from error
+    except SafetensorError as error:
+        raise OSError(f"{path} could not be written ({first_line(error)}). The disk may be full.") from error
+    finally:
+        with suppress(OSError):
+            remove(partial)
+
+
 def partial_path(path: Path) -> Path:
+    """Where several ranks together write what `commit` moves to `path`. The caller must keep other writers out."""
     return path.with_name(f".{path.name}.partial")
 
 
+def commit(path: Path) -> None:
+    _move_into_place(partial_path(path), path)
+
+
 def remove(path: Path) -> None:
-    if path.is_dir():
+    """A link is removed itself, never what it points to."""
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
-def commit(path: Path) -> None:
-    """Flush `partial_path(path)` to disk and move it into place."""
-    partial = partial_path(path)
+def _is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe, a device, or an open descriptor, which a shell may have pointed at a plain file."""
+    if not path.exists() or path.is_dir():
+        return False
+    if not path.is_file():
+        return True
+    while not _DESCRIPTOR_FOLDER.fullmatch(os.path.realpath(path.parent)):
+        if not path.is_symlink():
+            return False
+        path = path.parent / path.readlink()
+    return True
+
+
+def _move_into_place(partial: Path, destination: Path) -> None:
     for file in [partial, *partial.rglob("*")]:
         if file.is_file():
             with file.open("r+b") as handle:
                 os.fsync(handle.fileno())
-    if path.is_dir():  # a rename cannot replace a folder that has files
-        replaced = path.with_name(f".{path.name}.replaced")
-        remove(replaced)
-        path.rename(replaced)
-        partial.rename(path)
-        remove(replaced)
+    moves = list(_plan_moves(partial, destination))  # whatever is refused is refused before anything moves
+    for source, replaced in moves:
+        with suppress(FileNotFoundError):
+            shutil.copymode(replaced, source)
+        source.replace(replaced)
+    remove(partial)
+
+
+def _plan_moves(source: Path, destination: Path) -> Iterator[tuple[Path, Path]]:
+    if not destination.exists():
+        yield source, destination
+    elif source.is_dir() and destination.is_dir():
+        for item in sorted(source.iterdir()):
+            yield from _plan_moves(item, destination / item.name)
+    elif destination.is_dir():
+        raise UserError(f"{destination} is a folder. Give the name of a file.")
+    elif source.is_dir():
+        raise UserError(f"{destination} is a file. Give the name of a folder.")
+    elif not os.access(destination, os.W_OK):
+        raise UserError(f"{destination} is read-only. Give another name, or make it writable.")
     else:
-        partial.replace(path)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a path at which to write a file or folder; it becomes `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    remove(partial_path(path))
-    try:
-        yield partial_path(path)
-        commit(path)
-    finally:
-        remove(partial_path(path))
+        yield source, destination

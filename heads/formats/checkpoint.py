@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -15,18 +16,30 @@ from ...base.errors import UserError
 from ...base.files import atomic, find_folder, read_json, read_tensors, write_json
 from ..config import HeadConfig
 from ..modules import Head, Probe, build_head
+from ..rotary import ROPE_TYPES, check_rope_values, rotary_table
 from .foreign import convert_foreign, foreign_target
 
 WEIGHT_FILES = ("model.safetensors", "medusa_lm_head.safetensors", "pytorch_model.bin", "medusa_lm_head.pt")
 
 
-def save_head(head: Head, folder: Path) -> None:
+def save_head(head: Head, folder: str | Path) -> None:
+    """Replaces a head that is there already, but nothing else."""
+    _refuse_to_replace_other_files(Path(folder))
     tensors = dict(head.state_dict())
     if head.probe is not None:
         tensors |= {f"probe.{name}": tensor for name, tensor in vars(head.probe).items()}
-    with atomic(folder) as partial:
+    with atomic(Path(folder)) as partial:
         write_folder(partial, head.config.to_json(), tensors)
         (partial / "README.md").write_text(_model_card(head.config), encoding="utf-8")
+
+
+def _refuse_to_replace_other_files(folder: Path) -> None:
+    resolved = Path(os.path.realpath(folder.expanduser()))
+    if (resolved / "config.json").exists() and read_json(resolved / "config.json").get("format") == "drafthead":
+        return
+    for name in ("config.json", "model.safetensors", "README.md"):
+        if (resolved / name).exists():
+            raise UserError(f"{folder} holds a {name} that is not a head's. Save the head in another folder.")
 
 
 def write_folder(folder: Path, config: dict, tensors: dict[str, Tensor]) -> None:
@@ -48,16 +61,26 @@ def load_head(name: str | Path, *, taps: Sequence[int] | None = None, rope_theta
         if saved.get("format") == "drafthead":
             config = HeadConfig.from_json(saved)
         else:
-            config, tensors = convert_foreign(saved, tensors)
+            config, tensors = convert_foreign(saved, tensors, taps)
         if taps is not None:
             config = replace(config, taps=list(taps))
         if rope_theta is not None:
             if not rope_theta > 0 or config.head_type == "medusa":
                 raise UserError("rope_theta must be positive, and Medusa heads have none.")
             config = replace(config, rope_parameters=config.rope_parameters | {"rope_theta": float(rope_theta)})
+        if config.head_type != "medusa":
+            _check_rotary(config)
         return assemble(config, tensors)
     except UserError as error:
         raise UserError(f"{name} cannot be loaded: {error}") from error
+
+
+def _check_rotary(config: HeadConfig) -> None:
+    """A type that only other engines run still loads, so that it can be exported."""
+    rope = config.rope_parameters
+    check_rope_values(rope)
+    if rope["rope_type"] in ROPE_TYPES and rope.get("partial_rotary_factor", 1.0) == 1.0:
+        rotary_table(rope, config.head_dim, config.max_position_embeddings, length=1)
 
 
 def recorded_target(name: str | Path) -> str:
@@ -74,15 +97,8 @@ def assemble(config: HeadConfig, tensors: dict[str, Tensor]) -> Head:
         head = build_head(config)
     expected = head.state_dict()
     probe_names = [f"probe.{item.name}" for item in fields(Probe)]
-    wanted = {*expected, *(probe_names if any(name in tensors for name in probe_names) else ())}
-    problems = [f"tensor {name} is missing" for name in sorted(wanted - tensors.keys())]
-    problems += [f"tensor {name} is unknown" for name in sorted(tensors.keys() - wanted)]
-    for name, like in expected.items():
-        tensor = tensors.get(name, like)
-        if tensor.shape != like.shape:
-            problems.append(f"tensor {name} has shape {list(tensor.shape)} instead of {list(like.shape)}")
-        elif tensor.is_floating_point() != like.is_floating_point():
-            problems.append(f"tensor {name} has type {tensor.dtype}")
+    has_probe = any(name in tensors for name in probe_names)
+    problems = _mismatches(tensors, expected, also_expected=probe_names if has_probe else [])
     if problems:
         more = f" (and {len(problems) - 4} more)" if len(problems) > 4 else ""
         raise UserError(f"{'; '.join(problems[:4])}{more}. The weights do not match config.json; get a fresh copy.")
@@ -90,9 +106,22 @@ def assemble(config: HeadConfig, tensors: dict[str, Tensor]) -> Head:
     ids = head.token_ids
     if ids is not None and (ids.min() < 0 or (config.vocab_size is not None and ids.max() >= config.vocab_size)):
         raise UserError(f"its draft vocabulary maps to ids outside the target's {config.vocab_size} tokens.")
-    if probe_names[0] in tensors:
+    if has_probe:
         head.probe = Probe(*(tensors[name] for name in probe_names))
     return head.eval().requires_grad_(False)
+
+
+def _mismatches(tensors: dict[str, Tensor], expected: dict[str, Tensor], also_expected: list[str]) -> list[str]:
+    names = {*expected, *also_expected}
+    problems = [f"tensor {name} is missing" for name in sorted(names - tensors.keys())]
+    problems += [f"tensor {name} is unknown" for name in sorted(tensors.keys() - names)]
+    for name, like in expected.items():
+        tensor = tensors.get(name, like)
+        if tensor.shape != like.shape:
+            problems.append(f"tensor {name} has shape {list(tensor.shape)} instead of {list(like.shape)}")
+        elif tensor.is_floating_point() != like.is_floating_point():
+            problems.append(f"tensor {name} has type {tensor.dtype}")
+    return problems
 
 
 def _read_config(name: str | Path) -> dict:

@@ -1,0 +1,190 @@
+"""A head's config and tensors in the layouts that vLLM, SGLang and speculators load."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...base.errors import UserError, first_line
+from ..config import NORM_FLAGS, HeadConfig, default_taps
+from .export_target import DRAFTS, EMBEDDING, ExportTarget
+from .foreign import Tensors, rename_tensors
+from .foreign_keys import TAPS_KEY
+
+Layout = tuple[dict[str, Any], Tensors]  # the contents of config.json and model.safetensors
+
+
+def to_layout(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> Layout:
+    if problem := _inexpressible(config, format):
+        raise UserError(f"the {format} layout cannot express {problem}.")
+    if config.head_type == "medusa":
+        return _medusa(config, tensors)
+    config, tensors = _pad_attention_heads(config, tensors)
+    return (_eagle3 if config.head_type == "eagle3" else _eagle)(config, tensors, format, target)
+
+
+def _inexpressible(config: HeadConfig, format: str) -> str | None:
+    kind = config.head_type
+    if (kind == "medusa" and format != "vllm") or (kind == "eagle" and format == "speculators"):
+        return f"a head of type {kind}. Use --format vllm"
+    if (kind == "medusa" or format == "speculators") and config.draft_vocab_size is None:
+        return "a head without an output layer of its own"
+    if config.fc_bias and kind == "eagle3":
+        return "fc_bias"
+    if config.fc_bias and kind == "eagle" and format != "sglang":
+        return "fc_bias. Use --format sglang"
+    if config.qkv_bias:
+        return "qkv_bias"
+    if config.taps is not None and len(config.taps) != 3:
+        return f"{len(config.taps)} taps; it takes 3"
+    if format != "sglang":
+        return None
+    if config.norm_before_residual:
+        return "norm_before_residual. Use --format vllm, or train with head.norm_before_residual=false"
+    if config.own_embedding and config.hidden_size != config.feature_size:
+        return "a head that is not as wide as its target, since SGLang uses the target's embedding"
+    # Its releases disagree on whether to add 1 to explicit ids, unless the first is 1 (our 2).
+    if config.taps is not None and config.taps[0] != 2:
+        return f"taps {config.taps} reliably; its first tap must be 2. Use --format vllm"
+    return None
+
+
+def _pad_attention_heads(config: HeadConfig, tensors: Tensors) -> tuple[HeadConfig, Tensors]:
+    """LlamaConfig wants hidden_size to be a multiple of num_q_heads, which not every target's is.
+
+    Attention heads of zeros add nothing to the result, so they make up the number. At a hidden size of 5120, 4 KV
+    heads with 6 query heads each become 4 with 8 each.
+    """
+    kv_heads, group = config.num_kv_heads, config.num_q_heads // config.num_kv_heads
+    choices = [
+        (wider_kv, wider_group)
+        for wider_kv in range(kv_heads, 2 * kv_heads + 1)
+        for wider_group in range(group, 2 * group + 1)
+        if config.hidden_size % (wider_kv * wider_group) == 0
+    ]
+    if not choices:
+        return config, tensors  # for LlamaConfig to refuse
+    wider_kv, wider_group = min(choices, key=lambda choice: choice[0] * choice[1])
+
+    def pad(rows: torch.Tensor, heads_per_kv: int, extra_per_kv: int) -> torch.Tensor:
+        by_head = rows.unflatten(0, (kv_heads, heads_per_kv, config.head_dim))
+        return F.pad(by_head, (0, 0, 0, 0, 0, extra_per_kv, 0, wider_kv - kv_heads)).flatten(0, 2)
+
+    padded = {
+        "layer.q_proj.weight": pad(tensors["layer.q_proj.weight"], group, wider_group - group),
+        "layer.k_proj.weight": pad(tensors["layer.k_proj.weight"], 1, 0),
+        "layer.v_proj.weight": pad(tensors["layer.v_proj.weight"], 1, 0),
+        "layer.o_proj.weight": pad(tensors["layer.o_proj.weight"].T, group, wider_group - group).T,
+    }
+    return replace(config, num_q_heads=wider_kv * wider_group, num_kv_heads=wider_kv), tensors | padded
+
+
+def _llama_names(tensors: Tensors, layer: str) -> Tensors:
+    replacements = {
+        r"^layer\.(?=[qkvo]_proj)": "layer.self_attn.",
+        r"^layer\.(?=gate|up|down)": "layer.mlp.",
+        r"^(layer\.|(?=input_layernorm|hidden_norm))": f"{layer}.",
+    }
+    return rename_tensors(tensors, replacements)
+
+
+def _llama_config(config: HeadConfig, format: str, target: ExportTarget) -> dict[str, Any]:
+    """The layer's config, checked by the class that all three read it with."""
+    from transformers import LlamaConfig
+
+    scaling = {key: value for key, value in config.rope_parameters.items() if key != "rope_theta"}
+    layer = {
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_attention_heads": config.num_q_heads,
+        "num_key_value_heads": config.num_kv_heads,
+        "head_dim": config.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": float(config.rms_norm_eps),
+        "vocab_size": config.vocab_size,
+        "max_position_embeddings": config.max_position_embeddings,
+        "tie_word_embeddings": False,
+        # Both spellings, for loaders on transformers 4 and 5.
+        "rope_theta": config.rope_parameters["rope_theta"],
+        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
+        "rope_parameters": config.rope_parameters,
+    }
+    if format == "sglang":  # it takes a missing dtype for float16, and then fails on the target's bfloat16 features
+        layer["dtype"] = layer["torch_dtype"] = target.dtype
+    try:
+        LlamaConfig.from_dict(copy.deepcopy(layer))
+    except Exception as error:  # its validators raise several kinds
+        raise UserError(f"{format} would refuse this head, as LlamaConfig does: {first_line(error)}") from error
+    return layer
+
+
+def _eagle(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> Layout:
+    layer, tensors = _llama_config(config, format, target), _llama_names(tensors, "layers.0")
+    if format == "vllm":
+        return {"architectures": ["LlamaForCausalLM"], **layer, "bias": False}, tensors
+    # SGLang's fc always has a bias. The "bias" key stays out, as Llama layers read it as an attention bias.
+    tensors.setdefault("fc.bias", tensors["fc.weight"].new_zeros(config.hidden_size))
+    return {"architectures": ["LlamaForCausalLMEagle"], **layer}, tensors
+
+
+def _eagle3(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> Layout:
+    layer = _llama_config(config, format, target)
+    tensors = _llama_names(tensors, "layers.0" if format == "speculators" else "midlayer")
+    if (ids := tensors.pop("token_ids", None)) is not None:
+        tensors["d2t"] = ids - torch.arange(len(ids))
+        tensors["t2d"] = torch.zeros(config.vocab_size or 0, dtype=torch.bool).index_fill_(0, ids, True)
+    # Every flag is written, since their defaults differ between tools.
+    flags: dict[str, Any] = {flag: getattr(config, flag) for flag in NORM_FLAGS}
+    flags |= {"draft_vocab_size": config.draft_vocab_size, "target_hidden_size": config.feature_size}
+    if config.taps is not None:
+        flags[TAPS_KEY] = config.taps
+    if format == "speculators":
+        if EMBEDDING not in tensors:  # under transformers 5.19, speculators leaves a missing one random, in silence
+            tensors[EMBEDDING] = target.read_embedding().to(tensors["fc.weight"].dtype)
+        return _speculators_config(layer, target) | flags, tensors
+    if format == "sglang" and config.taps is not None and config.taps != default_taps(target.num_layers):
+        flags["eagle_config"] = {TAPS_KEY: [tap - 1 for tap in config.taps]}  # it counts layers by their output
+    return {"architectures": ["LlamaForCausalLMEagle3"], **layer, **flags}, tensors
+
+
+def _speculators_config(layer: dict[str, Any], target: ExportTarget) -> dict[str, Any]:
+    greedy = {"proposal_type": "greedy", "speculative_tokens": DRAFTS, "verifier_accept_k": 1, "accept_tolerance": 0.0}
+    return {
+        "architectures": ["Eagle3Speculator"],
+        "speculators_model_type": "eagle3",
+        "transformer_layer_config": layer,
+        "embed_requires_grad": False,
+        "tie_word_embeddings": False,
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [greedy],
+            "verifier": {"name_or_path": target.model, "architectures": target.architectures},
+        },
+    }
+
+
+def _medusa(config: HeadConfig, tensors: Tensors) -> Layout:
+    tensors = rename_tensors(tensors, {r"^(blocks\.\d+)": r"\1.layers"})
+    ids = tensors.pop("token_ids")
+    if config.draft_vocab_size != config.vocab_size:
+        tensors["token_map"] = ids
+    # No other key may hold "num" with "heads" or "layers": vLLM would take it for one of these two.
+    saved = {
+        "architectures": ["MedusaModel"],
+        "model_type": "medusa",
+        "hidden_size": config.hidden_size,
+        "vocab_size": config.vocab_size,
+        "truncated_vocab_size": config.draft_vocab_size,
+        "num_heads": config.medusa_depth,
+        "num_hidden_layers": config.medusa_layers,
+        "medusa_fc_bias": config.fc_bias,
+        "original_lm_head": config.shared_lm_head,
+    }
+    return saved, tensors

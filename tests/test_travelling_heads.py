@@ -1,0 +1,170 @@
+"""Heads from today's other trainers load, and an export is checked before it is written."""
+
+import json
+import shlex
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from test_formats import draft_logits, read, write
+from tiny import make_head, make_target, make_tokenizer
+from transformers import LlamaConfig
+
+from drafthead.heads import UserError, export_head, load_head
+from drafthead.heads.config import HeadConfig
+
+TAPS = "eagle_aux_hidden_state_layer_ids"
+LAYER = {"num_q_heads": 4, "num_kv_heads": 2}
+
+
+def published(target, folder, format="vllm", kind="eagle3", **settings):
+    """A head, and its config and tensors as another trainer would write them: with no flag at the top level."""
+    head = make_head(kind, target=target, **LAYER | settings)
+    export_head(head, format, folder)
+    config, tensors = read(folder)
+    return head, {key: value for key, value in config.items() if "norm" not in key or key == "rms_norm_eps"}, tensors
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"eagle_config": {"next_layer_regular": True, "parallel_draft_step": 1, "parallel_draft_heads_num_layers": 1}},
+        {"eagle_config": {"use_last_layernorm": None, "use_mtp_layernorm": False, TAPS: []}},
+        {"target_model_type": "qwen3_moe", "decoder_sparse_step": 1, "router_aux_loss_coef": 0.001},
+        {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+        {"num_aux_hidden_states": 3, "partial_rotary_factor": 1.0, "pad_id": 7, "modal_type": "VLM"},
+        {"id2label": {"0": "LABEL_0"}, "max_length": 20, "top_k": 50, "return_dict": True},
+        {"rope_parameters": None, "rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}},
+    ],
+)
+def test_inert_keys_are_accepted(target, tmp_path, keys):
+    head, config, tensors = published(target, tmp_path)
+    assert torch.equal(draft_logits(load_head(write(tmp_path, config | keys, tensors))), draft_logits(head))
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"eagle_config": {"parallel_draft_step": 2}}, "parallel_draft_step"),
+        ({"eagle_config": {"eh_proj_before_attn": True}}, "eh_proj_before_attn"),
+        ({"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm"),
+        ({"num_aux_hidden_states": 5}, "num_aux_hidden_states is 5"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"eagle_config": [1]}, "not of the kind"),
+        ({"hidden_size": "40"}, "hidden_size"),
+    ],
+)
+def test_keys_that_matter_are_still_refused(target, tmp_path, keys, cause):
+    _, config, tensors = published(target, tmp_path)
+    with pytest.raises(UserError, match=cause):
+        load_head(write(tmp_path, config | keys, tensors))
+
+
+@pytest.mark.parametrize("flag", ["fc_norm", "norm_before_fc", "norm_output", "norm_before_residual"])
+@pytest.mark.parametrize(("format", "section"), [("vllm", "eagle_config"), ("speculators", "transformer_layer_config")])
+def test_nested_flags_are_read(target, tmp_path, flag, format, section):
+    head, config, tensors = published(target, tmp_path, format, own_embedding=True, **{flag: True})
+    config[section] = config.get(section, {}) | {flag: True}
+    assert torch.equal(draft_logits(load_head(write(tmp_path, config, tensors))), draft_logits(head))
+
+
+def test_sglangs_names_for_the_tap_norms(target, tmp_path):
+    head, config, tensors = published(target, tmp_path, fc_norm=True)
+    for tap, name in enumerate(["low", "mid", "high"]):
+        tensors[f"aux_norm_{name}.weight"] = tensors.pop(f"fc_norm.{tap}.weight")
+    loaded = load_head(write(tmp_path, config | {"use_aux_norm": True}, tensors))
+    assert torch.equal(draft_logits(loaded), draft_logits(head))
+
+
+def test_a_sliding_window_head_loads_with_a_note(target, tmp_path, caplog):
+    head, config, tensors = published(target, tmp_path, "speculators", own_embedding=True)
+    window = {"layer_types": ["sliding_attention"], "sliding_window": 2048, "use_sliding_window": True}
+    config["transformer_layer_config"] |= window
+    assert torch.equal(draft_logits(load_head(write(tmp_path, config, tensors))), draft_logits(head))
+    assert "sliding window of 2048" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"hidden_size": True}, {"taps": [0, "1"]}, {"head_type": "hydra"}, {"vocab_size": -1}, {"fc_norm": 1}]
+)
+def test_a_config_names_its_wrong_field(wrong):
+    with pytest.raises(UserError, match=next(iter(wrong))):
+        HeadConfig(**vars(make_head().config) | wrong)
+
+
+@pytest.mark.parametrize("format", ["vllm", "speculators"])
+def test_an_export_must_fit_its_target(trained, tmp_path, format):
+    misfits = {
+        "hidden size 40": {"hidden_size": 48},
+        "another tokenizer": {"tokenizer": make_tokenizer(reverse=True)},
+        "has 1 layers": {"num_hidden_layers": 1},
+    }
+    for index, (cause, settings) in enumerate(misfits.items()):
+        with pytest.raises(UserError, match=cause):
+            export_head(trained().head_path, format, tmp_path / "out", make_target(tmp_path / str(index), **settings))
+    with pytest.raises(UserError, match=r"not here.*--target"):
+        export_head(make_head(target=str(tmp_path / "moved")), format, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_export_for_a_target_out_of_reach_says_that_it_is_unchecked(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert export_head(make_head(target="someone/model"), "vllm", tmp_path / "out").startswith("vllm serve someone/")
+    assert "not checked" in caplog.text
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_weights_that_are_not_finite_are_not_exported(target, tmp_path, value):
+    head = make_head(target=target)
+    head.norm.weight[3] = value
+    with pytest.raises(UserError, match=r"norm\.weight holds NaN or infinity"):
+        export_head(head, "vllm", tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("heads", "padded"), [((6, 3), (8, 4)), ((6, 2), (8, 2)), ((4, 2), (4, 2))])
+def test_llama_config_reads_an_export_with_any_number_of_heads(target, tmp_path, heads, padded):
+    head = make_head(target=target, num_q_heads=heads[0], num_kv_heads=heads[1])
+    export_head(head, "vllm", tmp_path)
+    config = LlamaConfig.from_pretrained(tmp_path)
+    assert (config.num_attention_heads, config.num_key_value_heads) == padded
+    torch.testing.assert_close(draft_logits(load_head(tmp_path)), draft_logits(head), atol=1e-5, rtol=0)
+
+
+def test_what_llama_config_refuses_is_not_exported(target, tmp_path):
+    head = make_head(target=target, rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4})
+    with pytest.raises(UserError, match=r"LlamaConfig.*factor"):
+        export_head(head, "vllm", tmp_path / "out")
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+@pytest.mark.parametrize("kind", ["eagle3", "eagle"])
+def test_sglang_is_given_the_targets_dtype(target, tmp_path, kind, key):
+    folder = shutil.copytree(target, tmp_path / "target")
+    config = json.loads((folder / "config.json").read_text())
+    del config["dtype"]
+    (folder / "config.json").write_text(json.dumps(config | {key: "bfloat16"}))
+    export_head(make_head(kind, taps=[2, 2, 2] if kind == "eagle3" else None), "sglang", tmp_path / "out", str(folder))
+    assert LlamaConfig.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
+
+
+def test_the_command_serves_an_adapter_on_its_base(target, tmp_path):
+    adapter = tmp_path / "it's a=b"
+    adapter.mkdir()
+    settings = {"base_model_name_or_path": target, "peft_type": "LORA", "r": 24}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    head = make_head(target=str(adapter), taps=[2, 2, 2])
+    vllm, sglang = (shlex.split(export_head(head, format, tmp_path / format)) for format in ("vllm", "sglang"))
+    assert vllm[:3] == ["vllm", "serve", target]
+    assert vllm[-5:-1] == ["--enable-lora", "--max-lora-rank", "32", "--lora-modules"]
+    assert json.loads(vllm[-1]) == {"name": "adapter", "path": str(adapter)}
+    assert sglang[3:5] == ["--model-path", target]
+    assert sglang[-2:] == ["--lora-paths", f"adapter={adapter}"]
+    export_head(head, "speculators", tmp_path / "speculators")
+    assert read(tmp_path / "speculators")[0]["speculators_config"]["verifier"]["name_or_path"] == target
+
+    (adapter / "adapter_config.json").write_text(json.dumps(settings | {"use_dora": True}))
+    with pytest.raises(UserError, match=r"use_dora.*merge_and_unload"):
+        export_head(head, "vllm", tmp_path / "dora")
