@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from ..base.errors import UserError, first_line
 from ..base.files import atomic
 from ..base.wandb_login import wandb_arguments
 from .recipe import Recipe
+
+logger = logging.getLogger(__name__)
 
 
 class Tracker:
@@ -25,7 +28,7 @@ class Tracker:
                 "entity": wandb.entity,
                 "dir": str(recipe.folder),
             } | wandb_arguments(wandb.mode)
-            if run["mode"] == "online":
+            if "mode" not in run:  # it may go online
                 run["resume"] = "allow"  # offline parts with one id are joined when they are synced
             try:
                 accelerator.init_trackers(wandb.project, recipe.model_dump(mode="json"), {"wandb": run})
@@ -35,18 +38,32 @@ class Tracker:
                 ) from error
 
     def rewind(self, step: int) -> None:
-        """Forget local metrics from after the checkpoint that the run resumes from."""
-        if self.accelerator.is_main_process and self.file.exists():
-            lines = self.file.read_text().splitlines(keepends=True)
-            with atomic(self.file) as path:
-                path.write_text(
-                    "".join(line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step)
-                )
+        """Forget local metrics from after the checkpoint that the run resumes from, and any that a crash damaged."""
+        if not self.accelerator.is_main_process or not self.file.exists():
+            return
+        kept, damaged = [], 0
+        for line in self.file.read_bytes().splitlines():
+            line = line.strip(b"\0")  # after a power cut, unwritten blocks read as zeros
+            try:
+                if json.loads(line)["step"] <= step:
+                    kept.append(line + b"\n")
+            except (ValueError, TypeError, KeyError, RecursionError):
+                damaged += 1
+        if damaged:
+            logger.warning("warning: dropped %d damaged lines of %s.", damaged, self.file)
+        with atomic(self.file) as path:
+            path.write_bytes(b"".join(kept))
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         if self.accelerator.is_main_process:
-            with self.file.open("a") as file:
-                file.write(json.dumps({"step": step, **metrics}) + "\n")
+            try:
+                with self.file.open("a") as file:
+                    file.write(json.dumps({"step": step, **metrics}) + "\n")
+            except OSError as error:
+                raise UserError(
+                    f"{self.file} could not be written ({first_line(error)}). The disk may be full. "
+                    "Earlier checkpoints are intact: free some space and add --resume."
+                ) from error
             self.accelerator.log(metrics, step=step)
 
     def upload(self, head: Path) -> None:
