@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from unittest import mock
 
 import accelerate
 import datasets
@@ -159,7 +160,9 @@ def allocated_at_8b(recipe, examples, length, monkeypatch, dtype=torch.bfloat16)
 def teacher_pass_at_8b(length):
     with META:
         model = AutoModelForCausalLM.from_config(LLAMA_8B, dtype=torch.bfloat16)
-    with torch.no_grad(), PeakBytes() as memory:
+    # The meta device has no fused attention, which allocates only its result.
+    fused = mock.patch.object(F, "scaled_dot_product_attention", lambda q, *_, **__: torch.empty_like(q))
+    with fused, torch.no_grad(), PeakBytes() as memory:
         model.model(torch.empty(1, length, dtype=torch.long, device=META), output_hidden_states=True, use_cache=False)
     return memory.peak
 
