@@ -23,8 +23,7 @@ _VOCABULARY_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out",
 
 def is_adapter(folder: Path) -> bool:
     """A merged model may still have its adapter's files beside it."""
-    has_model = any(folder.glob("model*.safetensors*")) or any(folder.glob("pytorch_model*.bin*"))
-    return (folder / CONFIG_FILE).exists() and not has_model
+    return (folder / CONFIG_FILE).exists() and not any(folder.glob("model*.safetensors*"))
 
 
 class Adapter:

@@ -24,6 +24,13 @@ def first_line(error: BaseException) -> str:
     return " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch reports a failed allocation as a RuntimeError, which on a CPU only its words set apart."""
+    phrases = ("out of memory", "can't allocate memory", "cannot allocate memory")
+    from_torch = isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
+    return from_torch or isinstance(error, MemoryError)
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     close = choices if len(choices) == 1 else difflib.get_close_matches(name, choices, n=1)
@@ -42,6 +49,11 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
         sys.exit(command())
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"error: out of memory ({first_line(error)}). Free some, or raise the limit.", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "interrupted", file=sys.stderr)

@@ -200,7 +200,7 @@ def _plan_moves(source: Path, destination: Path) -> Iterator[tuple[Path, Path]]:
         raise UserError(f"{destination} is a folder. Give the name of a file.")
     elif source.is_dir():
         raise UserError(f"{destination} is a file. Give the name of a folder.")
-    elif not os.access(destination, os.W_OK):
+    elif not destination.stat().st_mode & 0o222:  # nobody may write it, though a rename would succeed
         raise UserError(f"{destination} is read-only. Give another name, or make it writable.")
     else:
         yield source, destination

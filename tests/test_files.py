@@ -53,6 +53,13 @@ def test_a_link_is_written_through_and_permissions_stay(tmp_path):
     assert stat.S_IMODE((tmp_path / "real.json").stat().st_mode) == 0o600
 
 
+def test_a_read_only_file_is_not_replaced(tmp_path):
+    (tmp_path / "kept.json").touch(0o444)
+    with pytest.raises(UserError, match="read-only"):
+        write_json(tmp_path / "kept.json", {})
+    assert (tmp_path / "kept.json").read_text() == ""
+
+
 def test_removing_a_link_spares_what_it_points_to(tmp_path):
     (tmp_path / "work/inner").mkdir(parents=True)
     (tmp_path / "link").symlink_to("work")

@@ -6,11 +6,10 @@ One launch tries several settings. ALL_RANK_SETTINGS=1 tries every combination.
 import itertools
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
+from launching import run_on_two_ranks
 from tiny import quick_recipe
 
 from drafthead.base.source import ModelSource
@@ -64,17 +63,7 @@ def test_each_setting_matches_one_process(target, tmp_path):
         for stage, sharded, is_adapter in SETTINGS
     ]
     (tmp_path / "settings.json").write_text(json.dumps(runs))
-    (tmp_path / "each_rank.py").write_text(EACH_RANK)
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    result = subprocess.run(
-        [sys.executable, *launcher, "each_rank.py"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        timeout=800,
-    )
-    assert result.returncode == 0, result.stderr[-6000:]
+    run_on_two_ranks(EACH_RANK, tmp_path)
 
     def outcome(folder):
         first_step = json.loads((tmp_path / folder / "metrics.jsonl").read_text().splitlines()[0])

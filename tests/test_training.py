@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from launching import run_on_two_ranks
 from rigs import engine
 from tiny import make_target, quick_recipe
 
@@ -308,7 +309,7 @@ def test_two_ranks_match_one(target, tmp_path, mode):
     (tmp_path / "a.txt").write_text("\n".join(f"prompt {'x' * index}" for index in range(23)))
     settings = quick_recipe(target, tmp_path / "two", data=str(tmp_path / "a.txt")) | ADAMW
     train(**settings | {"output": tmp_path / "one"})
-    (tmp_path / "ranks.py").write_text(f"""
+    script = f"""
 import json, os, signal
 from drafthead.train import train
 from drafthead.train.data.batches import Batches
@@ -324,26 +325,8 @@ try:
 except KeyboardInterrupt:
     open(f"seen{{rank}}.json", "w").write(json.dumps(seen))
 train(**{settings | mode!r}, resume=True)
-""")
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        "2",
-    ]
-    result = subprocess.run(
-        [*launcher, "ranks.py"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        timeout=500,
-    )
-    assert result.returncode == 0, result.stderr[-4000:]
+"""
+    run_on_two_ranks(script, tmp_path)
     first, second = (
         {index for batch in json.loads((tmp_path / f"seen{rank}.json").read_text()) for index in batch} for rank in "01"
     )

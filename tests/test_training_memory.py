@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from drafthead.base.errors import run_command
 from drafthead.base.source import ModelSource
 from drafthead.heads import UserError, load_head
 from drafthead.heads.config import HeadConfig
@@ -234,6 +235,23 @@ def test_a_small_memory_cuts_the_batch_and_keeps_the_result(target, tmp_path, mo
 
     monkeypatch.setattr(ranks, "free_memory", lambda _: 0)  # a finished run needs none
     assert train(**settings, resume=True) == whole
+
+
+def allocate_too_much(*_):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_a_failed_allocation_gets_a_plain_error(target, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Trainer, "update", allocate_too_much)
+    with pytest.raises(UserError, match=r"ran out of memory.*gradient_accumulation_steps above 1"):
+        train(**quick_recipe(target, tmp_path, num_samples=4))
+
+    monkeypatch.setattr("drafthead.base.errors.logging", mock.Mock())  # a command would take over the logger
+    with pytest.raises(SystemExit, match="2"):
+        run_command(allocate_too_much)
+    assert "error: out of memory" in capsys.readouterr().err
+    with pytest.raises(RuntimeError, match="size"):
+        run_command(lambda: torch.ones(2) + torch.ones(3))
 
 
 def test_training_is_collected_before_the_evaluation(target, tmp_path, monkeypatch):

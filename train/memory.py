@@ -84,8 +84,10 @@ def estimate_footprint(
     # The teacher's pass ends before the head's begins, and only its taps and final state outlive it.
     state = target.hidden_size * dtype.itemsize
     features = (len(head.taps_for(target.num_hidden_layers)) + 1) * state
-    teacher_pass = (target.num_hidden_layers + 16) * state  # every layer's output, and one layer's intermediates
-    readouts = 4 * depth * head.hidden_size * 4  # gathered, stacked, their gradient, and that scaled; in float32
+    mlp_size = getattr(target, "intermediate_size", None)
+    mlp = 3 * mlp_size * dtype.itemsize if isinstance(mlp_size, int) else 12 * state
+    teacher_pass = (target.num_hidden_layers + 3) * state + mlp  # every layer's output, and one layer at work
+    readouts = 3 * depth * head.hidden_size * 4  # gathered, stacked, and their gradient; in float32
     head_pass = objective.activation_bytes(head, depth, itemsize) + readouts
     per_token = features + max(teacher_pass, head_pass)
     return Footprint(target_bytes, int(head_bytes + loss_bytes), int(per_token * ALLOCATOR_SLACK))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..base.chat import encode
-from ..base.errors import UserError, first_line
+from ..base.errors import UserError, first_line, is_out_of_memory
 from ..heads.formats.checkpoint import assemble, save_head
 from ..serve.evaluation.report import Report
 from ..serve.evaluation.run import evaluate
@@ -150,7 +150,9 @@ def _distil(plan: Plan, accelerator: Any, folder: RunFolder, tracker: Tracker, f
     trainer = Trainer(accelerator, recipe, build_objective(head, teacher, recipe.train), batches)
     try:
         weights, stats = trainer.fit(folder, tracker)
-    except torch.OutOfMemoryError as error:
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise UserError(
             f"training ran out of memory ({first_line(error)}). Earlier checkpoints are intact: add --resume, with "
             f"train.gradient_accumulation_steps above {accelerator.gradient_accumulation_steps}."
