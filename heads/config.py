@@ -106,4 +106,4 @@ class HeadConfig:
 
 
 # `strict` checks a field as it is assigned, which a frozen dataclass bypasses. So it checks this unfrozen twin.
-_TypedFields = strict(make_dataclass("HeadConfig", [(item.name, item.type) for item in fields(HeadConfig)]))
+_TypedFields: Any = strict(make_dataclass("HeadConfig", [(item.name, item.type) for item in fields(HeadConfig)]))

@@ -94,7 +94,8 @@ def test_neither_whole_logits_nor_a_dense_mask_exist(tmp_path):
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
-            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            if isinstance(result, torch.Tensor) and result.dtype != torch.uint8:  # bytes are views of a weights file
+                self.size = max(self.size, result.numel())
             return result
 
     target = make_target(tmp_path, vocab_size=30000, max_position_embeddings=2048)

@@ -50,7 +50,8 @@ def build_optimizers(head: Head, recipe: Recipe) -> list[tuple[torch.optim.Optim
     """Each optimizer with its peak learning rate."""
     train = recipe.train
     trained = {name: parameter for name, parameter in head.named_parameters() if parameter.requires_grad}
-    for_muon, for_adamw = [], []
+    for_muon: list[Tensor] = []
+    for_adamw: list[Tensor] = []
     for name, parameter in trained.items():
         is_inner_matrix = parameter.ndim == 2 and not name.startswith("lm_head")
         (for_muon if recipe.uses_muon and is_inner_matrix else for_adamw).append(parameter)

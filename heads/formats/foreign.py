@@ -86,6 +86,7 @@ def _eagle(saved: dict[str, Any], tensors: Tensors, taps: Sequence[int] | None) 
     # A flag may sit in any of the three sections. The most specific one wins.
     flags = {key: value for section in (layer, saved, nested) for key, value in section.items() if value is not None}
 
+    of_its_kind: dict[str, Any]
     if is_eagle3:
         of_its_kind = {
             "head_type": "eagle3",
