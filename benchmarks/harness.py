@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
+import itertools
 import platform
 import statistics
 import time
@@ -15,8 +17,11 @@ from typing import Any
 import torch
 
 from drafthead.base.turns import Turns
-from drafthead.serve.core import Core
+from drafthead.serve import Engine
+from drafthead.serve.drafting.tree import Accepted
 from drafthead.serve.evaluation.prompts import load_prompts
+from drafthead.serve.execution.inputs import Layout
+from drafthead.serve.execution.runner import RoundTensors
 from drafthead.serve.hardware import describe
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
@@ -27,6 +32,7 @@ from drafthead.serve.request import Output
 def arguments(doc: str | None, num_prompts: int | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("head", nargs="?", default="runs/demo/head")
+    parser.add_argument("--target", help="run this model without a head")
     parser.add_argument("--prompts", help="first turns are used (default: the built-in set)")
     parser.add_argument("--num-prompts", type=int, default=num_prompts, help="spread evenly over the file")
     parser.add_argument("--max-tokens", type=int, default=128)
@@ -34,7 +40,7 @@ def arguments(doc: str | None, num_prompts: int | None = None) -> argparse.Argum
 
 
 def load(args: argparse.Namespace, **options: Any) -> tuple[Models, list[list[int]]]:
-    models = Models(None, args.head, None, EngineOptions(**options))
+    models = Models(args.target, None if args.target else args.head, None, EngineOptions(**options))
     print_machine(models.device)
     dialogues = load_prompts(args.prompts)
     count = min(args.num_prompts or len(dialogues), len(dialogues))
@@ -53,18 +59,30 @@ def print_machine(device: torch.device) -> None:
     print(f"{describe(device)}; {name}; {', '.join(versions)}", flush=True)
 
 
-def core(models: Models, with_model: bool = True, **options: Any) -> Core:
-    return Core(
+def engine(models: Models, with_model: bool = True, **options: Any) -> Engine:
+    return Engine.on(
         models, EngineOptions(**{"kv_cache_tokens": 32768, "enable_prefix_caching": False} | options), with_model
     )
 
 
-def generate(engine: Core, prompts: list[list[int]], max_tokens: int, **settings: Any) -> list[Output]:
+def generate(engine: Engine, prompts: list[list[int]], max_tokens: int, **settings: Any) -> list[Output]:
     each = [
         SamplingParams(**{"temperature": 0, "seed": seed} | settings, max_tokens=max_tokens)
         for seed in range(len(prompts))
     ]
-    return engine.complete([engine.new_request(prompt, params) for prompt, params in zip(prompts, each)])
+    return engine.generate(prompts, each)
+
+
+def without_device(engine: Engine) -> None:
+    """Leave the engine only the host's work: every round accepts nothing, and samples the token 5."""
+    executor = engine._loop.executor
+
+    def outputs(layout: Layout) -> RoundTensors:
+        path = torch.zeros(layout.requests, layout.shape.depth + 1, dtype=torch.long)
+        return RoundTensors(None, path, Accepted(path[:, 0], path, path, path + 5, path + 5))
+
+    executor.runner.prefill = lambda *_: None
+    executor.prepare = functools.cache(lambda layout: itertools.repeat(outputs(layout)).__next__)
 
 
 def count_tokens(outputs: list[Output]) -> int:

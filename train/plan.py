@@ -12,9 +12,9 @@ import yaml
 from ..base.conversations import Dialogue, Dropped
 from ..base.errors import UserError, first_line
 from ..base.source import ModelSource
-from ..serve.decoder import check_supported, context_limit
 from ..serve.evaluation.prompts import load_prompts
 from ..serve.hardware import choose_device, choose_dtype, total_memory
+from ..serve.targets.families import check_supported, context_limit
 from .data.corpus import Corpus
 from .data.examples import IGNORED, PROMPT, REPLY, Example
 from .memory import GIB, Footprint, count_head_parameters, estimate_footprint

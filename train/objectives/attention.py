@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.layers import rotate
+from ...kernels.reference.layers import rotate
 from ..teacher import without_cudnn_attention
 
 SPARE_CHANNELS = 8  # three are used, and fused attention wants head sizes in multiples of 8

@@ -1,0 +1,238 @@
+"""Paged attention whose result for a row does not depend on how that row came to be computed.
+
+Every path does the same arithmetic. Keys are cut into splits, and those into tiles, by absolute position. A split is
+a running softmax over its tiles, started afresh, and splits are merged in order. Tiles that a row cannot see leave its
+state as it was, in every bit.
+
+The first 16 splits have 128 keys each, and each later doubling of the context adds 8. A short context thus occupies
+many programs, while 128k tokens need only 64 partial results a query.
+
+Prefill does all this in one program. A tree takes two kernels: the first folds the prefix's whole tiles, once for
+all nodes and in parallel over splits; the second merges those and goes on over each node's own last tiles.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..records import Attend
+from ..rows import CausalRows, Rows, TreeRows
+from .matmul import shared_memory
+
+FIRST_SPLIT, SPLITS_A_DOUBLING = tl.constexpr(128), tl.constexpr(8)
+ENOUGH_PROGRAMS = 2048  # to fill any GPU; past that, a program takes several splits
+EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so that EMPTY - EMPTY is 0
+
+
+@triton.jit
+def split_of(position: tl.tensor) -> tl.tensor:
+    units, earlier = position // FIRST_SPLIT, position * 0
+    while units >= 2 * SPLITS_A_DOUBLING:
+        units, earlier = units // 2, earlier + SPLITS_A_DOUBLING
+    return earlier + units
+
+
+@triton.jit
+def start_of(split: tl.tensor) -> tl.tensor:
+    doublings = tl.maximum(split // SPLITS_A_DOUBLING - 1, 0)
+    return ((split - doublings * SPLITS_A_DOUBLING) << doublings) * FIRST_SPLIT
+
+
+def count_splits(length: int) -> int:
+    """`split_of` the last position, plus one, on the host."""
+    units = (length - 1) // FIRST_SPLIT.value
+    doublings = (units // (2 * SPLITS_A_DOUBLING.value)).bit_length()
+    return doublings * SPLITS_A_DOUBLING.value + (units >> doublings) + 1
+
+
+@triton.jit
+def fresh_state(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    return tl.full((ROWS,), EMPTY, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+
+
+@triton.jit
+def fold(
+    top: tl.tensor, mass: tl.tensor, out: tl.tensor, q: tl.tensor, head_cache: tl.tensor, table: tl.tensor,
+    entries: tl.tensor, written: tl.tensor, visible: tl.tensor,
+    SCALE: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Continue a running softmax over one tile. `written` marks the entries that are safe to read."""
+    d = tl.arange(0, q.shape[1])[None, :]
+    slots = tl.load(table + entries // PAGE, mask=written, other=0) * PAGE + entries % PAGE
+    at = head_cache + slots[:, None] * (2 * NKV * D) + d
+    keys = tl.load(at, mask=written[:, None] & (d < D), other=0.0)
+    values = tl.load(at + NKV * D, mask=written[:, None] & (d < D), other=0.0)
+    scores = tl.where(visible, tl.dot(q, tl.trans(keys), input_precision="ieee") * SCALE, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_top[:, None]).to(values.dtype)
+    decay = tl.exp2(top - new_top)
+    # tl.sum's order of summation changes with the number of rows; a dot product's does not.
+    ones = tl.full((entries.shape[0], 16), 1.0, values.dtype)
+    mass = mass * decay + tl.max(tl.dot(weights, ones, input_precision="ieee"), 1)
+    return new_top, mass, tl.dot(weights, values, out * decay[:, None], input_precision="ieee")
+
+
+@triton.jit
+def merge(
+    top: tl.tensor, mass: tl.tensor, out: tl.tensor, top2: tl.tensor, mass2: tl.tensor, out2: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    new_top = tl.maximum(top, top2)
+    first, second = tl.exp2(top - new_top), tl.exp2(top2 - new_top)
+    return new_top, mass * first + mass2 * second, out * first[:, None] + out2 * second[:, None]
+
+
+@triton.jit(do_not_specialize=["pages"])
+def prefill_kernel(
+    queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, starts: tl.tensor,
+    result: tl.tensor, pages: tl.tensor,
+    SCALE: tl.constexpr, GROUP: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    head, request = tl.program_id(1), tl.program_id(2)
+    start = tl.load(starts + request)
+    count = (tl.load(starts + request + 1) - start).to(tl.int32)
+    if tl.program_id(0) * ROWS < count * GROUP:
+        prefix = tl.load(prefixes + request).to(tl.int32)
+        lane = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        row, d = lane // GROUP, tl.arange(0, BLOCK)[None, :]
+        at = (((start + row) * NKV + head) * GROUP + lane % GROUP)[:, None] * D + d
+        live = (row < count)[:, None] & (d < D)
+        q = tl.load(queries + at, mask=live, other=0.0)
+        end = prefix + tl.minimum(count, (tl.program_id(0) * ROWS + ROWS - 1) // GROUP + 1)
+        top, mass, out = fresh_state(ROWS, BLOCK)
+        for split in range(split_of(end - 1) + 1):
+            top2, mass2, out2 = fresh_state(ROWS, BLOCK)
+            for tile in range(start_of(split), tl.minimum(start_of(split + 1), end), TILE):
+                entries = tile + tl.arange(0, TILE)
+                top2, mass2, out2 = fold(
+                    top2, mass2, out2, q, cache + head * D, tables + request * pages, entries, entries < end,
+                    entries[None, :] <= (prefix + row)[:, None], SCALE, NKV, D, PAGE,
+                )  # fmt: skip
+            top, mass, out = merge(top, mass, out, top2, mass2, out2)
+        tl.store(result + at, out / mass[:, None], mask=live)
+
+
+@triton.jit(do_not_specialize=["pages", "nodes", "splits", "spread"])
+def shared_prefix_kernel(
+    queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, sums: tl.tensor, outs: tl.tensor,
+    pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, spread: tl.tensor,
+    SCALE: tl.constexpr, GROUP: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    head, request = tl.program_id(1), tl.program_id(2)
+    shared = tl.load(prefixes + request).to(tl.int32) // TILE * TILE
+    for split in range(tl.program_id(0) % spread, tl.where(shared > 0, split_of(shared - 1) + 1, 0), spread):
+        end = tl.minimum(shared, start_of(split + 1))
+        lane = tl.program_id(0) // spread * ROWS + tl.arange(0, ROWS)
+        live, d = lane < nodes * GROUP, tl.arange(0, BLOCK)[None, :]
+        query = ((request.to(tl.int64) * nodes + lane // GROUP) * NKV + head) * GROUP + lane % GROUP
+        q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
+        top, mass, out = fresh_state(ROWS, BLOCK)
+        for tile in range(start_of(split), end, TILE):
+            entries = tile + tl.arange(0, TILE)
+            top, mass, out = fold(
+                top, mass, out, q, cache + head * D, tables + request * pages, entries, entries < end,
+                (entries < end)[None, :], SCALE, NKV, D, PAGE,
+            )  # fmt: skip
+        state = query * splits + split
+        tl.store(sums + state * 2, top, mask=live)
+        tl.store(sums + state * 2 + 1, mass, mask=live)
+        tl.store(outs + state[:, None] * BLOCK + d, out, mask=live[:, None])
+
+
+@triton.jit
+def load_state(
+    sums: tl.tensor, outs: tl.tensor, state: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    top = tl.load(sums + state * 2, mask=live, other=EMPTY)
+    mass = tl.load(sums + state * 2 + 1, mask=live, other=0.0)
+    return top, mass, tl.load(outs + state[:, None] * BLOCK + tl.arange(0, BLOCK), mask=live[:, None], other=0.0)
+
+
+@triton.jit(do_not_specialize=["pages", "nodes", "splits", "line"])
+def node_kernel(
+    queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, sums: tl.tensor, outs: tl.tensor,
+    ancestors: tl.tensor, row_positions: tl.tensor, result: tl.tensor,
+    pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, line: tl.tensor,
+    SCALE: tl.constexpr, GROUP: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    node, head = tl.program_id(0), tl.program_id(1)
+    request = node // nodes
+    prefix = tl.load(prefixes + request).to(tl.int32)
+    end = tl.load(row_positions + node).to(tl.int32) + 1
+    shared = prefix // TILE * TILE
+    live, d = tl.arange(0, ROWS) < GROUP, tl.arange(0, BLOCK)[None, :]
+    query = (node.to(tl.int64) * NKV + head) * GROUP + tl.arange(0, ROWS)
+    q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
+    top, mass, out = fresh_state(ROWS, BLOCK)
+    unfinished = split_of(shared)
+    for done in tl.range(0, unfinished, num_stages=3):
+        top1, mass1, out1 = load_state(sums, outs, query * splits + done, live, BLOCK)
+        top, mass, out = merge(top, mass, out, top1, mass1, out1)
+    for split in range(unfinished, split_of(end - 1) + 1):
+        begun = tl.arange(0, ROWS) < tl.where(start_of(split) < shared, GROUP, 0)
+        top2, mass2, out2 = load_state(sums, outs, query * splits + split, begun, BLOCK)
+        for tile in range(tl.maximum(start_of(split), shared), tl.minimum(start_of(split + 1), end), TILE):
+            positions = tile + tl.arange(0, TILE)
+            in_tree = (positions >= prefix) & (positions < end)
+            ancestor = tl.load(ancestors + node * line + end - 1 - positions, mask=in_tree, other=0).to(tl.int32)
+            top2, mass2, out2 = fold(
+                top2, mass2, out2, q, cache + head * D, tables + request * pages,
+                tl.where(in_tree, prefix + ancestor, positions), positions < end, (positions < end)[None, :],
+                SCALE, NKV, D, PAGE,
+            )  # fmt: skip
+        top, mass, out = merge(top, mass, out, top2, mass2, out2)
+    tl.store(result + query[:, None] * D + d, out / mass[:, None], mask=live[:, None] & (d < D))
+
+
+def plan_attention(rows: Rows) -> Attend:
+    tables = rows.tables.contiguous()
+    requests, pages = tables.shape
+
+    def attend(q: Tensor, cache: Tensor) -> Tensor:
+        q = q.contiguous()
+        _, _, num_kv_heads, size = cache.shape
+        group, block = q.shape[1] // num_kv_heads, max(16, triton.next_power_of_2(size))
+        tile = 64 if block * q.element_size() <= 256 else 32
+        shape = (math.log2(math.e) / math.sqrt(size), group, num_kv_heads, size, rows.page_size, tile, block)
+        # Fusing a multiply into an add changes its rounding, and the compiler may do so in one kernel but not another.
+        options = {"enable_fp_fusion": False, "num_stages": _stages(q, tile, block)}
+        result = torch.empty_like(q)
+        if isinstance(rows, CausalRows):
+            prefill_rows = 64 if block <= 128 else 32  # more would spill registers
+            grid = (triton.cdiv(rows.longest * group, prefill_rows), num_kv_heads, requests)
+            prefill_kernel[grid](
+                q, cache, tables, rows.prefix, rows.starts, result, pages, *shape, prefill_rows, **options
+            )
+            return result.flatten(1)
+        assert isinstance(rows, TreeRows)
+        _, nodes, line = rows.ancestors.shape
+        splits = count_splits(pages * rows.page_size)
+        sums = q.new_empty(*q.shape[:2], splits, 2, dtype=torch.float32)
+        outs = q.new_empty(*q.shape[:2], splits, block, dtype=torch.float32)
+        lanes = 16 if nodes * group <= 16 or block > 128 else 64
+        blocks = triton.cdiv(nodes * group, lanes)
+        spread = min(splits, triton.cdiv(ENOUGH_PROGRAMS, blocks * num_kv_heads * requests))
+        common = (q, cache, tables, rows.prefix, sums, outs)
+        shared_prefix_kernel[(spread * blocks, num_kv_heads, requests)](
+            *common, pages, nodes, splits, spread, *shape, lanes, **options
+        )
+        node_kernel[(len(q), num_kv_heads)](
+            *common, rows.ancestors, rows.positions, result, pages, nodes, splits, line,
+            *shape, max(16, triton.next_power_of_2(group)), **options | {"num_stages": 1},
+        )  # fmt: skip
+        return result.flatten(1)
+
+    return attend
+
+
+def _stages(q: Tensor, tile: int, block: int) -> int:
+    """Three pipeline stages, where the queries and two tiles of keys and values in flight fit in shared memory."""
+    needed = (64 + 2 * 2 * tile) * block * q.element_size()
+    return 3 if needed + 16 * 1024 <= shared_memory(q.device) else 1

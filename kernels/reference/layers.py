@@ -1,0 +1,56 @@
+"""The small operations of a decoder layer, in PyTorch."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..rows import Rows
+
+
+def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Returns rms_norm(x + residual) * weight and x + residual, all [T, H]."""
+    total = x if residual is None else x + residual
+    return torch.rms_norm(total, weight.shape, weight, eps), total
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """silu(gate) * up, from [T, 2 * I] to [T, I]."""
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate).mul_(up)
+
+
+def rotate(x: Tensor, angles: Tensor, out: Tensor | None = None) -> Tensor:
+    """Rotary embedding of `x` [..., D]. `angles` [..., 2, D] holds cosines, then sines with the first half negated."""
+    cos, sin = angles.unbind(-2)
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin, out=out)
+
+
+def rotate_and_store(
+    qkv: Tensor, angles: Tensor, cache: Tensor, rows: Rows, norm: Tensor | None = None, eps: float = 0.0
+) -> Tensor:
+    """Rotate queries and keys, write keys and values to `rows.slots`, and return the queries [T, num_q_heads, D].
+
+    `qkv` is [T, (num_q_heads + 2 * num_kv_heads) * D] and may be overwritten; `angles` is the rotary table.
+    `norm` [num_q_heads + num_kv_heads, D] asks for an RMS norm of each query and key before it is rotated.
+    """
+    _, _, num_kv_heads, size = cache.shape
+    qkv = qkv.view(qkv.shape[0], -1, size)
+    qk = qkv[:, :-num_kv_heads]
+    normed = qk if norm is None else torch.rms_norm(qk, (size,), None, eps) * norm
+    rotate(normed, angles[rows.positions], out=qk)
+    cache.flatten(1, 2).index_copy_(0, rows.slots, qkv[:, -2 * num_kv_heads :])
+    return qkv[:, : -2 * num_kv_heads]
+
+
+def move_slots(caches: Tensor, sources: Tensor, destinations: Tensor, counts: Tensor) -> None:
+    """Copy slots in every layer of `caches` [layers, S, ...].
+
+    `sources` and `destinations` are [B, K], and only each row's first `counts` [B] columns move. They may overlap,
+    provided no column reads what an earlier one writes.
+    """
+    columns = torch.arange(sources.shape[1], device=sources.device)
+    moved = (sources != destinations) & (columns < counts[:, None])
+    if moved.any():
+        caches.index_copy_(1, destinations[moved], caches.index_select(1, sources[moved]))
