@@ -42,7 +42,7 @@ def check_rope_values(parameters: dict[str, Any]) -> None:
 
 
 def rotary_table(parameters: dict[str, Any], head_dim: int, trained_length: int, length: int) -> Tensor:
-    """The angles [length, 1, 2, D] that `kernels.layers.rotate` takes, in float32."""
+    """The angles [length, 1, 2, D] that `kernels.reference.layers.rotate` takes, in float32."""
     from transformers import LlamaConfig
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 

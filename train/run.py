@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import logging
 import math
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from ..base.errors import UserError, first_line, is_out_of_memory
 from ..heads.formats.checkpoint import assemble, save_head
 from ..serve.evaluation.report import Report
 from ..serve.evaluation.run import evaluate
+from ..serve.hardware import release_memory
 from ..serve.scheduling.stats import Stats
 from .data.batches import Batches
 from .data.corpus import open_corpus
@@ -78,7 +78,7 @@ def run_recipe(recipe: Recipe, resume: bool) -> Run:
             with without_cudnn_attention():
                 steps, held_out = _distil(plan, accelerator, folder, tracker, free_bytes)
             accelerator.free_memory()
-            _collect_garbage()
+            release_memory()  # accelerate's autocast wrapper leaves the teacher and the head in a reference cycle
             report = _report(plan, folder, tracker, steps, held_out) if accelerator.is_main_process else None
             return Run(folder.head, report)
         finally:
@@ -102,12 +102,6 @@ def make_plan(recipe: Recipe) -> Plan:
 
 def _is_finished(folder: RunFolder) -> bool:
     return (folder.path / "report.json").exists() and folder.head.exists()
-
-
-def _collect_garbage() -> None:
-    """Models sit in reference cycles, as accelerate's autocast wrapper makes one. The next stage needs their memory."""
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _report(plan: Plan, folder: RunFolder, tracker: Tracker, steps: int, held_out: Stats) -> Report:
@@ -172,7 +166,7 @@ def _write_corpus(plan: Plan, accelerator: Any, get_teacher: Callable[[], Teache
         plan.corpus.write(missing, make_writer, is_main, save=is_main)
     else:
         plan.corpus.write(missing[accelerator.process_index :: accelerator.num_processes], make_writer, is_main)
-    _collect_garbage()
+    release_memory()
     accelerator.wait_for_everyone()
     on_main(accelerator, plan.corpus.write_manifest)
 
