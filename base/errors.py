@@ -26,7 +26,7 @@ def first_line(error: BaseException) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """PyTorch reports a failed allocation as a RuntimeError, which on a CPU only its words set apart."""
-    phrases = ("out of memory", "can't allocate memory", "cannot allocate memory")
+    phrases = ("out of memory", "allocate memory", "bad_alloc")
     from_torch = isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
     return from_torch or isinstance(error, MemoryError)
 

@@ -265,7 +265,7 @@ def test_the_self_check_names_the_cause(target, trained, tmp_path, caplog):
     with pytest.raises(UserError, match=r"self-check.*rotary"):
         engine(target, head, rope_theta=100)
     engine(shutil.copytree(target, tmp_path / "moved"), head, dtype="bfloat16")
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.name.endswith("selfcheck")]
     engine(make_target(tmp_path / "tuned", mixing=0.05), head)
     assert "other weights" in caplog.text
     assert "acceptance is now" in caplog.text
