@@ -12,9 +12,23 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the way out; commands print it without a traceback."""
 
 
+class UnavailableError(UserError):
+    """A model that may be sound, but that the Hub does not provide or transformers does not load here."""
+
+
 def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return lines[0] if lines else type(error).__name__
+    """And the next one too, if the first only announces it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if not lines:
+        return type(error).__name__
+    return " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch reports a failed allocation as a RuntimeError, which on a CPU only its words set apart."""
+    phrases = ("out of memory", "allocate memory", "bad_alloc")
+    from_torch = isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
+    return from_torch or isinstance(error, MemoryError)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -35,6 +49,11 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
         sys.exit(command())
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"error: out of memory ({first_line(error)}). Free some, or raise the limit.", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "interrupted", file=sys.stderr)

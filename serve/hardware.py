@@ -55,12 +55,6 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's allocator for the CPU raises a bare RuntimeError."""
-    refused = isinstance(error, RuntimeError) and any(words in str(error) for words in ("allocate memory", "bad_alloc"))
-    return refused or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
 def release_memory() -> None:
     """Hand back what is no longer referenced, reference cycles included."""
     gc.collect()

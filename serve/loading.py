@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from ..base.errors import UserError
+from ..base.errors import UserError, is_out_of_memory
 from ..base.source import ModelSource
+from ..heads.fit import check_fit
 from ..heads.formats.checkpoint import load_head, recorded_target
 from ..heads.modules import Head
 from ..kernels.backends import kernels_for, reference_kernels
 from .drafting.draft_model import SmallerModel
 from .drafting.heads import serve_head
 from .drafting.models import DraftModel
-from .drafting.selfcheck import check_fit, self_check
+from .drafting.selfcheck import self_check
 from .execution.kernel_check import check_kernels
-from .hardware import activated, choose_device, choose_dtype, is_out_of_memory, release_memory
+from .hardware import activated, choose_device, choose_dtype, release_memory
 from .options import MAX_DEPTH, EngineOptions
 from .targets.families import check_supported, context_limit
 from .targets.llama import LlamaTarget

@@ -6,7 +6,7 @@ import logging
 
 import torch
 
-from ..base.errors import UserError, first_line
+from ..base.errors import UserError, first_line, is_out_of_memory
 from .drafting.costs import DRAFTED_REQUESTS
 from .drafting.grow import TreeDrafter
 from .drafting.lookup import HintBuffer, LookupDrafter
@@ -16,7 +16,7 @@ from .execution.capacity import all_layouts, measure_capacity, warm_up
 from .execution.executor import Executor
 from .execution.graph_check import check_graphs
 from .execution.runner import Runner
-from .hardware import activated, is_out_of_memory, release_memory
+from .hardware import activated, release_memory
 from .loading import Models
 from .options import EngineOptions
 from .scheduling.loop import EngineLoop, OpenRequest

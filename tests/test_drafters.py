@@ -17,7 +17,7 @@ from drafthead.serve.drafting.costs import CostModel
 from drafthead.serve.drafting.lookup import Hint, NgramIndex
 from drafthead.serve.drafting.policy import Outcome, Policy, shapes_allowed
 from drafthead.serve.shape import PLAIN, Shape
-from drafthead.train.objective import Objective
+from drafthead.train.objectives import build_objective
 from drafthead.train.recipe import TrainRecipe
 from drafthead.train.teacher import Teacher
 
@@ -91,7 +91,7 @@ def test_draft_logits_equal_the_trainers(target, tmp_path, name):
     save_head(head, tmp_path / "head")
     records = run_under_pressure(target, head=load_head(tmp_path / "head"))
     teacher = Teacher.load(ModelSource(target), torch.float64, torch.device("cpu"))
-    objective = Objective(head.double(), teacher, TrainRecipe())
+    objective = build_objective(head.double(), teacher, TrainRecipe())
     for tokens, path, logits in records:
         text = torch.tensor([tokens + path])
         readouts = objective.unroll(text, teacher.features(text, head.config.taps_for(3))[0], len(path) + 1)

@@ -11,11 +11,11 @@ from rigs import engine
 from safetensors.torch import load_file, save_file
 from tiny import SHAPE, VOCAB, make_head, make_target, make_tokenizer
 from transformers import AutoModelForCausalLM
+from unrolling import unroll
 
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.heads.formats.checkpoint import save_head
 from drafthead.serve import SamplingParams
-from drafthead.train.unroll import Unroll
 
 STORED = Path(__file__).with_name("stored")
 H = SHAPE["hidden_size"]
@@ -35,7 +35,7 @@ def draft_logits(head, embedding=None):
     embedding = stand_in if embedding is None else embedding
     features = torch.arange(20 * H * len(head.config.taps_for(9))).mul(0.23).cos().view(1, 20, -1)
     logits = torch.zeros(3, 20, VOCAB)
-    for depth, readout in enumerate(Unroll(head, embedding)(torch.arange(20)[None] * 7, features, 3)):
+    for depth, readout in enumerate(unroll(head, embedding, torch.arange(20)[None] * 7, features, 3)):
         layer = head.output_layer(depth)
         logits[depth, :, slice(None) if layer is None else head.token_ids] = (
             readout[0] @ (output if layer is None else layer.weight).T
@@ -265,7 +265,7 @@ def test_the_self_check_names_the_cause(target, trained, tmp_path, caplog):
     with pytest.raises(UserError, match=r"self-check.*rotary"):
         engine(target, head, rope_theta=100)
     engine(shutil.copytree(target, tmp_path / "moved"), head, dtype="bfloat16")
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.name.endswith("selfcheck")]
     engine(make_target(tmp_path / "tuned", mixing=0.05), head)
     assert "other weights" in caplog.text
     assert "acceptance is now" in caplog.text

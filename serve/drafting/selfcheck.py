@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ...base.errors import UserError
 from ...base.source import ModelSource
-from ...heads.config import HeadConfig
 from ...heads.modules import Head, Probe
 from ...kernels.records import Sampling
 from ...kernels.rows import CausalRows
@@ -28,32 +27,6 @@ logger = logging.getLogger(__name__)
 # Limits on the features' relative error and on the drafts' mean error in logprob (benchmarks/tolerances.py).
 FULL_PRECISION_LIMITS = (0.005, 0.005)
 HALF_PRECISION_LIMITS = (0.1, 0.1)
-
-
-def check_fit(name: str, head: HeadConfig, source: ModelSource) -> None:
-    """What can be told without loading any weights."""
-    target = source.config.get_text_config()
-    trained_for = f" ({head.target})" if head.target else ""
-    taps = head.taps_for(target.num_hidden_layers)
-    if head.feature_size != target.hidden_size:
-        problem = (
-            f"was trained for hidden size {head.feature_size}{trained_for}, but the target has {target.hidden_size}"
-        )
-    elif head.hidden_size != target.hidden_size and not (head.own_embedding and head.draft_vocab_size):
-        problem = f"has width {head.hidden_size} and no embedding or output layer of its own to match"
-    elif max(taps) > target.num_hidden_layers:
-        problem = f"taps layer {max(taps)}{trained_for}, but the target has {target.num_hidden_layers} layers"
-    elif head.tokenizer_fingerprint not in (None, source.tokenizer_fingerprint):
-        problem = f"was trained with another tokenizer{trained_for}"
-    elif (
-        head.vocab_size
-        and head.vocab_size != target.vocab_size
-        and not 0 <= head.vocab_size - len(source.tokenizer) <= 1024
-    ):
-        problem = f"was trained for {head.vocab_size} tokens{trained_for}, but the target has {target.vocab_size}"
-    else:
-        return
-    raise UserError(f"{name} {problem}.\nTrain one for it: train-head --target {shlex.quote(source.name)}")
 
 
 class ProbeErrors(NamedTuple):

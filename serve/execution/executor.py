@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ...base.errors import first_line
+from ...base.errors import first_line, is_out_of_memory
 from ..batch import DecodeBatch
-from ..hardware import is_out_of_memory, synchronize
+from ..hardware import synchronize
 from ..options import EngineOptions
 from ..shape import MAX_ROWS, Shape
 from .cache import KVCache

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ...base.errors import first_line
+from ...base.errors import first_line, is_out_of_memory
 from ...kernels.backends import reference_kernels
 from ...kernels.interface import Kernels
 from ...kernels.records import Candidates, DraftStep, Hints, Linear, Penalties, Sampling
 from ...kernels.rows import CausalRows
-from ..hardware import is_out_of_memory
 from ..targets.llama import LlamaTarget
 
 PAGE = 16
