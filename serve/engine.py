@@ -12,6 +12,7 @@ import torch
 from ..base.chat import Conversation, encode, encode_chat
 from ..base.errors import UserError
 from ..heads.modules import Head
+from .containers import unpack_prompt, unpack_prompts
 from .hardware import activated
 from .loading import Models, Name
 from .options import EngineOptions
@@ -81,7 +82,7 @@ class Engine:
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
         """One result a prompt, in order. `params` is one for all, or one each."""
-        batch: Any = [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)) else prompts
+        batch = unpack_prompts(prompts)
         each = list(params) if isinstance(params, Sequence) else [params] * len(batch)  # type: ignore[list-item]
         if len(each) != len(batch):
             raise UserError(f"there are {len(batch)} prompts but {len(each)} SamplingParams. Give one, or one each.")
@@ -99,8 +100,9 @@ class Engine:
     ) -> Generator[Output, None, None]:
         """Yield what each round adds. Closing the iterator aborts the request."""
         given: Any = prompt
-        is_chat = len(given) and isinstance(given[0], Mapping)
-        return self._stream(self._request(encode_chat(self.tokenizer, given) if is_chat else given, params))
+        is_chat = isinstance(given, Sequence) and given and isinstance(given[0], Mapping) and "role" in given[0]
+        tokens = encode_chat(self.tokenizer, given) if is_chat else unpack_prompt(given)
+        return self._stream(self._request(tokens, params))
 
     def close(self) -> None:
         """Free the weights and the KV pool."""
@@ -148,9 +150,11 @@ class Engine:
         kv_usage = 1 - scheduler.pool.available / scheduler.pool.num_pages
         return Load(len(scheduler.running), len(scheduler.waiting), kv_usage)
 
-    def reset_caches(self) -> None:
-        """Forget the prefixes of requests that have ended."""
+    def reset_caches(self, running_too: bool = False) -> None:
+        """Forget the KV of requests that have ended; with `running_too`, preempt the others and forget theirs."""
         with self._lock:
+            if running_too:
+                self._loop.preempt_all()
             self._loop.scheduler.pool.drop_cached()
 
     def complete(self, requests: Sequence[Request], on_delta: Callable[[Delta], object] | None = None) -> list[Output]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import resource
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -76,14 +77,21 @@ def free_memory(device: torch.device, gpu_share: float = 1.0) -> int:
         free, total = torch.cuda.mem_get_info(device)
         return int(min(free * 0.97, total * gpu_share - torch.cuda.memory_reserved(device)))
     try:
-        free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+        free = _proc_bytes("meminfo", "MemAvailable")
     except (OSError, IndexError):
         return total_memory(device) // 2
     with contextlib.suppress(OSError, ValueError, KeyError):  # a container's limit, where there is one
         cgroup = Path("/sys/fs/cgroup")
         usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
         free = min(free, int((cgroup / "memory.max").read_text()) - int(usage["anon"]))
+    for limit, usage_key in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):  # ulimit -v and -d
+        if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            free = min(free, allowed - _proc_bytes("self/status", usage_key))
     return free
+
+
+def _proc_bytes(file: str, key: str) -> int:
+    return int(Path("/proc", file).read_text().split(f"{key}:")[1].split()[0]) * 1024
 
 
 def describe(device: torch.device) -> str:

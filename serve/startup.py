@@ -24,6 +24,7 @@ from .scheduling.pages import PagePool
 from .scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
+CPU_PREFILL_BESIDE_REPLIES = 128  # tokens a step: enough to keep the cores busy, and about ten rounds' time
 
 
 def start_loop(models: Models, options: EngineOptions, with_model: bool) -> tuple[EngineLoop, int]:
@@ -75,6 +76,7 @@ def _start(models: Models, options: EngineOptions, with_model: bool) -> tuple[En
         options.max_num_seqs,
         options.max_num_batched_tokens,
         bool(options.enable_prefix_caching),
+        None if on_gpu else CPU_PREFILL_BESIDE_REPLIES,
     )
     return EngineLoop(scheduler, planner, executor, models.source.tokenizer), capacity
 

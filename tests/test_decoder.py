@@ -104,6 +104,11 @@ def test_sliding_window_bounds_the_context(tmp_path):
         engine(target, max_model_len=17)
 
 
+def test_linear_scaling_extends_the_context(tmp_path):
+    target = make_target(tmp_path, max_position_embeddings=8, **FAMILIES["llama-linear"])
+    assert len(engine(target).generate([[5] * 10], SamplingParams(ignore_eos=True))[0].token_ids) == 22
+
+
 def test_damaged_targets_are_named(target, tmp_path):
     with pytest.raises(UserError, match="does not exist"):
         engine(tmp_path / "nothing")

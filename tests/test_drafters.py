@@ -225,6 +225,25 @@ def test_auto_backs_off_and_recovers(requests):
     assert simulate(policy, 500, requests, 0.0, rng) > 0.97
 
 
+@pytest.mark.parametrize("lookup", [False, True])
+def test_a_shallow_head_still_reaches_wide_trees(lookup):
+    families = shapes_allowed("auto", "auto", 1, branches=True, lookup=lookup)
+    assert all(len(set(shapes)) == len(shapes) for shapes in families)
+    policy = Policy(families[0], measured(families[0]))
+    for node in itertools.islice(itertools.cycle(range(1, 12)), 600):  # the right token is among the first 11
+        shape = policy.choose([0], 1)
+        policy.record(shape, [0], [Outcome((node,) if node <= shape.drafts else (), 0)])
+    assert statistics.mode(policy.choose([0], 1).drafts for _ in range(20)) == 11
+
+
+def test_a_long_prompt_is_indexed_a_part_at_a_time(monkeypatch):
+    index, tokens, calls = NgramIndex(1, 4), random_prompts(1, 30000, 30000)[0], []
+    hashes = index._hashes
+    monkeypatch.setattr(index, "_hashes", lambda *args: calls.append(1) or hashes(*args))
+    index.hint(tokens, 4)
+    assert len(calls) == 1025
+
+
 def test_a_new_batch_size_costs_nothing_to_learn():
     policy, rng = auto_policy(), random.Random(0)
     assert statistics.harmonic_mean(simulate(policy, 8, requests, 0.4, rng) for requests in range(64, 30, -1)) > 0.98

@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from tiny import make_target
 from drafthead.heads import UserError
 from drafthead.kernels.reference import trees
 from drafthead.serve import evaluate
+from drafthead.serve.evaluation.reference import Reference
 from drafthead.serve.evaluation.report import Report
+from drafthead.serve.targets.weights import WeightLoader
 
 PROMPTS = ["Hello there", "one two one two"]
 MARKUP = "<script>document.title='x'</script><img src=x> $verdict"
@@ -57,7 +60,21 @@ def test_a_sound_head_passes(report, tmp_path):
 def test_the_stress_pass_preempts(target, trained):
     stress = evaluate(target, trained().head_path, list("abcdef"), 40, stress=True, **DRAFTING).checks["stress"]
     assert stress["passed"]
-    assert stress["preemptions"] > 0
+    assert stress["preemptions"] > 1
+
+
+@pytest.mark.parametrize(("max_tokens", "passed"), [(12, True), (1, False)])
+def test_the_stress_pass_fails_unless_it_preempted(target, max_tokens, passed):
+    stress = evaluate(target, None, ["a"], max_tokens, stress=True).checks["stress"]
+    assert (stress["passed"], stress["preemptions"]) == (passed, int(passed))
+
+
+def test_the_reference_is_gone_before_the_engine_loads(target, monkeypatch):
+    references, alive, answer, load = [], [], Reference.answer, WeightLoader.load
+    monkeypatch.setattr(Reference, "answer", lambda r, *a: references.append(weakref.ref(r.model)) or answer(r, *a))
+    monkeypatch.setattr(WeightLoader, "load", lambda self: alive.append(references[0]() is not None) or load(self))
+    assert evaluate(target, None, ["a"], 4, stress=True).passed
+    assert alive == [False]
 
 
 def test_text_stays_text_in_the_page(report, tmp_path, browser_page):

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarpe
 
 from drafthead.heads import UserError
 from drafthead.serve import SamplingParams
+from drafthead.serve.drafting.costs import CostModel
 
 LIMIT = 72
 MIXED = [
@@ -93,12 +94,15 @@ def test_every_chunk_size(target, trained, work, fast_engine, assert_equal, chun
     assert_equal(poison(fast_engine(target, trained().head_path, **options)).generate(prompts, params), expected)
 
 
-def test_auto_gives_the_same_output(target, trained, work, fast_engine, assert_equal):
+def test_auto_gives_the_same_output(target, trained, work, fast_engine, assert_equal, monkeypatch):
+    # A tiny target is no dearer than its head, so measured costs would rule drafting out.
+    monkeypatch.setattr(CostModel, "seconds", lambda _, requests, shape: 1 + 0.01 * requests * shape.nodes)
     prompts, params, expected = work
     fast = poison(fast_engine(target, trained().head_path, lookup=True, max_model_len=LIMIT))
     assert_equal(fast.generate(prompts, params), expected)
     assert_equal([fast.generate([prompt], each)[0] for prompt, each in zip(prompts[:8], params)], expected[:8])
-    assert fast.stats.accepted_tokens > 10
+    assert fast.stats.accepted_tokens > 50
+    assert len({layout.shape for layout in fast._loop.executor._batches}) > 3
 
 
 def test_the_thread_count_changes_no_bit(target, trained):

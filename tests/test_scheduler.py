@@ -56,6 +56,22 @@ def test_a_prefix_hit_needs_the_next_token_too():
         assert step(scheduler).prefill[0].start == cached
 
 
+def test_equal_prefixes_that_arrive_together_are_prefilled_once():
+    scheduler, *_ = scheduler_with(range(14), range(14), [*range(9), 0, 0, 0], [7] * 6)
+    chunks = [[(chunk.start, chunk.count) for chunk in step(scheduler).prefill] for _ in range(2)]
+    assert chunks == [[(0, 13)], [(12, 1), (8, 3), (0, 5)]]
+
+
+def test_a_smaller_budget_applies_while_a_reply_is_waiting():
+    scheduler, first = scheduler_with(range(20), pages=40)
+    scheduler.budget_beside_replies = 6
+    assert step(scheduler).prefill[0].count == 19
+    scheduler.add(SequenceState([3] * 40))
+    assert step(scheduler).prefill[0].count == 6
+    scheduler.remove(first)
+    assert step(scheduler).prefill[0].count == 33
+
+
 def test_pages_are_not_shared_before_they_are_written():
     scheduler, first, second = scheduler_with(range(12), range(12))
     scheduler.schedule()

@@ -12,7 +12,7 @@ import pytest
 import soak
 from rigs import engine
 from servers import running_server, wait_until
-from tiny import SPECIAL, make_head
+from tiny import SPECIAL, make_head, random_prompts
 
 from drafthead.heads import UserError
 from drafthead.serve import SamplingParams
@@ -238,6 +238,15 @@ def test_low_acceptance_is_reported(target, caplog, recorded, warns):
     useless.generate(["a"] * 20, SamplingParams(max_tokens=30, ignore_eos=True))
     metrics.refresh()
     assert ("first drafts were accepted" in caplog.text) == warns
+
+
+def test_lookup_does_not_hide_a_useless_head(target, caplog):
+    useless = engine(target, make_head(acceptance_length=1.25), num_speculative_tokens=1, lookup=True)
+    metrics = Metrics(useless, MODEL, 1000)
+    useless.generate(random_prompts(60, 1, 1), SamplingParams(temperature=0, max_tokens=80, ignore_eos=True))
+    metrics.refresh()
+    assert useless.stats.acceptance_by_position[0] > 0.1  # half of the 20% that 1.25 implies
+    assert "first drafts were accepted" in caplog.text
 
 
 def test_the_page_streams_tokens_as_text(server, browser_page):

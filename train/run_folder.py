@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import re
 import secrets
 from collections import Counter
 from dataclasses import asdict, dataclass, field
@@ -21,6 +22,7 @@ from .recipe import Recipe
 from .run_settings import DATA_KEY, first_change, run_settings
 
 FORMAT_VERSION = 1
+_CHECKPOINT = re.compile(r"step-\d{9}|\.step-\d{9}\..+")  # whole or half written; anything else there is the user's
 TEXT_RULES = 2  # how rows become text. A run goes on under the rules it started with: see data/first_rules.py
 
 
@@ -108,7 +110,7 @@ class RunFolder:
             self._lock.close()
 
     def latest_checkpoint(self) -> Path | None:
-        return max(self.checkpoints.glob("step-*"), default=None)
+        return max(self.checkpoints.glob("step-" + "[0-9]" * 9), default=None)
 
     def save(self, accelerator: Any, progress: Progress, best: dict[str, Tensor] | None) -> None:
         """All ranks write into a hidden folder, which one rename makes the latest checkpoint."""
@@ -121,7 +123,8 @@ class RunFolder:
             write_json(partial / "progress.json", {"format_version": FORMAT_VERSION, **asdict(progress)})
             commit(folder)
             for other in set(self.checkpoints.iterdir()) - {folder}:
-                remove(other)
+                if _CHECKPOINT.fullmatch(other.name):
+                    remove(other)
 
         try:
             on_main(accelerator, lambda: remove(partial))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,14 +54,21 @@ class Arms:
         prompts: list[list[int]],
         params: SamplingParams | None = None,
         forced: Sequence[list[int]] = (),
+        on_delta: Callable[[Delta], None] | None = None,
     ) -> tuple[list[Decoded], float]:
         """The replies, and the seconds that they took together."""
         decoded = {
             engine.intake.new_request(prompt, params or self.greedy, tokens): Decoded()
             for prompt, tokens in zip(prompts, forced or itertools.repeat([]))
         }
+
+        def collect(delta: Delta) -> None:
+            decoded[delta.request].add(delta)
+            if on_delta:
+                on_delta(delta)
+
         started = time.perf_counter()
-        engine.complete(list(decoded), lambda delta: decoded[delta.request].add(delta))
+        engine.complete(list(decoded), collect)
         return list(decoded.values()), time.perf_counter() - started
 
     def warm_up(self, prompts: list[list[int]]) -> None:
@@ -90,14 +97,22 @@ class Arms:
         longest = max(len(case.prompt) for case in cases) + (self.greedy.max_tokens or 0)
         options = replace(self.options, kv_cache_tokens=3 * longest // 2, max_num_batched_tokens=13, block_size=4)
         engine = Engine.on(self.models, options)
-        replies, _ = self.run(engine, [case.prompt for case in cases], forced=[case.reply for case in cases])
+
+        def preempt_at_least_once(delta: Delta) -> None:
+            if not engine.stats.preemptions and not delta.finish_reason:
+                engine.reset_caches(running_too=True)
+
+        prompts, forced = [case.prompt for case in cases], [case.reply for case in cases]
+        replies, _ = self.run(engine, prompts, forced=forced, on_delta=preempt_at_least_once)
         good = sum(
             reply.output.token_ids == case.reply and set(reply.overridden.items()) <= case.excused
             for case, reply in zip(cases, replies)
         )
         preemptions = engine.stats.preemptions
         summary = f"{good} of {len(cases)} turns agree with the reference, after {preemptions} preemptions"
-        return {"passed": good == len(cases), "summary": summary, "preemptions": preemptions}
+        if not preemptions:
+            summary += ": every reply ended in its first round, so raise max_tokens"
+        return {"passed": good == len(cases) and preemptions > 0, "summary": summary, "preemptions": preemptions}
 
     def sweep(self, cases: list[Case], batch_size: int) -> dict[str, float]:
         prompts = [case.prompt for case in itertools.islice(itertools.cycle(cases), batch_size)]

@@ -22,10 +22,10 @@ def check_graphs(executor: Executor) -> None:
     """
     for shape in {executor.shapes[0], executor.shapes[-1]}:
         layout = Layout(1, shape, executor.pads)
+        expected = _run(executor, layout, executor.eager(layout), root=2)  # if this raises, the fault is no graph's
         executor.prepare(layout)
         if layout not in executor.graphs:
             continue
-        expected = _run(executor, layout, executor.eager(layout), root=2)
         try:
             _run(executor, layout, executor.graphs[layout], root=1)
             found = _run(executor, layout, executor.graphs[layout], root=2)

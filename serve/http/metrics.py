@@ -84,7 +84,7 @@ class Metrics:
         if (elapsed := time.monotonic() - self._logged_at) >= self.log_interval:
             self._log(self.stats.since(self._logged), elapsed)
             self._logged_at, self._logged = time.monotonic(), self.stats
-        if self.stats.drafts - self._judged.drafts >= DRAFTS_TO_JUDGE:
+        if self.stats.model_rounds - self._judged.model_rounds >= DRAFTS_TO_JUDGE:
             self._judge(self.stats.since(self._judged))
             self._judged = self.stats
 
@@ -101,11 +101,14 @@ class Metrics:
             )  # fmt: skip
 
     def _judge(self, recent: Stats) -> None:
-        """Compares first drafts only, because "auto" may rightly draft less deep than the head was measured."""
+        """Compares first drafts only, because "auto" may rightly draft less deep than the head was measured.
+
+        Rounds that lookup foretold are left out, since its hits would hide a useless head.
+        """
         head = self.engine.head_config
         if head is None or head.acceptance_length is None:
             return
-        recorded, seen = head.acceptance_length, recent.accepted_by_position[0] / recent.drafts
+        recorded, seen = head.acceptance_length, recent.model_hits / recent.model_rounds
         expected = min(
             (rate / 100 for rate in range(101)), key=lambda rate: abs(1 + rate + rate**2 + rate**3 - recorded)
         )
@@ -115,7 +118,7 @@ class Metrics:
                 "acceptance length "
                 "(%.2f) implies about %.0f%%. This traffic may be unlike its training data; train it on yours "
                 "with --data.",
-                100 * seen, recent.drafts, recorded, 100 * expected,
+                100 * seen, recent.model_rounds, recorded, 100 * expected,
             )  # fmt: skip
 
     def collect(self) -> Iterator[Metric]:

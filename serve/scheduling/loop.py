@@ -6,6 +6,7 @@ import logging
 import time
 from typing import Any
 
+from ...base.errors import first_line, is_out_of_memory
 from ..drafting.planner import Credit, DraftPlanner
 from ..execution.executor import Executor
 from ..execution.records import Admission, PrefillChunk, RoundInput
@@ -55,21 +56,38 @@ class EngineLoop:
         """Prefill what the budget allows, then run a round for every request whose prompt is done."""
         schedule = self.scheduler.schedule()
         self.stats.preemptions += schedule.preempted
+        at_work = schedule.admitted
         try:
-            for sequence in schedule.admitted:
+            for sequence in at_work:
                 self._admit(sequence)
-            if schedule.prefill:
+            if at_work := [chunk.sequence for chunk in schedule.prefill]:
                 self._prefill(schedule.prefill)
-            size = self.executor.max_requests
-            for first in range(0, len(schedule.decode), size):
-                self._decode(schedule.decode[first : first + size])
-        except BaseException:
-            # Ctrl-C may leave device state half updated, so everyone starts again from their tokens.
-            for sequence in self.scheduler.running[::-1]:
-                self.scheduler.preempt(sequence)
-            raise
+            for first in range(0, len(schedule.decode), self.executor.max_requests):
+                at_work = schedule.decode[first : first + self.executor.max_requests]
+                self._decode(at_work)
+        except BaseException as error:
+            self.preempt_all()  # device state may be half updated, so everyone starts again from their tokens
+            if not is_out_of_memory(error):
+                raise
+            self._fail_longest(at_work, first_line(error))
         deltas, self._deltas = self._deltas, []
         return deltas
+
+    def preempt_all(self) -> None:
+        for sequence in self.scheduler.running[::-1]:
+            self.scheduler.preempt(sequence)
+            self.stats.preemptions += 1
+
+    def _fail_longest(self, suspects: list[OpenRequest], cause: str) -> None:
+        """After a failed allocation. If the others still do not fit, the next longest follows."""
+        still_open = [sequence for sequence in suspects if sequence.request in self.open]
+        if still_open:
+            sequence = max(still_open, key=lambda suspect: len(suspect.tokens))
+            message = f"the engine ran out of memory for this request of {len(sequence.tokens)} tokens ({cause})."
+            logger.warning("warning: %s", message)
+            self._close(sequence)
+            self._deltas.append(sequence.reply.cut_off("error", message))
+            self.stats.failed_requests += 1
 
     def _admit(self, sequence: OpenRequest) -> None:
         request, reply = sequence.request, sequence.reply

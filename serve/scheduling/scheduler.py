@@ -58,7 +58,10 @@ class Scheduler(Generic[S]):
         max_running: int,
         prefill_budget: int,
         prefix_caching: bool,
+        budget_beside_replies: int | None = None,
     ) -> None:
+        """The budgets are prompt tokens a step. The second applies while any reply would wait for them."""
+        self.budget_beside_replies = min(budget_beside_replies or prefill_budget, prefill_budget)
         self.pool, self.page_size = pool, page_size
         self.lookahead = lookahead  # entries that a round may write from its root on
         self.prefill_budget, self.prefix_caching = prefill_budget, prefix_caching
@@ -88,14 +91,15 @@ class Scheduler(Generic[S]):
     def schedule(self) -> Schedule[S]:
         preempted = self._grow_running()
         admitted: list[S] = []
-        pending = sum(sequence.unprefilled for sequence in self.running)
-        while self.waiting and self.free_indices and pending < self.prefill_budget and not preempted:
+        unprefilled = [sequence.unprefilled for sequence in self.running]
+        pending, budget = sum(unprefilled), self.prefill_budget if all(unprefilled) else self.budget_beside_replies
+        while self.waiting and self.free_indices and pending < budget and not preempted:
             sequence = next(iter(self.waiting))
             if not self._admit(sequence):
                 break
             admitted.append(sequence)
             pending += sequence.unprefilled
-        budget, prefill, decode = self.prefill_budget, [], []
+        prefill, decode = [], []
         for sequence in self.running:
             if count := min(sequence.unprefilled, budget):
                 prefill.append(Chunk(sequence, sequence.computed, count))
@@ -145,11 +149,19 @@ class Scheduler(Generic[S]):
                 sequence.pages.extend(self.pool.allocate() for _ in range(self._missing(sequence)))
         return before - len(self.running)
 
+    def _is_being_prefilled(self, sequence: S, index: int) -> bool:
+        """Whether a running request is yet to write the very page that `sequence` needs at `index`."""
+        key, end = self._key(sequence, index), (index + 1) * self.page_size
+        writers = (other for other in self.running if other.computed < end < len(other.tokens))
+        return any(self._key(other, index) == key for other in writers)
+
     def _admit(self, sequence: S) -> bool:
         hits: list[int] = []
         # One token is always left to prefill: the drafter starts from that token's features.
         for index in range((len(sequence.tokens) - 2) // self.page_size if self.prefix_caching else 0):
             if (page := self.pool.page_of.get(self._key(sequence, index))) is None:
+                if self._is_being_prefilled(sequence, index):
+                    return False  # it waits a step, and then shares that page
                 break
             hits.append(page)
         if self._missing(sequence) - sum(page in self.pool.holders for page in hits) > self.pool.available:

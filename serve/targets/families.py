@@ -31,10 +31,12 @@ def head_dim(config: Any) -> int:
 
 
 def context_limit(config: Any) -> tuple[int, str]:
-    """The longest sequence that the decoder computes as transformers does, and the config key that says so."""
+    """The longest sequence that the engine computes as transformers does, and the config key that says so."""
     limit, rope = config.max_position_embeddings, config.rope_parameters
     if rope["rope_type"] == "yarn" and rope.get("factor"):
         limit = max(limit, int(rope["factor"] * rope.get("original_max_position_embeddings", limit)))
+    elif rope["rope_type"] == "linear":
+        limit = max(limit, int(rope["factor"] * limit))
     window = getattr(config, "sliding_window", None)
     slides = config.model_type == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
     # Within its window, sliding attention is full attention.
