@@ -66,7 +66,9 @@ def engine_models(model: Any, head: Head, folder: str) -> Models:
     model.config.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     ModelSource.weights = lambda *_: {name: tensor.detach for name, tensor in model.state_dict().items()}
-    return Models(folder, head, None, EngineOptions())
+    models = Models(folder, head, None, EngineOptions())
+    _ = models.target  # loads and checks it
+    return models
 
 
 def decoding(

@@ -16,6 +16,7 @@ from pathlib import Path
 import harness
 import psutil
 
+from drafthead.serve import SamplingParams
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 
@@ -31,6 +32,17 @@ def host_seconds(models: Models, requests: int, context: int) -> float:
     harness.without_device(engine)
     prompts = random_prompts(requests, context, context)
     return harness.timed(lambda: harness.generate(engine, prompts, 64))[1]
+
+
+def host_round_seconds(models: Models, requests: int) -> float:
+    """One round's median time on the host, with a chain of 3 and lookup, from 400 tokens of context on."""
+    engine = harness.engine(models, num_speculative_tokens=3, max_num_seqs=requests, kv_cache_tokens=requests * 600)
+    harness.without_device(engine)
+    for prompt in random_prompts(requests, 400, 400):
+        engine.add(engine.intake.new_request(prompt, SamplingParams(temperature=0, max_tokens=180)))
+    while len(engine.step()) < requests:
+        pass
+    return statistics.median(harness.timed(engine.step)[1] for _ in range(100))
 
 
 def training_memory(target: str, folder: Path, rows: int) -> float:
@@ -62,6 +74,7 @@ def main() -> None:
         print(f"128 requests of 400 tokens, 64 new ones each: {base:.2f} s on the host")
         print(f"ten times the requests: {more / base:.1f} times as long")
         print(f"ten times the context: {longer / base:.1f} times as long")
+        print(f"a round of 64 requests: {host_round_seconds(models, 64) * 1e3:.2f} ms on the host")
         for rows in (384, 3840):
             print(f"training on {rows} rows: peak {training_memory(target, Path(folder), rows):.0f} MiB")
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -22,6 +24,10 @@ class Server:
     process: subprocess.Popen[bytes]
     log: Path
 
+    @property
+    def port(self) -> int:
+        return int(self.url.rpartition(":")[2])
+
     def metrics(self, key: str = "none") -> dict[str, float]:
         """Samples by name, summed over their labels."""
         text = httpx.get(f"{self.url}/metrics", headers={"authorization": f"Bearer {key}"}).raise_for_status().text
@@ -30,6 +36,26 @@ class Server:
             name = sample.name.removeprefix("vllm:")
             totals[name] = totals.get(name, 0) + sample.value
         return totals
+
+
+def burst(port: int, prompts: list[list[int]], max_tokens: int) -> int:
+    """Stream a greedy reply to every prompt at once, and count their tokens."""
+
+    async def stream(prompt: list[int]) -> int:
+        """A bare client, so that it takes little of the CPU that it shares with the server."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        body = {"prompt": prompt, "temperature": 0, "max_tokens": max_tokens}
+        content = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+        headers = f"Content-Type: application/json\r\nContent-Length: {len(content)}"
+        writer.write(f"POST /v1/completions HTTP/1.0\r\n{headers}\r\n\r\n{content}".encode())
+        events = (await reader.read()).split(b"data: ")
+        writer.close()
+        return json.loads(events[-2].splitlines()[0])["usage"]["completion_tokens"]
+
+    async def everyone() -> int:
+        return sum(await asyncio.gather(*map(stream, prompts)))
+
+    return asyncio.run(everyone())
 
 
 def wait_until(condition: Callable[[], object], seconds: float = 180) -> None:
