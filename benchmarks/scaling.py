@@ -38,10 +38,11 @@ def host_round_seconds(models: Models, requests: int) -> float:
     """One round's median time on the host, with a chain of 3 and lookup, from 400 tokens of context on."""
     engine = harness.engine(models, num_speculative_tokens=3, max_num_seqs=requests, kv_cache_tokens=requests * 600)
     harness.without_device(engine)
+    engine._loop.scheduler.budget_beside_replies = 2048  # as on a GPU, so that all start together
     for prompt in random_prompts(requests, 400, 400):
         engine.add(engine.intake.new_request(prompt, SamplingParams(temperature=0, max_tokens=180)))
-    while len(engine.step()) < requests:
-        pass
+    while engine.load.waiting:
+        engine.step()
     return statistics.median(harness.timed(engine.step)[1] for _ in range(100))
 
 

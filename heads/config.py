@@ -105,5 +105,5 @@ class HeadConfig:
         return HeadConfig(**values)
 
 
-# `strict` checks a field as it is assigned, which a frozen dataclass bypasses. So it checks this unfrozen twin.
+# `strict` checks a field as it is assigned, which a frozen dataclass bypasses. So it checks this unfrozen copy.
 _TypedFields: Any = strict(make_dataclass("HeadConfig", [(item.name, item.type) for item in fields(HeadConfig)]))

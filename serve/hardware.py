@@ -6,7 +6,7 @@ import contextlib
 import gc
 import os
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,17 @@ def activated(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if device.type == "cuda":
         return torch.cuda.device(device)  # Triton launches on the current GPU, whichever the tensors are on
     return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN's attention plans anew for every shape, and nearly every batch here has another."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def synchronize(device: torch.device) -> None:

@@ -48,19 +48,19 @@ def check_fields(settings: Any) -> None:
     """Refuse the first field of a frozen dataclass that does not fit its declaration."""
     from huggingface_hub.errors import StrictDataclassFieldValidationError
 
-    twin: Any = object.__new__(_strict_twin(settings.__class__))
+    checked: Any = object.__new__(_strict_copy(settings.__class__))
     for item in fields(settings):
         value = getattr(settings, item.name)
         if value is item.default:
             continue
         try:
-            setattr(twin, item.name, value)
+            setattr(checked, item.name, value)
         except StrictDataclassFieldValidationError:
             raise UserError(f"{item.name} must be {item.metadata['expected']}, not {value!r:.60}.") from None
 
 
 @functools.cache
-def _strict_twin(frozen: type) -> type:
+def _strict_copy(frozen: type) -> type:
     """`strict` checks assignments, and a frozen dataclass makes none, so it is given a mutable copy of the class."""
     from huggingface_hub.dataclasses import strict
 

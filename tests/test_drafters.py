@@ -3,6 +3,7 @@
 import itertools
 import random
 import statistics
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -147,6 +148,28 @@ def test_a_round_shows_what_smaller_shapes_would_have_accepted():
     outcome = Outcome([1, 3, 4, 6], hinted=2)
     shapes = [Shape(5, 5, 5), Shape(1, 1, 1), Shape(5, 5, 4), Shape(5, 5, 2), Shape(5, 3, 2), Shape(5, 7, 1)]
     assert [outcome.accepted_by(shape) for shape in shapes] == [2, 1, 2, 3, 2, 4]
+
+
+def test_a_head_stored_with_narrow_integers_drafts_the_same(target, trained):
+    narrow, params = load_head(trained().head_path), SamplingParams(temperature=0, max_tokens=30)
+    narrow.token_ids, narrow.probe = narrow.token_ids.int(), replace(narrow.probe, tokens=narrow.probe.tokens.int())
+    found, expected = (
+        engine(target, head, dtype="float32", num_speculative_tokens=3).generate("abc", params)[0].sources
+        for head in (narrow, trained().head_path)
+    )
+    assert "head" in expected
+    assert found == expected
+
+
+def test_8_bit_weights_and_replay_cost_little_acceptance(target, trained):
+    """The C kernels' drafts are checked against the twins', which are checked against the trainer's."""
+    accepted = []
+    for dtype in ("float32", "float64"):
+        fast = engine(target, trained().head_path, dtype=dtype, num_speculative_tokens=3, tree_nodes=7, max_num_seqs=4)
+        fast.generate(random_prompts(16), SamplingParams(temperature=0, max_tokens=30))
+        accepted.append(fast.stats.accepted_tokens)
+    assert accepted[1] > 50
+    assert accepted[0] == pytest.approx(accepted[1], rel=0.05)
 
 
 def test_a_neighbour_does_not_change_acceptance(target, trained):

@@ -158,6 +158,11 @@ def test_a_near_tie_is_excused_and_the_comparison_goes_on(tmp_path):
     assert not evaluate(target, None, PROMPTS, 12, other, tolerance=0).passed
 
 
+def test_a_reference_with_more_tokens_is_refused(target, tmp_path):
+    with pytest.raises(UserError, match="the reference's reply holds"):
+        evaluate(target, None, ["Hi"], 8, make_target(tmp_path, vocab_size=3000))
+
+
 def test_empty_and_truncated_comparisons_fail(target, tmp_path):
     assert not evaluate(target, None, []).passed
     too_long = evaluate(target, None, ["Hi", "x" * 300], 4)

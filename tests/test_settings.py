@@ -54,7 +54,7 @@ def test_a_bad_value_is_refused_by_name(kind, values, message):
 
 
 def test_strict_alone_checks_nothing_in_a_frozen_dataclass():
-    """Why the settings, which are frozen, are checked through a mutable twin."""
+    """Why the settings, which are frozen, are checked through a mutable copy."""
 
     @strict
     @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ..base.errors import UserError, first_line, is_out_of_memory
 from ..heads.formats.checkpoint import assemble, save_head
 from ..serve.evaluation.report import Report
 from ..serve.evaluation.run import evaluate
-from ..serve.hardware import release_memory
+from ..serve.hardware import release_memory, without_cudnn_attention
 from ..serve.scheduling.stats import Stats
 from .data.batches import Batches
 from .data.corpus import open_corpus
@@ -32,7 +32,7 @@ from .plan import Plan
 from .ranks import free_memory_per_rank, on_main, set_micro_batches, start_accelerator
 from .recipe import Recipe, load_recipe
 from .run_folder import RunFolder
-from .teacher import Teacher, without_cudnn_attention
+from .teacher import Teacher
 from .tracking import Tracker
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -13,20 +13,10 @@ from torch import Tensor
 from ..base.errors import UserError
 from ..base.source import ModelSource
 from ..heads.config import FINAL
+from ..serve.hardware import without_cudnn_attention
 
 # How the target's weights are split: over the ranks by ZeRO-3, over this process's GPUs, or not at all.
 Sharding = Literal["ranks", "devices"] | None
-
-
-@contextlib.contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """cuDNN's attention plans anew for every shape, and nearly every batch here has another."""
-    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 class Teacher:

@@ -117,7 +117,8 @@ static void attend(const Rows *rows, const Heads *heads, const float *queries, c
 #pragma omp for schedule(dynamic, rows->starts ? 8 : rows->count / rows->requests)
     for (i64 task = 0; task < tasks; task++) {
         i64 row = task % rows->count, part = task / rows->count, at = row * all * size;
-#define ATTEND(size) attend_row(size, rows, row, heads, all * part / parts, all * (part + 1) / parts, queries + at, cache, out + at)
+        i64 begin = all * part / parts, end = all * (part + 1) / parts;
+#define ATTEND(size) attend_row(size, rows, row, heads, begin, end, queries + at, cache, out + at)
         size == 64 ? ATTEND(64) : size == 128 ? ATTEND(128) : ATTEND(size);  // the usual sizes get unrolled copies
     }
 }

@@ -45,8 +45,9 @@ void rotate_and_store(const Rows *rows, const Heads *heads, const float *qkv, co
             const float *x = qkv + (row * all + head) * size;
             const float *cos = angles + rows->positions[row] * 2 * size, *sin = cos + size + half;
             float normed[size];
+            float *slot = cache + rows->slots[row] * 2 * heads->num_kv_heads * size;
             float *out = head < num_q_heads ? queries + (row * num_q_heads + head) * size
-                                            : cache + (rows->slots[row] * (all - num_q_heads) + head - num_q_heads) * size;
+                                            : slot + (head - num_q_heads) * size;
             if (head >= rotated) {
                 memcpy(out, x, sizeof normed);
                 continue;
@@ -65,8 +66,8 @@ void move_slots(float *caches, i64 layers, i64 num_slots, i64 slot_size, const i
         for (i64 request = 0; request < requests; request++)
             for (i64 at = request * columns; at < request * columns + counts[request]; at++) {
                 float *cache = caches + layer * num_slots * slot_size;
-                if (sources[at] != destinations[at])
-                    memcpy(cache + destinations[at] * slot_size, cache + sources[at] * slot_size, sizeof(float) * slot_size);
+                float *from = cache + sources[at] * slot_size, *to = cache + destinations[at] * slot_size;
+                if (from != to) memcpy(to, from, sizeof(float) * slot_size);
             }
 }
 
@@ -75,11 +76,12 @@ typedef struct {
     const Linear *qkv, *out, *gate_up, *down;
 } Layer;
 
-// The loop of kernels/layers.py in one team, with no Python between the operations. `stream` [T, H] is updated in
+// interface.py's LayerLoop in one team, with no Python between the operations. `stream` [T, H] is updated in
 // place. `x` is the first attention's input, if that layer has no norm. The other buffers are scratch, and hold a row
 // of any layer's input or output.
 void run_layers(const Layer *layers, i64 count, const Rows *rows, const Heads *heads, const float *angles,
-                const float *eps, const float *x, float *stream, float *caches, i64 cache_size, float *a, float *b, float *tiled) {
+                const float *eps, const float *x, float *stream, float *caches, i64 cache_size,
+                float *a, float *b, float *tiled) {
     i64 T = rows->count, H = layers->out->outputs;
 #pragma omp parallel
     for (i64 index = 0; index < count; index++) {

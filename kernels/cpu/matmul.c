@@ -78,7 +78,8 @@ static void linear(const Linear *layer, const float *x, float *y, i64 rows, floa
     i64 inputs = layer->inputs, width = CEIL_DIV(inputs, STRIP) * STRIP;
     i64 height = CEIL_DIV(rows, CEIL_DIV(rows, TILE));  // even tiles: 13 rows are 7 + 6, not 12 + 1
     i64 input_bytes = PANEL * BYTES(layer->format), panel_bytes = width * input_bytes;
-    if (rows > 1 || inputs < width) {  // interleave a tile's rows, which could otherwise all fall in one set of the cache
+    // Interleave each tile's rows, which could otherwise all fall in one set of the cache.
+    if (rows > 1 || inputs < width) {
 #pragma omp for
         for (i64 row = 0; row < rows; row++) {
             i64 top = row - row % height, tile_rows = MIN(height, rows - top);

@@ -84,7 +84,9 @@ INLINE void store(float *at, i64 left, floats values) {
     else if (left > 0) memcpy(at, &values, sizeof(float) * left);
 }
 
-INLINE floats where(ints condition, floats a, floats b) { return (floats)((condition & (ints)a) | (~condition & (ints)b)); }
+INLINE floats where(ints condition, floats a, floats b) {
+    return (floats)((condition & (ints)a) | (~condition & (ints)b));
+}
 
 #ifdef __clang__
 #define PICK(a, b, lanes) __builtin_shufflevector(a, b, lanes)

@@ -41,7 +41,7 @@ class ServedHead:
         self.head = copy.deepcopy(head).to(target.device, target.dtype).requires_grad_(False)
         ids = self.head.token_ids
         ids = torch.arange(target.vocab_size, device=target.device) if ids is None else ids
-        self.token_ids = ids.clamp(max=target.vocab_size - 1)
+        self.token_ids = ids.long().clamp(max=target.vocab_size - 1)
         self.kernels, self.page_size = target.kernels, page_size
         self.states = target.embedding.new_zeros(requests, head.config.hidden_size)
         self.taps, self.rounded = head.config.taps_for(target.kv_shape.layers), rounded

@@ -37,7 +37,7 @@ class ProbeErrors(NamedTuple):
 
 def replay_probe(head: Head, probe: Probe, target: Target) -> ProbeErrors:
     """Run the probe's text through the engine's own target and head, the latter before its weights are rounded."""
-    tokens = probe.tokens[: target.max_positions].to(target.device).clamp(0, target.vocab_size - 1)
+    tokens = probe.tokens[: target.max_positions].to(target.device, torch.long).clamp(0, target.vocab_size - 1)
     count, page_size = len(tokens) - 1, len(tokens)  # one page holds it all
     model = serve_head(head, target, page_size, 1, rounded=False)
     rows = CausalRows.build(tokens.new_zeros(1, 1), [0], [len(tokens)], page_size)

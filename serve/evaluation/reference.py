@@ -12,19 +12,17 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...base.conversations import Dialogue
 from ...base.errors import UserError
 from ...base.source import ModelSource
 from ...base.turns import Turns
+from ..hardware import without_cudnn_attention
 from ..params import SamplingParams
 from ..request import Request
 from ..scheduling.intake import Intake
 
 KEPT_LOGPROBS = 512  # at each position; any other token counts as infinitely far behind
-# All but cuDNN's, which plans anew for every length, and would make transformers look slower than it is.
-ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ class Reference:
     def reply(self, request: Request) -> ReferenceReply:
         ids = torch.tensor([request.prompt], device=self.model.device)
         started = time.perf_counter()
-        with sdpa_kernel(ATTENTION_BACKENDS):
+        with without_cudnn_attention():
             result = self.model.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),

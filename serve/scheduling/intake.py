@@ -30,6 +30,7 @@ class Intake:
                 "is this model's maximum context length. Shorten it."
             )
         tokens = self.check_tokens("the prompt", prompt)
+        self.check_tokens("the reference's reply", forced)
         self.check_tokens("logit_bias", params.logit_bias or ())
         room = min(self.capacity, self.max_model_len) - len(tokens)
         max_tokens = min(params.max_tokens or max(room, 1), self.max_model_len - len(tokens))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.reference.layers import rotate
-from ..teacher import without_cudnn_attention
+from ...serve.hardware import without_cudnn_attention
 
 SPARE_CHANNELS = 8  # three are used, and fused attention wants head sizes in multiples of 8
 
