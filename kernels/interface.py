@@ -26,6 +26,7 @@ class Kernels:
     add_children: Callable[[Candidates, DraftStep, Hints, Sampling, Tensor], None]
     choose_nodes: Callable[[Candidates, range, int, int], tuple[Tensor, Tensor, Tensor]]
     penalize: Callable[[Tensor, Penalties, Tensor, TreeRows], None]
+    mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Sampling, Tensor], Tensor]
     log_normalizer: Callable[[Tensor], Tensor]
     follow_matches: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -11,6 +11,16 @@ from .shape import Shape
 
 
 @dataclass(frozen=True)
+class TreeMasks:
+    """What grammars allow at each node, and the trees that this was worked out for."""
+
+    active: Tensor  # [B] whether the request has a grammar
+    bits: Tensor  # [B, N, V / 32] int32
+    tokens: Tensor  # [B, N]
+    parents: Tensor  # [B, N]
+
+
+@dataclass(frozen=True)
 class DecodeBatch:
     shape: Shape
     request_indices: Tensor  # [B] each request's row in state that outlives the round
@@ -20,6 +30,7 @@ class DecodeBatch:
     forced: Tensor  # [B, K + 1] tokens to emit at each depth; -1 where the sample stands
     sampling: Sampling
     penalties: Penalties | None  # None if no request changes its logits
+    masks: TreeMasks | None = None  # likewise
 
     def __len__(self) -> int:
         return self.roots.shape[0]

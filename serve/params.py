@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009 (the calls in the defaults return dataclass fields)
 # No `from __future__ import annotations` here or in options.py: huggingface_hub skips types that are strings.
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass, replace
@@ -10,6 +11,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Self, SupportsInt
 
 from ..base.errors import UserError
+from .grammar.spec import check_spec
 
 if TYPE_CHECKING:
     Integer = int
@@ -18,9 +20,10 @@ if TYPE_CHECKING:
     Strings = Sequence[str]
     Integers = Sequence[int]
     Biases = Mapping[int, float]
+    Spec = Mapping[str, Any]
 else:  # what is checked, so that NumPy's numbers, truth values and arrays pass
     Integer, Number, Switch = Integral, Real, bool | None | SupportsInt
-    Strings, Integers, Biases = Collection, Collection, Mapping
+    Strings, Integers, Biases, Spec = Collection, Collection, Mapping, Mapping
 
 MAX_LOGPROBS = 20
 DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -99,7 +102,8 @@ class SamplingParams:
     top_k: Integer | None = number(None, -1, 2**31 - 1, whole=True)  # 0 and -1 keep every token
     min_p: Number | None = number(None, 0, 1)
     seed: Integer | None = number(None, -(2**63), 2**64 - 1, whole=True)
-    max_tokens: Integer | None = number(None, 1, whole=True)  # None: the room left
+    # None is the room left. 0 only scores the prompt, and so needs prompt_logprobs.
+    max_tokens: Integer | None = setting(None, "an integer of at least 1", lambda value: _is_within(value, 0, math.inf))
     min_tokens: Integer = number(0, 0, 2**31 - 1, whole=True)
     stop: str | Strings | None = setting(None, "a string or a list of strings, none of them empty", _are_stop_strings)
     stop_token_ids: Integers | None = setting(None, "a list of token ids")
@@ -110,12 +114,21 @@ class SamplingParams:
     logit_bias: Biases | None = setting(None, "a mapping from token ids to numbers")
     # How many alternatives to list beside each emitted token's logprob.
     logprobs: Integer | None = number(None, 0, MAX_LOGPROBS, whole=True)
+    prompt_logprobs: Integer | None = number(None, 0, MAX_LOGPROBS, whole=True)  # the same, for the prompt's tokens
+    # One of json, regex, choice, json_object and grammar; and perhaps after, a marker up to which the text is free.
+    structured_outputs: Spec | None = setting(None, "a mapping such as {'json': schema}")
+    # Only requests with the same salt share cached KV, grammars and earlier replies.
+    cache_salt: str | None = setting(None, "a string that is not empty", bool)
 
     def __post_init__(self) -> None:
         for name in ("min_tokens", "presence_penalty", "frequency_penalty"):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, 0)
         check_fields(self)
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise UserError("max_tokens must be an integer of at least 1, not 0, unless prompt_logprobs is set.")
+        if self.structured_outputs is not None:
+            check_spec(self.structured_outputs)
         if self.max_tokens is not None:
             check_number("min_tokens", self.min_tokens, 0, self.max_tokens, whole=True)
         for bias in (self.logit_bias or {}).values():
@@ -124,6 +137,11 @@ class SamplingParams:
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    @property
+    def partition(self) -> bytes:
+        """Names the part of each cache that the request may use."""
+        return hashlib.blake2s((self.cache_salt or "").encode(errors="surrogatepass")).digest()
 
     @property
     def adjusts_logits(self) -> bool:

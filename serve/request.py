@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .grammar.compiler import Grammar
 from .params import SamplingParams
 
 
@@ -19,6 +20,7 @@ class Request:
     seed: int
     stop_ids: frozenset[int]
     forced: tuple[int, ...] = ()  # tokens to emit whatever is sampled, for golden token injection
+    grammar: Grammar | None = None
     arrived_at: float = field(default_factory=time.monotonic)
 
 
@@ -46,6 +48,7 @@ class Delta(NamedTuple):
     generated: int  # tokens in the reply so far
     cached_tokens: int  # of the prompt, found in the prefix cache
     admitted_at: float
+    prompt_logprobs: tuple[TokenLogprob | None, ...] | None = None  # in the first delta; None for the first token
 
     @property
     def accepted(self) -> int:
@@ -66,6 +69,7 @@ class Output:
     sources: list[str] = field(default_factory=list, compare=False)  # of each token: head, lookup or target
     pieces: list[str] = field(default_factory=list, compare=False)  # the text each token completed, with stop strings
     cached_tokens: int = field(default=0, compare=False)
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token, which nothing predicts
 
     def extend(self, delta: Delta | Output) -> Output:
         self.token_ids += delta.token_ids
@@ -76,4 +80,6 @@ class Output:
         if delta.logprobs is not None:
             self.logprobs = self.logprobs or []
             self.logprobs += delta.logprobs
+        if delta.prompt_logprobs is not None:
+            self.prompt_logprobs = list(delta.prompt_logprobs)
         return self

@@ -242,6 +242,17 @@ def test_penalties(ours):
 
 
 @everywhere
+@pytest.mark.parametrize("vocab", [5, 64, 9001])
+def test_masks(ours, vocab):
+    logits, allowed = torch.randn(3, 4, vocab), torch.rand(3, 4, -(-vocab // 32), 32) < 0.5
+    allowed[0, 1], allowed[2, 3] = True, False
+    bits, found = (allowed.long() << torch.arange(32)).sum(-1).int(), logits.clone()
+    ours.mask_logits(found, torch.tensor([1, 0, 1]), bits)
+    allowed[1] = True
+    assert torch.equal(found, logits.where(allowed.flatten(2)[:, :, :vocab], -torch.inf))
+
+
+@everywhere
 @pytest.mark.parametrize("vocab", [5, 9001])
 def test_sampler_agrees_with_sorting(ours, vocab):
     settings = [

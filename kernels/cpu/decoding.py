@@ -45,6 +45,11 @@ def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRow
     call("penalize", logits, requests * nodes, nodes, vocab, settings, tokens, rows.ancestors, rows.ancestors.shape[2])
 
 
+def mask_logits(logits: Tensor, active: Tensor, bits: Tensor) -> None:
+    requests, nodes, vocab = logits.shape
+    call("mask_logits", logits, requests * nodes, nodes, vocab, active, bits)
+
+
 def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
     requests, nodes, vocab = logits.shape
     tokens = positions.new_empty(requests, nodes)

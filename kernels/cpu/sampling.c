@@ -143,6 +143,20 @@ void penalize(float *logits, i64 rows, i64 nodes, i64 vocab, const Penalties *se
     }
 }
 
+void mask_logits(float *logits, i64 rows, i64 nodes, i64 vocab, const i64 *active, const uint32_t *bits) {
+#pragma omp parallel for if (rows > 1)
+    for (i64 row = 0; row < rows; row++) {
+        if (!active[row / nodes]) continue;
+        for (i64 first = 0; first < vocab; first += 32) {
+            uint32_t word = bits[row * CEIL_DIV(vocab, 32) + first / 32];
+            float *own = logits + row * vocab + first;
+            if (word == UINT32_MAX) continue;
+            for (int bit = 0, count = MIN(32, vocab - first); bit < count; bit++)
+                own[bit] = word >> bit & 1 ? own[bit] : -INFINITY;
+        }
+    }
+}
+
 void log_normalizer(const float *logits, i64 rows, i64 vocab, float *out) {
     for (i64 row = 0; row < rows; row++, logits += vocab) {
         float top = find_top(logits, vocab);

@@ -171,6 +171,25 @@ def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRow
     )  # fmt: skip
 
 
+@triton.jit(do_not_specialize=["nodes"])
+def mask_logits_kernel(
+    logits: tl.tensor, active: tl.tensor, bits: tl.tensor, nodes: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    if tl.load(active + tl.program_id(0) // nodes) != 0:
+        row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        word = tl.load(bits + row * ((V + 31) // 32) + token // 32, mask=token < V, other=-1)
+        is_ruled_out = ((word >> (token % 32)) & 1) == 0
+        tl.store(logits + row * V + token, tl.full((BLOCK,), -INF, tl.float32), mask=is_ruled_out)
+
+
+def mask_logits(logits: Tensor, active: Tensor, bits: Tensor) -> None:
+    requests, nodes, vocab = logits.shape
+    block = block_for(vocab)
+    mask_logits_kernel[(requests * nodes, triton.cdiv(vocab, block))](
+        logits, active, bits, nodes, vocab, block, num_warps=16
+    )
+
+
 @triton.jit
 def log_normalizer_kernel(logits: tl.tensor, out: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row = logits + tl.program_id(0).to(tl.int64) * V

@@ -49,6 +49,17 @@ def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRow
         logits[request] = lowered.masked_fill(too_early[:, None] & penalties.stops[index], -torch.inf)
 
 
+def mask_logits(logits: Tensor, active: Tensor, bits: Tensor) -> None:
+    """For the requests that are `active` [B], set to -inf each of `logits` [B, N, V] whose bit is 0.
+
+    `bits` is int32, [B, N, V / 32] rounded up. Token t has bit t % 32 of word t // 32.
+    """
+    shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
+    for request in active.nonzero()[:, 0].tolist():
+        allowed = (bits[request, :, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[2]]
+        logits[request].masked_fill_(allowed == 0, -torch.inf)
+
+
 def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
     """Draw a token [B, N] from `logits` [B, N, V] for `positions` [B, N].
 

@@ -8,17 +8,19 @@ import time
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from ...base.errors import first_line, is_out_of_memory
-from ..batch import DecodeBatch
+from ..batch import DecodeBatch, TreeMasks
 from ..hardware import synchronize
 from ..options import EngineOptions
 from ..shape import MAX_ROWS, Shape
 from .cache import KVCache
 from .graphs import Capture, capture_for
 from .inputs import InputBuffers, Layout, Settings
+from .masks import MaskBuffers
 from .penalties import PenaltyTables
-from .records import Admission, Logprobs, PrefillChunk, RoundInput, RoundResult
+from .records import Admission, Logprobs, PrefillChunk, Preview, RoundInput, RoundResult
 from .runner import RoundTensors, Runner
 
 logger = logging.getLogger(__name__)
@@ -44,11 +46,13 @@ class Executor:
         self.lookahead = max(shape.lookahead for shape in shapes)  # KV entries that a round may write
         self.max_requests = min(options.max_num_seqs, MAX_ROWS // shapes[0].nodes)  # in one round
         self.penalties = PenaltyTables(self.spare_index + 1, runner.target.vocab_size, self.device)
+        self.masks = MaskBuffers(runner.target.vocab_size, self.device)
         max_pages = (runner.target.max_positions + self.lookahead) // self.page_size + 1
         self.inputs = InputBuffers(self.max_requests, max_pages, self.spare_index, self.page_size, self.device)
         replays = runner.kernels.capturable and not options.enforce_eager
         self.capture: Capture | None = capture_for(self.device) if replays else None
         self.graphs: dict[Layout, Callable[[], RoundTensors]] = {}
+        self._previews: dict[Layout, Callable[[], TreeMasks]] = {}
         self._settings: dict[int, Settings] = {}
         self._batches: dict[Layout, DecodeBatch] = {}
         self._drafted_rounds = 0
@@ -62,6 +66,7 @@ class Executor:
     def allocate(self, num_pages: int) -> None:
         """Replace the KV cache with one of that many pages, besides the scratch page."""
         self.graphs.clear()
+        self._previews.clear()
         self.cache = KVCache(self.runner.target, self.runner.drafter.kv_shape, (num_pages + 1) * self.page_size)
 
     def padded(self, requests: int) -> int:
@@ -72,9 +77,32 @@ class Executor:
         if admission.params.adjusts_logits:
             self.penalties.admit(admission)
 
-    def prefill(self, chunks: Sequence[PrefillChunk], drafter_only: bool = False) -> None:
-        self.runner.prefill(chunks, self.cache, drafter_only)
+    def prefill(self, chunks: Sequence[PrefillChunk], drafter_only: bool = False) -> list[list[Logprobs]]:
+        """Returns, for each chunk, the logprobs at its scored positions."""
+        hidden = self.runner.prefill(chunks, self.cache, drafter_only)
+        scores, first_row = [], 0
+        for chunk in chunks:
+            scores.append([] if hidden is None else self._score_chunk(chunk, hidden[first_row:]))
+            first_row += len(chunk.tokens) - 1
         synchronize(self.device)  # so that its time does not count as the next round's
+        return scores
+
+    def preview(self, round_input: RoundInput) -> Preview:
+        """The trees that `run_round` will verify for the requests that have a grammar."""
+        count = len(round_input.roots)
+        if not round_input.shape.depth:
+            return Preview([[root] for root in round_input.roots], [[0]] * count, 0.0)
+        layout = Layout(self.padded(count), round_input.shape, True)
+        if layout not in self._previews:
+            self.prepare(layout)
+            draft = functools.partial(self.runner.preview, self._batches[layout], self.cache)
+            self.inputs.write_padding(layout)
+            records_now = layout in self.graphs and not self.pads  # a GPU captures nothing under traffic
+            self._previews[layout] = self.capture(draft) if self.capture and records_now else draft
+        started = time.perf_counter()
+        self.inputs.write(layout, round_input, [self._settings[index] for index in round_input.request_indices])
+        trees = self._previews[layout]()
+        return Preview(trees.tokens[:count].tolist(), trees.parents[:count].tolist(), time.perf_counter() - started)
 
     def run_round(self, round_input: RoundInput) -> RoundResult:
         settings = [self._settings[index] for index in round_input.request_indices]
@@ -84,6 +112,7 @@ class Executor:
         run = self.prepare(layout)
         started = time.perf_counter()
         self.inputs.write(layout, round_input, settings)
+        self.masks.write(round_input.masks)
         tensors = run()
         accepted = tensors.accepted
         counts, nodes, sampled = accepted.counts.tolist()[:count], accepted.path.tolist(), accepted.sampled.tolist()
@@ -116,7 +145,7 @@ class Executor:
 
     def eager(self, layout: Layout) -> Callable[[], RoundTensors]:
         if layout not in self._batches:
-            self._batches[layout] = self.inputs.batch(layout, self.penalties)
+            self._batches[layout] = self.inputs.batch(layout, self.penalties, self.masks)
         return functools.partial(self.runner.run_round, self._batches[layout], self.cache)
 
     def stop_replaying(self, cause: str) -> None:
@@ -136,7 +165,7 @@ class Executor:
         pages = layout.shape.lookahead // self.page_size + 1
         inputs = InputBuffers(layout.requests, pages, self.spare_index, self.page_size, self.device)
         inputs.write_padding(layout)
-        run = functools.partial(work, inputs.batch(layout, self.penalties))
+        run = functools.partial(work, inputs.batch(layout, self.penalties, self.masks))
         if self.pads:
             run()  # compiles, which a capture cannot
         timed = self.capture(run) if self.capture else run
@@ -158,13 +187,30 @@ class Executor:
             some = wanted[first : first + LOGPROB_ROWS]
             cells = tuple(torch.tensor(some).T.to(self.device))
             hidden, tokens = tensors.hidden[tensors.accepted.rows[cells]], tensors.accepted.emitted[cells]
-            columns = [column.tolist() for column in self.runner.logprobs(hidden, tokens)]
-            for (row, _), emitted, top, top_ids in zip(some, *columns):
-                ranked = sorted(zip(top_ids, top), key=lambda pair: (-pair[1], pair[0]))
+            scores = self._score(hidden, tokens, [settings[row].logprobs or 0 for row, _ in some])
+            for (row, _), logprobs in zip(some, scores):
                 own = results[row]
                 assert own is not None
-                own.append(Logprobs(emitted, dict(ranked[: settings[row].logprobs])))
+                own.append(logprobs)
         return results
+
+    def _score_chunk(self, chunk: PrefillChunk, hidden: Tensor) -> list[Logprobs]:
+        """`hidden` starts with the chunk's rows. Only a few rows' logits exist at a time."""
+        scores, end = [], chunk.scored.stop - chunk.start
+        for first in range(chunk.scored.start - chunk.start, end, LOGPROB_ROWS):
+            last = min(first + LOGPROB_ROWS, end)
+            next_tokens = torch.tensor(chunk.tokens[first + 1 : last + 1]).to(self.device)
+            states = hidden[first:last].clone()  # aligned, as the kernels were compiled for
+            scores += self._score(states, next_tokens, [chunk.alternatives] * (last - first))
+        return scores
+
+    def _score(self, hidden: Tensor, tokens: Tensor, alternatives: list[int]) -> list[Logprobs]:
+        """For each row, the logprob of its token, and that many of the likeliest tokens."""
+        scores, columns = [], [column.tolist() for column in self.runner.logprobs(hidden, tokens)]
+        for count, own, top, top_ids in zip(alternatives, *columns):
+            ranked = sorted(zip(top_ids, top), key=lambda pair: (-pair[1], pair[0]))
+            scores.append(Logprobs(own, dict(ranked[:count])))
+        return scores
 
     def _drafts_hold_nan(self, tensors: RoundTensors, requests: int) -> bool:
         """Looks only now and then, since the answer changes nothing but a warning."""

@@ -13,13 +13,14 @@ from ..batch import DecodeBatch
 from ..options import MAX_DEPTH
 from ..params import SamplingParams
 from ..shape import Shape
+from .masks import MaskBuffers
 from .penalties import PenaltyTables
 from .records import RoundInput
 
 GREEDY_BELOW = 1e-5  # lower temperatures would overflow float32
 _CHANGING = ("request_indices", "prefix", "roots", "min_tokens_left")
 _FRACTIONS = ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")
-_FIELDS = (*_CHANGING, "top_k", "seed", "active", *_FRACTIONS)  # one int64 a request each; fractions as their bits
+_FIELDS = (*_CHANGING, "top_k", "seed", "active", "masked", *_FRACTIONS)  # an int64 each; fractions as their bits
 
 
 class Layout(NamedTuple):
@@ -27,7 +28,7 @@ class Layout(NamedTuple):
 
     requests: int
     shape: Shape
-    penalties: bool
+    penalties: bool  # whether logits may be changed: by penalties, or by a grammar's masks
 
 
 class Settings(NamedTuple):
@@ -43,8 +44,10 @@ class Settings(NamedTuple):
         temperature = params.temperature if (params.temperature or 0) >= GREEDY_BELOW else 0
         penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
         bits = struct.unpack("6q", struct.pack("6d", temperature, params.top_p, params.min_p, *penalties))
-        fields = (max(int(params.top_k or 0), 0), seed, int(params.adjusts_logits), *bits)
-        return Settings(fields, int(params.min_tokens), params.adjusts_logits, params.logprobs)
+        masked = params.structured_outputs is not None
+        fields = (max(int(params.top_k or 0), 0), seed, int(params.adjusts_logits), int(masked), *bits)
+        min_tokens = 0 if masked else int(params.min_tokens)  # the masks see to it, since a grammar may end sooner
+        return Settings(fields, min_tokens, params.adjusts_logits or masked, params.logprobs)
 
 
 class InputBuffers:
@@ -89,7 +92,7 @@ class InputBuffers:
     def write_padding(self, layout: Layout) -> None:
         self.write(layout, RoundInput(layout.shape, [], [], [], [], [], []), [])
 
-    def batch(self, layout: Layout, tables: PenaltyTables) -> DecodeBatch:
+    def batch(self, layout: Layout, tables: PenaltyTables, masks: MaskBuffers) -> DecodeBatch:
         """Views of the buffers on the device."""
         requests, line = layout.requests, layout.shape.depth + 1
         rows = self._device[: self._field_words].view(len(_FIELDS), -1)[:, :requests]
@@ -105,4 +108,5 @@ class InputBuffers:
             forced=self._device[self._field_words :][: requests * line].view(requests, line),
             sampling=Sampling(**{name: fields[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed")}),
             penalties=penalties if layout.penalties else None,
+            masks=masks.views(fields["masked"], layout.shape.nodes) if layout.penalties else None,
         )

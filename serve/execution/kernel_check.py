@@ -153,6 +153,13 @@ class _Inputs:
 
         yield "penalize", penalize
 
+        def mask(kernels: Kernels) -> Tensor:
+            changed = logits.clone()
+            kernels.mask_logits(changed, one, logits[:, :, ::32].contiguous().view(torch.int32))  # any bits will do
+            return changed
+
+        yield "mask_logits", mask
+
         def grow(kernels: Kernels) -> list[Any]:
             candidates, ids = Candidates.empty(1, 2, 3, logits.device), torch.arange(vocab, device=logits.device)
             step = DraftStep(0, zero[None], logits[:, :1].clone(), ids, min(2, vocab), hint_depth=2)

@@ -25,6 +25,8 @@ class PrefillChunk(NamedTuple):
     pages: Sequence[int]
     start: int
     tokens: Sequence[int]  # those to prefill, and the one after them
+    scored: range = range(0)  # the positions at which the next token's logprob is wanted
+    alternatives: int = 0  # to list beside each of those
 
 
 class RoundInput(NamedTuple):
@@ -35,6 +37,15 @@ class RoundInput(NamedTuple):
     generated: Sequence[int]  # tokens in the reply so far
     pages: Sequence[Sequence[int]]
     forced: Sequence[Sequence[int]]  # the next tokens to emit whatever is sampled; usually none
+    masks: Sequence[Sequence[bytes | None] | None] = ()  # a request with a grammar has one for each previewed node
+
+
+class Preview(NamedTuple):
+    """The trees of the coming round."""
+
+    tokens: list[list[int]]
+    parents: list[list[int]]
+    seconds: float
 
 
 class Logprobs(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.rows import CausalRows, TreeRows
-from ..batch import DecodeBatch
+from ..batch import DecodeBatch, TreeMasks
 from ..drafting.protocol import Drafter, FinalTokens
 from ..drafting.tree import Accepted, Drafts, Tree
 from ..params import MAX_LOGPROBS
@@ -39,6 +39,8 @@ class Runner:
         """
         drafts = self.drafter.propose(batch, cache.drafter) if batch.shape.depth else None
         tree = Tree.build(batch.roots, drafts, self.target.vocab_size)
+        if batch.masks and drafts:
+            tree = _as_previewed(tree, batch.masks)
 
         rows = self.kernels.place_tree(batch.tables, batch.prefix, tree.parents, 0, batch.shape.depth, self.page_size)
         hidden, features = self.target(tree.tokens.flatten(), rows, cache.target, self.drafter.taps)
@@ -50,11 +52,21 @@ class Runner:
         self.drafter.observe(batch, tree, accepted, features, cache.drafter)
         return RoundTensors(drafts, hidden, accepted)
 
+    def preview(self, batch: DecodeBatch, cache: KVCache) -> TreeMasks:
+        """Only draft, and leave the trees in the batch's masks. The round itself then stays one graph."""
+        assert batch.masks is not None
+        tree = Tree.build(batch.roots, self.drafter.propose(batch, cache.drafter), self.target.vocab_size)
+        batch.masks.tokens.copy_(tree.tokens)
+        batch.masks.parents.copy_(tree.parents)
+        return batch.masks
+
     def _sample(self, batch: DecodeBatch, tree: Tree, rows: TreeRows, hidden: Tensor) -> Tensor:
         """The target's next token [B, N] at every node."""
         logits = self.target.logits(hidden).view(*tree.tokens.shape, -1)
         if batch.penalties:
             self.kernels.penalize(logits, batch.penalties, tree.tokens, rows)
+        if batch.masks:
+            self.kernels.mask_logits(logits, batch.masks.active, batch.masks.bits)
         return self.kernels.sample(logits, batch.sampling, rows.positions.view(tree.tokens.shape) + 1)
 
     def _follow(self, batch: DecodeBatch, tree: Tree, sampled: Tensor) -> Accepted:
@@ -74,8 +86,11 @@ class Runner:
         top_logits, top_ids = logits.topk(min(MAX_LOGPROBS, logits.shape[1]))
         return (logits.gather(1, tokens[:, None]) - normalizer)[:, 0], top_logits - normalizer, top_ids
 
-    def prefill(self, chunks: Sequence[PrefillChunk], cache: KVCache, drafter_only: bool = False) -> None:
-        """Write the KV of tokens that are already known. Nothing is sampled: the last token waits for a round."""
+    def prefill(self, chunks: Sequence[PrefillChunk], cache: KVCache, drafter_only: bool = False) -> Tensor | None:
+        """Write the KV of tokens that are already known. Nothing is sampled: the last token waits for a round.
+
+        Returns the target's final states [T, H], if it ran.
+        """
 
         def on_device(values: Sequence[int] | list[list[int]]) -> Tensor:
             return torch.tensor(values, dtype=torch.long).to(self.target.device)
@@ -85,7 +100,7 @@ class Runner:
         starts, counts = [chunk.start for chunk in chunks], [len(chunk.tokens) - 1 for chunk in chunks]
         rows = CausalRows.build(tables, starts, counts, self.page_size)
         tokens = on_device([token for chunk in chunks for token in chunk.tokens[:-1]])
-        features = None if drafter_only else self.target(tokens, rows, cache.target, self.drafter.taps)[1]
+        hidden, features = (None, None) if drafter_only else self.target(tokens, rows, cache.target, self.drafter.taps)
         final = FinalTokens(
             rows,
             tokens,
@@ -95,3 +110,10 @@ class Runner:
             request_indices=on_device([chunk.request_index for chunk in chunks]),
         )
         self.drafter.prefill(final, cache.drafter)
+        return hidden
+
+
+def _as_previewed(tree: Tree, masks: TreeMasks) -> Tree:
+    """A drafter is not trusted to repeat itself: a request with a grammar gets the tree that its masks are for."""
+    is_masked = masks.active.view(torch.bool)[::8, None]  # each flag's low byte: a view, where a cast would launch
+    return Tree(masks.tokens.where(is_masked, tree.tokens), masks.parents.where(is_masked, tree.parents))

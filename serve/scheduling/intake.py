@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from numbers import Integral
 
 from ...base.errors import UserError
 from ...base.source import ModelSource
+from ..grammar.compiler import GrammarCompiler
 from ..params import SamplingParams
 from ..request import Request
 
 
-@dataclass(frozen=True)
 class Intake:
-    """Changes nothing, so any thread may use it."""
+    """Any thread may use it. Compiling a grammar can take seconds, so the thread that steps the engine should not."""
 
-    source: ModelSource
-    max_model_len: int
-    capacity: int  # tokens of KV
+    def __init__(self, source: ModelSource, max_model_len: int, capacity: int) -> None:
+        """`capacity` is in tokens of KV."""
+        self.source, self.max_model_len, self.capacity = source, max_model_len, capacity
+        self._grammars = GrammarCompiler(source)
 
     def new_request(self, prompt: Sequence[int], params: SamplingParams, forced: Sequence[int] = ()) -> Request:
         if not len(prompt):
             raise UserError("the prompt is empty.")
-        if len(prompt) >= self.max_model_len:
+        shortest_reply = 0 if params.max_tokens == 0 else 1
+        if len(prompt) + shortest_reply > self.max_model_len:
             raise UserError(
                 f"the prompt has {len(prompt)} tokens, and the context holds {self.max_model_len} with the reply: that "
                 "is this model's maximum context length. Shorten it."
@@ -33,7 +34,8 @@ class Intake:
         self.check_tokens("the reference's reply", forced)
         self.check_tokens("logit_bias", params.logit_bias or ())
         room = min(self.capacity, self.max_model_len) - len(tokens)
-        max_tokens = min(params.max_tokens or max(room, 1), self.max_model_len - len(tokens))
+        asked = max(room, 1) if params.max_tokens is None else params.max_tokens
+        max_tokens = min(asked, self.max_model_len - len(tokens))
         if max_tokens > room:
             raise UserError(
                 f"the request needs {len(tokens) + max_tokens} tokens of KV, and the pool holds {self.capacity}: that "
@@ -41,7 +43,9 @@ class Intake:
             )
         seed = secrets.randbits(63) if params.seed is None else _as_int64(int(params.seed))
         resolved = params.resolved(self.source.generation_config)
-        return Request(tuple(tokens), resolved, int(max_tokens), seed, self._stop_ids(params), tuple(forced))
+        stop_ids, spec = self._stop_ids(params), params.structured_outputs
+        grammar = None if spec is None else self._grammars.compile(spec, params.partition)
+        return Request(tuple(tokens), resolved, int(max_tokens), seed, stop_ids, tuple(forced), grammar)
 
     def check_tokens(self, what: str, tokens: Iterable[int]) -> list[int]:
         vocab_size, checked = self.source.config.vocab_size, []
@@ -55,7 +59,7 @@ class Intake:
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         vocab_size, given = self.source.config.vocab_size, params.stop_token_ids
         stop_ids = frozenset(self.check_tokens("stop_token_ids", () if given is None else given))
-        if not params.ignore_eos:
+        if not params.ignore_eos or params.structured_outputs:  # a grammar that is complete can only end
             stop_ids |= {token for token in self.source.eos_token_ids if token < vocab_size}
         if params.min_tokens and len(stop_ids) == vocab_size:
             raise UserError("min_tokens cannot be met, since every token stops the reply. Drop some stop_token_ids.")

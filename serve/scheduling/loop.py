@@ -9,7 +9,7 @@ from typing import Any
 from ...base.errors import first_line, is_out_of_memory
 from ..drafting.planner import Credit, DraftPlanner
 from ..execution.executor import Executor
-from ..execution.records import Admission, PrefillChunk, RoundInput
+from ..execution.records import Admission, PrefillChunk, RoundInput, RoundResult
 from ..request import Delta, Request
 from ..shape import Shape
 from .reply import ReplyWriter
@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 class OpenRequest(SequenceState):
     def __init__(self, request: Request, tokenizer: Any) -> None:
-        super().__init__(list(request.prompt))
+        scored_positions = 0 if request.params.prompt_logprobs is None else len(request.prompt) - 1
+        super().__init__(list(request.prompt), request.params.partition, range(scored_positions))
         self.request, self.reply = request, ReplyWriter(request, tokenizer)
 
 
@@ -62,8 +63,9 @@ class EngineLoop:
                 self._admit(sequence)
             if at_work := [chunk.sequence for chunk in schedule.prefill]:
                 self._prefill(schedule.prefill)
-            for first in range(0, len(schedule.decode), self.executor.max_requests):
-                at_work = schedule.decode[first : first + self.executor.max_requests]
+            replying = self._end_prompt_only(schedule.decode)
+            for first in range(0, len(replying), self.executor.max_requests):
+                at_work = replying[first : first + self.executor.max_requests]
                 self._decode(at_work)
         except BaseException as error:
             self.preempt_all()  # device state may be half updated, so everyone starts again from their tokens
@@ -105,10 +107,24 @@ class EngineLoop:
         for chunk in chunks:
             sequence, end = chunk.sequence, chunk.start + chunk.count
             tokens = sequence.tokens[chunk.start : end + 1]
-            records.append(PrefillChunk(sequence.request_index, sequence.pages, chunk.start, tokens))
-        self.executor.prefill(records, drafter_only)
-        for chunk in chunks:
+            scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
+            alternatives = sequence.request.params.prompt_logprobs or 0
+            records.append(
+                PrefillChunk(sequence.request_index, sequence.pages, chunk.start, tokens, scored, alternatives)
+            )
+        scores = self.executor.prefill(records, drafter_only)
+        for chunk, logprobs in zip(chunks, scores):
+            if logprobs:
+                chunk.sequence.reply.score_prompt(chunk.sequence.unscored.start, logprobs)
             self.scheduler.commit_prefill(chunk)
+
+    def _end_prompt_only(self, prefilled: list[OpenRequest]) -> list[OpenRequest]:
+        """End the requests that asked for no tokens, and return the others."""
+        for sequence in prefilled:
+            if not sequence.request.max_tokens:
+                self._deltas.append(sequence.reply.cut_off("length"))
+                self._close(sequence)
+        return [sequence for sequence in prefilled if sequence.request.max_tokens]
 
     def _decode(self, sequences: list[OpenRequest]) -> None:
         padded = self.executor.padded(len(sequences))
@@ -116,7 +132,7 @@ class EngineLoop:
         for sequence, start, count in plan.catch_up:
             self._prefill([Chunk(sequence, start, count)], drafter_only=True)
 
-        result = self.executor.run_round(_round_input(sequences, plan.shape))
+        result = self._run_round(sequences, plan.shape)
 
         credits = self.planner.review(plan, result.paths, result.samples, result.seconds)
         for sequence, samples, logprobs, credit in zip(sequences, result.samples, result.logprobs, credits):
@@ -130,6 +146,21 @@ class EngineLoop:
         if result.broken_drafts and not self._warned_of_nan:
             self._warned_of_nan = True
             logger.warning("warning: the drafter produced NaN. The output is unaffected, but slower; try bfloat16.")
+
+    def _run_round(self, sequences: list[OpenRequest], shape: Shape) -> RoundResult:
+        """Under a grammar, the trees are drafted ahead of the round, so that each node can be given its mask."""
+        round_input, cursors = _round_input(sequences, shape), [sequence.reply.cursor for sequence in sequences]
+        if not any(cursors):
+            return self.executor.run_round(round_input)
+        preview = self.executor.preview(round_input)
+        started = time.perf_counter()
+        masks = [
+            cursor.tree_masks(tokens, parents) if cursor else None
+            for cursor, tokens, parents in zip(cursors, preview.tokens, preview.parents)
+        ]
+        preparation = preview.seconds + time.perf_counter() - started
+        result = self.executor.run_round(round_input._replace(masks=masks))
+        return result._replace(seconds=preparation + result.seconds)
 
     def _count(self, delta: Delta, credit: Credit, shape: Shape) -> None:
         stats, accepted = self.stats, delta.accepted

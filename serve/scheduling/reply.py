@@ -7,6 +7,7 @@ from typing import Any
 
 from ...kernels.records import NO_TOKEN
 from ..execution.records import Logprobs
+from ..grammar.cursor import GrammarCursor
 from ..request import Delta, Request, TokenLogprob
 from .detokenizer import Detokenizer
 
@@ -21,6 +22,16 @@ class ReplyWriter:
         self._detokenizer = Detokenizer(tokenizer, request.prompt[-1])
         self._stop_strings = request.params.stop_strings
         self._unsent = ""  # text that may yet turn out to begin a stop string
+        self._prompt_logprobs: list[TokenLogprob | None] = [None]  # until the first delta takes them
+        self.cursor: GrammarCursor | None = None
+        if request.grammar:
+            params = request.params
+            self.cursor = GrammarCursor(request.grammar, request.stop_ids, params.min_tokens, bool(params.ignore_eos))
+
+    def score_prompt(self, start: int, logprobs: Sequence[Logprobs]) -> None:
+        """`logprobs` come from the positions from `start` on, and each is that of the next token."""
+        tokens = self.request.prompt[start + 1 : start + 1 + len(logprobs)]
+        self._prompt_logprobs[start + 1 :] = [TokenLogprob(token, *entry) for token, entry in zip(tokens, logprobs)]
 
     def take(self, samples: Sequence[int], logprobs: Sequence[Logprobs] | None, by_lookup: int) -> Delta:
         """Emit `samples` one by one, exactly as if each had been decoded alone, until a rule stops the reply.
@@ -28,11 +39,13 @@ class ReplyWriter:
         All but the last were drafted: the first `by_lookup` of them by lookup, and the rest by the head.
         """
         request, drafted = self.request, len(samples) - 1
-        tokens, sources, pieces, overridden = [], [], [], []
+        tokens: list[int] = []
+        sources, pieces, overridden = [], [], []
         text, reason, error = "", None, None
         for index, token in enumerate(samples):
             if token == NO_TOKEN:
-                text, reason, error = text + self._unsent, "error", NAN_LOGITS
+                grammar_error = self.cursor.error(tokens) if self.cursor else None
+                text, reason, error = text + self._unsent, "error", grammar_error or NAN_LOGITS
                 break
             if self.generated < len(request.forced) and token != request.forced[self.generated]:
                 overridden.append((self.generated, token))
@@ -45,17 +58,25 @@ class ReplyWriter:
             text += released
             if reason:
                 break
+        if self.cursor:
+            self.cursor.advance(tokens)
         entries = None
         if logprobs is not None:
             entries = tuple(TokenLogprob(token, *entry) for token, entry in zip(tokens, logprobs))
         return Delta(
             request, tuple(tokens), text, tuple(sources), tuple(pieces), entries, tuple(overridden), reason, error,
-            self.generated, self.cached_tokens or 0, self.admitted_at,
+            self.generated, self.cached_tokens or 0, self.admitted_at, self._take_prompt_logprobs(),
         )  # fmt: skip
 
     def cut_off(self, reason: str, error: str | None = None) -> Delta:
         nothing = self.take((), None if self.request.params.logprobs is None else (), 0)
         return nothing._replace(text=self._unsent, finish_reason=reason, error=error)
+
+    def _take_prompt_logprobs(self) -> tuple[TokenLogprob | None, ...] | None:
+        """Once, and only if they are all there: a request may be cut off during its prefill."""
+        scored, self._prompt_logprobs = self._prompt_logprobs, []
+        is_due = self.request.params.prompt_logprobs is not None and len(scored) == len(self.request.prompt)
+        return tuple(scored) if is_due else None
 
     def _decode(self, token: int) -> tuple[str, str | None]:
         """The text that `token` completes, and why the reply ends with it, if it does."""

@@ -17,6 +17,8 @@ class SequenceState:
     """A request as the scheduler sees it. Its last token has no KV yet: that is the root of its next round."""
 
     tokens: list[int]
+    partition: bytes = b""  # only sequences of one partition share pages
+    unscored: range = range(0)  # positions whose logits are still wanted, and which must therefore be prefilled
     computed: int = 0  # leading tokens with target KV
     observed: int = 0  # leading tokens with drafter KV as well
     request_index: int = -1  # its row in per-request device state, while it runs
@@ -113,6 +115,7 @@ class Scheduler(Generic[S]):
         sequence = chunk.sequence
         sequence.observed = chunk.start + chunk.count
         sequence.computed = max(sequence.computed, sequence.observed)
+        sequence.unscored = range(max(sequence.unscored.start, sequence.computed), sequence.unscored.stop)
         self._publish(sequence)
 
     def commit_round(self, sequence: S, tokens: Iterable[int], observed: bool) -> None:
@@ -134,7 +137,7 @@ class Scheduler(Generic[S]):
         keys, size = sequence.keys, self.page_size
         while len(keys) <= index:
             tokens = array("q", sequence.tokens[len(keys) * size : (len(keys) + 1) * size + 1])
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
+            keys.append(hashlib.sha256((keys[-1] if keys else sequence.partition) + tokens.tobytes()).digest())
         return keys[index]
 
     def _missing(self, sequence: S) -> int:
@@ -158,7 +161,8 @@ class Scheduler(Generic[S]):
     def _admit(self, sequence: S) -> bool:
         hits: list[int] = []
         # One token is always left to prefill: the drafter starts from that token's features.
-        for index in range((len(sequence.tokens) - 2) // self.page_size if self.prefix_caching else 0):
+        reusable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 2
+        for index in range(reusable // self.page_size if self.prefix_caching else 0):
             if (page := self.pool.page_of.get(self._key(sequence, index))) is None:
                 if self._is_being_prefilled(sequence, index):
                     return False  # it waits a step, and then shares that page

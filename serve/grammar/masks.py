@@ -1,0 +1,28 @@
+"""A mask is a set of tokens, as bytes: token t is bit t % 8 of byte t // 8. It is padded to whole 32-bit words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def mask_size(vocab_size: int) -> int:
+    """In bytes."""
+    return 4 * -(-vocab_size // 32)
+
+
+def allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)
+
+
+def with_tokens(mask: bytes, tokens: Iterable[int]) -> bytes:
+    changed = bytearray(mask)
+    for token in tokens:
+        changed[token >> 3] |= 1 << (token & 7)
+    return bytes(changed)
+
+
+def without_tokens(mask: bytes, tokens: Iterable[int]) -> bytes:
+    changed = bytearray(mask)
+    for token in tokens:
+        changed[token >> 3] &= ~(1 << (token & 7))
+    return bytes(changed)
