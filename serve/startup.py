@@ -67,6 +67,8 @@ def _start(models: Models, options: EngineOptions, with_model: bool) -> tuple[En
     executor.allocate(pool.num_pages)
     for layout in all_layouts(executor) if executor.pads else ():
         executor.prepare(layout)
+        if layout.shape.depth:
+            executor.prepare_preview(layout)
     check_graphs(executor)
     planner.measure_costs(executor.time_round, executor.time_drafting)
     scheduler: Scheduler[OpenRequest] = Scheduler(

@@ -6,6 +6,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ CPU_REPLAY_REQUESTS, CPU_REPLAY_ROWS = 4, 32  # larger rounds dwarf Python's tim
 LOGPROB_ROWS = 64  # at once
 NAN_CHECK_INTERVAL = 16  # drafted rounds
 TIMINGS = 2
+T = TypeVar("T")
 
 
 def padded_size(requests: int, max_requests: int) -> int:
@@ -52,7 +54,7 @@ class Executor:
         replays = runner.kernels.capturable and not options.enforce_eager
         self.capture: Capture | None = capture_for(self.device) if replays else None
         self.graphs: dict[Layout, Callable[[], RoundTensors]] = {}
-        self._previews: dict[Layout, Callable[[], TreeMasks]] = {}
+        self.previews: dict[Layout, Callable[[], TreeMasks]] = {}
         self._settings: dict[int, Settings] = {}
         self._batches: dict[Layout, DecodeBatch] = {}
         self._drafted_rounds = 0
@@ -66,7 +68,7 @@ class Executor:
     def allocate(self, num_pages: int) -> None:
         """Replace the KV cache with one of that many pages, besides the scratch page."""
         self.graphs.clear()
-        self._previews.clear()
+        self.previews.clear()
         self.cache = KVCache(self.runner.target, self.runner.drafter.kv_shape, (num_pages + 1) * self.page_size)
 
     def padded(self, requests: int) -> int:
@@ -93,15 +95,10 @@ class Executor:
         if not round_input.shape.depth:
             return Preview([[root] for root in round_input.roots], [[0]] * count, 0.0)
         layout = Layout(self.padded(count), round_input.shape, True)
-        if layout not in self._previews:
-            self.prepare(layout)
-            draft = functools.partial(self.runner.preview, self._batches[layout], self.cache)
-            self.inputs.write_padding(layout)
-            records_now = layout in self.graphs and not self.pads  # a GPU captures nothing under traffic
-            self._previews[layout] = self.capture(draft) if self.capture and records_now else draft
+        draft = self.prepare_preview(layout)
         started = time.perf_counter()
         self.inputs.write(layout, round_input, [self._settings[index] for index in round_input.request_indices])
-        trees = self._previews[layout]()
+        trees = draft()
         return Preview(trees.tokens[:count].tolist(), trees.parents[:count].tolist(), time.perf_counter() - started)
 
     def run_round(self, round_input: RoundInput) -> RoundResult:
@@ -127,31 +124,41 @@ class Executor:
 
     def prepare(self, layout: Layout) -> Callable[[], RoundTensors]:
         """A function that runs a round on what the input buffers then hold: a replay, where there can be one."""
-        if layout in self.graphs:
-            return self.graphs[layout]
-        eager = self.eager(layout)
+        return self.graphs.get(layout) or self._record(self.eager(layout), layout, self.graphs)
+
+    def prepare_preview(self, layout: Layout) -> Callable[[], TreeMasks]:
+        """The same, for the round's drafting alone."""
+        draft = functools.partial(self.runner.preview, self._batch(layout), self.cache)
+        return self.previews.get(layout) or self._record(draft, layout, self.previews)
+
+    def _record(self, work: Callable[[], T], layout: Layout, replays: dict[Layout, Callable[[], T]]) -> Callable[[], T]:
+        """Returns its replay, which is also kept in `replays`; or `work` itself, if there can be none."""
         is_small = layout.requests <= CPU_REPLAY_REQUESTS and layout.requests * layout.shape.nodes <= CPU_REPLAY_ROWS
         if self.capture is None or not (self.pads or is_small):
-            return eager
+            return work
         self.inputs.write_padding(layout)  # a capture may run the round for real
         try:
-            self.graphs[layout] = self.capture(eager)
+            replays[layout] = self.capture(work)
         except Exception as error:
             if self.device.type == "cpu" and is_out_of_memory(error):
                 raise
             self.stop_replaying(f"a graph could not be captured ({first_line(error)})")
-            return eager
-        return self.graphs[layout]
+            return work
+        return replays[layout]
 
     def eager(self, layout: Layout) -> Callable[[], RoundTensors]:
+        return functools.partial(self.runner.run_round, self._batch(layout), self.cache)
+
+    def _batch(self, layout: Layout) -> DecodeBatch:
         if layout not in self._batches:
             self._batches[layout] = self.inputs.batch(layout, self.penalties, self.masks)
-        return functools.partial(self.runner.run_round, self._batches[layout], self.cache)
+        return self._batches[layout]
 
     def stop_replaying(self, cause: str) -> None:
         logger.warning("warning: %s. Running eagerly, which is slower.", cause)
         self.capture = None
         self.graphs.clear()
+        self.previews.clear()
 
     def time_round(self, requests: int, shape: Shape) -> float:
         return self._time(lambda batch: self.runner.run_round(batch, self.cache), Layout(requests, shape, False))

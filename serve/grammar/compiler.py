@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import subprocess
 import sys
+import textwrap
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +24,10 @@ if TYPE_CHECKING:
 
 CACHED_GRAMMARS = 64
 COMPILE_SECONDS = 5
-TRIAL_FROM_CHARACTERS = 4096  # a shorter grammar is neither deep enough to overflow a stack nor wide enough to be slow
+MAX_FORCED_TOKENS = 4096  # in a row: llguidance tokenizes the whole run again at every step
+FORCES_TOO_MUCH = f"it dictates more than {MAX_FORCED_TOKENS} tokens in a row"
+# A shorter grammar cannot overflow a stack, and llguidance's own limits on work bound its time.
+TRIAL_FROM_CHARACTERS = 4096
 # On half the smallest stack that a thread of ours is likely to have.
 _TRIAL = """
 import sys, threading
@@ -67,6 +72,8 @@ class GrammarCompiler:
             _try_in_another_process(subject, wrapped)
         matcher = LLMatcher(vocabulary.tokenizer, wrapped, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if problem := _first_problem(matcher):
+            if kind != "grammar":  # a line and column would be those of our own wrapping
+                problem = re.sub(r"^at \d+\(\d+\): ", "", problem)
             raise UserError(f"{subject} cannot be used: {problem}")
         marker = None if after is None else Marker(after, vocabulary.spellings, vocabulary.every_token)
         return Grammar(matcher, marker, vocabulary.eos_ids, vocabulary.every_token)
@@ -76,12 +83,15 @@ def describe_error(matcher: LLMatcher) -> str:
     """llguidance's message on one line, without its excerpt of the grammar."""
     lines = [line.strip() for line in matcher.get_error().splitlines()]
     causes = [lines[0], *(line for line in lines[1:] if line.startswith("error:"))]
-    message = " ".join(causes).replace("NoExtensionBias", "no token can continue it")
-    return message[:300]
+    message = " ".join(textwrap.shorten(cause, 250) for cause in causes[:3])
+    message = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf, or alternatives that cannot overlap.", message)
+    return message.replace("NoExtensionBias", "no token can continue it")
 
 
 def _first_problem(matcher: LLMatcher) -> str | None:
     """Takes one step and goes back, as every round will. A warning counts: it says that something is ignored."""
+    if len(matcher.compute_ff_tokens()) > MAX_FORCED_TOKENS:
+        return FORCES_TOO_MUCH
     mask = matcher.compute_bitmask()
     if not matcher.is_stopped():
         probe = matcher.deep_copy()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .compiler import Grammar, describe_error
+from .compiler import FORCES_TOO_MUCH, MAX_FORCED_TOKENS, Grammar, describe_error
 from .masks import allows, with_tokens, without_tokens
 
 Path = tuple[int, ...]  # drafts that follow the reply so far
@@ -94,6 +94,8 @@ class GrammarCursor:
         matcher = self._matcher
         self._move_matcher(place.parsed)
         forced = matcher.compute_ff_tokens()
+        if len(forced) > MAX_FORCED_TOKENS:
+            return _Options(self._no_token, None, f"the grammar failed: {FORCES_TOO_MUCH}")
         mask = matcher.compute_bitmask()[: len(self._no_token)]
         if matcher.is_error():
             # A matcher never leaves an error, but this path may be a draft that the reply does not take.
