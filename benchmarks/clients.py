@@ -4,7 +4,8 @@ python benchmarks/clients.py [HEAD] --prompts FILE [--clients 4 16 64] [--repeat
 python benchmarks/clients.py [HEAD] --prompts FILE --clients 16 --peer-port PORT
 
 Without a peer, every repeat starts both servers afresh, so each burst is the first of its size that they meet. A peer
-is an OpenAI-compatible server that already runs the same model on 127.0.0.1.
+is an OpenAI-compatible server that already runs the same model on 127.0.0.1. Prompts can come again, so lookup across
+requests is off.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ def main() -> None:
             if args.peer_port:
                 ports["peer"] = args.peer_port
             else:
-                ports = {"head": stack.enter_context(running_server(args.head)).port} | ports
+                ports = {"head": stack.enter_context(running_server(args.head, "--no-shared-lookup")).port} | ports
             arms = {name: functools.partial(burst, port, max_tokens=args.max_tokens) for name, port in ports.items()}
             if args.peer_port:
                 harness.rates(arms, [[[1, 2, 3]]])

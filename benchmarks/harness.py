@@ -60,9 +60,9 @@ def print_machine(device: torch.device) -> None:
 
 
 def engine(models: Models, with_model: bool = True, **options: Any) -> Engine:
-    return Engine.on(
-        models, EngineOptions(**{"kv_cache_tokens": 32768, "enable_prefix_caching": False} | options), with_model
-    )
+    """Unless `options` say otherwise, it keeps nothing of a request, so that a prompt can be timed twice."""
+    forgetful = {"kv_cache_tokens": 32768, "enable_prefix_caching": False, "shared_lookup": False}
+    return Engine.on(models, EngineOptions(**forgetful | options), with_model)
 
 
 def generate(engine: Engine, prompts: list[list[int]], max_tokens: int, **settings: Any) -> list[Output]:

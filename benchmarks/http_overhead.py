@@ -19,7 +19,8 @@ def main() -> None:
     args = parser.parse_args()
     models, prompts = harness.load(args)
     prompts, engine = list(itertools.islice(itertools.cycle(prompts), CLIENTS)), harness.engine(models)
-    with running_server(args.head, "--no-enable-prefix-caching", "--kv-cache-tokens", engine.intake.capacity) as server:
+    forgetful = ("--no-enable-prefix-caching", "--no-shared-lookup")  # as the engine is, since the prompts come again
+    with running_server(args.head, *forgetful, "--kv-cache-tokens", engine.intake.capacity) as server:
         arms = {
             "engine": lambda limit: harness.count_tokens(harness.generate(engine, prompts, limit)),
             "http": lambda limit: burst(server.port, prompts, limit),

@@ -23,12 +23,12 @@ from drafthead.serve.options import EngineOptions
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from tiny import make_target, quick_recipe, random_prompts
 
+AS_SERVED = {"num_speculative_tokens": 3, "shared_lookup": True}  # the index's upkeep is part of the host's work
+
 
 def host_seconds(models: Models, requests: int, context: int) -> float:
     """The engine's whole loop, with the device's work replaced by zeros."""
-    engine = harness.engine(
-        models, num_speculative_tokens=3, kv_cache_tokens=65 * (context + 64), enable_prefix_caching=True
-    )
+    engine = harness.engine(models, **AS_SERVED, kv_cache_tokens=65 * (context + 64), enable_prefix_caching=True)
     harness.without_device(engine)
     prompts = random_prompts(requests, context, context)
     return harness.timed(lambda: harness.generate(engine, prompts, 64))[1]
@@ -36,7 +36,7 @@ def host_seconds(models: Models, requests: int, context: int) -> float:
 
 def host_round_seconds(models: Models, requests: int) -> float:
     """One round's median time on the host, with a chain of 3 and lookup, from 400 tokens of context on."""
-    engine = harness.engine(models, num_speculative_tokens=3, max_num_seqs=requests, kv_cache_tokens=requests * 600)
+    engine = harness.engine(models, **AS_SERVED, max_num_seqs=requests, kv_cache_tokens=requests * 600)
     harness.without_device(engine)
     engine._loop.scheduler.budget_beside_replies = 2048  # as on a GPU, so that all start together
     for prompt in random_prompts(requests, 400, 400):

@@ -151,11 +151,12 @@ class Engine:
         return Load(len(scheduler.running), len(scheduler.waiting), kv_usage)
 
     def reset_caches(self, running_too: bool = False) -> None:
-        """Forget the KV of requests that have ended; with `running_too`, preempt the others and forget theirs."""
+        """Forget the KV of ended requests, and the replies that lookup shares. `running_too` preempts the others."""
         with self._lock:
             if running_too:
                 self._loop.preempt_all()
             self._loop.scheduler.pool.drop_cached()
+            self._loop.planner.forget_replies()
 
     def complete(self, requests: Sequence[Request], on_delta: Callable[[Delta], object] | None = None) -> list[Output]:
         """Run `requests` to their ends."""

@@ -59,6 +59,7 @@ class EngineOptions:
     rope_theta: Number | None = setting(None, "a number")
     chat_template: str | None = setting(None, "a Jinja template or the path of one")
     trust_remote_code: Switch = switch(False)
+    shared_lookup: Switch = switch(True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
@@ -117,6 +118,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, head_help: str = "a head's
 
     on_or_off = argparse.BooleanOptionalAction
     flag("lookup", "n-gram drafts from the prompt and the reply so far", action=on_or_off)
+    flag("shared-lookup", "with lookup, also from earlier replies of the same key and cache_salt", action=on_or_off)
     flag("num-speculative-tokens", "draft depth; 0 is plain decoding", type=count_or_auto, metavar="N")
     flag(
         "tree-nodes",

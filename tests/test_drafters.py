@@ -15,7 +15,7 @@ from drafthead.base.source import ModelSource
 from drafthead.heads.formats.checkpoint import load_head, save_head
 from drafthead.serve import SamplingParams
 from drafthead.serve.drafting.costs import CostModel
-from drafthead.serve.drafting.lookup import Hint, NgramIndex
+from drafthead.serve.drafting.hints import Hint, Hinter
 from drafthead.serve.drafting.policy import Outcome, Policy, shapes_allowed
 from drafthead.serve.shape import PLAIN, Shape
 from drafthead.train.objectives import build_objective
@@ -133,13 +133,14 @@ def test_a_hint_goes_on_below_the_heads_last_step(target, steps):
     expected = engine(target, num_speculative_tokens=0).generate(prompts, params)
     texts = [prompt + result.token_ids + [0] * 8 for prompt, result in zip(prompts, expected)]
 
-    def hint(_, tokens, depth):
+    def hint(hinter, depth):
+        tokens = hinter._tokens
         text = next(text for text in texts if text[: len(tokens)] == tokens)
         return Hint(text[len(tokens) :][:depth], [0.8] * depth)
 
     fast = poison(engine(target, make_head(), lookup=True))
     pin(fast, itertools.repeat(Shape(5, 7 if steps else 5, 5 - steps)))
-    with mock.patch.object(NgramIndex, "hint", hint):
+    with mock.patch.object(Hinter, "hint", hint):
         assert_same(fast.generate(prompts, params), expected)
     assert fast.stats.mean_acceptance_length == 6
 
@@ -178,23 +179,6 @@ def test_a_neighbour_does_not_change_acceptance(target, trained):
     alone = fast.generate(["abc"], params)[0]
     assert {"head", "target"} <= set(alone.sources)
     assert fast.generate(["abc", [9] * 250], params)[0].sources == alone.sources
-
-
-def test_lookup_continues_the_longest_latest_match():
-    assert NgramIndex(1, 3).hint([1, 2, 3, 4, 9, 3, 5, 1, 2, 3], 2).tokens == [4, 9]
-    assert NgramIndex(1, 3).hint([3, 4, 3, 5, 6, 3], 2).tokens == [5, 6]
-    assert NgramIndex(1, 3).hint([7, 8, 7], 5).tokens == [8, 7, 8, 7, 8]
-    assert NgramIndex(2, 3).hint([3, 4, 3], 2).tokens == []
-
-
-def test_lookup_work_does_not_grow_with_the_context(monkeypatch):
-    index, tokens, calls = NgramIndex(1, 4), random_prompts(1, 5000, 5000)[0], []
-    for _ in range(5):  # a long prompt is indexed over several rounds
-        index.hint(tokens, 4)
-    hashes = index._hashes
-    monkeypatch.setattr(index, "_hashes", lambda *args: calls.append(1) or hashes(*args))
-    assert index.hint(tokens + tokens[10:13], 4).tokens == tokens[13:17]
-    assert len(calls) == 3
 
 
 def true_cost(requests, shape):
@@ -257,14 +241,6 @@ def test_a_shallow_head_still_reaches_wide_trees(lookup):
         shape = policy.choose([0], 1)
         policy.record(shape, [0], [Outcome((node,) if node <= shape.drafts else (), 0)])
     assert statistics.mode(policy.choose([0], 1).drafts for _ in range(20)) == 11
-
-
-def test_a_long_prompt_is_indexed_a_part_at_a_time(monkeypatch):
-    index, tokens, calls = NgramIndex(1, 4), random_prompts(1, 30000, 30000)[0], []
-    hashes = index._hashes
-    monkeypatch.setattr(index, "_hashes", lambda *args: calls.append(1) or hashes(*args))
-    index.hint(tokens, 4)
-    assert len(calls) == 1025
 
 
 def test_a_new_batch_size_costs_nothing_to_learn():

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ...base.errors import UserError
+from ..grammar.cursor import GrammarCursor
 from ..options import EngineOptions
-from ..shape import Shape
+from ..shape import MAX_ROWS, Shape
 from .costs import CostModel, Timer
-from .lookup import NO_HINT, Hint, HintBuffer, NgramIndex
+from .hints import NO_HINT, Hint, Hinter, Lookup
+from .lookup import HintBuffer
 from .policy import GOOD_HINTS, Outcome, Policy, shapes_allowed
 from .protocol import Drafter
 
@@ -18,6 +20,7 @@ class Text(Protocol):
     """A request, as far as the planner reads it."""
 
     tokens: list[int]
+    partition: bytes
     computed: int  # leading tokens with the target's KV
     observed: int  # those with the drafter's too
 
@@ -39,7 +42,7 @@ class Credit(NamedTuple):
     """Who drafted for one request in a round."""
 
     had_draft: bool
-    by_lookup: int  # how many of its first tokens the lookup foretold
+    by_lookup: int  # how many of its first tokens the hint foretold
     model_ran: bool
 
 
@@ -56,30 +59,37 @@ class DraftPlanner:
         self.shapes = sorted({shape for family in self._families for shape in family}, key=lambda shape: shape.nodes)
         self.depth = max(shape.depth for shape in self.shapes)
         self.policies: list[Policy] = []  # for poor hints, and perhaps another for good ones
-        self._indexes: dict[Text, NgramIndex] = {}
+        self._lookup = Lookup(options) if self.depth else None
+        self._hinters: dict[Text, Hinter] = {}
 
     def measure_costs(self, time_round: Timer, time_drafting: Timer) -> None:
         if len(self.shapes) > 1:
             costs = CostModel.measure(time_round, time_drafting, self.shapes)
             self.policies = [Policy(family, costs) for family in self._families]
 
-    def add(self, text: Text) -> None:
-        if self.options.lookup and self.depth:
-            self._indexes[text] = NgramIndex(self.options.prompt_lookup_min, self.options.prompt_lookup_max)
+    def add(self, text: Text, cursor: GrammarCursor | None) -> None:
+        """`text` holds only its prompt so far."""
+        if self._lookup and (self.options.lookup or cursor):
+            self._hinters[text] = Hinter(self._lookup, text.tokens, text.partition, cursor)
 
     def forget(self, text: Text) -> None:
-        self._indexes.pop(text, None)
+        if hinter := self._hinters.pop(text, None):
+            hinter.learn()  # from its last round
+
+    def forget_replies(self) -> None:
+        if self._lookup and self._lookup.replies:
+            self._lookup.replies.clear()
 
     def plan(self, texts: Sequence[T], padded: int) -> DraftPlan[T]:
         """Also hands the hints to the drafter. `padded` counts the round's requests with their padding."""
-        indexes, depth = self._indexes, self.depth
-        hints = [indexes[text].hint(text.tokens, depth) for text in texts] if indexes else [NO_HINT] * len(texts)
+        hinters, depth = self._hinters, min(self.depth, MAX_ROWS // padded - 1)
+        hints = [hinters[text].hint(depth) if text in hinters else NO_HINT for text in texts]
         shape, grades, policy = self.shapes[0], [], None
         if self.policies:
             grades = [hint.grade for hint in hints]
             policy = self.policies[-1 if sum(grades) >= GOOD_HINTS * len(grades) else 0]
             shape = policy.choose(grades, padded)
-        if shape.depth and indexes:
+        if shape.depth:
             self.hint_buffer.write(hints)
         observed = self.drafter.keeps_up(shape)
         return DraftPlan(shape, self._missed(texts) if observed else [], observed, padded, hints, grades, policy)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..engine import Engine
 from ..loading import Models
@@ -47,6 +48,8 @@ class Arms:
             self.engines["lookup"] = Engine.on(models, options, with_model=False)
         self.engines["speculative"] = Engine.on(models, options)
         self.exact = all(engine.exact for engine in self.engines.values())
+        # How often each engine has had each prompt since its caches were reset.
+        self._asked: WeakKeyDictionary[Engine, Counter[tuple[int, ...]]] = WeakKeyDictionary()
 
     def run(
         self,
@@ -58,7 +61,7 @@ class Arms:
     ) -> tuple[list[Decoded], float]:
         """The replies, and the seconds that they took together."""
         decoded = {
-            engine.intake.new_request(prompt, params or self.greedy, tokens): Decoded()
+            engine.intake.new_request(prompt, self._unseen(engine, prompt, params or self.greedy), tokens): Decoded()
             for prompt, tokens in zip(prompts, forced or itertools.repeat([]))
         }
 
@@ -71,11 +74,22 @@ class Arms:
         engine.complete(list(decoded), collect)
         return list(decoded.values()), time.perf_counter() - started
 
+    def _unseen(self, engine: Engine, prompt: list[int], params: SamplingParams) -> SamplingParams:
+        """A prompt that comes again gets another partition, so that lookup cannot find its earlier reply."""
+        asked = self._asked.setdefault(engine, Counter())
+        copies = asked[tuple(prompt)]
+        asked[tuple(prompt)] += 1
+        return replace(params, cache_salt=f"copy {copies}") if copies else params
+
+    def _reset(self, engine: Engine) -> None:
+        engine.reset_caches()
+        self._asked.pop(engine, None)
+
     def warm_up(self, prompts: list[list[int]]) -> None:
-        """Let the policy settle, leaving nothing in the prefix cache. A GPU's graphs are captured already."""
+        """Let the policy settle, leaving nothing in the caches. A GPU's graphs are captured already."""
         for engine in self.engines.values():
             self.run(engine, prompts, self._shortened(48))
-            engine.reset_caches()
+            self._reset(engine)
 
     def _shortened(self, max_tokens: int) -> SamplingParams:
         return replace(self.greedy, max_tokens=min(max_tokens, self.greedy.max_tokens or max_tokens))
@@ -120,7 +134,7 @@ class Arms:
         tokens, seconds = dict.fromkeys(self.engines, 0), dict.fromkeys(self.engines, 0.0)
         for arm in ("plain", "speculative", "speculative", "plain"):
             replies, elapsed = self.run(self.engines[arm], prompts)
-            self.engines[arm].reset_caches()
+            self._reset(self.engines[arm])
             tokens[arm] += sum(len(reply.output.token_ids) for reply in replies)
             seconds[arm] += elapsed
         plain, speculative = (tokens[arm] / seconds[arm] for arm in ("plain", "speculative"))

@@ -43,7 +43,7 @@ class EngineLoop:
     def add(self, request: Request) -> None:
         sequence = self.open[request] = OpenRequest(request, self.tokenizer)
         self.scheduler.add(sequence)
-        self.planner.add(sequence)
+        self.planner.add(sequence, sequence.reply.cursor)
 
     def abort(self, request: Request) -> list[Delta]:
         """Its last delta; none if it has ended already."""
