@@ -150,8 +150,9 @@ def traffic(executor, rounds):
             layout, RoundInput(shape, *[zeros] * 4, [pages] * count, [()] * count), [settings] * count
         )
         if shape.depth:
+            preview = executor.prepare_preview(layout)
             with Watch(strict=True):
-                executor.prepare_preview(layout)()
+                preview()
         executor.graphs[layout]()
         lengths = [rng.randint(1, rng.choice([3, 40, 680])) for _ in range(rng.randint(1, 3))]
         executor.prefill([PrefillChunk(0, pages + [0] * 50, rng.randrange(40), [0] * (n + 1)) for n in lengths])

@@ -34,7 +34,8 @@ class Oracle(Drafter):
     def propose(self, batch, kv):
         depth, decoys = batch.shape.depth, batch.shape.drafts - batch.shape.depth
         steps = torch.arange(depth, device=self.texts.device)
-        right = self.texts[batch.sampling.seed].gather(1, batch.prefix[:, None] + 1 + steps)
+        texts = self.texts[batch.sampling.seed.clamp(max=len(self.texts) - 1)]  # start-up checks have seeds too
+        right = texts.gather(1, batch.prefix[:, None] + 1 + steps)
         wrong = right[:, :1] ^ (1 + torch.arange(decoys, device=steps.device))
         chain = right if self.wrong_at is None else right ^ (steps == self.wrong_at)
         parents = torch.cat((steps.new_zeros(decoys), (steps + decoys) * (steps > 0)))

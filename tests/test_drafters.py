@@ -17,6 +17,7 @@ from drafthead.serve import SamplingParams
 from drafthead.serve.drafting.costs import CostModel
 from drafthead.serve.drafting.hints import Hint, Hinter
 from drafthead.serve.drafting.policy import Outcome, Policy, shapes_allowed
+from drafthead.serve.drafting.trust import Trust
 from drafthead.serve.shape import PLAIN, Shape
 from drafthead.train.objectives import build_objective
 from drafthead.train.recipe import TrainRecipe
@@ -173,9 +174,11 @@ def test_8_bit_weights_and_replay_cost_little_acceptance(target, trained):
     assert accepted[0] == pytest.approx(accepted[1], rel=0.05)
 
 
-def test_a_neighbour_does_not_change_acceptance(target, trained):
+def test_a_neighbour_does_not_change_acceptance(target, trained, monkeypatch):
+    """Apart from what lookup learns from it."""
+    monkeypatch.setattr(Trust, "record", lambda *_: None)
     params = SamplingParams(temperature=0, max_tokens=30)
-    fast = engine(target, trained().head_path, num_speculative_tokens=3, tree_nodes=6, lookup=True)
+    fast = engine(target, trained().head_path, num_speculative_tokens=3, tree_nodes=6, lookup=True, shared_lookup=False)
     alone = fast.generate(["abc"], params)[0]
     assert {"head", "target"} <= set(alone.sources)
     assert fast.generate(["abc", [9] * 250], params)[0].sources == alone.sources

@@ -93,7 +93,7 @@ def test_guesses_past_a_miss_are_not_judged():
 
 def test_a_grade_counts_the_tokens_to_expect():
     hints = [NO_HINT, Hint([1], [0.1]), Hint([1, 2], [0.8, 0.5]), Hint([1] * 16, [0.99] * 16)]
-    assert [each.grade for each in hints] == [0, 1, 3, 6]
+    assert [each.grade for each in hints] == [0, 1, 2, 4]
 
 
 def test_a_rounds_work_grows_with_neither_the_context_nor_the_traffic():

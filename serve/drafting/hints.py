@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..grammar.cursor import GrammarCursor
-from ..options import EngineOptions
-from .ngrams import LONGEST_MATCH, Match, Ngrams, OwnIndex, SharedIndex
+from ..options import MAX_NGRAM, EngineOptions
+from .ngrams import Match, Ngrams, OwnIndex, SharedIndex
 from .trust import FORCED, Evidence, Trust, evidence_for
 
 LEAST_CHANCE = 0.03  # a hint ends once the chance that all of it is right has fallen below this
-GRADES = (0, 0.4, 1, 2, 4, 7)  # in tokens that a hint is expected to foretell
+GRADES = (0, 0.5, 1.5, 4)  # in tokens that a hint is expected to foretell
 
 
 class Hint(NamedTuple):
@@ -23,7 +23,7 @@ class Hint(NamedTuple):
 
     @property
     def grade(self) -> int:
-        """How many of GRADES it is expected to exceed. Trusts of 0.8 and 0.5 foretell 0.8 + 0.4 tokens: grade 3."""
+        """How many of GRADES it is expected to exceed. Trusts of 0.8 and 0.5 foretell 0.8 + 0.4 tokens: grade 2."""
         return bisect.bisect_left(GRADES, sum(itertools.accumulate(self.trust, operator.mul)))
 
     def foretold(self, tokens: Sequence[int]) -> int:
@@ -67,7 +67,6 @@ class Hinter:
         self._lookup, self._tokens, self._cursor = lookup, tokens, cursor
         self._partition = int.from_bytes(partition[:8], signed=True)
         self._own = OwnIndex(tokens, lookup.ngrams) if lookup.ngrams else None
-        self._context = max(LONGEST_MATCH, lookup.ngrams.longest) if lookup.ngrams else 0  # tokens that a match reads
         self._learned = len(tokens)  # the prompt is its request's alone
         self._guesses: list[list[Guess]] = []  # for each token of the last hint, the one that was chosen first
 
@@ -76,7 +75,9 @@ class Hinter:
         self.learn()
         if self._own:
             self._own.catch_up()
-        recent, drafts, trust, chance = self._tokens[-self._context :] if self._own else [], [], [], 1.0
+        recent = self._tokens[-MAX_NGRAM:]
+        drafts: list[int] = []
+        trust, chance = [], 1.0  # of each draft, and that all are right
         while len(drafts) < depth and chance >= LEAST_CHANCE and (guesses := self._guess(recent, drafts)):
             best = guesses[0]
             self._guesses.append(guesses)
