@@ -31,7 +31,7 @@ class Tree:
             return Tree(tokens, parents)
         preceding = torch.arange(drafts.tokens.shape[1], device=roots.device)
         tokens = torch.cat((tokens, drafts.tokens.long().clamp(0, vocab_size - 1)), 1)
-        parents = torch.cat((parents, drafts.parents.long().clamp(min=0).minimum(preceding)), 1)
+        parents = torch.cat((parents, drafts.parents.long().clamp(min=parents, max=preceding)), 1)
         return Tree(tokens, parents)
 
 
