@@ -10,6 +10,7 @@ from typing import Any
 from .errors import UserError, first_line
 
 Conversation = Sequence[Mapping[str, Any]]
+_MEDIA = ("image", "audio", "video")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # clients and templates each use one of these
 # Arguments of apply_chat_template, as opposed to variables of the template. One of them replaces the template itself.
 _NOT_TEMPLATE_VARIABLES = frozenset({
@@ -102,10 +103,15 @@ def _for_template(message: Mapping[str, Any], arguments_as_text: bool) -> dict[s
 
 
 def _joined_text(content: Any) -> Any:
-    is_text_parts = isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    )
-    return "\n".join(part["text"] for part in content) if is_text_parts else content
+    """A template would write a placeholder for an image, and the model would answer about nothing."""
+    if not isinstance(content, list):
+        return content
+    parts = [part if isinstance(part, Mapping) else {} for part in content]
+    for part in parts:
+        if medium := next((name for name in _MEDIA if part.get(name) or name in str(part.get("type"))), None):
+            raise UserError(f"a message holds {medium} content, but only text is served, even by a multimodal model.")
+    is_all_text = all(isinstance(part.get("text"), str) for part in parts)
+    return "\n".join(part["text"] for part in parts) if is_all_text else content
 
 
 def _converted_call(call: Mapping[str, Any], arguments_as_text: bool) -> dict[str, Any]:

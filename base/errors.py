@@ -16,6 +16,17 @@ class UnavailableError(UserError):
     """A model that may be sound, but that the Hub does not provide or transformers does not load here."""
 
 
+class UnservableError(UserError):
+    """A model that the engine cannot run, although transformers may."""
+
+    @staticmethod
+    def because(name: str, cause: str) -> "UnservableError":
+        return UnservableError(
+            f"the engine cannot run {name}: {cause}\n"
+            "train-head can still train a head for it, and eval-head gives that head's teacher-forced acceptance."
+        )
+
+
 def first_line(error: BaseException) -> str:
     """And the next one too, if the first only announces it."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

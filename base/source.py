@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import itertools
 import json
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,16 +17,22 @@ import torch
 from torch import Tensor
 
 from .adapter import Adapter, is_adapter
+from .architecture import Matrix, auto_class, matrices, text_decoder
+from .eight_bit import EightBit, round_rows
 from .errors import UnavailableError, UserError, first_line
 from .files import SHARD_INDEX, find_folder, open_safetensors, read_json, read_tensor, shard_of_tensor
+from .fp8_checkpoint import Fp8Checkpoint, is_fp8
+from .quantized import can_dequantize, dequantizing_options, finish_dequantizing, format_name, quantization_settings
 
+logger = logging.getLogger(__name__)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
 class ModelSource:
     """Construction reads the small files only, so that a wrong model is refused before its weights download."""
 
-    def __init__(self, name: str | Path, trust_remote_code: bool = False) -> None:
+    def __init__(self, name: str | Path, trust_remote_code: bool = False, quantization: str | None = None) -> None:
+        """With `quantization`, "int8" or "fp8", this is the model with its layers' matrices rounded to that."""
         self.name = str(name)
         self.trust_remote_code = trust_remote_code
         patterns = _SMALL_FILES + ["*.py"] * trust_remote_code
@@ -38,6 +46,31 @@ class ModelSource:
         else:
             self.base = ModelSource(self.adapter.base_name, trust_remote_code)
             self.config = self.adapter.adapt_config(self.base.config)
+        self.text_config = self.config.get_text_config()
+        self.stored_quantization = quantization_settings(self.config)
+        self.rounding = self._rounding_for(quantization)
+
+    def _rounding_for(self, asked: str | None) -> str | None:
+        stored = self.stored_quantization
+        if asked is None or (asked == "fp8" and is_fp8(stored)):
+            return None
+        if stored and (is_fp8(stored) or not can_dequantize(stored)):
+            raise UserError(f"{self.name} is quantized already ({format_name(stored)}). Drop quantization={asked}.")
+        return asked
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The transformers model on the meta device, unquantized: its structure, with no weights read."""
+        config = copy.deepcopy(self.config)
+        for each in (config, config.get_text_config()):
+            vars(each).pop("quantization_config", None)
+        try:
+            with torch.device("meta"):
+                return auto_class(config).from_config(config, trust_remote_code=self.trust_remote_code)
+        except ValueError as error:
+            if "Unrecognized configuration class" in str(error):
+                raise UserError(f"{self.name} is a {config.model_type} model, not a causal language model.") from None
+            raise UnavailableError(f"transformers cannot build {self.name}: {first_line(error)}") from error
 
     def _load_config(self) -> Any:
         from transformers import AutoConfig
@@ -46,7 +79,7 @@ class ModelSource:
             raise UserError(f"{self.name} is a head, not a model. Pass it as the head.")
         return self._load("config", AutoConfig, self.folder)
 
-    def _load(self, what: str, loader: Any, path: str | Path, **options: Any) -> Any:
+    def _load(self, what: str, loader: Any, path: str | Path | None, **options: Any) -> Any:
         try:
             return loader.from_pretrained(path, trust_remote_code=self.trust_remote_code, **options)
         except torch.OutOfMemoryError:
@@ -96,7 +129,7 @@ class ModelSource:
     def eos_token_ids(self) -> frozenset[int]:
         """The model's and the tokenizer's, as in vLLM: a chat fine-tune often updates only its tokenizer."""
         configured = self.generation_config.get("eos_token_id")
-        for config in (self.config, self.config.get_text_config()):
+        for config in (self.config, self.text_config):
             if configured is None:
                 configured = getattr(config, "eos_token_id", None)
         ids = list(configured) if isinstance(configured, list | tuple) else [configured]
@@ -119,7 +152,10 @@ class ModelSource:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """A hash of three rows of every tensor: enough to tell fine-tunes apart, and quick at any size."""
+        """A hash of three rows of every tensor: enough to tell fine-tunes apart, and quick at any size.
+
+        Any rounding follows it, as in "0123456789abcdef+int8".
+        """
         if not self._file_of_tensor:
             return None
         files = {path: open_safetensors(path) for path in set(self._file_of_tensor.values())}
@@ -128,35 +164,81 @@ class ModelSource:
             digest.update(name.encode())
             for row in _sample_rows(files[path], name):
                 digest.update(row.float().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        return digest.hexdigest()[:16] + (f"+{self.rounding}" if self.rounding else "")
 
     def weights(self, dtype: torch.dtype) -> dict[str, Callable[[], Tensor]]:
-        """A loader for each tensor, so that only one need be in host memory at a time. Each reads into memory."""
+        """A loader for each tensor before any rounding, so that only one need be in host memory at a time."""
         # transformers renames tensors, as in a checkpoint of the layers alone, and finds a tied embedding.
-        if self.adapter is not None or "model.embed_tokens.weight" not in self._file_of_tensor:
-            return {name: tensor.detach for name, tensor in self.load_transformers(dtype).state_dict().items()}
+        has_usual_names = self.adapter is None and "model.embed_tokens.weight" in self._file_of_tensor
+        if not has_usual_names or (self.stored_quantization and self._fp8 is None):
+            return {name: tensor.detach for name, tensor in self.load_unrounded(dtype).state_dict().items()}
         self._read_what_is_needed_later()
+        if self._fp8 is not None:
+            return self._fp8.weights(dtype)
         return {name: partial(read_tensor, path, name) for name, path in self._file_of_tensor.items()}
 
+    @cached_property
+    def _fp8(self) -> Fp8Checkpoint | None:
+        if self.base is not None:
+            return self.base._fp8
+        if not is_fp8(self.stored_quantization):
+            return None
+        if not self._file_of_tensor:
+            raise UserError(f"{self.name} is an FP8 checkpoint without model.safetensors. Copy or download it again.")
+        return Fp8Checkpoint(self.name, self._file_of_tensor, self.stored_quantization)
+
+    def in_eight_bits(self, weight: Tensor) -> EightBit | None:
+        """One of its layers' matrices, rounded or as the checkpoint stores it; None if it is to stay as it is."""
+        if self.rounding:
+            return round_rows(weight, self.rounding)
+        return None if self._fp8 is None else self._fp8.recognise(weight)
+
+    def round_in_place(self, model: Any) -> Iterator[tuple[Matrix, EightBit]]:
+        """Give the matrices of a model from `load_unrounded` the values of their 8 bits, and yield both."""
+        for matrix in matrices(text_decoder(model)) if self.rounding or self._fp8 else ():
+            if matrix.parameter.is_meta:
+                raise UserError(f"{self.name} does not fit on the GPUs, so it cannot be rounded. Drop quantization.")
+            if bits := self.in_eight_bits(matrix.weight):
+                matrix.weight.copy_(bits.widen())
+                yield matrix, bits
+
     def load_transformers(self, dtype: torch.dtype, **options: Any) -> Any:
-        """The frozen transformers model, with an adapter merged in."""
+        """The frozen transformers model, with an adapter merged in, and with the values that the engine runs."""
+        model = self.load_unrounded(dtype, **options)
+        for _ in self.round_in_place(model) if self.rounding else ():
+            pass
+        return model
+
+    def load_unrounded(self, dtype: torch.dtype, **options: Any) -> Any:
         self._read_what_is_needed_later()
         if self.adapter is not None and self.base is not None:
-            base_model = self.base.load_transformers(dtype, **options)
-            model = self.adapter.merge_into(base_model, self.config.get_text_config().vocab_size)
+            base_model = self.base.load_unrounded(dtype, **options)
+            model = self.adapter.merge_into(base_model, self.text_config.vocab_size)
         else:
             model = self._load_whole_model(dtype, **options)
         return model.eval().requires_grad_(False)
 
     def _load_whole_model(self, dtype: torch.dtype, **options: Any) -> Any:
-        from transformers import AutoModelForCausalLM
-
-        path = self.folder if self._file_of_tensor else self._name_for_transformers
-        model, report = self._load(
-            "weights", AutoModelForCausalLM, path, dtype=dtype, output_loading_info=True, **options
-        )
+        loader, stored = auto_class(self.config), self.stored_quantization
+        path: str | Path | None = self.folder if self._file_of_tensor else self._name_for_transformers
+        dequantizes = self._fp8 is None and can_dequantize(stored)
+        if getattr(self.text_config, "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # the default one leaves the cap out
+        if self._fp8 is not None:  # transformers' own FP8 layers need a GPU, and round their inputs too
+            loader, path = type(self.skeleton), None
+            widened = {name: read() for name, read in self._fp8.weights(dtype).items()}
+            options |= {"config": copy.deepcopy(self.skeleton.config), "state_dict": widened}
+        elif dequantizes:
+            logger.warning(
+                "note: %s is quantized with %s, and loads dequantized: that takes %.1f GiB.",
+                self.name, format_name(stored), self.skeleton.num_parameters() * dtype.itemsize / 2**30,
+            )  # fmt: skip
+            options |= dequantizing_options(stored)
+        model, report = self._load("weights", loader, path, dtype=dtype, output_loading_info=True, **options)
         if report["missing_keys"]:  # transformers would leave them random
             raise UserError(f"{self.name} lacks tensor {min(report['missing_keys'])}. Copy or download it again.")
+        if dequantizes:
+            model = finish_dequantizing(model, stored, dtype)
         for tensor in itertools.chain(model.parameters(), model.buffers()):
             if tensor.is_cpu:  # those that needed no conversion are still mapped to their file
                 tensor.data = tensor.data.clone()

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
+from ..base.architecture import FINAL
 from ..base.errors import UserError, suggest
 
 FORMAT_VERSION = 1
-FINAL = -1  # the tap for the target's last hidden state, after its final norm
 
 HeadType = Literal["eagle3", "eagle", "medusa"]
 NORM_FLAGS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")  # EAGLE-3's variants

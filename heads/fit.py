@@ -18,7 +18,7 @@ def check_fit(name: str, head: HeadConfig, source: ModelSource) -> None:
 
 
 def _misfit(head: HeadConfig, source: ModelSource) -> str | None:
-    target = source.config.get_text_config()
+    target = source.text_config
     trained_for = f" ({head.target})" if head.target else ""
     deepest_tap = max(head.taps_for(target.num_hidden_layers))
     if head.feature_size != target.hidden_size:

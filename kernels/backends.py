@@ -11,7 +11,7 @@ import torch
 
 from .cpu.build import BuildError
 from .interface import Kernels
-from .reference import attention, layers, matmul, sampling, trees
+from .reference import attention, experts, layers, matmul, recurrence, sampling, trees
 
 logger = logging.getLogger(__name__)
 
@@ -23,22 +23,23 @@ def _operations(*modules: ModuleType) -> dict[str, Any]:
 
 
 def reference_kernels() -> Kernels:
-    operations = _operations(attention, layers, matmul, sampling, trees)
+    operations = _operations(attention, experts, layers, matmul, recurrence, sampling, trees)
     return Kernels("reference", exact=False, capturable=False, **operations)
 
 
 def triton_kernels() -> Kernels:
-    from .gpu import attention, layers, matmul, sampling, trees
+    from .gpu import attention, experts, layers, matmul, recurrence, sampling, trees
 
-    return Kernels("Triton", exact=True, capturable=True, **_operations(attention, layers, matmul, sampling, trees))
+    operations = _operations(attention, experts, layers, matmul, recurrence, sampling, trees)
+    return Kernels("Triton", exact=True, capturable=True, **operations)
 
 
 def c_kernels() -> Kernels:
     """Raises `BuildError` if they cannot be compiled."""
-    from .cpu import build, decoding, layers, matmul
+    from .cpu import build, decoding, experts, layers, matmul, recurrence
 
     build.library()
-    return Kernels("C", exact=True, capturable=True, **_operations(decoding, layers, matmul))
+    return Kernels("C", exact=True, capturable=True, **_operations(decoding, experts, layers, matmul, recurrence))
 
 
 def kernels_for(device: torch.device, dtype: torch.dtype, choice: str = "auto") -> Kernels:

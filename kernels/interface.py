@@ -7,8 +7,20 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .records import Attend, Candidates, DraftStep, Hints, Layer, Linear, Penalties, Sampling, Stack
-from .rows import Rows, TreeRows
+from .records import (
+    Attend,
+    Candidates,
+    DraftStep,
+    ExpertLinear,
+    Hints,
+    Layer,
+    Linear,
+    Penalties,
+    Sampling,
+    Scoring,
+    Stack,
+)
+from .rows import Lines, Rows, TreeRows
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,13 @@ class Kernels:
     sample: Callable[[Tensor, Sampling, Tensor], Tensor]
     log_normalizer: Callable[[Tensor], Tensor]
     follow_matches: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    # For targets outside the Llama family:
+    activate: Callable[[str, Tensor], Tensor]
+    row_sum: Callable[[Tensor], Tensor]
+    pack_experts: Callable[..., ExpertLinear]
+    weighted_sum: Callable[[Tensor, Tensor], Tensor]
+    convolve: Callable[[Tensor, Tensor, Tensor, Lines], Tensor]
+    delta_rule: Callable[[Tensor, Tensor, Tensor, Tensor, Lines], Tensor]
     fuse_layers: Callable[[Sequence[Layer], Tensor, float], Stack] | None = None
 
     def stack(self, layers: Sequence[Layer], angles: Tensor, eps: float) -> Stack:
@@ -61,7 +80,8 @@ class LayerLoop:
             if index in taps:
                 streams[index] = stream
             queries = kernels.rotate_and_store(layer.qkv(x), self.angles, cache, rows, layer.qk_norm, eps)
-            x, stream = kernels.add_norm(stream, layer.out(attend(queries, cache)), layer.mlp_norm, eps)
+            attended = attend(queries, cache, Scoring(window=layer.window))
+            x, stream = kernels.add_norm(stream, layer.out(attended), layer.mlp_norm, eps)
             update = layer.down(kernels.swiglu(layer.gate_up(x)))
         streams[len(self.layers)] = stream if update is None else stream + update
         return streams

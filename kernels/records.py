@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..base.eight_bit import EightBit
 from .rows import Rows
 
 NO_TOKEN = -1  # sampled from logits that hold NaN or +inf, or that rule out every token
 
-Attend = Callable[[Tensor, Tensor], Tensor]  # queries [T, num_q_heads, D], one layer's cache -> [T, num_q_heads * D]
+Weight = Tensor | EightBit
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer's queries score its keys. The defaults are Llama's."""
+
+    scale: float | None = None  # of q k; None is 1 / sqrt(D)
+    window: int = 0  # a row sees only this many positions, its own included; 0 is all
+    cap: float = 0.0  # a score s becomes cap * tanh(s / cap); 0 leaves it
+    sinks: Tensor | None = None  # [num_q_heads] float32: the score of one more key, whose value is zero
+    num_kv_heads: int | None = None  # if the layer uses only the first few of a slot's
+
+    def scale_for(self, head_size: int) -> float:
+        return head_size**-0.5 if self.scale is None else float(self.scale)
+
+
+USUAL_SCORING = Scoring()
+
+
+class Attend(Protocol):
+    def __call__(self, queries: Tensor, cache: Tensor, scoring: Scoring = USUAL_SCORING) -> Tensor:
+        """From queries [T, num_q_heads, D] and one layer's cache to [T, num_q_heads * D]."""
 
 
 class Linear(Protocol):
@@ -26,10 +49,14 @@ class Linear(Protocol):
         """The weight [outputs, inputs] that it multiplies by, and the bias."""
 
 
-def round_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Integers [outputs, inputs], and the float32 scale [outputs] that brings each row of them nearest to `weight`."""
-    scales = weight.abs().amax(1).float().clamp(min=1e-30) / 127
-    return (weight / scales[:, None]).round().to(torch.int8), scales
+class ExpertLinear(Protocol):
+    """One linear layer for each of E experts. Only the chosen experts' weights are read."""
+
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """`chosen` [T, top_k] are experts. From [T, 1 or top_k, inputs] to [T, top_k, outputs]."""
+
+    def unpack(self) -> tuple[Tensor, Tensor | None]:
+        """The weights [E, outputs, inputs] that it multiplies by, and the biases [E, outputs]."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +70,7 @@ class Layer:
     mlp_norm: Tensor
     gate_up: Linear
     down: Linear
+    window: int = 0
 
 
 class Stack(Protocol):

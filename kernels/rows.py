@@ -55,3 +55,38 @@ class TreeRows(Rows):
     """R nodes a request. A node is stored at entry prefix + its index and rotated for prefix + its depth."""
 
     ancestors: Tensor  # [B, R, K + 1] the node's index, its parent's, and so on up to the root, 0, which repeats
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Runs of rows, which a recurrent layer walks through in order. Each starts from its request's committed state.
+
+    Without `commits`, the state stays as it was and only a line's last row gets a result: every node of a tree is the
+    end of a line from the root. With it, every row gets a result and the state moves on, so a request has one line.
+    """
+
+    rows: Tensor  # [lines, longest] last row first, as with ancestors
+    lengths: Tensor  # [lines]
+    request_indices: Tensor  # [lines] the request's row in the state
+    prefix: Tensor  # [lines] tokens before the line; with none, the state starts from zero whatever it holds
+    commits: bool
+
+    @staticmethod
+    def of(rows: Rows, request_indices: Tensor) -> Lines:
+        """Prefill commits, and so does a round without drafts."""
+        device = rows.positions.device
+        if isinstance(rows, CausalRows):
+            backwards = rows.starts[1:, None] - 1 - torch.arange(rows.longest, device=device)
+            return Lines(backwards, rows.starts.diff(), request_indices, rows.prefix, commits=True)
+        assert isinstance(rows, TreeRows)
+        requests, nodes, _ = rows.ancestors.shape
+        root_rows = torch.arange(0, requests * nodes, nodes, device=device)
+        indices, prefix = (each[:, None].expand(-1, nodes).flatten() for each in (request_indices, rows.prefix))
+        backwards = (rows.ancestors + root_rows[:, None, None]).flatten(0, 1)
+        return Lines(backwards, rows.positions - prefix + 1, indices, prefix, commits=nodes == 1)
+
+    def committing(self, last_rows: Tensor) -> Lines:
+        """Of a tree's lines, those that end in `last_rows` [B]."""
+        columns = (self.rows, self.lengths, self.request_indices, self.prefix)
+        rows, lengths, request_indices, prefix = (column.index_select(0, last_rows) for column in columns)
+        return Lines(rows, lengths, request_indices, prefix, commits=True)

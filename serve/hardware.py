@@ -109,6 +109,11 @@ def describe(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
 
 
+def exceeds(weight_bytes: int, device: torch.device) -> bool:
+    """Whether such weights would leave the device too little to work with."""
+    return weight_bytes > 0.85 * total_memory(device)
+
+
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..base.errors import UserError, is_out_of_memory
+from ..base.errors import UnservableError, UserError, is_out_of_memory
 from ..base.source import ModelSource
 from ..heads.fit import check_fit
 from ..heads.formats.checkpoint import load_head, recorded_target
@@ -19,10 +20,11 @@ from .drafting.draft_model import SmallerModel
 from .drafting.heads import serve_head
 from .drafting.models import DraftModel
 from .drafting.selfcheck import self_check
-from .execution.kernel_check import check_kernels
+from .execution.kernel_check import Verdict, compare_paths, find_faulty_kernel
 from .hardware import activated, choose_device, choose_dtype, release_memory
 from .options import MAX_DEPTH, EngineOptions
-from .targets.families import check_supported, context_limit
+from .targets.families import check_supported, context_limit, is_fused
+from .targets.general.target import GeneralTarget
 from .targets.llama import LlamaTarget
 from .targets.protocol import Target
 from .targets.weights import WeightLoader
@@ -35,8 +37,14 @@ class Models:
     """A target and what drafts for it. The weights load on first use, and engines on one `Models` share them."""
 
     def __init__(
-        self, target: Name | None, head: Name | Head | None, draft_model: Name | None, options: EngineOptions
+        self,
+        target: Name | None,
+        head: Name | Head | None,
+        draft_model: Name | None,
+        options: EngineOptions,
+        refuse_early: bool = True,
     ) -> None:
+        """Without `refuse_early`, a target that the engine cannot run is refused only when it is asked for."""
         if head is not None and draft_model is not None:
             raise UserError("give a head or a draft model, not both.")
         if not isinstance(head, str | Path) and (options.taps is not None or options.rope_theta is not None):
@@ -49,12 +57,16 @@ class Models:
             raise UserError("name a target: the model to run.")
         if isinstance(head, str | Path):
             head = load_head(head, taps=options.taps, rope_theta=options.rope_theta)
-        self.head, self.source = head, self._open(target, options)
+        self.head, self.source = head, ModelSource(target, options.trust_remote_code, options.quantization)
+        self._may_fuse = options.model_impl == "auto"
+        if refuse_early:
+            check_supported(self.source)
+        _ = self.source.tokenizer  # a missing one should fail before the weights load
         self.dtype = choose_dtype(options.dtype, self.device, self.source.config)
         self.kernels = kernels_for(self.device, self.dtype, options.kernels)
         if options.chat_template is not None:
             self.source.tokenizer.chat_template = _read_template(options.chat_template)
-        limit, key = context_limit(self.source.config)
+        limit, key = context_limit(self.source.text_config)
         self.max_model_len = options.max_model_len or limit
         if self.max_model_len > limit:
             raise UserError(
@@ -62,20 +74,17 @@ class Models:
             )
         if head is not None:
             check_fit(self.head_name, head.config, self.source)
-        draft_source = None if draft_model is None else self._open(draft_model, options)
-        if draft_source is not None and not _same_vocabulary(draft_source.tokenizer, self.source.tokenizer):
-            raise UserError(
-                f"{draft_model} and {target} have different vocabularies. Pick a draft model of the target's family."
-            )
-        self._draft_source = draft_source
+        self._draft_source = None if draft_model is None else self._open_draft_model(draft_model)
         self._loaded: tuple[Target, Target | None] | None = None
         self.exact = False  # whether a request's logits always have the same bits; known once the weights are loaded
 
-    @staticmethod
-    def _open(name: Name, options: EngineOptions) -> ModelSource:
-        source = ModelSource(name, options.trust_remote_code)
-        check_supported(source.name, source.config)
-        _ = source.tokenizer  # a missing one should fail before the weights load
+    def _open_draft_model(self, name: Name) -> ModelSource:
+        source = ModelSource(name, self.source.trust_remote_code)
+        check_supported(source)
+        if not _same_vocabulary(source.tokenizer, self.source.tokenizer):
+            raise UserError(
+                f"{name} and {self.source.name} have different vocabularies. Pick a draft model of the target's family."
+            )
         return source
 
     @property
@@ -98,28 +107,48 @@ class Models:
 
     def _load_checked(self) -> tuple[Target, Target | None] | None:
         target = self._load_model(self.source)
-        if self.kernels.exact:
-            verdict = check_kernels(target)
-            if verdict.fault:
-                self.fall_back(verdict.fault)
-                return None
-            self.exact = not verdict.inexact
-            if verdict.inexact:
-                logger.warning("warning: %s, so equal bits are not promised.", verdict.inexact)
+        verdict = self._check(target)
+        if verdict.fault:
+            self.fall_back(verdict.fault)
+            return None
+        self.exact = self.kernels.exact and not verdict.inexact
+        if verdict.inexact:
+            logger.warning("warning: %s, so equal bits are not promised.", verdict.inexact)
         if self.head is not None:
             self_check(self.head_name, self.head, target, self.source)
-        return target, None if self._draft_source is None else self._load_model(self._draft_source)
+        return target, None if self._draft_source is None else self._load_draft_model(self._draft_source, target)
 
-    def _load_model(self, source: ModelSource) -> LlamaTarget:
+    def _check(self, target: Target) -> Verdict:
+        """The kernels come first, so that a family is never blamed for their fault."""
+        if self.kernels.exact and (fault := find_faulty_kernel(target)):
+            return Verdict(fault=fault)
+        inexact = target.check()
+        verdict = compare_paths(target) if self.kernels.exact else Verdict()
+        return verdict._replace(inexact=inexact or verdict.inexact)
+
+    def _load_draft_model(self, source: ModelSource, target: Target) -> Target:
+        smaller = self._load_model(source)
+        if smaller.recurrent_shape:
+            raise UserError(f"{source.name} has recurrent layers, which a draft model may not. Train a head instead.")
+        smaller.check()
+        if not smaller.kernels.capturable:  # it drafts within the target's rounds
+            target.kernels = replace(target.kernels, capturable=False)
+        return smaller
+
+    def _load_model(self, source: ModelSource) -> Target:
+        check_supported(source)
+        kernels, dtype, device = self.kernels, self.dtype, self.device
         positions = self.max_model_len + MAX_DEPTH + 1  # drafts may run past the limit before they are cut
-        tensors = source.weights(self.dtype)
         try:
-            weights = WeightLoader(source.name, source.config, tensors, self.kernels, self.dtype, self.device).load()
-            return LlamaTarget(source.config, weights, self.kernels, positions)
+            if not (self._may_fuse and is_fused(source.config)):
+                return GeneralTarget.load(source, kernels, dtype, device, positions)
+            tensors = source.weights(dtype)
+            loader = WeightLoader(source.name, source.config, tensors, kernels, dtype, device, source.in_eight_bits)
+            return LlamaTarget(source.config, loader.load(), kernels, positions)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise UserError(f"{source.name} does not fit on {self.device}, and the engine uses one device.") from None
+            raise UnservableError(f"{source.name} does not fit on {device}, and the engine uses one device.") from None
 
     def draft_model(self, page_size: int, requests: int) -> DraftModel | None:
         """The head or the smaller model, with state of its own for that many request indices."""

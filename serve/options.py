@@ -16,6 +16,8 @@ MAX_DEPTH = 16
 MAX_NODES = 128
 MAX_NGRAM = 32
 KERNELS = ("auto", "reference")
+QUANTIZATIONS = ("fp8", "int8")
+MODEL_IMPLS = ("auto", "transformers")
 DTYPES = {"auto": "auto", "float": "float32", "half": "float16"} | {
     name: name for name in ("float32", "bfloat16", "float16", "float64")
 }
@@ -45,6 +47,8 @@ class EngineOptions:
     dtype: str = setting("auto", "a torch dtype or its name")
     device: Any = "auto"  # whatever torch.device takes; checked when it is chosen
     kernels: str = setting("auto", " or ".join(KERNELS))
+    quantization: str | None = setting(None, " or ".join(QUANTIZATIONS))
+    model_impl: str = setting("auto", " or ".join(MODEL_IMPLS))
     max_model_len: Integer | None = number(None, 2, whole=True)
     kv_cache_tokens: Integer | None = number(None, 2, whole=True)
     max_num_seqs: Integer = number(64, 1, whole=True)
@@ -69,8 +73,9 @@ class EngineOptions:
         if not isinstance(depth, str) and not isinstance(nodes, str):
             check_number("tree_nodes, if not 'auto',", nodes, max(depth, 1), MAX_NODES, whole=True)
         check_number("prompt_lookup_max", self.prompt_lookup_max, self.prompt_lookup_min, MAX_NGRAM, whole=True)
-        if self.kernels not in KERNELS:
-            raise UserError(f"kernels {self.kernels!r} is unknown. {suggest(str(self.kernels), KERNELS)}")
+        for name, known in (("kernels", KERNELS), ("quantization", QUANTIZATIONS), ("model_impl", MODEL_IMPLS)):
+            if (value := getattr(self, name)) not in (None, *known):
+                raise UserError(f"{name} {value!r} is unknown. {suggest(str(value), known)}")
         if self.dtype not in DTYPES:
             raise UserError(f"dtype {self.dtype!r} is unknown. {suggest(self.dtype, DTYPES)}")
         object.__setattr__(self, "dtype", DTYPES[self.dtype])
@@ -104,16 +109,20 @@ def token_count_or_auto(text: str) -> int | None:
     return None if text in ("auto", "-1") else token_count(text)
 
 
+def name_or_none(text: str) -> str | None:
+    return None if text.lower() == "none" else text
+
+
 def add_engine_flags(parser: argparse.ArgumentParser, head_help: str = "a head's folder or Hub name") -> None:
     parser.add_argument("head", nargs="?", metavar="HEAD", help=head_help)
     parser.add_argument("--target", "--model", metavar="MODEL", help="the model to run (default: the one HEAD records)")
     parser.add_argument("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
     group = parser.add_argument_group("engine options")
 
-    def flag(name: str, text: str, **settings: Any) -> None:
+    def flag(name: str, text: str, *short: str, **settings: Any) -> None:
         default = getattr(EngineOptions, name.replace("-", "_"))
         text += "" if default is None or default is False else f" (default: {default})"
-        group.add_argument(f"--{name}", help=text, default=argparse.SUPPRESS, **settings)
+        group.add_argument(f"--{name}", *short, help=text, default=argparse.SUPPRESS, **settings)
 
     on_or_off = argparse.BooleanOptionalAction
     flag("lookup", "n-gram drafts from the prompt and the reply so far", action=on_or_off)
@@ -127,6 +136,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, head_help: str = "a head's
     flag("dtype", "auto is float32 on a CPU and 16 bits on a GPU", choices=list(DTYPES))
     flag("device", "cpu, cuda or cuda:N")
     flag("kernels", "auto is C on a CPU and Triton on a GPU; reference is their PyTorch twins", choices=KERNELS)
+    flag("quantization", "fp8 or int8: round the layers' weights at load", "-q", type=name_or_none, metavar="FORMAT")
+    flag("model-impl", "transformers runs even a Llama through transformers' modules", choices=MODEL_IMPLS)
     flag(
         "max-model-len",
         "longest prompt plus reply, such as 4096 or 32k (default: the model's)",

@@ -69,13 +69,17 @@ def _start(models: Models, options: EngineOptions, with_model: bool) -> tuple[En
         executor.prepare(layout)
     check_graphs(executor)
     planner.measure_costs(executor.time_round, executor.time_drafting)
+    caches_prefixes = bool(options.enable_prefix_caching)
+    if caches_prefixes and models.target.recurrent_shape:
+        logger.warning("note: prefix caching is off, since the recurrent state is kept only for running requests.")
+        caches_prefixes = False
     scheduler: Scheduler[OpenRequest] = Scheduler(
         pool,
         options.block_size,
         executor.lookahead,
         options.max_num_seqs,
         options.max_num_batched_tokens,
-        bool(options.enable_prefix_caching),
+        caches_prefixes,
         None if on_gpu else CPU_PREFILL_BESIDE_REPLIES,
     )
     return EngineLoop(scheduler, planner, executor, models.source.tokenizer), capacity

@@ -13,12 +13,22 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from kernel_rigs import BACKENDS, GPU
 from tiny import make_target, quick_recipe
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def ours(request):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    torch.manual_seed(0)
+    with torch.device("cuda" if GPU and request.param != "c" else "cpu"):
+        yield BACKENDS[request.param]()
 
 
 @pytest.fixture(scope="session")

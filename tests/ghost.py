@@ -4,6 +4,7 @@ Tensors live on the meta device, so a host read or a stray CPU tensor fails. Tri
 that each launch would compile. Run it as a script, without TRITON_INTERPRET, and it prints JSON:
 
     ghost.py count            graphs, memory and launches at Llama-3.1-8B's shape, and every drafter's rounds
+    ghost.py families         rounds and prefill of every tested family outside the fused decoder
     ghost.py compile ARCH     compiles the variants that rounds and prefill launch
 """
 
@@ -17,6 +18,7 @@ from unittest import mock
 
 import torch
 import triton
+from families import FAMILIES, family_config, random_model
 from tiny import SHAPE, make_head
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -24,10 +26,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from drafthead.base.architecture import matrices, text_decoder
+from drafthead.base.eight_bit import EightBit, round_rows
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.modules import build_head
 from drafthead.kernels.backends import triton_kernels
 from drafthead.kernels.gpu import attention, matmul
+from drafthead.kernels.records import Scoring
+from drafthead.kernels.rows import CausalRows, Lines
 from drafthead.serve import SamplingParams, startup
 from drafthead.serve.execution import capacity
 from drafthead.serve.execution import executor as executor_module
@@ -36,7 +42,9 @@ from drafthead.serve.execution.records import PrefillChunk, RoundInput
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.shape import PLAIN, Shape
+from drafthead.serve.targets.general.target import GeneralTarget
 from drafthead.serve.targets.llama import LlamaTarget
+from drafthead.serve.targets.recurrence import RecurrentShape
 from drafthead.serve.targets.weights import WeightLoader
 
 META, GIB = torch.device("meta"), 2**30
@@ -115,6 +123,51 @@ def ghost_target(family="llama", dtype=torch.bfloat16, **sizes):
         tensors = {name: x.detach for name, x in AutoModelForCausalLM.from_config(config).state_dict().items()}
     weights = WeightLoader("ghost", config, tensors, triton_kernels(), dtype, META).load()
     return LlamaTarget(config, weights, triton_kernels(), config.max_position_embeddings + 17)
+
+
+def general_target(family, quantization=None):
+    model = random_model(family_config(family), dtype=torch.bfloat16).requires_grad_(False)
+    rounded = matrices(text_decoder(model)) if quantization else ()
+    narrow = {id(matrix.parameter): round_rows(matrix.weight, quantization) for matrix in rounded}
+    return GeneralTarget(family, model, narrow, triton_kernels(), META, 256)
+
+
+def run_family(family, quantization=None):
+    executor = ghost_executor(general_target(family, quantization), make_head())
+    executor.prefill([PrefillChunk(0, [0, 0], 0, [0] * 21)])
+    return all(run_round(executor, Layout(2, shape, True)) for shape in (PLAIN, Shape(3, 5, 2)))
+
+
+def every_family():
+    pretend("sm_89")
+    return {family: run_family(family) for family in FAMILIES} | {"fp8": run_family("qwen3_moe", "fp8")}
+
+
+def launch_family_kernels():
+    """At real sizes: Gemma 4's widest heads, gpt-oss's sinks, a block-scaled FP8 MoE, and Qwen3.5's delta net."""
+    kernels, table = triton_kernels(), torch.zeros(1, 64, dtype=torch.long, device=META)
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    tree, causal = (
+        kernels.place_tree(table, table[0, :1], table[:, :8], 0, 3, 16),
+        CausalRows.build(table, [0], [8], 16),
+    )
+    for size, scoring in ((512, Scoring(1.0, 512, 50.0)), (64, Scoring(sinks=empty(16, dtype=torch.float32)))):
+        for rows in (tree, causal):
+            kernels.plan_attention(rows)(empty(8, 16, size), empty(64, 2, 2, size), scoring)
+    values, scales = empty(8, 768, 2048, dtype=torch.float8_e4m3fn), empty(8, 768, 16, dtype=torch.float32)
+    for weight in (empty(8, 768, 2048), EightBit(values, scales, 128, torch.bfloat16)):
+        outputs = kernels.pack_experts(weight)(empty(8, 1, 2048), table.view(8, 8))
+    kernels.pack_linear(EightBit(values[0], scales[0], 128, torch.bfloat16))(empty(8, 2048))
+    kernels.row_sum(kernels.activate("gelu_tanh", kernels.weighted_sum(outputs, empty(8, 8))))
+    gates, state = empty(8, 32, dtype=torch.float32), RecurrentShape(1, 4, 8192, 32, 128, 128)
+    histories, memories = (each[0] for each in state.empty(2, torch.bfloat16, META))
+    for rows in (tree, causal):
+        lines = Lines.of(rows, table[0, :1])
+        convolved = kernels.convolve(empty(8, 8192), empty(4, 8192), histories, lines)
+        kernels.delta_rule(convolved, gates, gates, memories, lines)
 
 
 def head_for_8b():
@@ -208,6 +261,7 @@ def compile_variants(architecture):
     executor.prefill([PrefillChunk(0, [0] * 128, 0, [0] * 2001)])
     tokens = torch.zeros(1, dtype=torch.long, device=META)
     executor.runner.logprobs(target.embedding[tokens], tokens)
+    launch_family_kernels()
     names, seen = set(), set()
     for key, (kernel, arguments, options) in variants.items():
         kind = (key[1][1], *arguments[-3:]) if key[0] == "matmul_kernel" else key
@@ -232,4 +286,5 @@ def adds_bias_apart():
 
 if __name__ == "__main__":
     with torch.no_grad():
-        print(json.dumps(count() if sys.argv[1] == "count" else compile_variants(sys.argv[2])))
+        job = {"count": count, "families": every_family, "compile": compile_variants}[sys.argv[1]]
+        print(json.dumps(job(*sys.argv[2:])))

@@ -10,12 +10,23 @@ from drafthead.serve import Engine
 from drafthead.serve.drafting.lookup import LookupDrafter
 from drafthead.serve.drafting.protocol import Drafter
 from drafthead.serve.drafting.tree import Drafts
+from drafthead.serve.options import EngineOptions
+
+SMALL = {"dtype": "float64", "device": "cpu", "block_size": 4, "kv_cache_tokens": 4096, "lookup": False}
+
+
+def drafting_with(drafter):
+    return mock.patch("drafthead.serve.startup.LookupDrafter", (lambda hints: drafter) if drafter else LookupDrafter)
 
 
 def engine(target, *args, drafter=None, **options):
-    options = {"dtype": "float64", "device": "cpu", "block_size": 4, "kv_cache_tokens": 4096, "lookup": False} | options
-    with mock.patch("drafthead.serve.startup.LookupDrafter", (lambda hints: drafter) if drafter else LookupDrafter):
-        return Engine(target, *args, **options)
+    with drafting_with(drafter):
+        return Engine(target, *args, **SMALL | options)
+
+
+def engine_on(models, drafter=None, **options):
+    with drafting_with(drafter):
+        return Engine.on(models, EngineOptions(**SMALL | options), with_model=drafter is None)
 
 
 class Oracle(Drafter):

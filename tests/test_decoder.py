@@ -12,8 +12,8 @@ from tiny import make_head, make_target, make_tokenizer, random_prompts
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from drafthead.base.architecture import FINAL
 from drafthead.heads import UserError
-from drafthead.heads.config import FINAL
 from drafthead.kernels.rows import CausalRows
 from drafthead.serve import SamplingParams
 
@@ -28,7 +28,11 @@ FAMILIES = {
         "rope_parameters": SCALED | ORIGINAL | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     },
     "llama-yarn": {"rope_parameters": SCALED | ORIGINAL | {"rope_type": "yarn"}},
+    "llama-gelu": {"hidden_act": "gelu"},  # these two are not for the fused decoder
+    "llama-dynamic": {"rope_parameters": SCALED | {"rope_type": "dynamic"}},
     "mistral": {"sliding_window": 128},
+    "mistral-window": {"sliding_window": 7},
+    "qwen2-window": {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     "qwen2": {"shard": "20KB"},
     "qwen3": {"tie_word_embeddings": True},
 }
@@ -76,10 +80,7 @@ def test_half_precision_stays_close(target, dtype):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gemma"}, "architecture is gemma"),
-        ({"hidden_act": "gelu"}, "hidden_act is gelu"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' is not supported"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
         ({"num_hidden_layers": 4}, "model.layers.3.input_layernorm.weight is missing"),
         ({"num_hidden_layers": 2}, "has tensor model.layers.2"),
         ({"intermediate_size": 64}, "gate_proj.weight has shape"),
@@ -97,11 +98,11 @@ def test_a_pickled_target_loads_through_transformers(target, tmp_path):
     assert engine(folder).generate("a", params) == engine(target).generate("a", params)
 
 
-def test_sliding_window_bounds_the_context(tmp_path):
-    target = make_target(tmp_path, "mistral", sliding_window=16)
-    assert len(engine(target).generate([[5] * 10], SamplingParams(ignore_eos=True))[0].token_ids) == 6
-    with pytest.raises(UserError, match="sliding_window"):
-        engine(target, max_model_len=17)
+def test_a_sliding_window_does_not_bound_the_context(tmp_path):
+    target = make_target(tmp_path, "mistral", sliding_window=16, max_position_embeddings=40)
+    assert len(engine(target).generate([[5] * 10], SamplingParams(ignore_eos=True))[0].token_ids) == 30
+    with pytest.raises(UserError, match="max_position_embeddings"):
+        engine(target, max_model_len=41)
 
 
 def test_linear_scaling_extends_the_context(tmp_path):

@@ -119,7 +119,7 @@ def test_gpu_path_in_the_interpreter(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("drafthead.serve.execution.executor.capture_for", lambda device: capture)
     monkeypatch.setattr(Executor, "pads", True)
     # The start-up checks have tests of their own, and are slow here.
-    monkeypatch.setattr("drafthead.serve.loading.check_kernels", lambda target: Verdict())
+    monkeypatch.setattr("drafthead.serve.loading.Models._check", lambda *_: Verdict())
     monkeypatch.setattr("drafthead.serve.startup.check_graphs", lambda executor: None)
     monkeypatch.setattr("drafthead.serve.startup.all_layouts", lambda executor: [])
     options = drafting(kind, target, prompts, expected, "cpu") | {"num_speculative_tokens": 2, "tree_nodes": 3}

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from families import FAMILIES
 
 pytest.importorskip("triton")
 TESTS = Path(__file__).parent
@@ -34,6 +35,10 @@ def test_ceilings_at_the_8b_shape():
     assert memory["working, 128 nodes"] <= 1.6
     assert memory["loaded"] > 15
     assert figures["KV tokens"] >= 16384
+
+
+def test_no_family_reads_a_tensor_on_the_host():
+    assert ghost("families") == dict.fromkeys([*FAMILIES, "fp8"], True)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "gfx942"])

@@ -41,12 +41,10 @@ def test_a_real_models_logits_have_the_same_bits():
         assert min(fast.stats.preemptions, fast.stats.cached_tokens, fast.stats.accepted_by_position[1]) > 0
 
 
-def test_gpt2_is_a_teacher_though_the_engine_cannot_run_it(tmp_path, caplog):
+def test_gpt2_trains_and_passes_its_evaluation(tmp_path):
     run = train(
         **quick_recipe("distilbert/distilgpt2", tmp_path, num_samples=8, max_steps=2)
         | {"head.draft_vocab_size": 512, "train.optimizer": "adamw"}
     )
-    assert "architecture is gpt2" in caplog.text
-    assert "export-head" in caplog.text
-    assert (run.report.teacher_forced, run.report.passed, len(run.report.acceptance_by_position)) == (True, False, 3)
+    assert (run.report.passed, run.report.identical, run.report.settings["exact"]) == (True, 1, True)
     assert load_head(run.head_path).config.hidden_size == 768

@@ -10,15 +10,18 @@ from unittest import mock
 
 import pytest
 import torch
+from families import make_family
 from rigs import assert_same, engine
-from tiny import make_head, make_target, random_prompts
+from tiny import make_head, random_prompts
 
 from drafthead.kernels import backends
 from drafthead.kernels.cpu import build, replay
 from drafthead.kernels.rows import TreeRows
 from drafthead.serve import SamplingParams, evaluate
 from drafthead.serve.execution import graphs
-from drafthead.serve.execution.kernel_check import Verdict, check_kernels
+from drafthead.serve.execution.kernel_check import Verdict, compare_paths, find_faulty_kernel
+from drafthead.serve.loading import Models
+from drafthead.serve.options import EngineOptions
 
 GPU = torch.cuda.is_available()
 FAST = {"dtype": "float32", "device": "cuda" if GPU else "cpu", "num_speculative_tokens": 3, "tree_nodes": 6}
@@ -119,14 +122,19 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
 
 @pytest.mark.skipif(GPU, reason="every engine on a GPU runs it")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_triton_kernels_pass_the_check_in_the_interpreter(tmp_path):
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])
+def test_triton_kernels_pass_the_check_in_the_interpreter(tmp_path, family):
     pytest.importorskip("triton")
     with (
         mock.patch("drafthead.serve.loading.kernels_for", lambda *_: backends.triton_kernels()),
-        mock.patch("drafthead.serve.loading.check_kernels", side_effect=lambda _: Verdict()) as spy,
+        mock.patch("drafthead.serve.loading.Models._check", side_effect=lambda _: Verdict()) as spy,
     ):
-        engine(make_target(tmp_path, "qwen3", num_hidden_layers=1), dtype="float32", enforce_eager=True)
-    assert check_kernels(*spy.call_args.args).fault is None  # NumPy's matmul promises no bits
+        layers = ["full_attention"] if family == "qwen3" else ["linear_attention", "full_attention"]
+        target = make_family(tmp_path, family, num_hidden_layers=len(layers), layer_types=layers)
+        _ = Models(target, None, None, EngineOptions()).target
+    assert find_faulty_kernel(*spy.call_args.args) is None
+    spy.call_args.args[0].check()
+    assert compare_paths(*spy.call_args.args).fault is None  # NumPy's matmul promises no bits
 
 
 @pytest.mark.parametrize(("kernels", "dtype"), [("reference", "float32"), ("auto", "bfloat16")])
@@ -182,7 +190,15 @@ def test_without_a_compiler_one_line_says_so(compiler):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has several instruction sets to try")
 @pytest.mark.parametrize("flags", ["-march=native -mno-avx512f", "-march=x86-64"], ids=["avx2", "portable"])
 def test_narrower_instruction_sets(flags):
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("test_kernels.py"), "-k", "not triton"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        *Path(__file__).parent.glob("test_*kernels.py"),
+        "-k",
+        "not triton",
+    ]
     result = subprocess.run(command, env=os.environ | {"DRAFTHEAD_CFLAGS": flags}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]
 

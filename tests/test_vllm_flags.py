@@ -15,7 +15,7 @@ from drafthead.serve.http.vllm_flags import apply_vllm_flags
 from drafthead.serve.options import engine_arguments
 
 EAGLE_LINE = (
-    "MODEL --trust-remote-code --swap-space 16 --disable-log-requests --tensor-parallel-size 1 "
+    "MODEL --quantization fp8 --trust-remote-code --swap-space 16 --disable-log-requests --tensor-parallel-size 1 "
     "--distributed-executor-backend mp --dtype float16 --no-enable-chunked-prefill --max-num-seqs 300 "
     "--max-num-batched-tokens 131072 --gpu-memory-utilization 0.8 --enforce-eager --speculative_config "
     """'{"method": "eagle3", "model": "HEAD", "num_speculative_tokens": 2, "draft_tensor_parallel_size": 1, """

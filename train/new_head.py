@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.architecture import FINAL, first_layer_config
 from ..base.errors import UserError
 from ..base.source import ModelSource
-from ..heads.config import FINAL, HeadConfig
+from ..heads.config import HeadConfig
 from ..heads.fit import check_fit
 from ..heads.formats.checkpoint import load_head
 from ..heads.modules import Head, build_head
@@ -23,10 +24,10 @@ from .teacher import Teacher
 
 def plan_head(recipe: HeadRecipe, source: ModelSource) -> tuple[HeadConfig, Head | None]:
     """The head's config, and the head to warm-start from. Needs none of the target's weights."""
-    target = source.config.get_text_config()
+    target = source.text_config
     if recipe.init_from is None:
         warm_start = None
-        architecture = OBJECTIVES[recipe.type].architecture(recipe, target)
+        architecture = OBJECTIVES[recipe.type].architecture(recipe, first_layer_config(target))
         config = HeadConfig(recipe.type, target.hidden_size, target.vocab_size, **architecture)
     else:
         warm_start = load_head(recipe.init_from)
@@ -39,7 +40,7 @@ def _warm_start_config(recipe: HeadRecipe, config: HeadConfig, source: ModelSour
     if "type" in recipe.model_fields_set and recipe.type != config.head_type:
         raise UserError(f"head.type is {recipe.type}, but {recipe.init_from} is {config.head_type}. Drop one.")
     check_fit(str(recipe.init_from), config, source)
-    target = source.config.get_text_config()
+    target = source.text_config
     # A published copy of the embedding is stale after a fine-tune, so the target's serves wherever it fits.
     own_embedding = config.own_embedding and config.hidden_size != target.hidden_size
     return replace(config, vocab_size=config.vocab_size or target.vocab_size, own_embedding=own_embedding)

@@ -4,57 +4,65 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
 
 import torch
 import yaml
 
+from ..base.architecture import first_layer_config
 from ..base.conversations import Dialogue, Dropped
-from ..base.errors import UserError, first_line
+from ..base.errors import UnservableError, first_line
 from ..base.source import ModelSource
 from ..serve.evaluation.prompts import load_prompts
-from ..serve.hardware import choose_device, choose_dtype, total_memory
-from ..serve.targets.families import check_supported, context_limit
+from ..serve.hardware import choose_device, choose_dtype, exceeds
+from ..serve.targets.families import check_supported, context_limit, is_fused, window_of
 from .data.corpus import Corpus
 from .data.examples import IGNORED, PROMPT, REPLY, Example
 from .memory import GIB, Footprint, count_head_parameters, estimate_footprint
 from .new_head import plan_head
 from .recipe import Recipe
+from .run_folder import RunFolder
 from .teacher import Sharding
 
 
 class Plan:
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.source = recipe, ModelSource(recipe.target, recipe.trust_remote_code)
+        self.recipe, self.source = recipe, ModelSource(recipe.target, recipe.trust_remote_code, recipe.quantization)
         self.device = choose_device("auto")
         self.dtype = choose_dtype(recipe.dtype, self.device, self.source.config)
-        self.target_config = self.source.config.get_text_config()
+        self.target_config = self.source.text_config
         self.head_config, self.warm_start = plan_head(recipe.head, self.source)
         self.taps = self.head_config.taps_for(self.target_config.num_hidden_layers)
-        self.target_parameters = _count_parameters(self.source)
-        self.too_large = self.target_parameters * self.dtype.itemsize > 0.85 * total_memory(self.device)
+        self.target_parameters = self.source.skeleton.num_parameters()
+        self.too_large = exceeds(self.target_parameters * self.dtype.itemsize, self.device)
         self.sharding: Sharding = None
         if self.too_large or recipe.train.shard_target:
             self.sharding = "ranks" if recipe.deepspeed.stage else "devices"
         self.not_servable = self._why_not_servable()  # None if the engine can run the target
+        # The key of stored text holds this label and max_length. Both stay as they are, whichever program writes.
+        self._is_plain_llama = is_fused(self.source.config) and not (self.source.stored_quantization or self.sharding)
         self.max_length = min(recipe.data.max_length, self._context_limit() or recipe.data.max_length)
+        self.engine_writes = not self.not_servable and self.max_length <= context_limit(self.target_config)[0]
         self.eval_prompts = load_prompts(recipe.eval.prompts, num_prompts=recipe.eval.num_prompts)
-        generator = f"{'transformers' if self.not_servable else 'engine'} {self.dtype}"
+        generator = f"{'engine' if self._is_plain_llama else 'transformers'} {self.dtype}"
         self.corpus = Corpus(recipe, self.source, self.max_length, generator)
 
     def _why_not_servable(self) -> str | None:
         try:
-            check_supported(self.source.name, self.source.config)
-        except UserError as error:
+            check_supported(self.source)
+        except UnservableError as error:
             return first_line(error)
         if self.sharding:
             return f"the engine serves from one device, and {self.source.name} is to be sharded over several."
         return None
 
     def _context_limit(self) -> int | None:
-        if self.not_servable:
-            return getattr(self.target_config, "max_position_embeddings", None)
-        return context_limit(self.source.config)[0]
+        config = self.target_config
+        if not self._is_plain_llama:
+            return getattr(config, "max_position_embeddings", None)
+        limits = [context_limit(config)[0]]
+        if RunFolder(self.recipe.folder).first_rules_key(self.recipe):  # under those rules, text ends with the window
+            limits += filter(None, (window_of(config, layer) for layer in range(config.num_hidden_layers)))
+        return min(limits)
 
     @property
     def longest_example(self) -> int:
@@ -70,7 +78,7 @@ class Plan:
         return estimate_footprint(
             self.recipe,
             self.head_config,
-            self.target_config,
+            first_layer_config(self.target_config),
             self.target_parameters,
             self.dtype,
             self.device,
@@ -125,14 +133,3 @@ class Plan:
             "disk: text": all_tokens * 5,  # an int32 id and an int8 mark
             "disk: head and two checkpoints": count_head_parameters(self.head_config) * (4 + 2 * checkpoint),
         }
-
-
-def _count_parameters(source: ModelSource) -> int:
-    from transformers import AutoModelForCausalLM
-
-    try:
-        with torch.device("meta"):
-            model: Any = AutoModelForCausalLM.from_config(source.config, trust_remote_code=source.trust_remote_code)
-    except ValueError:
-        raise UserError(f"{source.name} is a {source.config.model_type} model, not a causal language model.") from None
-    return model.num_parameters()

@@ -135,6 +135,7 @@ class Recipe(Section):
     output: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantization: Literal["fp8", "int8"] | None = None
     trust_remote_code: bool = False
     head: HeadRecipe = HeadRecipe()
     data: DataRecipe = DataRecipe()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..base.chat import encode
-from ..base.errors import UserError, first_line, is_out_of_memory
+from ..base.errors import UnservableError, UserError, first_line, is_out_of_memory
 from ..heads.formats.checkpoint import assemble, save_head
 from ..serve.evaluation.report import Report
 from ..serve.evaluation.run import evaluate
@@ -94,7 +94,7 @@ def make_plan(recipe: Recipe) -> Plan:
     if plan.not_servable:
         logger.warning(
             "note: %s\nReplies will come from transformers, the report will give teacher-forced acceptance only, and "
-            "the head is for another engine: see export-head.",
+            "the head is of use only in an engine that runs this target with such heads: see export-head.",
             plan.not_servable,
         )
     return plan
@@ -107,9 +107,9 @@ def _is_finished(folder: RunFolder) -> bool:
 def _report(plan: Plan, folder: RunFolder, tracker: Tracker, steps: int, held_out: Stats) -> Report:
     recipe = plan.recipe
     if plan.not_servable:
-        report = Report.teacher_forced_only(plan.source.name, str(folder.head), held_out)
+        report = Report.teacher_forced_only(plan.source.name, str(folder.head), held_out, plan.not_servable)
     else:
-        settings: dict[str, Any] = {"dtype": recipe.dtype, "trust_remote_code": recipe.trust_remote_code}
+        settings = recipe.model_dump(include={"dtype", "quantization", "trust_remote_code"})
         report = evaluate(
             recipe.target,
             folder.head,
@@ -158,9 +158,13 @@ def _distil(plan: Plan, accelerator: Any, folder: RunFolder, tracker: Tracker, f
 
 def _write_corpus(plan: Plan, accelerator: Any, get_teacher: Callable[[], Teacher]) -> None:
     def make_writer() -> Writer:
-        if plan.not_servable:
-            return transformers_writer(get_teacher(), plan.source.eos_token_ids)
-        return engine_writer(plan.recipe, accelerator.device, plan.max_length)
+        if plan.engine_writes:
+            try:
+                return engine_writer(plan.recipe, accelerator.device, plan.max_length)
+            except UnservableError as error:  # some families show their fault only once they have loaded
+                logger.warning("note: %s\nReplies will come from transformers.", first_line(error))
+            release_memory()
+        return transformers_writer(get_teacher(), plan.source.eos_token_ids)
 
     missing, is_main = on_main(accelerator, plan.corpus.missing), accelerator.is_main_process
     if plan.sharding == "ranks":  # every rank holds a part of the target, so they all write the same text together

@@ -29,7 +29,7 @@ _NOT_ARCHITECTURE = ("_name_or_path", "transformers_version", "use_cache")  # ke
 
 
 def run_settings(recipe: Recipe, data_key: str, ranks: int) -> dict[str, Any]:
-    source = ModelSource(recipe.target, recipe.trust_remote_code)
+    source = ModelSource(recipe.target, recipe.trust_remote_code, recipe.quantization)
     dtype = choose_dtype(recipe.dtype, choose_device("auto"), source.config)
     return recipe.flat() | {
         _DTYPE: str(dtype).removeprefix("torch."),

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..base.architecture import FINAL, run_for_features
 from ..base.errors import UserError
 from ..base.source import ModelSource
-from ..heads.config import FINAL
 from ..serve.hardware import without_cudnn_attention
 
 # How the target's weights are split: over the ranks by ZeRO-3, over this process's GPUs, or not at all.
@@ -37,8 +37,8 @@ class Teacher:
 
     def _measure_logit_scale(self) -> float:
         """Families name this factor in many ways, so it is fitted to the model's own logits by least squares."""
-        outputs, final = self._run(torch.arange(4, device=self.device)[None], hidden_states=False)
-        ours, theirs = self.logits(final[0, -1:]), outputs.logits[0].to(self.device).float()
+        _, final, last_logits = run_for_features(self.model, torch.arange(4, device=self.device)[None], [FINAL])
+        ours, theirs = self.logits(final[0, -1:]), last_logits.float()
         if ours.shape != theirs.shape or torch.allclose(ours, theirs, rtol=0.02, atol=0.02):
             return 1.0
         return float((ours * theirs).sum() / ours.square().sum())
@@ -54,25 +54,10 @@ class Teacher:
         except torch.OutOfMemoryError:
             raise UserError(f"{source.name} does not fit on {device}. Set train.shard_target=true.") from None
 
-    @torch.no_grad()
-    def _run(self, tokens: Tensor, hidden_states: bool) -> tuple[Any, Tensor]:
-        """The model's outputs and its output layer's input. Only the last position's logits are computed."""
-        finals = []
-
-        def intercept(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
-            finals.append(inputs[0])
-            return inputs[0][:, -1:]
-
-        with self._output.register_forward_pre_hook(intercept), without_cudnn_attention():
-            outputs = self.model(tokens, output_hidden_states=hidden_states, use_cache=False)
-        return outputs, finals[0].to(self.device)
-
     def features(self, tokens: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         """For `tokens` [B, T], padded on the right: the taps [B, T, taps * H] and the final states [B, T, H]."""
-        outputs, final = self._run(tokens, hidden_states=list(taps) != [FINAL])
-        if list(taps) == [FINAL]:
-            return final, final
-        return torch.cat([outputs.hidden_states[tap].to(self.device) for tap in taps], -1), final
+        with without_cudnn_attention():
+            return run_for_features(self.model, tokens, taps)[:2]
 
     def logits(self, final: Tensor, rows: tuple[Tensor, Tensor | None] | None = None) -> Tensor:
         """Float32 logits, over the whole vocabulary or over `rows` from `output_rows`."""
@@ -96,8 +81,9 @@ def _shard_over_ranks(source: ModelSource, dtype: torch.dtype, device: torch.dev
         "bf16": {"enabled": dtype == torch.bfloat16},
         "fp16": {"enabled": dtype == torch.float16},
     }
-    # While this object lives, transformers splits each tensor as it loads. Adapters merge into whole tensors.
-    splitting = None if source.base else HfDeepSpeedConfig(config)
+    # While this object lives, transformers splits each tensor as it loads. Merging and rounding need whole tensors.
+    needs_whole = source.base or source.rounding or source.stored_quantization
+    splitting = None if needs_whole else HfDeepSpeedConfig(config)
     try:
         model = source.load_transformers(dtype)
     finally:

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 DRAFTS = 3  # a round, in the printed commands
 EMBEDDING = "embed_tokens.weight"
+_USUAL_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ADAPTER_NAME = "adapter"  # the model that clients ask for
 _VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
 # Settings with which an adapter is more than the low-rank matrices that vLLM and SGLang apply.
@@ -40,6 +41,8 @@ class ExportTarget:
                 _check_plain_lora(source)
                 self.model, self.lora_rank = source.base.name, source.adapter.settings.get("r", 8)
             check_fit(head_name, head, source)
+            if (family := source.config.model_type) not in _USUAL_FAMILIES:
+                logger.warning("note: other engines run heads for some families only. Check that %s is one.", family)
         except UnavailableError as error:  # offline, gated, or with code of its own: the head may still be right
             logger.warning("warning: the head was not checked against its target. %s", error)
 
@@ -107,7 +110,7 @@ def _check_plain_lora(source: ModelSource) -> None:
         extras.append(settings["peft_type"])
     if settings.get("bias", "none") != "none":
         extras.append("trained biases")
-    if source.config.get_text_config().vocab_size != source.base.config.get_text_config().vocab_size:
+    if source.text_config.vocab_size != source.base.text_config.vocab_size:
         extras.append("a resized vocabulary")
     if source.base.adapter is not None:
         extras.append("another adapter as its base")

@@ -1,9 +1,15 @@
-// Paged attention, straight from the pages: softmax(q k / sqrt(D)) v.
+// Paged attention, straight from the pages: softmax(scores) v.
 //
 // Each query runs its own softmax over its own keys, in tiles fixed by position. Prefill and trees differ only in how
 // a position finds its slot, so a row's bits do not depend on how it came to be computed.
 
 #define KEYS 64  // a tile
+
+// The Scoring of kernels/records.py.
+typedef struct {
+    const float *scale, *cap, *sinks;  // the last two may be null
+    i64 window, heads_a_slot;
+} Scoring;
 
 // Finds the keys of the tile that starts at position `first`, and returns how many the row sees. The rest repeat the
 // last of those, since no other slot is safe to read.
@@ -61,12 +67,13 @@ typedef struct {
 } Softmax;
 
 // Continues one query's softmax, and its unnormalised output, over a tile.
-INLINE void fold_tile(const i64 size, Softmax *state, const float *query, float *out, const float *const keys[KEYS],
-                      i64 count, i64 key_offset, i64 value_offset) {
+INLINE void fold_tile(const i64 size, const Scoring *scoring, Softmax *state, const float *query, float *out,
+                      const float *const keys[KEYS], i64 count, i64 key_offset, i64 value_offset) {
     floats scores[KEYS / LANES], top = splat(state->top);
     i64 vectors = CEIL_DIV(count, LANES);
     for (i64 at = 0; at < vectors; at++) {
-        scores[at] = dot_products(size, query, keys + at * LANES, key_offset) * (1 / sqrtf(size));
+        scores[at] = dot_products(size, query, keys + at * LANES, key_offset) * *scoring->scale;
+        if (scoring->cap) scores[at] = hyperbolic_tangent(scores[at] / *scoring->cap) * *scoring->cap;
         top = where(scores[at] > top, scores[at], top);
     }
     float new_top = max_of(top), decay = exponential(splat(state->top - new_top))[0];
@@ -80,15 +87,17 @@ INLINE void fold_tile(const i64 size, Softmax *state, const float *query, float 
 }
 
 // The query heads from `begin` to `end` of one row. `queries` and `out` are the row's, [num_q_heads, D].
-INLINE void attend_row(const i64 size, const Rows *rows, i64 row, const Heads *heads, i64 begin, i64 end,
-                       const float *queries, const float *cache, float *out) {
-    i64 group = heads->num_q_heads / heads->num_kv_heads, value_offset = heads->num_kv_heads * size;
+INLINE void attend_row(const i64 size, const Rows *rows, i64 row, const Heads *heads, const Scoring *scoring,
+                       i64 begin, i64 end, const float *queries, const float *cache, float *out) {
+    i64 group = heads->num_q_heads / heads->num_kv_heads, value_offset = scoring->heads_a_slot * size;
     i64 request = request_of(rows, row);
     int is_root = rows->ancestors && rows->ancestors[row * rows->line] == 0;  // the first to read its request's KV
     Softmax states[end];
-    for (i64 head = begin; head < end; head++) states[head] = (Softmax){-1e30f};
+    for (i64 head = begin; head < end; head++)
+        states[head] = scoring->sinks ? (Softmax){scoring->sinks[head], {1}} : (Softmax){-1e30f};
     memset(out + begin * size, 0, sizeof(float) * (end - begin) * size);
-    for (i64 first = 0; first <= rows->positions[row]; first += KEYS) {
+    i64 oldest = scoring->window ? MAX(0, rows->positions[row] + 1 - scoring->window) : 0;
+    for (i64 first = oldest; first <= rows->positions[row]; first += KEYS) {
         const float *keys[KEYS];
         i64 count = find_keys(rows, row, request, first, cache, 2 * value_offset, keys);
         for (i64 key = 0; is_root && key < count; key++)
@@ -97,7 +106,7 @@ INLINE void attend_row(const i64 size, const Rows *rows, i64 row, const Heads *h
                     __builtin_prefetch(keys[key] + half + d, 0, 2);
         for (i64 head = begin; head < end; head++) {
             i64 key_offset = head / group * size;
-            fold_tile(size, &states[head], queries + head * size, out + head * size, keys, count, key_offset,
+            fold_tile(size, scoring, &states[head], queries + head * size, out + head * size, keys, count, key_offset,
                       key_offset + value_offset);
         }
     }
@@ -108,7 +117,8 @@ INLINE void attend_row(const i64 size, const Rows *rows, i64 row, const Heads *h
 }
 
 // Every thread of a team calls this. `queries` and `out` are [T, num_q_heads, D].
-static void attend(const Rows *rows, const Heads *heads, const float *queries, const float *cache, float *out) {
+static void attend(const Rows *rows, const Heads *heads, const Scoring *scoring, const float *queries,
+                   const float *cache, float *out) {
     // A task is a part of one row's heads. Prefill keeps one KV head in the cache at a time. Decoding reads whole
     // slots, which memory delivers fastest, unless there are too few requests to occupy the threads.
     i64 threads = omp_get_num_threads(), size = heads->size, all = heads->num_q_heads;
@@ -118,13 +128,13 @@ static void attend(const Rows *rows, const Heads *heads, const float *queries, c
     for (i64 task = 0; task < tasks; task++) {
         i64 row = task % rows->count, part = task / rows->count, at = row * all * size;
         i64 begin = all * part / parts, end = all * (part + 1) / parts;
-#define ATTEND(size) attend_row(size, rows, row, heads, begin, end, queries + at, cache, out + at)
+#define ATTEND(size) attend_row(size, rows, row, heads, scoring, begin, end, queries + at, cache, out + at)
         size == 64 ? ATTEND(64) : size == 128 ? ATTEND(128) : ATTEND(size);  // the usual sizes get unrolled copies
     }
 }
 
-void run_attention(const Rows *rows, const Heads *heads, const float *queries, const float *cache,
-                   float *out) {
+void run_attention(const Rows *rows, const Heads *heads, const Scoring *scoring, const float *queries,
+                   const float *cache, float *out) {
 #pragma omp parallel
-    attend(rows, heads, queries, cache, out);
+    attend(rows, heads, scoring, queries, cache, out);
 }

@@ -30,7 +30,7 @@ void swiglu(const float *gate_up, i64 rows, i64 width, float *out) {
         for (i64 at = 0; at < width; at += LANES) {
             floats gate = load(gate_up + 2 * row * width + at, width - at, 0);
             floats up = load(gate_up + (2 * row + 1) * width + at, width - at, 0);
-            store(out + row * width + at, width - at, gate / (1 + exponential(-gate)) * up);
+            store(out + row * width + at, width - at, silu(gate) * up);
         }
 }
 
@@ -74,6 +74,7 @@ void move_slots(float *caches, i64 layers, i64 num_slots, i64 slot_size, const i
 typedef struct {
     const float *attention_norm, *qk_norm, *mlp_norm;
     const Linear *qkv, *out, *gate_up, *down;
+    const Scoring *scoring;
 } Layer;
 
 // interface.py's LayerLoop in one team, with no Python between the operations. `stream` [T, H] is updated in
@@ -90,7 +91,7 @@ void run_layers(const Layer *layers, i64 count, const Rows *rows, const Heads *h
         if (layer->attention_norm) add_norm(stream, NULL, layer->attention_norm, eps, T, H, a, NULL);
         linear(layer->qkv, layer->attention_norm ? a : x, b, T, tiled);
         rotate_and_store(rows, heads, b, angles, layer->qk_norm, eps, a, cache);
-        attend(rows, heads, a, cache, b);
+        attend(rows, heads, layer->scoring, a, cache, b);
         linear(layer->out, b, a, T, tiled);
         add_norm(a, stream, layer->mlp_norm, eps, T, H, b, stream);
         linear(layer->gate_up, b, a, T, tiled);

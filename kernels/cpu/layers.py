@@ -1,4 +1,4 @@
-"""Decoder layers and their parts, on layers.c and attention.c."""
+"""Decoder layers and their parts, on layers.c, attention.c and activations.c."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..records import Attend, Layer, Linear
+from ..records import USUAL_SCORING, Attend, Layer, Linear, Scoring
+from ..reference.layers import ACTIVATIONS
 from ..rows import CausalRows, Rows, TreeRows
 from .calls import Struct, call
 from .matmul import STRIP, PanelLinear
@@ -18,6 +19,18 @@ def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
     total = x if residual is None else x.new_empty(x.shape)
     call("add_norm", x, residual, weight, float(eps), *x.shape, normed, None if residual is None else total)
     return normed, total
+
+
+def activate(name: str, x: Tensor) -> Tensor:
+    out = x.new_empty(x.shape)
+    call("activate", list(ACTIVATIONS).index(name), x, x.numel(), out)
+    return out
+
+
+def row_sum(x: Tensor) -> Tensor:
+    out = x.new_empty(x.shape[0])
+    call("row_sum", x, *x.shape, out)
+    return out
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -39,9 +52,11 @@ def rotate_and_store(
 def plan_attention(rows: Rows) -> Attend:
     struct = _rows_struct(rows)
 
-    def attend(queries: Tensor, cache: Tensor) -> Tensor:
-        out, heads = queries.new_empty(queries.shape), Struct(queries.shape[1], *cache.shape[2:])
-        call("run_attention", struct, heads, queries, cache, out)
+    def attend(queries: Tensor, cache: Tensor, scoring: Scoring = USUAL_SCORING) -> Tensor:
+        _, _, heads_a_slot, size = cache.shape
+        heads = Struct(queries.shape[1], scoring.num_kv_heads or heads_a_slot, size)
+        out = queries.new_empty(queries.shape)
+        call("run_attention", struct, heads, _scoring_struct(scoring, heads_a_slot, size), queries, cache, out)
         return out.flatten(1)
 
     return attend
@@ -59,15 +74,16 @@ class FusedLayers:
         self.layers, self.angles, self.eps = layers, angles.contiguous(), float(eps)
         first = layers[0]
         matrices = [_panels(linear) for linear in (first.qkv, first.out, first.gate_up, first.down)]
-        self.query_size = matrices[1].inputs
+        self.query_size, self.head_size = matrices[1].inputs, angles.shape[-1]
+        self.num_kv_heads = (matrices[0].outputs - self.query_size) // (2 * self.head_size)
         self.widest = max(max(matrix.inputs, matrix.outputs) for matrix in matrices) + STRIP
         self._spans: dict[tuple[int, int], Struct] = {}
 
     def __call__(
         self, stream: Tensor, rows: Rows, caches: Tensor, taps: Sequence[int] = (), first_input: Tensor | None = None
     ) -> dict[int, Tensor]:
-        num_kv_heads, size = caches.shape[3:]
-        rows_struct, heads = _rows_struct(rows), Struct(self.query_size // size, num_kv_heads, size)
+        rows_struct = _rows_struct(rows)
+        heads = Struct(self.query_size // self.head_size, self.num_kv_heads, self.head_size)
         scratch = [stream.new_empty(stream.shape[0], self.widest) for _ in range(3)]
         streams, start = {0: stream}, 0
         for stop in sorted({tap for tap in taps if tap > 0} | {len(self.layers)}):
@@ -86,6 +102,7 @@ class FusedLayers:
             for layer in self.layers[start:stop]:
                 members += [layer.attention_norm, layer.qk_norm, layer.mlp_norm]
                 members += [_panels(linear).struct for linear in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+                members += [_scoring_struct(Scoring(window=layer.window), self.num_kv_heads, self.head_size)]
             self._spans[start, stop] = Struct(*members)
         return self._spans[start, stop]
 
@@ -96,6 +113,11 @@ fuse_layers = FusedLayers
 def _panels(linear: Linear) -> PanelLinear:
     assert isinstance(linear, PanelLinear)
     return linear
+
+
+def _scoring_struct(scoring: Scoring, heads_a_slot: int, head_size: int) -> Struct:
+    cap = float(scoring.cap) if scoring.cap else None
+    return Struct(scoring.scale_for(head_size), cap, scoring.sinks, scoring.window, heads_a_slot)
 
 
 def _rows_struct(rows: Rows) -> Struct:

@@ -2,7 +2,8 @@
 //
 // Every output walks k in order in one float32 accumulator, so its bits depend on no tile, row count or thread.
 // Weights lie in panels of two vectors' worth of outputs, [panels, inputs, PANEL], and are read as one stream.
-// Inputs are padded with zeros to whole strips.
+// Inputs are padded with zeros to whole strips. Where scales change along k, each group of inputs is summed and scaled
+// on its own, and the groups are added in order.
 
 #define PANEL (2 * LANES)
 #define TILE (LANES == 16 ? 12 : 6)  // rows whose sums fit in the registers
@@ -10,13 +11,13 @@
 #define TILES_A_SWEEP 16             // tiles that share one sweep over the weights
 #define PREFETCH_BYTES 3072
 
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };
-#define BYTES(format) (format == FLOAT32 ? 4 : format == INT8 ? 1 : 2)
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8 };
+#define BYTES(format) (format == FLOAT32 ? 4 : format >= INT8 ? 1 : 2)
 
 typedef struct {
     const char *panels;
-    const float *scales, *bias;  // either may be null
-    i64 format, inputs, outputs;
+    const float *scales, *bias;  // [groups, outputs] and [outputs]; either may be null
+    i64 format, inputs, outputs, group;
 } Linear;
 
 // A panel's weights for one input. In bfloat16, word j holds output j in its low half and j + LANES in its high half.
@@ -28,6 +29,7 @@ INLINE void load_weights(const int format, const char *at, floats weights[2]) {
         if (format == FLOAT32) weights[half] = *(const floats *)part;
         if (format == FLOAT16) weights[half] = load_float16(part);
         if (format == INT8) weights[half] = load_int8(part);
+        if (format == FLOAT8) weights[half] = load_float8(part);
     }
 }
 
@@ -51,25 +53,27 @@ INLINE void multiply_tile(const int format, const int rows, const float *x, cons
 }
 
 // The compiler makes a copy of multiply_tile for each format and row count, since both must be constants there.
-static void multiply_any_tile(const Linear *layer, i64 rows, const float *x, const char *panel, const char *ahead,
-                              i64 pace, floats out[TILE][2]) {
+static void multiply_any_tile(i64 format, i64 rows, const float *x, const char *panel, i64 inputs,
+                              const char *ahead, i64 pace, floats out[TILE][2]) {
 #define ROWS(f, n) \
-    if (n <= TILE && rows == n) return multiply_tile(f, MIN(n, TILE), x, panel, layer->inputs, ahead, pace, out);
+    if (n <= TILE && rows == n) return multiply_tile(f, MIN(n, TILE), x, panel, inputs, ahead, pace, out);
 #define FORMAT(f)                                                             \
-    if (layer->format == f) {                                                 \
+    if (format == f) {                                                        \
         ROWS(f, 1) ROWS(f, 2) ROWS(f, 3) ROWS(f, 4) ROWS(f, 5) ROWS(f, 6)     \
         ROWS(f, 7) ROWS(f, 8) ROWS(f, 9) ROWS(f, 10) ROWS(f, 11) ROWS(f, 12)  \
     }
-    FORMAT(BFLOAT16) FORMAT(FLOAT16) FORMAT(FLOAT32) FORMAT(INT8)
+    FORMAT(BFLOAT16) FORMAT(FLOAT16) FORMAT(FLOAT32) FORMAT(INT8) FORMAT(FLOAT8)
 }
 
-static void store_tile(const Linear *layer, floats sums[TILE][2], i64 rows, i64 first_output, float *y) {
+// The first group of inputs starts from the bias, and each later one adds to what is there.
+static void store_tile(const Linear *layer, floats sums[TILE][2], i64 rows, i64 group, i64 first_output, float *y) {
     for (i64 half = 0, output = first_output; half < 2 && output < layer->outputs; half++, output += LANES)
         for (i64 row = 0, left = layer->outputs - output; row < rows; row++) {
             floats result = sums[row][half];
-            if (layer->scales) result *= load(layer->scales + output, left, 0);
-            if (layer->bias) result += load(layer->bias + output, left, 0);
-            store(y + row * layer->outputs + output, left, result);
+            float *out = y + row * layer->outputs + output;
+            if (layer->scales) result *= load(layer->scales + group * layer->outputs + output, left, 0);
+            if (group || layer->bias) result += load(group ? out : layer->bias + output, left, 0);
+            store(out, left, result);
         }
 }
 
@@ -99,9 +103,12 @@ static void linear(const Linear *layer, const float *x, float *y, i64 rows, floa
             for (i64 tile = 0, top = first; tile < tiles; tile++, top += height) {
                 // Several tiles each fetch their share of the next panel, so that memory is never idle.
                 const char *ahead = panel + (tiles == 1 ? PREFETCH_BYTES : panel_bytes + tile * inputs * pace);
-                floats sums[TILE][2];
-                multiply_any_tile(layer, MIN(height, rows - top), x + top * width, panel, ahead, pace, sums);
-                store_tile(layer, sums, MIN(height, rows - top), output, y + top * layer->outputs);
+                for (i64 k = 0, tile_rows = MIN(height, rows - top); k < inputs; k += layer->group) {
+                    floats sums[TILE][2];
+                    multiply_any_tile(layer->format, tile_rows, x + top * width + k * tile_rows, panel + k * input_bytes,
+                                      MIN(layer->group, inputs - k), ahead + k * pace, pace, sums);
+                    store_tile(layer, sums, tile_rows, k / layer->group, output, y + top * layer->outputs);
+                }
             }
         }
     }

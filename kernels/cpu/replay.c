@@ -1,4 +1,4 @@
-// Runs a recorded list of calls, and the copies and integer arithmetic that PyTorch would do between kernels.
+// Runs a recorded list of calls, and the copies and arithmetic that PyTorch would do between kernels.
 
 // Every kernel takes only pointers and int64s, which all our platforms pass alike, and ignores any extra ones.
 #define MAX_ARGUMENTS 17
@@ -18,7 +18,7 @@ void run_calls(const Call *const *calls, int count, int threads) {
     }
 }
 
-enum { COPY, GATHER, SCATTER, WHERE, ADD, SUBTRACT, MULTIPLY, MINIMUM, MAXIMUM, LESS };
+enum { COPY, GATHER, SCATTER, WHERE, ADD, SUBTRACT, MULTIPLY, MINIMUM, MAXIMUM, LESS, DIVIDE };
 
 typedef struct {
     char *data;
@@ -51,4 +51,19 @@ void elementwise(i64 operation, const i64 shape[3], i64 size, i64 step, const Vi
                     case LESS: *to = x < y; break;
                 }
             }
+}
+
+// out = operation(a, b) on float32. The last dimension is dense, or in a and b one number that repeats.
+void float_arithmetic(i64 operation, const i64 shape[3], const View *out, const View *a, const View *b) {
+    for (i64 i = 0; i < shape[0]; i++)
+        for (i64 j = 0; j < shape[1]; j++) {
+            float *to = (float *)element(out, i, j, 0);
+            const float *left = (float *)element(a, i, j, 0), *right = (float *)element(b, i, j, 0);
+            for (i64 k = 0, width = shape[2]; k < width; k += LANES) {
+                floats x = a->strides[2] ? load(left + k, width - k, 1) : splat(*left);
+                floats y = b->strides[2] ? load(right + k, width - k, 1) : splat(*right);
+                store(to + k, width - k,
+                      operation == ADD ? x + y : operation == SUBTRACT ? x - y : operation == MULTIPLY ? x * y : x / y);
+            }
+        }
 }

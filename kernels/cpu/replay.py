@@ -20,7 +20,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .calls import Struct, make_call, recorder, runner
 
 T = TypeVar("T")
-Operation = enum.IntEnum("Operation", "COPY GATHER SCATTER WHERE ADD SUBTRACT MULTIPLY MINIMUM MAXIMUM LESS", start=0)
+Operation = enum.IntEnum(
+    "Operation", "COPY GATHER SCATTER WHERE ADD SUBTRACT MULTIPLY MINIMUM MAXIMUM LESS DIVIDE", start=0
+)
+_FLOAT_ARITHMETIC = {
+    "add": Operation.ADD,
+    "sub": Operation.SUBTRACT,
+    "mul": Operation.MULTIPLY,
+    "div": Operation.DIVIDE,
+}
 _ARITHMETIC = {
     "add": Operation.ADD,
     "sub": Operation.SUBTRACT,
@@ -85,7 +93,7 @@ def _overwrite(old: Tensor | tuple[Tensor, ...], new: Any) -> None:
 
 def _translate(name: str, out: Any, args: Any, kwargs: dict[str, Any]) -> list[Struct]:
     """The calls that write `out` as that operation did; none if it is not one of the usual few."""
-    if not isinstance(out, Tensor) or out.ndim > 3:
+    if not isinstance(out, Tensor) or sum(size != 1 for size in out.shape) > 3:
         return []
     if name in _CONSTANTS:
         return [_elementwise(Operation.COPY, out, out.clone())]
@@ -97,6 +105,8 @@ def _translate(name: str, out: Any, args: Any, kwargs: dict[str, Any]) -> list[S
         return [_elementwise(Operation.COPY, place, part) for place, part in zip(places, parts)]
     if name in ("gather", "index_select", "index_copy_") and args[2].dtype == torch.long:
         return [_indexed(name, out, *args)]
+    if out.dtype == torch.float32:
+        return [] if kwargs else _float_arithmetic(name.removesuffix("_"), out, args)
     operands = [torch.as_tensor(operand) for operand in args if isinstance(operand, Tensor | int)]
     if name == "where" and all(operand.dtype == torch.long for operand in operands[1:]):
         return [_elementwise(Operation.WHERE, out, *operands[1:], operands[0])]
@@ -120,9 +130,28 @@ def _indexed(name: str, out: Tensor, table: Tensor, dim: int, index: Tensor, row
     return _elementwise(Operation.SCATTER, start.expand(rows.shape), rows, index, step=step)
 
 
+def _float_arithmetic(name: str, out: Tensor, args: Any) -> list[Struct]:
+    """IEEE 754 fixes the bits of these four operations, so they equal PyTorch's."""
+    if name == "neg":
+        name, args = "mul", (args[0], -1)
+    if name not in _FLOAT_ARITHMETIC or len(args) != 2:
+        return []
+    operands = [x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float32) for x in args]
+    views = _in_three_dimensions(out, *operands)
+    if any(view.dtype != torch.float32 or view.stride(2) > 1 for view in views):
+        return []
+    return [make_call("float_arithmetic", int(_FLOAT_ARITHMETIC[name]), Struct(*views[0].shape), *map(_View, views))]
+
+
+def _in_three_dimensions(out: Tensor, *operands: Tensor) -> list[Tensor]:
+    """All broadcast to `out`, with dimensions of size 1 only in front."""
+    squeezed = [tensor.expand(out.shape).squeeze() for tensor in (out, *operands)]
+    return [tensor.expand([1] * (3 - tensor.ndim) + list(tensor.shape)) for tensor in squeezed]
+
+
 def _elementwise(operation: Operation, out: Tensor, *operands: Tensor, step: int = 0) -> Struct:
-    shape, size = [1] * (3 - out.ndim) + list(out.shape), out.itemsize
-    views = [tensor.expand(shape) for tensor in (out, *operands)]
+    views, size = _in_three_dimensions(out, *operands), out.itemsize
+    shape = list(views[0].shape)
     moves_rows = operation <= Operation.SCATTER and [view.stride(2) for view in views] in ([1, 1], [1, 1, 0])
     if moves_rows:  # one memcpy for each
         size, shape[2] = size * shape[2], 1

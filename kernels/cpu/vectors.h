@@ -32,6 +32,7 @@
 typedef int64_t i64;
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t shorts __attribute__((vector_size(2 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 INLINE floats splat(float value) { return value - (floats){0}; }
@@ -51,6 +52,14 @@ INLINE floats load_int8(const void *at) {
     __m128i bytes = LANES == 16 ? _mm_loadu_si128(at) : _mm_loadl_epi64(at);
     return X86(cvtepi32_ps)(X86(cvtepi8_epi32)(bytes));
 }
+
+INLINE shorts load_bytes(const void *at) {
+#if LANES == 16
+    return (shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(at));
+#else
+    return (shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(at));
+#endif
+}
 #else
 #ifdef __aarch64__
 #include <arm_neon.h>
@@ -61,7 +70,8 @@ INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 
 // Moves the exponent and the mantissa into place, then corrects the exponent's bias.
 INLINE floats load_float16(const void *at) {
-    const int16_t *half = at;
+    int16_t half[LANES];
+    memcpy(half, at, sizeof half);
     return (floats)((words){half[0], half[1], half[2], half[3]} << 13 & 0x8fffe000) * 0x1p112f;
 }
 
@@ -69,7 +79,18 @@ INLINE floats load_int8(const void *at) {
     const int8_t *byte = at;
     return __builtin_convertvector((ints){byte[0], byte[1], byte[2], byte[3]}, floats);
 }
+
+INLINE shorts load_bytes(const void *at) {
+    const int8_t *byte = at;
+    return (shorts){byte[0], byte[1], byte[2], byte[3]};
+}
 #endif
+
+// A 256th of each float8_e4m3fn: that is what its bits mean in the same fields of a float16.
+INLINE floats load_float8(const void *at) {
+    shorts halves = load_bytes(at) << 7 & 0xbf80;
+    return load_float16(&halves);
+}
 
 // Loads LANES values, or the `left` that remain of a row, followed by `filler`.
 INLINE floats load(const float *at, i64 left, float filler) {
@@ -122,6 +143,17 @@ INLINE floats exponential(floats x) {
     UNROLL for (int term = 0; term < 7; term++) sum = multiply_add(sum, r, splat(series[term]));
     floats two_to_n = (floats)(((words)rounded + 127) << 23);
     return where(x < -87.f, splat(0), sum * two_to_n);
+}
+
+INLINE floats sigmoid(floats x) { return 1 / (1 + exponential(-x)); }
+
+INLINE floats silu(floats x) { return x / (1 + exponential(-x)); }
+
+// Near 0 the usual formula cancels, and the Taylor series takes over.
+INLINE floats hyperbolic_tangent(floats x) {
+    floats square = x * x;
+    floats series = 1 + square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));
+    return where(square < 0.0625f, x * series, 1 - 2 / (exponential(2 * x) + 1));
 }
 
 const i64 vector_lanes = LANES;

@@ -2,7 +2,7 @@
 
 Every path does the same arithmetic. Keys are cut into splits, and those into tiles, by absolute position. A split is
 a running softmax over its tiles, started afresh, and splits are merged in order. Tiles that a row cannot see leave its
-state as it was, in every bit.
+state as it was, in every bit, so those before a sliding window may be skipped or not.
 
 The first 16 splits have 128 keys each, and each later doubling of the context adds 8. A short context thus occupies
 many programs, while 128k tokens need only 64 partial results a query.
@@ -20,12 +20,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..records import Attend
+from ..records import USUAL_SCORING, Attend, Scoring
 from ..rows import CausalRows, Rows, TreeRows
 from .matmul import shared_memory
 
 FIRST_SPLIT, SPLITS_A_DOUBLING = tl.constexpr(128), tl.constexpr(8)
 ENOUGH_PROGRAMS = 2048  # to fill any GPU; past that, a program takes several splits
+LOG2E = tl.constexpr(math.log2(math.e))  # scores are kept as powers of two
 EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so that EMPTY - EMPTY is 0
 
 
@@ -59,15 +60,23 @@ def fresh_state(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...
 def fold(
     top: tl.tensor, mass: tl.tensor, out: tl.tensor, q: tl.tensor, head_cache: tl.tensor, table: tl.tensor,
     entries: tl.tensor, written: tl.tensor, visible: tl.tensor,
-    SCALE: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    SCALE: tl.constexpr, CAP: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Continue a running softmax over one tile. `written` marks the entries that are safe to read."""
+    """Continue a running softmax over one tile. `written` marks the entries that are safe to read.
+
+    SLOT counts the numbers in a slot's keys, which its values follow.
+    """
     d = tl.arange(0, q.shape[1])[None, :]
     slots = tl.load(table + entries // PAGE, mask=written, other=0) * PAGE + entries % PAGE
-    at = head_cache + slots[:, None] * (2 * NKV * D) + d
+    at = head_cache + slots[:, None] * (2 * SLOT) + d
     keys = tl.load(at, mask=written[:, None] & (d < D), other=0.0)
-    values = tl.load(at + NKV * D, mask=written[:, None] & (d < D), other=0.0)
-    scores = tl.where(visible, tl.dot(q, tl.trans(keys), input_precision="ieee") * SCALE, float("-inf"))
+    values = tl.load(at + SLOT, mask=written[:, None] & (d < D), other=0.0)
+    scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+    if CAP > 0:  # tanh(x) = 2 sigmoid(2 x) - 1
+        scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (CAP * LOG2E)
+    else:
+        scores *= SCALE * LOG2E
+    scores = tl.where(visible, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
     weights = tl.exp2(scores - new_top[:, None]).to(values.dtype)
     decay = tl.exp2(top - new_top)
@@ -86,11 +95,27 @@ def merge(
     return new_top, mass * first + mass2 * second, out * first[:, None] + out2 * second[:, None]
 
 
+@triton.jit
+def oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
+
+
+@triton.jit
+def normalized(
+    top: tl.tensor, mass: tl.tensor, out: tl.tensor, sinks: tl.tensor, live: tl.tensor, SINKS: tl.constexpr
+) -> tl.tensor:
+    """A sink is one more key, whose value is zero."""
+    if SINKS:
+        top, mass, out = merge(top, mass, out, tl.load(sinks, mask=live, other=0.0) * LOG2E, 1.0, tl.zeros_like(out))
+    return out / mass[:, None]
+
+
 @triton.jit(do_not_specialize=["pages"])
 def prefill_kernel(
     queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, starts: tl.tensor,
-    result: tl.tensor, pages: tl.tensor,
-    SCALE: tl.constexpr, GROUP: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    sinks: tl.tensor, result: tl.tensor, pages: tl.tensor,
+    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
+    GROUP: tl.constexpr, NKV: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     head, request = tl.program_id(1), tl.program_id(2)
@@ -105,39 +130,48 @@ def prefill_kernel(
         q = tl.load(queries + at, mask=live, other=0.0)
         end = prefix + tl.minimum(count, (tl.program_id(0) * ROWS + ROWS - 1) // GROUP + 1)
         top, mass, out = fresh_state(ROWS, BLOCK)
-        for split in range(split_of(end - 1) + 1):
+        positions = (prefix + row)[:, None]
+        begin = oldest_seen(prefix + tl.program_id(0) * ROWS // GROUP, WINDOW) // TILE * TILE
+        for split in range(split_of(begin), split_of(end - 1) + 1):
             top2, mass2, out2 = fresh_state(ROWS, BLOCK)
-            for tile in range(start_of(split), tl.minimum(start_of(split + 1), end), TILE):
+            for tile in range(tl.maximum(start_of(split), begin), tl.minimum(start_of(split + 1), end), TILE):
                 entries = tile + tl.arange(0, TILE)
+                visible = (entries[None, :] <= positions) & (entries[None, :] >= oldest_seen(positions, WINDOW))
                 top2, mass2, out2 = fold(
                     top2, mass2, out2, q, cache + head * D, tables + request * pages, entries, entries < end,
-                    entries[None, :] <= (prefix + row)[:, None], SCALE, NKV, D, PAGE,
+                    visible, SCALE, CAP, SLOT, D, PAGE,
                 )  # fmt: skip
             top, mass, out = merge(top, mass, out, top2, mass2, out2)
-        tl.store(result + at, out / mass[:, None], mask=live)
+        out = normalized(top, mass, out, sinks + head * GROUP + lane % GROUP, row < count, SINKS)
+        tl.store(result + at, out, mask=live)
 
 
 @triton.jit(do_not_specialize=["pages", "nodes", "splits", "spread"])
 def shared_prefix_kernel(
     queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, sums: tl.tensor, outs: tl.tensor,
-    pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, spread: tl.tensor,
-    SCALE: tl.constexpr, GROUP: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    row_positions: tl.tensor, pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, spread: tl.tensor,
+    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
+    GROUP: tl.constexpr, NKV: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     head, request = tl.program_id(1), tl.program_id(2)
-    shared = tl.load(prefixes + request).to(tl.int32) // TILE * TILE
-    for split in range(tl.program_id(0) % spread, tl.where(shared > 0, split_of(shared - 1) + 1, 0), spread):
+    prefix = tl.load(prefixes + request).to(tl.int32)
+    begin, shared = oldest_seen(prefix, WINDOW) // TILE * TILE, prefix // TILE * TILE
+    first_split = split_of(begin) + tl.program_id(0) % spread
+    for split in range(first_split, tl.where(shared > 0, split_of(shared - 1) + 1, 0), spread):
         end = tl.minimum(shared, start_of(split + 1))
         lane = tl.program_id(0) // spread * ROWS + tl.arange(0, ROWS)
         live, d = lane < nodes * GROUP, tl.arange(0, BLOCK)[None, :]
         query = ((request.to(tl.int64) * nodes + lane // GROUP) * NKV + head) * GROUP + lane % GROUP
         q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
         top, mass, out = fresh_state(ROWS, BLOCK)
-        for tile in range(start_of(split), end, TILE):
+        positions = tl.load(row_positions + request * nodes + lane // GROUP, mask=live, other=0).to(tl.int32)
+        oldest = oldest_seen(positions, WINDOW)[:, None]
+        for tile in range(tl.maximum(start_of(split), begin), end, TILE):
             entries = tile + tl.arange(0, TILE)
             top, mass, out = fold(
                 top, mass, out, q, cache + head * D, tables + request * pages, entries, entries < end,
-                (entries < end)[None, :], SCALE, NKV, D, PAGE,
+                entries[None, :] >= oldest, SCALE, CAP, SLOT, D, PAGE,
             )  # fmt: skip
         state = query * splits + split
         tl.store(sums + state * 2, top, mask=live)
@@ -157,9 +191,10 @@ def load_state(
 @triton.jit(do_not_specialize=["pages", "nodes", "splits", "line"])
 def node_kernel(
     queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, sums: tl.tensor, outs: tl.tensor,
-    ancestors: tl.tensor, row_positions: tl.tensor, result: tl.tensor,
+    row_positions: tl.tensor, ancestors: tl.tensor, sinks: tl.tensor, result: tl.tensor,
     pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, line: tl.tensor,
-    SCALE: tl.constexpr, GROUP: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
+    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
+    GROUP: tl.constexpr, NKV: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     node, head = tl.program_id(0), tl.program_id(1)
@@ -172,7 +207,7 @@ def node_kernel(
     q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
     top, mass, out = fresh_state(ROWS, BLOCK)
     unfinished = split_of(shared)
-    for done in tl.range(0, unfinished, num_stages=3):
+    for done in tl.range(split_of(oldest_seen(prefix, WINDOW)), unfinished, num_stages=3):
         top1, mass1, out1 = load_state(sums, outs, query * splits + done, live, BLOCK)
         top, mass, out = merge(top, mass, out, top1, mass1, out1)
     for split in range(unfinished, split_of(end - 1) + 1):
@@ -180,35 +215,41 @@ def node_kernel(
         top2, mass2, out2 = load_state(sums, outs, query * splits + split, begun, BLOCK)
         for tile in range(tl.maximum(start_of(split), shared), tl.minimum(start_of(split + 1), end), TILE):
             positions = tile + tl.arange(0, TILE)
+            visible = (positions >= oldest_seen(end - 1, WINDOW)) & (positions < end)
             in_tree = (positions >= prefix) & (positions < end)
             ancestor = tl.load(ancestors + node * line + end - 1 - positions, mask=in_tree, other=0).to(tl.int32)
             top2, mass2, out2 = fold(
                 top2, mass2, out2, q, cache + head * D, tables + request * pages,
-                tl.where(in_tree, prefix + ancestor, positions), positions < end, (positions < end)[None, :],
-                SCALE, NKV, D, PAGE,
+                tl.where(in_tree, prefix + ancestor, positions), positions < end, visible[None, :],
+                SCALE, CAP, SLOT, D, PAGE,
             )  # fmt: skip
         top, mass, out = merge(top, mass, out, top2, mass2, out2)
-    tl.store(result + query[:, None] * D + d, out / mass[:, None], mask=live[:, None] & (d < D))
+    out = normalized(top, mass, out, sinks + head * GROUP + tl.arange(0, ROWS), live, SINKS)
+    tl.store(result + query[:, None] * D + d, out, mask=live[:, None] & (d < D))
 
 
 def plan_attention(rows: Rows) -> Attend:
     tables = rows.tables.contiguous()
     requests, pages = tables.shape
 
-    def attend(q: Tensor, cache: Tensor) -> Tensor:
-        q = q.contiguous()
-        _, _, num_kv_heads, size = cache.shape
+    def attend(queries: Tensor, cache: Tensor, scoring: Scoring = USUAL_SCORING) -> Tensor:
+        q = queries.contiguous()
+        _, _, heads_a_slot, size = cache.shape
+        num_kv_heads, sinks = scoring.num_kv_heads or heads_a_slot, q if scoring.sinks is None else scoring.sinks
         group, block = q.shape[1] // num_kv_heads, max(16, triton.next_power_of_2(size))
-        tile = 64 if block * q.element_size() <= 256 else 32
-        shape = (math.log2(math.e) / math.sqrt(size), group, num_kv_heads, size, rows.page_size, tile, block)
+        tile = 16 if block > 256 else 64 if block * q.element_size() <= 256 else 32
+        shape = (
+            scoring.scale_for(size), float(scoring.cap), scoring.window, scoring.sinks is not None,
+            group, num_kv_heads, heads_a_slot * size, size, rows.page_size, tile, block,
+        )  # fmt: skip
         # Fusing a multiply into an add changes its rounding, and the compiler may do so in one kernel but not another.
         options = {"enable_fp_fusion": False, "num_stages": _stages(q, tile, block)}
         result = torch.empty_like(q)
         if isinstance(rows, CausalRows):
-            prefill_rows = 64 if block <= 128 else 32  # more would spill registers
+            prefill_rows = max(16, min(64, 8192 // block))  # more would spill registers
             grid = (triton.cdiv(rows.longest * group, prefill_rows), num_kv_heads, requests)
             prefill_kernel[grid](
-                q, cache, tables, rows.prefix, rows.starts, result, pages, *shape, prefill_rows, **options
+                q, cache, tables, rows.prefix, rows.starts, sinks, result, pages, *shape, prefill_rows, **options
             )
             return result.flatten(1)
         assert isinstance(rows, TreeRows)
@@ -219,12 +260,12 @@ def plan_attention(rows: Rows) -> Attend:
         lanes = 16 if nodes * group <= 16 or block > 128 else 64
         blocks = triton.cdiv(nodes * group, lanes)
         spread = min(splits, triton.cdiv(ENOUGH_PROGRAMS, blocks * num_kv_heads * requests))
-        common = (q, cache, tables, rows.prefix, sums, outs)
+        common = (q, cache, tables, rows.prefix, sums, outs, rows.positions)
         shared_prefix_kernel[(spread * blocks, num_kv_heads, requests)](
             *common, pages, nodes, splits, spread, *shape, lanes, **options
         )
         node_kernel[(len(q), num_kv_heads)](
-            *common, rows.ancestors, rows.positions, result, pages, nodes, splits, line,
+            *common, rows.ancestors, sinks, result, pages, nodes, splits, line,
             *shape, max(16, triton.next_power_of_2(group)), **options | {"num_stages": 1},
         )  # fmt: skip
         return result.flatten(1)

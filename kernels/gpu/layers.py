@@ -7,7 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference import layers as twins
 from ..rows import Rows
+
+activate = twins.activate  # on a GPU, PyTorch treats every element alike
 
 
 @triton.jit
@@ -37,6 +40,18 @@ def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
         x.shape[1], residual is not None, block, num_warps=8 if block >= 2048 else 4,
     )  # fmt: skip
     return normed, total
+
+
+@triton.jit
+def row_sum_kernel(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    tl.store(out + row, tl.sum(tl.load(x + row * WIDTH + column, mask=column < WIDTH, other=0.0).to(tl.float32), 0))
+
+
+def row_sum(x: Tensor) -> Tensor:
+    out = x.new_empty(len(x), dtype=torch.float32)
+    row_sum_kernel[(len(x),)](x.contiguous(), out, x.shape[1], triton.next_power_of_2(x.shape[1]))
+    return out
 
 
 @triton.jit

@@ -7,21 +7,58 @@ the tile shape nor on the other rows. Tiles can therefore be chosen freely, from
 from __future__ import annotations
 
 import functools
+import math
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..records import round_to_int8
+from ...base.eight_bit import EightBit, round_rows
+from ..records import Weight
 
 SMALLEST_SHARED_MEMORY = 64 * 1024  # gfx942
+
+
+@triton.jit
+def multiply(
+    x_rows: tl.tensor, live: tl.tensor, w: tl.tensor, scales: tl.tensor, bias: tl.tensor, n: tl.tensor,
+    IN: tl.constexpr, GROUP: tl.constexpr, HAS_BIAS: tl.constexpr, BK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One tile: the `live` rows at `x_rows`, times the rows `n` of `w`. GROUP inputs share a scale, or 0 for none."""
+    k = tl.arange(0, BK)
+    x_tile = x_rows[:, None] + k[None, :]
+    w_tile = w + n[None, :] * IN + k[:, None]
+    total = tl.zeros((x_rows.shape[0], n.shape[0]), tl.float32)
+    for done in range(0, IN, BK):
+        if IN % BK == 0:
+            a = tl.load(x_tile, mask=live[:, None], other=0.0)
+            b = tl.load(w_tile)
+        else:
+            a = tl.load(x_tile, mask=live[:, None] & (k[None, :] < IN - done), other=0.0)
+            b = tl.load(w_tile, mask=k[:, None] < IN - done, other=0.0)
+        if w.dtype.element_ty == tl.uint8:
+            # Few GPUs convert float8_e4m3fn. In the same fields of a float16, its bits mean a 256th as much.
+            b = b.to(tl.uint16)
+            b = ((b & 0x80) << 8 | (b & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
+        if GROUP > 0 and GROUP < IN:
+            b = b.to(tl.float32) * tl.load(scales + n * tl.cdiv(IN, GROUP) + done // GROUP)[None, :]
+        total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
+        x_tile += BK
+        w_tile += BK
+    if GROUP == IN:
+        total *= tl.load(scales + n)[None, :]
+    if HAS_BIAS:
+        # Triton would fold a plain add into a lone dot product, and the bits would then depend on the tile.
+        total = tl.fma(total, 1.0, tl.load(bias + n).to(tl.float32)[None, :])
+    return total
 
 
 @triton.jit(do_not_specialize=["rows"])
 def matmul_kernel(
     x: tl.tensor, w: tl.tensor, scales: tl.tensor, bias: tl.tensor, y: tl.tensor, rows: tl.tensor,
-    OUT: tl.constexpr, IN: tl.constexpr, HAS_SCALES: tl.constexpr, HAS_BIAS: tl.constexpr,
+    OUT: tl.constexpr, IN: tl.constexpr, GROUP: tl.constexpr, HAS_BIAS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     # Bands of 8 row tiles sweep the weights together, so that both operands stay in the L2 cache.
@@ -30,25 +67,7 @@ def matmul_kernel(
     height = tl.minimum(tl.cdiv(rows, BM) - band * 8, 8)
     m = ((band * 8 + within % height) * BM + tl.arange(0, BM)).to(tl.int64)
     n = (within // height * BN + tl.arange(0, BN)).to(tl.int64)
-    k = tl.arange(0, BK)
-    x_tile = x + m[:, None] * IN + k[None, :]
-    w_tile = w + (n % OUT)[None, :] * IN + k[:, None]
-    total = tl.zeros((BM, BN), tl.float32)
-    for done in range(0, IN, BK):
-        if IN % BK == 0:
-            a = tl.load(x_tile, mask=m[:, None] < rows, other=0.0)
-            b = tl.load(w_tile)
-        else:
-            a = tl.load(x_tile, mask=(m[:, None] < rows) & (k[None, :] < IN - done), other=0.0)
-            b = tl.load(w_tile, mask=k[:, None] < IN - done, other=0.0)
-        total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
-        x_tile += BK
-        w_tile += BK
-    if HAS_SCALES:
-        total *= tl.load(scales + n % OUT)[None, :]
-    if HAS_BIAS:
-        # Triton would fold a plain add into a lone dot product, and the bits would then depend on the tile.
-        total = tl.fma(total, 1.0, tl.load(bias + n % OUT).to(tl.float32)[None, :])
+    total = multiply(x + m * IN, m < rows, w, scales, bias, n % OUT, IN, GROUP, HAS_BIAS, BK)
     tl.store(y + m[:, None] * OUT + n[None, :], total, mask=(m[:, None] < rows) & (n[None, :] < OUT))
 
 
@@ -79,31 +98,47 @@ def choose_tile(rows: int, outputs: int, itemsize: int, memory: int) -> tuple[in
     return bm, bn, bk, warps, stages
 
 
-class TritonLinear:
-    scales: Tensor | None
+class TritonWeights:
+    """A matrix, or a stack of experts', as `multiply` takes it."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, logits: bool, rounded: bool) -> None:
-        self.bias, self.dtype = bias, weight.dtype
-        self.result_dtype = torch.float32 if logits else weight.dtype
-        self.weight, self.scales = round_to_int8(weight.contiguous()) if rounded else (weight.contiguous(), None)
+    def __init__(self, weight: Weight, bias: Tensor | None) -> None:
+        *_, self.outputs, self.inputs = weight.shape
+        if isinstance(weight, Tensor):
+            self.weight: Weight = weight.contiguous()
+            values, scales, self.group = self.weight, self.weight, 0
+        else:
+            self.weight = replace(weight, values=weight.values.contiguous(), scales=weight.scales.contiguous())
+            values, scales, self.group = self.weight.values, self.weight.scales, weight.group
+            values = values if values.dtype == torch.int8 else values.view(torch.uint8)
+        self.bias = None if bias is None else bias.contiguous()
+        self.pointers = (values, scales, values if self.bias is None else self.bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        weight, scales, bias = self.weight, self.scales, self.bias
-        outputs, inputs = weight.shape
-        y = x.new_empty(len(x), outputs, dtype=self.result_dtype)
-        bm, bn, bk, warps, stages = choose_tile(len(x), outputs, x.element_size(), shared_memory(x.device))
-        matmul_kernel[(triton.cdiv(len(x), bm) * triton.cdiv(outputs, bn),)](
-            x.contiguous(), weight, weight if scales is None else scales, weight if bias is None else bias, y, len(x),
-            outputs, inputs, scales is not None, bias is not None, bm, bn, bk, num_warps=warps, num_stages=stages,
-        )  # fmt: skip
-        return y
+    def constants(self, rows: int, x: Tensor) -> dict[str, int]:
+        """The sizes and the tile, for about that many rows."""
+        bm, bn, bk, warps, stages = choose_tile(rows, self.outputs, x.element_size(), shared_memory(x.device))
+        if 0 < self.group < self.inputs:
+            bk = math.gcd(bk, self.group)  # so that a row of weights has one scale in a tile
+        sizes = {"OUT": self.outputs, "IN": self.inputs, "GROUP": self.group, "HAS_BIAS": self.bias is not None}
+        return sizes | {"BM": bm, "BN": bn, "BK": bk, "num_warps": warps, "num_stages": stages}
 
     def unpack(self) -> tuple[Tensor, Tensor | None]:
-        weight = self.weight if self.scales is None else (self.weight * self.scales[:, None]).to(self.dtype)
-        return weight, self.bias
+        return self.weight.widen() if isinstance(self.weight, EightBit) else self.weight, self.bias
+
+
+class TritonLinear(TritonWeights):
+    def __init__(self, weight: Weight, bias: Tensor | None, logits: bool) -> None:
+        super().__init__(weight, bias)
+        self.result_dtype = torch.float32 if logits else weight.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows = x.shape[0]
+        y, constants = x.new_empty(rows, self.outputs, dtype=self.result_dtype), self.constants(rows, x)
+        tiles = triton.cdiv(rows, constants["BM"]) * triton.cdiv(self.outputs, constants["BN"])
+        matmul_kernel[(tiles,)](x.contiguous(), *self.pointers, y, rows, **constants)
+        return y
 
 
 def pack_linear(
-    weight: Tensor, bias: Tensor | None = None, *, logits: bool = False, rounded: bool = False
+    weight: Weight, bias: Tensor | None = None, *, logits: bool = False, rounded: bool = False
 ) -> TritonLinear:
-    return TritonLinear(weight, bias, logits, rounded)
+    return TritonLinear(round_rows(weight) if rounded and isinstance(weight, Tensor) else weight, bias, logits)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import Attend
+from ..records import USUAL_SCORING, Attend, Scoring
 from ..rows import CausalRows, Rows, TreeRows, slots_of
 
 MASK_CELLS = 2**22  # rows times entries in one call of SDPA, so that a long prompt needs no large mask
@@ -17,14 +18,19 @@ GATHERED_SLOTS = 2048  # for several requests at once
 
 
 def plan_attention(rows: Rows) -> Attend:
-    """Prepare softmax(q k / sqrt(D)) v for all layers of one pass. Slots that no row may see are never read."""
-    trees = list(_tree_groups(rows)) if isinstance(rows, TreeRows) else []
+    """Prepare softmax(scores) v for all layers of one pass. Slots that no row may see are never read."""
 
-    def attend(queries: Tensor, cache: Tensor) -> Tensor:
-        results, done = [], 0
-        for group in _causal_groups(rows) if isinstance(rows, CausalRows) else trees:
+    @functools.cache
+    def tree_groups(window: int) -> list[_Group]:
+        assert isinstance(rows, TreeRows)
+        return list(_tree_groups(rows, window))
+
+    def attend(queries: Tensor, cache: Tensor, scoring: Scoring = USUAL_SCORING) -> Tensor:
+        results, done, window = [], 0, scoring.window or 2**40
+        cache = cache[:, :, : scoring.num_kv_heads]
+        for group in _causal_groups(rows, window) if isinstance(rows, CausalRows) else tree_groups(window):
             count = group.visible.shape[0] * group.visible.shape[1]
-            results.append(group.attend(queries[done : done + count], cache))
+            results.append(group.attend(queries[done : done + count], cache, scoring))
             done += count
         return torch.cat(results)
 
@@ -39,18 +45,35 @@ class _Group:
     visible: Tensor  # [B, R, length]
     first_draft: int | None = None  # no earlier entry holds a draft
 
-    def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, scoring: Scoring) -> Tensor:
         gathered = cache[self.slots]  # [B, length, 2, num_kv_heads, D]
         if self.first_draft is not None:
             # NaN passes through a mask, so a draft that overflows would take the other nodes with it.
             gathered[:, self.first_draft :].nan_to_num_(0, 0, 0)
         keys, values = gathered.permute(2, 0, 3, 1, 4)
         by_head = queries.unflatten(0, self.visible.shape[:2]).transpose(1, 2)
-        out = F.scaled_dot_product_attention(by_head, keys, values, self.visible[:, None], enable_gqa=True)
+        mask = self.visible[:, None]
+        if scoring.cap or scoring.sinks is not None:
+            out = _attend_in_steps(by_head, keys, values, mask, scoring)
+        else:
+            out = F.scaled_dot_product_attention(by_head, keys, values, mask, scale=scoring.scale, enable_gqa=True)
         return out.transpose(1, 2).reshape(len(queries), -1)
 
 
-def _causal_groups(rows: CausalRows) -> Iterator[_Group]:
+def _attend_in_steps(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """For what SDPA lacks. The first three are [B, heads, rows, D]."""
+    keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
+    wide = torch.promote_types(queries.dtype, torch.float32)
+    scores = queries.to(wide) @ keys.to(wide).mT * scoring.scale_for(queries.shape[-1])
+    if scoring.cap:
+        scores = (scores / scoring.cap).tanh() * scoring.cap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat((scores, scoring.sinks[:, None, None].expand(*scores.shape[:3], 1)), -1)
+    return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
+
+
+def _causal_groups(rows: CausalRows, window: int) -> Iterator[_Group]:
     for table, prefix, count in zip(rows.tables, rows.prefix.tolist(), rows.starts.diff().tolist()):
         end = prefix + count
         entries = torch.arange(end, device=table.device)
@@ -58,14 +81,18 @@ def _causal_groups(rows: CausalRows) -> Iterator[_Group]:
         step = max(1, MASK_CELLS // end)
         for first in range(prefix, end, step):
             seen = entries[: first + step]
-            yield _Group(slots[:, : len(seen)], (seen <= seen[first:, None])[None])
+            own = seen[first:, None]
+            yield _Group(slots[:, : len(seen)], ((seen <= own) & (seen > own - window))[None])
 
 
-def _tree_groups(rows: TreeRows) -> Iterator[_Group]:
+def _tree_groups(rows: TreeRows, window: int) -> Iterator[_Group]:
     lines = rows.prefix[:, None, None] + rows.ancestors
     ends = (lines.flatten(1).amax(1) + 1).tolist()
     entries = torch.arange(max(ends), device=lines.device)
-    visible = (entries < rows.prefix[:, None, None]).repeat(1, lines.shape[1], 1).scatter_(2, lines, True)
+    prefix, positions = rows.prefix[:, None, None], rows.positions.view(*lines.shape[:2], 1)
+    visible = (entries < prefix) & (entries > positions - window)
+    steps_back = torch.arange(lines.shape[2], device=lines.device).minimum(positions - prefix)  # the root repeats
+    visible.scatter_(2, lines, steps_back < window)
     # Entries that no row sees may hold NaN, which a mask does not stop: read the request's first entry instead.
     slots = slots_of(rows.tables, entries * visible.any(1), rows.page_size)
     step = max(1, GATHERED_SLOTS // max(ends))

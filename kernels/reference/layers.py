@@ -2,17 +2,43 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..rows import Rows
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "exp": torch.exp,
+    "gelu": F.gelu,
+    "softplus": F.softplus,
+    "log": torch.log,
+    "cos": torch.cos,
+    "sin": torch.sin,
+}
+
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Returns rms_norm(x + residual) * weight and x + residual, all [T, H]."""
+    """Returns rms_norm(x + residual) * weight and x + residual, all [T, H]. `weight` may be of a wider dtype."""
     total = x if residual is None else x + residual
-    return torch.rms_norm(total, weight.shape, weight, eps), total
+    return torch.rms_norm(total.to(weight.dtype), weight.shape, weight, eps).to(x.dtype), total
+
+
+def activate(name: str, x: Tensor) -> Tensor:
+    """One of ACTIVATIONS. On a CPU, PyTorch's own round differently in the last few elements of a tensor."""
+    return ACTIVATIONS[name](x)
+
+
+def row_sum(x: Tensor) -> Tensor:
+    """From [T, width] to [T], in at least float32."""
+    return x.sum(1, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

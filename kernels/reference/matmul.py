@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..records import Weight
+
 
 @dataclass(frozen=True)
 class TorchLinear:
@@ -23,10 +25,12 @@ class TorchLinear:
 
 
 def pack_linear(
-    weight: Tensor, bias: Tensor | None = None, *, logits: bool = False, rounded: bool = False
+    weight: Weight, bias: Tensor | None = None, *, logits: bool = False, rounded: bool = False
 ) -> TorchLinear:
     """y = x @ weight.T + bias.
 
     `logits` asks for at least float32 out. `rounded` lets a backend keep 8 bits of each weight, which suits drafters.
+    A weight that comes in 8 bits stays so in the compiled backends.
     """
+    weight = weight if isinstance(weight, Tensor) else weight.widen()
     return TorchLinear(weight, bias, torch.promote_types(weight.dtype, torch.float32) if logits else weight.dtype)

@@ -13,7 +13,7 @@ from ...heads.rotary import rotary_table
 from ...kernels.records import Layer, Linear
 from ..batch import DecodeBatch
 from ..options import MAX_DEPTH
-from ..targets.protocol import KVShape, Target
+from ..targets.protocol import KVShape, TargetEnds
 from .models import Frontier
 from .protocol import NO_KV, FinalTokens
 
@@ -36,7 +36,7 @@ class ServedHead:
     kv_shape = NO_KV
     max_depth = MAX_DEPTH
 
-    def __init__(self, head: Head, target: Target, page_size: int, requests: int, rounded: bool) -> None:
+    def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
         """`rounded` keeps 8 bits of each weight. Drafts need no exactness, and a step then reads half as much."""
         self.head = copy.deepcopy(head).to(target.device, target.dtype).requires_grad_(False)
         ids = self.head.token_ids
@@ -44,7 +44,7 @@ class ServedHead:
         self.token_ids = ids.long().clamp(max=target.vocab_size - 1)
         self.kernels, self.page_size = target.kernels, page_size
         self.states = target.embedding.new_zeros(requests, head.config.hidden_size)
-        self.taps, self.rounded = head.config.taps_for(target.kv_shape.layers), rounded
+        self.taps, self.rounded = head.config.taps_for(target.num_layers), rounded
         self.embedding, self.target_logits = target.embedding, target.logits
 
     def _pack(self, *layers: nn.Linear, logits: bool = False) -> Linear:
@@ -74,7 +74,7 @@ class ServedHead:
 class ServedMedusa(ServedHead):
     head: MedusaHead
 
-    def __init__(self, head: Head, target: Target, page_size: int, requests: int, rounded: bool) -> None:
+    def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
         super().__init__(head, target, page_size, requests, rounded)
         self.max_depth = head.config.medusa_depth
         self._move_onto_kernels()
@@ -95,7 +95,7 @@ class ServedEagle(ServedHead):
 
     head: EagleHead
 
-    def __init__(self, head: Head, target: Target, page_size: int, requests: int, rounded: bool) -> None:
+    def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
         super().__init__(head, target, page_size, requests, rounded)
         config, layer = head.config, self.head.layer
         # As long as the target's table, whatever length the head's config claims.
@@ -149,7 +149,9 @@ class ServedEagle(ServedHead):
         return logits, states if frontier.states is None else torch.cat((frontier.states, states), 1)
 
 
-def serve_head(head: Head, target: Target, page_size: int, requests: int, rounded: bool) -> ServedEagle | ServedMedusa:
+def serve_head(
+    head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool
+) -> ServedEagle | ServedMedusa:
     """`requests` is the number of request indices."""
     kind = ServedMedusa if isinstance(head, MedusaHead) else ServedEagle
     return kind(head, target, page_size, requests, rounded)

@@ -8,19 +8,14 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from ...base.errors import UserError
 from ...base.source import ModelSource
 from ...heads.modules import Head, Probe
-from ...kernels.records import Sampling
 from ...kernels.rows import CausalRows
-from ..batch import DecodeBatch
-from ..shape import PLAIN
-from ..targets.protocol import Target
+from ..targets.protocol import Target, run_from_start
+from .alone import DraftingAlone
 from .heads import serve_head
-from .models import DraftModel, Frontier
-from .protocol import FinalTokens
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +36,10 @@ def replay_probe(head: Head, probe: Probe, target: Target) -> ProbeErrors:
     count, page_size = len(tokens) - 1, len(tokens)  # one page holds it all
     model = serve_head(head, target, page_size, 1, rounded=False)
     rows = CausalRows.build(tokens.new_zeros(1, 1), [0], [len(tokens)], page_size)
-    hidden, features = target(tokens, rows, target.kv_shape.empty(page_size, target.dtype, target.device), model.taps)
+    hidden, features = run_from_start(target, tokens, rows, model.taps)
     assert features is not None
-    logprobs = _first_drafts(model, tokens, features, model.kv_shape.empty(page_size, target.dtype, target.device))
+    drafting = DraftingAlone(model, tokens, features, page_size)
+    logprobs = torch.stack([drafting.first_logits(root) for root in range(1, len(tokens))]).float().log_softmax(-1)
 
     expected = probe.features[:count].float()  # [T, taps, the first few channels]
     found = features[:count].unflatten(1, (len(model.taps), -1))[:, :, : expected.shape[2]].float().cpu()
@@ -52,21 +48,6 @@ def replay_probe(head: Head, probe: Probe, target: Target) -> ProbeErrors:
     agrees = model.token_ids[logprobs.argmax(1)] == target.logits(hidden[1:]).argmax(1)
     worst_tap = relative_errors.nanmedian(0).values.max()
     return ProbeErrors(float(worst_tap), float(draft_errors.abs().mean()), float(agrees.float().mean()))
-
-
-def _first_drafts(model: DraftModel, tokens: Tensor, features: Tensor, kv: Tensor) -> Tensor:
-    """The logprobs [T, C] of the first draft, with each token but the first as the root in turn."""
-    table, zero = tokens.new_zeros(1, 1), tokens.new_zeros(1)
-    unused = Sampling(zero, zero, zero, zero, zero)
-    logprobs = []
-    for row in range(len(tokens) - 1):
-        here, root = slice(row, row + 1), tokens[row + 1, None]
-        rows = CausalRows.build(table, [row], [1], len(tokens))
-        model.observe(FinalTokens(rows, tokens[here], root, features[here], zero, zero), kv)
-        batch = DecodeBatch(PLAIN, zero, zero + row + 1, root, table, table - 1, unused, None)
-        logits, _ = model.step(batch, Frontier.at(root), kv)
-        logprobs.append(logits[0, 0].float().log_softmax(-1))
-    return torch.stack(logprobs)
 
 
 def self_check(name: str, head: Head, target: Target, source: ModelSource) -> None:
@@ -87,7 +68,7 @@ def self_check(name: str, head: Head, target: Target, source: ModelSource) -> No
         )  # fmt: skip
         return
     if not feature_error <= feature_limit:
-        taps = config.taps_for(target.kv_shape.layers)
+        taps = config.taps_for(target.num_layers)
         cause = f"the features differ by {feature_error:.0%}, so the taps {taps} or the target's config"
     else:
         cause = f"its logprobs differ by {draft_error:.3f}, so its rotary settings, norm flags, weights or dtype"

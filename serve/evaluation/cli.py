@@ -103,7 +103,7 @@ def _run(args: argparse.Namespace) -> int:
 
         with wandb.init(project=args.wandb, job_type="evaluation", config=report.settings, **wandb_arguments()) as run:
             run.log(report.metrics())
-    return 0 if report.passed else 1
+    return 0 if report.passed or report.teacher_forced else 1
 
 
 def main() -> None:

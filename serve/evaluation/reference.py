@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from ...base.conversations import Dialogue
 from ...base.errors import UserError
 from ...base.source import ModelSource
 from ...base.turns import Turns
-from ..hardware import without_cudnn_attention
+from ..hardware import exceeds, without_cudnn_attention
 from ..params import SamplingParams
 from ..request import Request
 from ..scheduling.intake import Intake
@@ -60,11 +61,18 @@ class AnsweredDialogue:
     failure: str | None = None  # why the turn after these could not run
 
 
+def load_where_it_fits(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
+    """On `device`, or else spread over all GPUs and the host's memory."""
+    if device.type != "cpu" and exceeds(source.skeleton.num_parameters() * dtype.itemsize, device):
+        return source.load_transformers(dtype, device_map="auto")
+    return source.load_transformers(dtype).to(device)
+
+
 class Reference:
     def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         from transformers import GenerationConfig
 
-        self.model = source.load_transformers(dtype).to(device)
+        self.model = load_where_it_fits(source, dtype, device)
         self.model.generation_config = GenerationConfig()  # every setting comes from the engine's resolved request
 
     def answer(
@@ -100,6 +108,7 @@ class Reference:
                 repetition_penalty=float(request.params.repetition_penalty or 1),
                 eos_token_id=sorted(request.stop_ids) or None,
                 pad_token_id=0,
+                use_cache=True,
                 output_scores=True,
                 return_dict_in_generate=True,
             )

@@ -86,9 +86,9 @@ class Report:
     replies: list[Reply] = field(default_factory=list)
 
     @staticmethod
-    def teacher_forced_only(target: str, head: str, stats: Stats) -> Report:
+    def teacher_forced_only(target: str, head: str, stats: Stats, cause: str) -> Report:
         acceptance: Any = acceptance_fields(stats)
-        return Report(target, head, teacher_forced=True, **acceptance)
+        return Report(target, head, teacher_forced=True, problems=[cause], **acceptance)
 
     @staticmethod
     def load(path: Path) -> Report:
@@ -154,7 +154,7 @@ class Report:
     @property
     def verdict(self) -> str:
         if self.teacher_forced:
-            return "Not compared: the engine cannot run this target. Acceptance is teacher-forced, on held-out text."
+            return "Not compared: the engine cannot run this target. Acceptance is teacher-forced."
         if not self.passed:
             return "FAILED: the output is not proven unchanged."
         return "Passed: the output is unchanged" + (", near-ties aside." if self.near_ties else ".")

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...base.errors import UserError
+from ...base.errors import UnservableError, UserError, first_line
 from ...base.source import ModelSource
 from ...heads.modules import Head
 from ..hardware import describe, release_memory
@@ -23,6 +23,7 @@ from .comparison import Comparison
 from .prompts import PromptSource, load_prompts, template_kwargs_of_run
 from .reference import Reference
 from .report import Report
+from .teacher_forced import teacher_forced_acceptance
 
 # The largest gap in logprob that rounding can explain (benchmarks/tolerances.py). transformers computes norms and
 # returns scores in float32 even for a float64 model, so float64 earns no tighter limit.
@@ -63,7 +64,7 @@ def evaluate(
         prompts, column, num_prompts, split=split, subset=subset, chat_template_kwargs=chat_template_kwargs
     )
     other = None if reference is None else ModelSource(reference, options.trust_remote_code)
-    models = Models(target, head, draft_model, options)
+    models = Models(target, head, draft_model, options, refuse_early=head is None)
     report = Report(models.source.name, None if head is None else models.head_name)
     dtype = str(models.dtype).removeprefix("torch.")
     tolerance = TOLERANCES[dtype] if tolerance is None else tolerance
@@ -75,6 +76,10 @@ def evaluate(
     release_memory()
 
     turns = [turn for dialogue in answered for turn in dialogue.turns]
+    if cause := _why_not_servable(models):
+        stats = teacher_forced_acceptance(models, turns)
+        return Report.teacher_forced_only(report.target, models.head_name, stats, cause)
+
     batch = max([4, *batch_sizes])
     longest = max((len(turn.prompt) for turn in turns), default=0) + max_tokens + 1
     room = options.kv_cache_tokens or min(longest, models.max_model_len) * batch
@@ -94,6 +99,7 @@ def evaluate(
     report.settings = {
         "device": describe(models.device),
         "dtype": dtype,
+        **({"quantization": options.quantization} if options.quantization else {}),
         "kernels": models.kernels.name,
         "exact": arms.exact,
         "max_tokens": max_tokens,
@@ -113,6 +119,19 @@ def evaluate(
         report.batch_sweep = [arms.sweep(comparison.cases, size) for size in sizes]
     comparison.finish()
     return report
+
+
+def _why_not_servable(models: Models) -> str | None:
+    """Loads the engine's target. Without a head there would be nothing left to measure, so that is an error."""
+    try:
+        _ = models.target
+        return None
+    except UnservableError as error:
+        if models.head is None:
+            raise
+        cause = first_line(error)
+    release_memory()
+    return cause
 
 
 def _from_environment(tolerance: float | None, injection: bool | None) -> tuple[float | None, bool]:

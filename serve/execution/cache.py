@@ -1,26 +1,40 @@
-"""The KV of the target and of the drafter. Both are indexed by the same page tables."""
+"""The KV of the target and of the drafter, which share page tables, and a hybrid's recurrent state."""
 
 from __future__ import annotations
 
-from ...kernels.rows import TreeRows
+from torch import Tensor
+
+from ...kernels.rows import Rows, TreeRows
 from ..drafting.tree import Accepted
 from ..targets.protocol import KVShape, Target
+from ..targets.recurrence import Recurrence
 
 
 class KVCache:
-    def __init__(self, target: Target, drafter_shape: KVShape, num_slots: int) -> None:
-        self.kernels = target.kernels
-        self.target = target.kv_shape.empty(num_slots, target.dtype, target.device)
-        self.drafter = drafter_shape.empty(num_slots, target.dtype, target.device)
+    def __init__(self, target: Target, drafter_shape: KVShape, requests: int) -> None:
+        """It has no slots yet. `requests` is the number of request indices."""
+        self.kernels, self._shapes = target.kernels, (target.kv_shape, drafter_shape)
+        self._dtype, self._device = target.dtype, target.device
+        self.state = target.recurrent_shape and target.recurrent_shape.empty(requests, target.dtype, target.device)
+        self.allocate(0)
+
+    def allocate(self, num_slots: int) -> None:
+        self.target, self.drafter = (shape.empty(num_slots, self._dtype, self._device) for shape in self._shapes)
+
+    def recurrence(self, rows: Rows, request_indices: Tensor) -> Recurrence | None:
+        return self.state and Recurrence(self.state, rows, request_indices)
 
     @property
     def nbytes(self) -> int:
+        """Of the KV alone."""
         return self.target.nbytes + self.drafter.nbytes
 
-    def keep(self, rows: TreeRows, accepted: Accepted) -> None:
+    def keep(self, rows: TreeRows, accepted: Accepted, recurrence: Recurrence | None) -> None:
         """Move the accepted nodes' KV into consecutive slots: for the path 0, 2, 5, node 2 goes to 1, and 5 to 2."""
         requests, length = accepted.path.shape
         if length > 1:
             slots = rows.slots.view(requests, -1)
             sources = slots.gather(1, accepted.path[:, 1:])
             self.kernels.move_slots(self.target, sources, slots[:, 1:length], accepted.counts)
+        if recurrence:
+            recurrence.keep(accepted.rows.gather(1, accepted.counts[:, None])[:, 0])

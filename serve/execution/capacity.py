@@ -73,6 +73,7 @@ def measure_capacity(executor: Executor, options: EngineOptions, max_model_len: 
         raise UserError(
             f"no memory is left on {device} for the KV cache. Free some, or use a smaller model or dtype. When serving "
             "on a GPU, you can also raise --gpu-memory-utilization."
+            + (" A hybrid also keeps a state for each of --max-num-seqs." if executor.cache.state else "")
         )
     if capacity < max_model_len:
         logger.warning("warning: free memory holds %d tokens of KV, so longer requests will be refused.", capacity)

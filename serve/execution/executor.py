@@ -52,6 +52,7 @@ class Executor:
         self._settings: dict[int, Settings] = {}
         self._batches: dict[Layout, DecodeBatch] = {}
         self._drafted_rounds = 0
+        self.cache = KVCache(runner.target, runner.drafter.kv_shape, self.spare_index + 1)
         self.allocate(0)
 
     @property
@@ -62,7 +63,7 @@ class Executor:
     def allocate(self, num_pages: int) -> None:
         """Replace the KV cache with one of that many pages, besides the scratch page."""
         self.graphs.clear()
-        self.cache = KVCache(self.runner.target, self.runner.drafter.kv_shape, (num_pages + 1) * self.page_size)
+        self.cache.allocate((num_pages + 1) * self.page_size)
 
     def padded(self, requests: int) -> int:
         return padded_size(requests, self.max_requests) if self.pads else requests

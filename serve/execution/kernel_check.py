@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ...base.errors import first_line, is_out_of_memory
+from ...heads.rotary import rotary_table
 from ...kernels.backends import reference_kernels
 from ...kernels.interface import Kernels
-from ...kernels.records import Candidates, DraftStep, Hints, Linear, Penalties, Sampling
-from ...kernels.rows import CausalRows
-from ..targets.llama import LlamaTarget
+from ...kernels.records import Candidates, DraftStep, ExpertLinear, Hints, Linear, Penalties, Sampling
+from ...kernels.rows import CausalRows, Lines, Rows
+from ..targets.protocol import AttentionShape, Target
+from ..targets.recurrence import Recurrence, RecurrentShape, RecurrentState
 
-PAGE = 16
+PAGE, EPS = 16, 1e-5
 PREFIX = 126  # the nodes then cross a page, a tile and a split
 PARENTS, PATH = [0, 0, 0, 2, 1, 3], [0, 2, 3, 5]
 PREFILL_ROWS = {"cpu": 13, "cuda": 520}  # enough to leave the matmul tiles that decoding uses
@@ -32,21 +34,31 @@ class Verdict(NamedTuple):
     inexact: str | None = None  # why they can, but without equal bits
 
 
-def check_kernels(target: LlamaTarget) -> Verdict:
-    ours, twins, size = target.kernels, reference_kernels(), target.dtype.itemsize
+def find_faulty_kernel(target: Target) -> str | None:
+    """In words, the first kernel that fails, or that differs from its twin."""
+    ours, twins = target.kernels, reference_kernels()
     subject = "the check"
     try:
-        inputs = _Inputs(target)
-        for name, trial in inputs.trials():
+        for name, trial in _Inputs(target).trials():
             subject = f"the {ours.name} kernel {name}"
-            if not (error := _relative_error(trial(ours), trial(twins))) <= KERNEL_LIMITS[size]:
-                return Verdict(fault=f"{subject} differs from its twin by {error:.2g}")
-        subject = f"a pass on the {ours.name} kernels"
-        plain, others = inputs.logits_on_every_path()
+            if not (error := _relative_error(trial(ours), trial(twins))) <= KERNEL_LIMITS[target.dtype.itemsize]:
+                return f"{subject} differs from its twin by {error:.2g}"
     except Exception as error:  # a compiler or a driver can raise anything
         if is_out_of_memory(error):
             raise
-        return Verdict(fault=f"{subject} failed ({first_line(error)})")
+        return f"{subject} failed ({first_line(error)})"
+    return None
+
+
+def compare_paths(target: Target) -> Verdict:
+    """A tree and prefill, against plain decoding."""
+    ours, size = target.kernels, target.dtype.itemsize
+    try:
+        plain, others = _Inputs(target).logits_on_every_path()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return Verdict(fault=f"a pass on the {ours.name} kernels failed ({first_line(error)})")
     errors = {name: _relative_error(logits, plain) for name, logits in others.items()}
     name = max(errors, key=errors.__getitem__)
     difference = f"on the {ours.name} kernels, {name}'s logits differ from plain decoding's by {errors[name]:.2g}"
@@ -70,15 +82,16 @@ def _relative_error(found: Any, expected: Any) -> float:
 class _Inputs:
     """A small tree after a prefix of random KV, so that no long prefill is needed."""
 
-    def __init__(self, target: LlamaTarget) -> None:
+    def __init__(self, target: Target) -> None:
         self.target, self.generator = target, torch.Generator().manual_seed(0)
         self.prefix = max(0, min(PREFIX, target.max_positions - len(PATH)))
         self.prefill_rows = min(PREFILL_ROWS[target.device.type], target.max_positions - self.prefix)
         pages = (self.prefix + max(self.prefill_rows, len(PARENTS))) // PAGE + 1
         self.tables = self._integers([list(range(pages))[::-1]])
-        _, num_kv_heads, head_size = target.kv_shape
-        self.layer_kv = self._random(pages * PAGE, 2, num_kv_heads, head_size)
+        self.layer_kv = self._random(pages * PAGE, 2, *target.kv_shape[1:])
         self.tree = (self.tables, self._integers([self.prefix]), self._integers([PARENTS]), 0, len(PATH) - 1, PAGE)
+        self.tree_rows = reference_kernels().place_tree(*self.tree)
+        self.causal_rows = CausalRows.build(self.tables, [self.prefix], [len(PARENTS)], PAGE)
 
     def _integers(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.target.device)
@@ -89,37 +102,31 @@ class _Inputs:
 
     def trials(self) -> Iterator[tuple[str, Trial]]:
         yield from self._layer_trials()
+        for shape in self.target.parts.attentions:
+            yield from self._attention_trials(shape)
+        for experts in self.target.parts.experts:
+            yield from self._expert_trials(experts)
+        if self.target.recurrent_shape:
+            yield from self._recurrence_trials(self.target.recurrent_shape)
         yield from self._decoding_trials()
 
     def _layer_trials(self) -> Iterator[tuple[str, Trial]]:
-        target, layer, kv, nodes = self.target, self.target.layers[0], self.layer_kv, len(PARENTS)
-        hidden, head_size = target.embedding.shape[1], kv.shape[-1]
-        for linear in (layer.qkv, layer.out, layer.gate_up, layer.down, target.logits):
+        target, kv, nodes, hidden = self.target, self.layer_kv, len(PARENTS), self.target.embedding.shape[1]
+        for linear in target.parts.linears:
             yield "matmul", self._matmul_trial(linear)
-        rounded = target.kernels.pack_linear(layer.out.unpack()[0], rounded=True)
+        rounded = target.kernels.pack_linear(self._random(2 * PAGE, hidden), rounded=True)
         yield "matmul with 8-bit weights", self._matmul_trial(rounded)
-        x, residual = self._random(nodes, hidden), self._random(nodes, hidden)
-        yield "add_norm", lambda kernels: kernels.add_norm(x, residual, layer.mlp_norm, target.eps)
-        gate_up, qkv = layer.gate_up(x), layer.qkv(x)
+        x, residual, gate_up = self._random(nodes, hidden), self._random(nodes, hidden), self._random(nodes, 2 * hidden)
+        yield "add_norm", lambda kernels: kernels.add_norm(x, residual, residual[0], EPS)
         yield "swiglu", lambda kernels: kernels.swiglu(gate_up)
+        yield "activate", lambda kernels: [kernels.activate(name, x) for name in ("silu", "gelu_tanh", "exp")]
+        yield "row_sum", lambda kernels: kernels.row_sum(x.abs())
 
         def place(kernels: Kernels) -> list[Tensor]:
             rows = kernels.place_tree(*self.tree)
             return [rows.ancestors, rows.positions, rows.slots]
 
         yield "place_tree", place
-        tree_rows = reference_kernels().place_tree(*self.tree)
-
-        def rotate(kernels: Kernels) -> list[Tensor]:
-            cache = kv.clone()
-            queries = kernels.rotate_and_store(qkv.clone(), target.angles, cache, tree_rows, layer.qk_norm, target.eps)
-            return [queries, cache[tree_rows.slots]]
-
-        yield "rotate_and_store", rotate
-        queries = self._random(nodes, qkv.shape[1] // head_size - 2 * kv.shape[2], head_size)
-        causal_rows = CausalRows.build(self.tables, [self.prefix], [nodes], PAGE)
-        yield "tree attention", lambda kernels: kernels.plan_attention(tree_rows)(queries, kv)
-        yield "prefill attention", lambda kernels: kernels.plan_attention(causal_rows)(queries, kv)
 
         def move(kernels: Kernels) -> Tensor:
             caches = kv[None, :PAGE].clone()
@@ -127,6 +134,54 @@ class _Inputs:
             return caches
 
         yield "move_slots", move
+
+    def _attention_trials(self, shape: AttentionShape) -> Iterator[tuple[str, Trial]]:
+        target, rows, nodes, (num_q_heads, head_size, scoring) = self.target, self.tree_rows, len(PARENTS), shape
+        kv = self.layer_kv.flatten(2).unflatten(2, (-1, head_size))
+        qkv = self._random(nodes, (num_q_heads + 2 * kv.shape[2]) * head_size)
+        table = rotary_table({"rope_type": "default", "rope_theta": 1e4}, head_size, len(kv), len(kv))
+        angles = table.to(target.device, target.dtype)
+
+        def rotate(kernels: Kernels) -> list[Tensor]:
+            cache = kv.clone()
+            queries = kernels.rotate_and_store(qkv.clone(), angles, cache, rows, target.parts.qk_norm, EPS)
+            return [queries, cache[rows.slots]]
+
+        yield "rotate_and_store", rotate
+        queries = self._random(nodes, num_q_heads, head_size) * head_size**-0.5 / scoring.scale_for(head_size)
+        yield "tree attention", lambda kernels: kernels.plan_attention(rows)(queries, kv, scoring)
+        yield "prefill attention", lambda kernels: kernels.plan_attention(self.causal_rows)(queries, kv, scoring)
+
+    def _expert_trials(self, experts: ExpertLinear) -> Iterator[tuple[str, Trial]]:
+        (weights, biases), nodes = experts.unpack(), len(PARENTS)
+        chosen = self._integers([[node, node + 1] for node in range(nodes)]) % len(weights)
+        x, shares = self._random(nodes, 2, weights.shape[2]), self._random(nodes, 2)
+
+        def multiply(kernels: Kernels) -> Tensor:
+            return (experts if kernels is self.target.kernels else kernels.pack_experts(weights, biases))(x, chosen)
+
+        yield "experts", multiply
+        yield "weighted_sum", lambda kernels: kernels.weighted_sum(x, shares)
+
+    def _recurrence_trials(self, shape: RecurrentShape) -> Iterator[tuple[str, Trial]]:
+        nodes, state = len(PARENTS), self._random_state(shape._replace(layers=1))
+        x, weight = self._random(nodes, shape.channels), self._random(shape.width, shape.channels)
+        decay, rate = self._random(2, nodes, shape.heads, dtype=torch.float32).sigmoid()
+
+        def walk(kernels: Kernels) -> list[Tensor]:
+            histories, memories = (tensor[0].clone() for tensor in state)
+            results = [histories, memories]
+            for rows in (self.tree_rows, self.causal_rows):
+                lines = Lines.of(rows, self._integers([0]))
+                results.append(kernels.convolve(x, weight, histories, lines))
+                results.append(kernels.delta_rule(x, decay, rate, memories, lines))
+            return results
+
+        yield "convolve or delta_rule", walk
+
+    def _random_state(self, shape: RecurrentShape) -> RecurrentState:
+        empty = shape.empty(1, self.target.dtype, self.target.device)
+        return RecurrentState(*(0.1 * self._random(*tensor.shape, dtype=tensor.dtype) for tensor in empty))
 
     def _matmul_trial(self, linear: Linear) -> Trial:
         weight, bias = linear.unpack()
@@ -136,7 +191,7 @@ class _Inputs:
     def _decoding_trials(self) -> Iterator[tuple[str, Trial]]:
         vocab, nodes, integers = self.target.vocab_size, len(PARENTS), self._integers
         logits = 3 * self._random(1, nodes, vocab, dtype=torch.float32)
-        rows, tokens = reference_kernels().place_tree(*self.tree), integers([range(nodes)]) % vocab
+        rows, tokens = self.tree_rows, integers([range(nodes)]) % vocab
         zero, one = integers([0]), integers([1])
         hot = Sampling(one.double() * 0.8, one * 40, one.double() * 0.9, zero.double(), one * 7)
         for sampling in (hot, replace(hot, temperature=zero.double())):
@@ -166,12 +221,18 @@ class _Inputs:
         target, place_tree = self.target, self.target.kernels.place_tree
         kv = self.layer_kv.repeat(target.kv_shape.layers, 1, 1, 1, 1)
         tokens = (self._integers([*range(len(PARENTS) + self.prefill_rows)]) * 37 + 11) % target.vocab_size
-        in_tree = target(tokens[: len(PARENTS)], place_tree(*self.tree), kv)[0]
         text = torch.cat((tokens[PATH], tokens))[: self.prefill_rows]
-        prefilled = target(text, CausalRows.build(self.tables, [self.prefix], [len(text)], PAGE), kv)[0]
+        state = target.recurrent_shape and self._random_state(target.recurrent_shape)
+
+        def run(tokens: Tensor, rows: Rows, state: RecurrentState | None) -> Tensor:
+            return target(tokens, rows, kv, (), state and Recurrence(state, rows, self._integers([0])))[0]
+
+        in_tree = run(tokens[: len(PARENTS)], place_tree(*self.tree), state)
+        spare_state = state and RecurrentState(*(tensor.clone() for tensor in state))  # since prefill moves it on
+        prefilled = run(text, CausalRows.build(self.tables, [self.prefix], [len(text)], PAGE), spare_state)
         plain = []
         for depth in range(len(PATH)):
             root = place_tree(self.tables, self._integers([self.prefix + depth]), self._integers([[0]]), 0, 0, PAGE)
-            plain.append(target.logits(target(text[depth, None], root, kv)[0]))
+            plain.append(target.logits(run(text[depth, None], root, state)))
         others = {"a tree": target.logits(in_tree)[PATH], "prefill": target.logits(prefilled[: len(PATH)])}
         return torch.cat(plain), others

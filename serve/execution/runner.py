@@ -41,10 +41,11 @@ class Runner:
         tree = Tree.build(batch.roots, drafts, self.target.vocab_size)
 
         rows = self.kernels.place_tree(batch.tables, batch.prefix, tree.parents, 0, batch.shape.depth, self.page_size)
-        hidden, features = self.target(tree.tokens.flatten(), rows, cache.target, self.drafter.taps)
+        recurrence = cache.recurrence(rows, batch.request_indices)
+        hidden, features = self.target(tree.tokens.flatten(), rows, cache.target, self.drafter.taps, recurrence)
         accepted = self._follow(batch, tree, self._sample(batch, tree, rows, hidden))
 
-        cache.keep(rows, accepted)
+        cache.keep(rows, accepted, recurrence)
         if batch.penalties:
             count_emitted(batch.penalties, accepted)
         self.drafter.observe(batch, tree, accepted, features, cache.drafter)
@@ -85,13 +86,16 @@ class Runner:
         starts, counts = [chunk.start for chunk in chunks], [len(chunk.tokens) - 1 for chunk in chunks]
         rows = CausalRows.build(tables, starts, counts, self.page_size)
         tokens = on_device([token for chunk in chunks for token in chunk.tokens[:-1]])
-        features = None if drafter_only else self.target(tokens, rows, cache.target, self.drafter.taps)[1]
+        request_indices, features = on_device([chunk.request_index for chunk in chunks]), None
+        if not drafter_only:
+            recurrence = cache.recurrence(rows, request_indices)
+            _, features = self.target(tokens, rows, cache.target, self.drafter.taps, recurrence)
         final = FinalTokens(
             rows,
             tokens,
             next_tokens=on_device([token for chunk in chunks for token in chunk.tokens[1:]]),
             features=features,
             last=rows.starts[1:] - 1,
-            request_indices=on_device([chunk.request_index for chunk in chunks]),
+            request_indices=request_indices,
         )
         self.drafter.prefill(final, cache.drafter)

@@ -15,9 +15,9 @@ from ..options import DTYPES
 HARMLESS_VALUES: dict[str, tuple[str, ...] | None] = {
     "tensor-parallel-size": ("1",), "pipeline-parallel-size": ("1",), "data-parallel-size": ("1",),
     "speculative-draft-tensor-parallel-size": ("1",), "api-server-count": ("1",), "num-scheduler-steps": ("1",),
-    "distributed-executor-backend": ("mp", "uni"), "kv-cache-dtype": ("auto",), "quantization": ("none", "None"),
+    "distributed-executor-backend": ("mp", "uni"), "kv-cache-dtype": ("auto",),
     "load-format": ("auto", "safetensors"), "config-format": ("auto", "hf"), "tokenizer-mode": ("auto", "hf"),
-    "generation-config": ("auto",), "revision": ("main",), "tokenizer-revision": ("main",), "model-impl": ("auto",),
+    "generation-config": ("auto",), "revision": ("main",), "tokenizer-revision": ("main",),
     "cpu-offload-gb": ("0",), "seed": ("0",), "max-logprobs": ("20",), "logprobs-mode": ("raw_logprobs",),
     "scheduling-policy": ("fcfs",), "preemption-mode": ("recompute",), "task": ("auto", "generate"),
     "runner": ("auto", "generate"), "response-role": ("assistant",), "chat-template-content-format": ("auto", "string"),
@@ -32,7 +32,7 @@ HARMLESS_SWITCHES = (
     "no-enable-auto-tool-choice", "no-enable-expert-parallel", "enable-prompt-tokens-details",
 )  # fmt: skip
 _SHORT = {
-    "tensor-parallel-size": "-tp", "pipeline-parallel-size": "-pp", "data-parallel-size": "-dp", "quantization": "-q",
+    "tensor-parallel-size": "-tp", "pipeline-parallel-size": "-pp", "data-parallel-size": "-dp",
 }  # fmt: skip
 _CONFIG_FLAGS = ("--speculative-config", "-sc")
 # Flags from before --speculative-config, with the key that each became and its type.

@@ -44,7 +44,7 @@ class Intake:
         return Request(tuple(tokens), resolved, int(max_tokens), seed, self._stop_ids(params), tuple(forced))
 
     def check_tokens(self, what: str, tokens: Iterable[int]) -> list[int]:
-        vocab_size, checked = self.source.config.vocab_size, []
+        vocab_size, checked = self.source.text_config.vocab_size, []
         for token in tokens:
             is_integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
             if not is_integer or not 0 <= token < vocab_size:
@@ -53,7 +53,7 @@ class Intake:
         return checked
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
-        vocab_size, given = self.source.config.vocab_size, params.stop_token_ids
+        vocab_size, given = self.source.text_config.vocab_size, params.stop_token_ids
         stop_ids = frozenset(self.check_tokens("stop_token_ids", () if given is None else given))
         if not params.ignore_eos:
             stop_ids |= {token for token in self.source.eos_token_ids if token < vocab_size}

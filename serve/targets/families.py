@@ -1,43 +1,81 @@
-"""Which models the engine runs, and how far."""
+"""Which models the engine runs, by which route, and how far. All of it is known before any weights load."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ...base.errors import UserError
-from ...heads.rotary import check_rope
+from torch import nn
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+from ...base.architecture import decoder_layers, text_decoder
+from ...base.errors import UnservableError
+from ...base.fp8_checkpoint import is_fp8
+from ...base.quantized import can_dequantize, format_name
+from ...base.source import ModelSource
+from ...heads.rotary import ROPE_TYPES, check_rope
+from .general.delta_net import is_delta_net
+
+FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+USUAL_CONTEXT = 2048  # for a model that states none
 
 
-def check_supported(name: str, config: Any) -> None:
-    try:
-        if config.model_type not in FAMILIES:
-            raise UserError(f"its architecture is {config.model_type}, and the engine runs {', '.join(FAMILIES)}.")
-        if getattr(config, "quantization_config", None):
-            raise UserError("it is quantized (quantization_config). Use the unquantized weights.")
-        if config.hidden_act != "silu":
-            raise UserError(f"its hidden_act is {config.hidden_act}, and only silu is supported.")
-        check_rope(config.rope_parameters)
-    except UserError as error:
-        raise UserError(
-            f"the engine cannot run {name}: {error}\n"
-            "train-head can still train a head for it, and export-head hands that to vLLM or SGLang."
-        ) from None
+def is_fused(config: Any) -> bool:
+    """Whether the fused decoder runs it. Anything else goes through transformers' own modules."""
+    if config.model_type not in FUSED_FAMILIES or config.hidden_act != "silu":
+        return False
+    rope = config.rope_parameters
+    return rope.get("rope_type") in ROPE_TYPES and rope.get("partial_rotary_factor", 1.0) == 1.0
+
+
+def check_supported(source: ModelSource) -> None:
+    """A model that passes may still fail the check against transformers, once it has loaded."""
+    stored = source.stored_quantization
+    if stored and not is_fp8(stored) and not can_dequantize(stored):
+        cause = f"it is quantized with {format_name(stored)}, which transformers cannot dequantize."
+        raise UnservableError(f"the engine cannot run {source.name}: {cause} Use its 16-bit or FP8 weights.")
+    if is_fused(source.config):
+        check_rope(source.config.rope_parameters)
+    elif obstacle := _obstacle(text_decoder(source.skeleton)):
+        raise UnservableError.because(source.name, obstacle)
+
+
+def _obstacle(decoder: Any) -> str | None:
+    layers = decoder_layers(decoder)
+    if layers is None:
+        return f"{type(decoder).__name__} is not one stack of layers."
+    for index, layer in enumerate(layers):
+        for module in layer.modules():
+            if any(isinstance(child, nn.Conv1d) for child in module.children()) and not is_delta_net(module):
+                return f"layer {index} mixes tokens with {type(module).__name__}, not attention or a gated delta net."
+    if not decoder._can_set_attn_implementation():
+        return f"its layers ({type(layers[0]).__name__}) do not use transformers' attention interface."
+    return None
 
 
 def head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
+def window_of(config: Any, layer: int) -> int:
+    """The sliding window of a layer of the Llama family; 0 for none."""
+    if config.model_type in ("qwen2", "qwen3"):
+        slides = config.layer_types[layer] == "sliding_attention"
+    else:
+        slides = config.model_type == "mistral"
+    return (config.sliding_window or 0) if slides else 0
+
+
 def context_limit(config: Any) -> tuple[int, str]:
     """The longest sequence that the engine computes as transformers does, and the config key that says so."""
-    limit, rope = config.max_position_embeddings, config.rope_parameters
-    if rope["rope_type"] == "yarn" and rope.get("factor"):
+    limit = getattr(config, "max_position_embeddings", None) or USUAL_CONTEXT
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
         limit = max(limit, int(rope["factor"] * rope.get("original_max_position_embeddings", limit)))
-    elif rope["rope_type"] == "linear":
+    elif rope.get("rope_type") == "linear":
         limit = max(limit, int(rope["factor"] * limit))
-    window = getattr(config, "sliding_window", None)
-    slides = config.model_type == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
-    # Within its window, sliding attention is full attention.
-    return (window, "sliding_window") if window and slides and window < limit else (limit, "max_position_embeddings")
+    limits = [(limit, "max_position_embeddings")]
+    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):  # or by type of layer
+        if each.get("rope_type") == "longrope":  # from there on, every key would have to be rotated anew
+            limits.append((each["original_max_position_embeddings"], "original_max_position_embeddings"))
+    if chunk := getattr(config, "attention_chunk_size", None):  # within the first chunk, attention is as usual
+        limits.append((chunk - 1, "attention_chunk_size"))
+    return min(limits)

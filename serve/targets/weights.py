@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.eight_bit import EightBit
 from ...base.errors import UserError
 from ...kernels.interface import Kernels
 from ...kernels.records import Layer, Linear
-from .families import head_dim
+from .families import head_dim, window_of
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,17 @@ class WeightLoader:
         kernels: Kernels,
         dtype: torch.dtype,
         device: torch.device,
+        in_eight_bits: Callable[[Tensor], EightBit | None] = lambda _: None,
     ) -> None:
         """`tensors` has a reader for each name, so that only one matrix need be in host memory at a time."""
         self.name, self.config, self.tensors = name, config, tensors
-        self.kernels, self.dtype, self.device = kernels, dtype, device
+        self.kernels, self.dtype, self.device, self.in_eight_bits = kernels, dtype, device, in_eight_bits
         self._unused = {key for key in tensors if not key.endswith("inv_freq")}
 
     def load(self) -> LlamaWeights:
         config = self.config
         embedding = self._take("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
-        layers = [self._layer(f"model.layers.{index}") for index in range(config.num_hidden_layers)]
+        layers = [self._layer(index) for index in range(config.num_hidden_layers)]
         norm = self._take("model.norm.weight", config.hidden_size)
         tied = config.tie_word_embeddings and "lm_head.weight" not in self.tensors
         output = embedding if tied else self._take("lm_head.weight", *embedding.shape)
@@ -49,8 +51,8 @@ class WeightLoader:
             raise UserError(f"{self.name} has tensor {min(self._unused)}, which its config.json does not account for.")
         return LlamaWeights(embedding, layers, norm, self.kernels.pack_linear(output, logits=True))
 
-    def _layer(self, prefix: str) -> Layer:
-        config, family = self.config, self.config.model_type
+    def _layer(self, index: int) -> Layer:
+        config, family, prefix = self.config, self.config.model_type, f"model.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = config.num_attention_heads * head_dim(config), config.num_key_value_heads * head_dim(config)
@@ -64,6 +66,7 @@ class WeightLoader:
             mlp_norm=self._take(f"{prefix}.post_attention_layernorm.weight", hidden),
             gate_up=self._fuse(mlp, hidden, mlp_bias, gate=inner, up=inner),
             down=self._fuse(mlp, inner, mlp_bias, down=hidden),
+            window=window_of(config, index),
         )
 
     def _qk_norm(self, attention: str) -> Tensor:
@@ -77,7 +80,8 @@ class WeightLoader:
         """One matrix for projections that share their input."""
         weights = [self._take(f"{prefix}.{name}_proj.weight", rows, inputs) for name, rows in outputs.items()]
         biases = [self._take(f"{prefix}.{name}_proj.bias", rows) for name, rows in outputs.items() if biased]
-        return self.kernels.pack_linear(torch.cat(weights), torch.cat(biases) if biased else None)
+        joined = torch.cat(weights)
+        return self.kernels.pack_linear(self.in_eight_bits(joined) or joined, torch.cat(biases) if biased else None)
 
     def _take(self, key: str, *shape: int) -> Tensor:
         tensor = self.tensors[key]() if key in self.tensors else None

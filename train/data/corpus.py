@@ -37,7 +37,7 @@ _SCHEMA = pa.schema({"tokens": pa.list_(pa.int32()), "marks": pa.list_(pa.int8()
 
 class Corpus:
     def __init__(self, recipe: Recipe, source: ModelSource, max_length: int, generator: str) -> None:
-        """`generator` names what will write the replies and how, since that affects them."""
+        """`generator` names the family of code that defines the replies, and its dtype, since both affect them."""
         self.recipe, self.data, self._source, self._generator = recipe, recipe.data, source, generator
         self.encoder = Encoder(source, max_length, self.data.chat_template_kwargs)
         self.dropped = Dropped()

@@ -45,6 +45,7 @@ def engine_writer(recipe: Recipe, device: torch.device, max_length: int) -> Writ
     options = EngineOptions(
         num_speculative_tokens=0,
         dtype=recipe.dtype,
+        quantization=recipe.quantization,
         device=str(device),
         max_model_len=max_length,
         max_num_seqs=recipe.data.max_num_seqs,

@@ -1,0 +1,79 @@
+// The two stateful parts of a gated delta net. Prefill, trees and commits all take the same steps in the same order.
+
+// The Lines of kernels/rows.py.
+typedef struct {
+    const i64 *rows, *lengths, *request_indices, *prefix;
+    i64 count, longest, commits;
+} Lines;
+
+INLINE i64 row_at(const Lines *lines, i64 line, i64 step) {
+    return lines->rows[line * lines->longest + lines->lengths[line] - 1 - step];
+}
+
+// A vector of channels at that step of a line. Negative steps lie in the request's history, which ends at `now`.
+INLINE floats input_at(const Lines *lines, i64 line, i64 step, const float *x, const float *now, i64 channels, i64 at) {
+    if (step >= 0) return load(x + row_at(lines, line, step) * channels + at, channels - at, 0);
+    return lines->prefix[line] ? load(now + step * channels + at, channels - at, 0) : splat(0);
+}
+
+// out = silu(sum over j of weight[j] * the input `width - 1 - j` steps back).
+void convolve(const Lines *lines, const float *x, const float *weight, i64 width, i64 channels, float *histories,
+              float *out) {
+#pragma omp parallel for collapse(2)
+    for (i64 line = 0; line < lines->count; line++)
+        for (i64 at = 0; at < channels; at += LANES) {
+            i64 length = lines->lengths[line], left = channels - at;
+            float *now = histories + (lines->request_indices[line] + 1) * (width - 1) * channels;
+            for (i64 step = lines->commits ? 0 : length - 1; step < length; step++) {
+                floats sum = {0};
+                for (i64 j = 0; j < width; j++) {
+                    floats input = input_at(lines, line, step + 1 - width + j, x, now, channels, at);
+                    sum = multiply_add(input, load(weight + j * channels + at, left, 0), sum);
+                }
+                store(out + row_at(lines, line, step) * channels + at, left, silu(sum));
+            }
+            for (i64 step = 1 - width; lines->commits && step < 0; step++)
+                store(now + step * channels + at, left, input_at(lines, line, length + step, x, now, channels, at));
+        }
+}
+
+static void unit_vector(const float *x, i64 size, float *out) {
+    float squares = 1e-6f;
+    for (i64 i = 0; i < size; i++) squares += x[i] * x[i];
+    for (i64 i = 0; i < size; i++) out[i] = x[i] / sqrtf(squares);
+}
+
+// M = decay * M;  M += rate * outer(k, v - k M);  out = q M / sqrt(key_size).
+static void delta_step(float *restrict memory, const float *query, const float *key, const float *value, float decay,
+                       float rate, i64 key_size, i64 value_size, float *restrict out) {
+    float q[key_size], k[key_size], change[value_size];
+    unit_vector(query, key_size, q), unit_vector(key, key_size, k);
+    for (i64 d = 0; d < value_size; d++) change[d] = out[d] = 0;
+    for (i64 i = 0; i < key_size; i++)
+        for (i64 d = 0; d < value_size; d++) change[d] += k[i] * (memory[i * value_size + d] *= decay);
+    for (i64 d = 0; d < value_size; d++) change[d] = rate * (value[d] - change[d]);
+    for (i64 i = 0; i < key_size; i++)
+        for (i64 d = 0; d < value_size; d++) out[d] += q[i] * (memory[i * value_size + d] += k[i] * change[d]);
+    for (i64 d = 0; d < value_size; d++) out[d] /= sqrtf(key_size);
+}
+
+void delta_rule(const Lines *lines, const float *qkv, i64 channels, const float *decay, const float *rate,
+                float *memories, i64 heads, i64 key_size, i64 value_size, float *out) {
+    i64 key_width = (channels - heads * value_size) / 2, group = heads * key_size / key_width;
+#pragma omp parallel for collapse(2) schedule(dynamic)
+    for (i64 line = 0; line < lines->count; line++)
+        for (i64 head = 0; head < heads; head++) {
+            float copy[key_size * value_size], unwanted[value_size];
+            float *committed = memories + (lines->request_indices[line] * heads + head) * key_size * value_size;
+            float *memory = lines->commits ? committed : copy;
+            if (!lines->prefix[line]) memset(memory, 0, sizeof copy);
+            else if (!lines->commits) memcpy(copy, committed, sizeof copy);
+            for (i64 step = 0, length = lines->lengths[line]; step < length; step++) {
+                i64 row = row_at(lines, line, step), at = row * heads + head;
+                const float *query = qkv + row * channels + head / group * key_size;
+                const float *value = qkv + row * channels + 2 * key_width + head * value_size;
+                float *result = lines->commits || step == length - 1 ? out + at * value_size : unwanted;
+                delta_step(memory, query, query + key_width, value, decay[at], rate[at], key_size, value_size, result);
+            }
+        }
+}

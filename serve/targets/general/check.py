@@ -1,0 +1,113 @@
+"""The check at each load: a prefill and a short tree, layer by layer against the unmodified model.
+
+A layer that mixes tokens anywhere but at our seams raises no error, and is simply wrong. Each layer is fed the
+unmodified model's input to it, so that rounding cannot build up and a fault shows in the layer that has it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....kernels.rows import CausalRows, Rows
+from ..protocol import Target
+from ..recurrence import Recurrence
+
+PREFIX = 6
+PARENTS, PATHS = [0, 0, 0, 2, 1, 3], ([0, 2, 3, 5], [0, 1, 4])
+ROWS = PREFIX + len(PARENTS)
+LIMITS = {2: 0.15, 4: 1e-3, 8: 1e-3}  # on the relative error, by the size of the dtype; families compute in float32
+
+
+def stream_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    return args[0] if args else kwargs["hidden_states"]
+
+
+def stream_out(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+@contextlib.contextmanager
+def _streams_of(layers: nn.ModuleList, forced: Tensor | None = None) -> Iterator[list[Tensor]]:
+    """Collects the stream [T, H] that enters the first layer, and that which leaves each. `forced` replaces them."""
+    streams: list[Tensor] = []
+
+    def note(stream: Tensor) -> None:
+        streams.append(stream.flatten(0, 1).to("cpu", copy=True))
+        if forced is not None:
+            stream.copy_(forced[len(streams) - 1].view(stream.shape))
+
+    with contextlib.ExitStack() as hooks:
+        first = layers[0].register_forward_pre_hook(lambda _, *given: note(stream_in(*given)), with_kwargs=True)
+        hooks.enter_context(first)
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, output: note(stream_out(output))))
+        yield streams
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the unmodified model makes of the prefix, and of each node after its ancestors."""
+
+    tokens: Tensor  # [ROWS]
+    streams: Tensor  # [layers + 1, ROWS, H]
+    logits: Tensor  # [ROWS, V]
+
+    @staticmethod
+    def record(model: Any, layers: nn.ModuleList, vocab_size: int) -> Expected:
+        tokens = (torch.arange(ROWS) * 37 + 301) % vocab_size
+        by_row: dict[int, tuple[Tensor, Tensor]] = {}
+        for path in PATHS:
+            rows = [*range(PREFIX), *(PREFIX + node for node in path)]
+            with _streams_of(layers) as streams:
+                logits = model(tokens[None, rows], use_cache=False).logits[0]
+            by_row |= zip(rows, zip(torch.stack(streams, 1), logits))
+        streams_by_row, logits_by_row = zip(*(by_row[row] for row in range(ROWS)))
+        return Expected(tokens, torch.stack(streams_by_row, 1), torch.stack(logits_by_row))
+
+
+def first_difference(target: Target, layers: nn.ModuleList, expected: Expected) -> str | None:
+    """In words, the first part of the model that differs by more than rounding can explain."""
+    device, tokens = target.device, expected.tokens.to(target.device)
+    table, prefix, parents = (torch.tensor(each, device=device) for each in ([[0]], [PREFIX], [PARENTS]))
+    kv = target.kv_shape.empty(ROWS, target.dtype, device)
+    state = target.recurrent_shape and target.recurrent_shape.empty(1, target.dtype, device)
+    passes: list[tuple[slice, Rows]] = [
+        (slice(PREFIX), CausalRows.build(table, [0], [PREFIX], ROWS)),
+        (slice(PREFIX, None), target.kernels.place_tree(table, prefix, parents, 0, len(PATHS[0]) - 1, ROWS)),
+    ]
+    errors = []
+    for own, rows in passes:
+        with _streams_of(layers, forced=expected.streams[:, own]) as streams:
+            hidden, _ = target(tokens[own], rows, kv, (), state and Recurrence(state, rows, table[0]))
+        errors.append(_errors(torch.stack(streams), target.logits(hidden).cpu(), expected, own))
+    names = ["the embedding", *(f"layer {at} ({_kinds(layer)})" for at, layer in enumerate(layers)), "the output layer"]
+    for name, error in zip(names, torch.stack(errors).amax(0).tolist(), strict=True):
+        if not error <= LIMITS[target.dtype.itemsize]:
+            return f"{name} differs from transformers' own by {error:.2g} in a short tree."
+    return None
+
+
+def _errors(streams: Tensor, logits: Tensor, expected: Expected, own: slice) -> Tensor:
+    """For the embedding, each layer and the logits: the error of the median row.
+
+    A near-tie may send one row to another expert. A layer's error counts against what that layer adds to the stream,
+    plus a share of the stream itself, whose own rounding may be larger.
+    """
+    wanted, wanted_logits = expected.streams[:, own].double(), expected.logits[own].double()
+    added = wanted.diff(dim=0, prepend=torch.zeros_like(wanted[:1]))
+    of_streams = (streams - wanted).norm(dim=2) / (added.norm(dim=2) + 0.1 * wanted.norm(dim=2)).clamp(min=1e-30)
+    of_logits = (logits - wanted_logits).norm(dim=1) / wanted_logits.norm(dim=1).clamp(min=1e-30)
+    errors = torch.cat((of_streams, of_logits[None]))
+    is_broken = ~torch.cat((wanted.isfinite().all(2), wanted_logits.isfinite().all(1)[None]))  # says nothing of us
+    return errors.masked_fill(is_broken, 0).median(1).values
+
+
+def _kinds(layer: nn.Module) -> str:
+    names = (type(child).__name__ for child in layer.children())
+    return ", ".join(dict.fromkeys(name for name in names if "Norm" not in name)) or type(layer).__name__

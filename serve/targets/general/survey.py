@@ -1,0 +1,107 @@
+"""One pass through the unmodified model, to learn what it asks of attention, and which matrices and norms it uses."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ....base.architecture import Matrix
+from ....kernels.records import Scoring
+from ..protocol import AttentionShape
+from .current import AttentionCall
+
+_KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
+
+
+class Unsupported(Exception):
+    """The model does something that the engine cannot. The message completes "layer 3 ..."."""
+
+
+def choose_implementation(decoder: nn.Module, kind: str, name: str) -> None:
+    """`kind` is "attn" or "experts", and `name` is registered in that interface."""
+    for module in decoder.modules():
+        if hasattr(config := getattr(module, "config", None), f"_{kind}_implementation"):
+            setattr(config, f"_{kind}_implementation", name)
+
+
+class Survey(TorchFunctionMode):
+    def __init__(self, decoder: Any, layers: nn.ModuleList, device: torch.device) -> None:
+        """Runs the pass, on the CPU. `device` is where the target will run."""
+        from transformers import AttentionInterface, AttentionMaskInterface
+
+        super().__init__()
+        self.calls: list[AttentionCall] = []
+        self.linears: dict[int, tuple[Matrix, Tensor | None]] = {}  # by the id of the weight, with the bias
+        self.norm_widths: dict[nn.Module, int] = {}
+        self._device, self._layer, self._written = device, 0, list[tuple[Tensor, Tensor]]()
+        AttentionInterface.register("drafthead_survey", _note_attention)
+        AttentionMaskInterface.register("drafthead_survey", _window_as_mask)
+        choose_implementation(decoder, "attn", "drafthead_survey")
+        with ExitStack() as hooks, self:
+            for index, layer in enumerate(layers):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_, at=index: setattr(self, "_layer", at)))
+            for module in decoder.modules():
+                if "Norm" in type(module).__name__ and not list(module.children()):
+                    hooks.enter_context(module.register_forward_pre_hook(self._note_norm, with_kwargs=True))
+            tokens = torch.ones(2, 1, dtype=torch.long)
+            try:
+                decoder(input_ids=tokens, position_ids=tokens, use_cache=False)
+            except Unsupported as error:
+                raise Unsupported(f"layer {self._layer} {error}") from None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if function is _note_attention:
+            return self._note_call(*args[1:], **kwargs)
+        if name == "linear" and len(args) > 1:
+            self._note_linear(Matrix(args[1], False), args[2] if args[2:] else kwargs.get("bias"))
+        elif name == "addmm" and not kwargs:
+            self._note_linear(Matrix(args[2], True), args[0])
+        return function(*args, **kwargs)
+
+    def _note_linear(self, matrix: Matrix, bias: Tensor | None) -> None:
+        if isinstance(matrix.parameter, nn.Parameter) and isinstance(bias, nn.Parameter | None):
+            self.linears[id(matrix.parameter)] = (matrix, bias)
+
+    def _note_norm(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if len(args) == 1 and not kwargs:
+            self.norm_widths[module] = args[0].shape[-1]
+
+    def _note_call(
+        self, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Tensor | None = None, **options: Any
+    ) -> tuple[Tensor, None]:
+        rows, num_q_heads, _, head_size = queries.shape
+        for name, value in options.items():
+            if isinstance(value, Tensor) and name not in _KNOWN_TENSORS:
+                raise Unsupported(f"gives its attention {name}, which the engine does not apply")
+        if keys.shape[2] != 1 or keys.shape[3] != head_size or values.shape[3] > head_size:
+            raise Unsupported(f"has keys of shape {list(keys.shape)} and values of shape {list(values.shape)}")
+        if attention_mask is not None and (attention_mask.shape != (1, 1, 1, 1) or attention_mask.dtype != torch.long):
+            raise Unsupported("makes an attention mask of its own")
+        sinks = options.get("s_aux")
+        scoring = Scoring(
+            scale=options.get("scaling"),
+            window=0 if attention_mask is None else int(attention_mask),
+            cap=options.get("softcap") or 0.0,
+            sinks=None if sinks is None else sinks.data.flatten().to(self._device, torch.float32),
+            num_kv_heads=keys.shape[1],
+        )
+        earlier = [at for at, (key, value) in enumerate(self._written) if key is keys and value is values]
+        kv_layer = earlier[0] if earlier else len(self._written)
+        self._written += [] if earlier else [(keys, values)]
+        self.calls.append(AttentionCall(AttentionShape(num_q_heads, head_size, scoring), kv_layer, not earlier))
+        return queries.new_zeros(rows, 1, num_q_heads, values.shape[3]), None
+
+
+def _note_attention(module: Any, queries: Tensor, *others: Any, **options: Any) -> Any:
+    """Hands the call to the survey under way, as PyTorch's own functions do."""
+    return torch.overrides.handle_torch_function(_note_attention, (queries,), module, queries, *others, **options)
+
+
+def _window_as_mask(local_size: int | None = None, **_: Any) -> Tensor:
+    """Stands in for a layer's mask. Some families state their window nowhere else, and no short check would show it."""
+    return torch.full((1, 1, 1, 1), local_size or 0)

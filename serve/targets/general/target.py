@@ -1,0 +1,212 @@
+"""A `Target` made of a transformers model.
+
+The family's own code runs on T sequences of one token, each with its position. Tokens meet only at our seams:
+attention (attention.py) and gated delta nets (delta_net.py). Experts, linear layers and norms run on the kernels too
+(experts.py, routing.py, norms.py). Nothing here knows a family by name, so each load is checked (check.py).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....base.architecture import FINAL, Matrix, decoder_layers, is_experts, text_decoder
+from ....base.eight_bit import EightBit
+from ....base.errors import UnservableError, UserError, first_line, is_out_of_memory
+from ....base.source import ModelSource
+from ....kernels.interface import Kernels
+from ....kernels.records import Linear, Weight
+from ....kernels.rows import CausalRows, Rows
+from ..families import context_limit
+from ..protocol import Parts, run_from_start
+from ..recurrence import Recurrence
+from .attention import kv_shape_for, paged_attention
+from .audit import Arithmetic, HostReads
+from .check import Expected, first_difference, stream_in, stream_out
+from .current import ForwardPass, current_pass
+from .delta_net import DeltaNet, is_delta_net, recurrent_shape_of
+from .experts import PackedExperts, run_experts
+from .norms import KernelNorm, as_rms_norm
+from .output import OutputLayer, measure_scale_and_cap
+from .routing import Routing
+from .survey import Survey, Unsupported, choose_implementation
+
+logger = logging.getLogger(__name__)
+
+
+class GeneralTarget:
+    @staticmethod
+    def load(
+        source: ModelSource, kernels: Kernels, dtype: torch.dtype, device: torch.device, max_positions: int
+    ) -> GeneralTarget:
+        model = source.load_unrounded(dtype)
+        narrow = {id(matrix.parameter): bits for matrix, bits in source.round_in_place(model)}
+        with _refusing(source.name):
+            return GeneralTarget(source.name, model, narrow, kernels, device, max_positions)
+
+    def __init__(
+        self,
+        name: str,
+        model: Any,
+        narrow: dict[int, EightBit],
+        kernels: Kernels,
+        device: torch.device,
+        max_positions: int,
+    ) -> None:
+        """`model` is on the CPU, and is used up. `narrow` has the 8 bits of some of its parameters, by their ids."""
+        self.name, self.kernels, self.device, self.max_positions = name, kernels, device, max_positions
+        self.decoder, self._narrow = text_decoder(model), narrow
+        layers, output = decoder_layers(self.decoder), model.get_output_embeddings()
+        assert layers is not None
+        self.layers, self.num_layers = layers, len(layers)
+        self.vocab_size, self.dtype = len(output.weight), output.weight.dtype
+        self._last_position = context_limit(self.decoder.config)[0] - 1
+
+        choose_implementation(self.decoder, "attn", "eager")
+        choose_implementation(self.decoder, "experts", "eager")
+        self._expected = Expected.record(model, layers, self.vocab_size)
+        scale, cap = measure_scale_and_cap(model)
+        survey = Survey(self.decoder, layers, device)
+        if not survey.calls:
+            raise Unsupported("no layer uses transformers' attention interface")
+        self.calls, self.kv_shape = survey.calls, kv_shape_for(survey.calls)
+
+        self._swap_norms(survey)
+        linears = self._pack_linears(survey)
+        experts = self._pack_experts()
+        self.decoder.to(device)
+        self._swap_token_mixers()
+        self._add_taps()
+        self._routing = Routing(kernels, linears, self.dtype)
+        self.embedding = self.decoder.get_input_embeddings().weight.data
+        output.to(device)
+        output_linear = kernels.pack_linear(output.weight.data, _data(output.bias, device), logits=True)
+        self.logits: Callable[[Tensor], Tensor] = OutputLayer(kernels, output_linear, scale, cap)
+        attentions = {(call.shape[:2], replace(call.shape.scoring, sinks=None)): call.shape for call in self.calls}
+        self.parts = Parts(
+            linears=[*self._linear_of_size.values(), output_linear],
+            attentions=list(attentions.values()),
+            experts=[experts[0].up, experts[0].down] if experts else [],
+        )
+
+    def _take(self, matrix: Matrix) -> Weight:
+        """Move a weight out of the model and onto the device, so that no matrix is in memory twice for long."""
+        weight = (self._narrow.pop(id(matrix.parameter), None) or matrix.weight).to(self.device)
+        matrix.parameter.data = matrix.parameter.new_empty(0)
+        return weight
+
+    def _pack_linears(self, survey: Survey) -> dict[int, Linear]:
+        """Routing finds them by their emptied parameters, which are kept here so that their ids stay theirs."""
+        self._emptied, self._linear_of_size, linears = [], dict[torch.Size, Linear](), {}
+        for key, (matrix, bias) in survey.linears.items():
+            if matrix.parameter.dtype == self.dtype:  # some routers stay in float32
+                weight = self._take(matrix)
+                linears[key] = self.kernels.pack_linear(weight, _data(bias, self.device))
+                self._linear_of_size[weight.shape] = linears[key]
+                self._emptied.append(matrix.parameter)
+        for module in self.decoder.modules():  # as plain attributes, which `to` cannot replace
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if id(parameter) in linears:
+                    delattr(module, name)
+                    vars(module)[name] = parameter
+        return linears
+
+    def _pack_experts(self) -> list[PackedExperts]:
+        from transformers.integrations.moe import ExpertsInterface
+
+        ExpertsInterface.register("drafthead", run_experts)
+        choose_implementation(self.decoder, "experts", "drafthead")
+        modules = [module for module in self.decoder.modules() if is_experts(module)]
+        for module in modules:
+            module.packed = PackedExperts(module, self.kernels, self._take)
+        return [module.packed for module in modules]
+
+    def _swap_norms(self, survey: Survey) -> None:
+        for module, width in survey.norm_widths.items():
+            if found := as_rms_norm(module, width, self.dtype):
+                module.forward = KernelNorm(self.kernels, found[0].to(self.device), found[1])
+
+    def _swap_token_mixers(self) -> None:
+        from transformers import AttentionInterface
+
+        AttentionInterface.register("drafthead", paged_attention)  # with no mask of that name, none is built
+        choose_implementation(self.decoder, "attn", "drafthead")
+        nets = [module for module in self.decoder.modules() if is_delta_net(module)]
+        self.recurrent_shape = recurrent_shape_of(nets) if nets else None
+        for index, module in enumerate(nets):
+            module.forward = DeltaNet(module, index, self.kernels)
+        self.decoder.config.pad_token_id = None  # or GPT-2 would search the tokens for it, on the host
+        for module in self.decoder.modules():
+            # Within the context limit, no rotary scaling changes its frequencies, so none need look at the positions.
+            if kind := getattr(module, "rope_type", None):
+                module.rope_type = dict.fromkeys(kind, "default") if isinstance(kind, dict) else "default"
+
+    def _add_taps(self) -> None:
+        for index, layer in enumerate(self.layers):
+            layer.register_forward_pre_hook(functools.partial(_tap_input, index), with_kwargs=True)
+        self.layers[-1].register_forward_hook(functools.partial(_tap_output, self.num_layers))
+
+    def __call__(
+        self, tokens: Tensor, rows: Rows, kv: Tensor, taps: Sequence[int] = (), recurrence: Recurrence | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        forward = ForwardPass(rows, self.kernels.plan_attention(rows), kv, recurrence, self.calls, taps)
+        positions = rows.positions.clamp(0, self._last_position)  # drafts past the limit are cut anyway
+        previous = current_pass.set(forward)
+        try:
+            with self._routing:
+                output = self.decoder(input_ids=tokens[:, None], position_ids=positions[:, None], use_cache=False)
+        finally:
+            current_pass.reset(previous)
+        hidden = forward.streams[FINAL] = output[0].flatten(0, 1)
+        return hidden, torch.cat([forward.streams[tap] for tap in taps], -1) if taps else None
+
+    def check(self) -> str | None:
+        with _refusing(self.name):
+            if difference := first_difference(self, self.layers, self._expected):
+                raise UnservableError.because(self.name, difference)
+        if not self.kernels.exact:
+            return None
+        tokens = self._expected.tokens[:2].to(self.device)
+        rows = CausalRows.build(tokens.new_zeros(1, 1), [0], [2], 2)
+        with Arithmetic() as arithmetic, HostReads() as host_reads:
+            run_from_start(self, tokens, rows, ())
+        if host_reads.found:
+            logger.warning("note: %s reads tensors on the host, so its rounds run eagerly, which is slower.", self.name)
+            self.kernels = replace(self.kernels, capturable=False)
+        return f"{self.name} runs {', '.join(sorted(arithmetic.inexact))} in PyTorch" if arithmetic.inexact else None
+
+
+@contextlib.contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    """A family's code may fail in any way on our rows."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
+        cause = str(error) if isinstance(error, Unsupported) else f"its code fails on a tree ({first_line(error)})"
+        raise UnservableError.because(name, f"{cause}.") from error
+
+
+def _data(parameter: Tensor | None, device: torch.device) -> Tensor | None:
+    return None if parameter is None else parameter.data.to(device)
+
+
+def _tap_input(tap: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    _keep_if_tapped(tap, stream_in(args, kwargs))
+
+
+def _tap_output(tap: int, _: nn.Module, __: Any, output: Any) -> None:
+    _keep_if_tapped(tap, stream_out(output))
+
+
+def _keep_if_tapped(tap: int, stream: Tensor) -> None:
+    if tap in (forward := current_pass.get()).taps:
+        forward.streams[tap] = stream.flatten(0, 1).clone()  # a layer may add to it in place

@@ -1,0 +1,53 @@
+"""What the kernels' tests share. `ours` is conftest's fixture."""
+
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from drafthead.kernels.backends import c_kernels, reference_kernels, triton_kernels
+from drafthead.kernels.rows import CausalRows
+
+GPU = torch.cuda.is_available()
+BACKENDS = {"c": c_kernels, "triton": triton_kernels, "torch": reference_kernels}
+C = pytest.param("c", torch.float32, id="c")
+BF16 = pytest.param("triton", torch.bfloat16, id="triton-bf16", marks=pytest.mark.gpu)  # not in the interpreter
+in_every_dtype = pytest.mark.parametrize(
+    ("ours", "dtype"), [C, ("triton", torch.float32), ("triton", torch.float16), BF16], indirect=["ours"], ids=str
+)
+where_bits_are_promised = pytest.mark.parametrize(("ours", "dtype"), [C, BF16], indirect=["ours"])
+compiled = pytest.mark.parametrize("ours", ["c", "triton"], indirect=True)
+everywhere = pytest.mark.parametrize("ours", BACKENDS, indirect=True)
+twin = reference_kernels()
+
+
+def chain(tables, prefix, count):
+    parents = (torch.arange(count) - 1).clamp(min=0).repeat(len(prefix), 1)
+    return twin.place_tree(tables.contiguous(), prefix, parents, 0, count - 1, 4)
+
+
+def close(found, expected):
+    tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[found.dtype]
+    assert_close(found.double(), expected.double(), rtol=tolerance, atol=tolerance)
+
+
+def random_parents(requests, nodes, depth):
+    rng, parents = random.Random(nodes), []
+    for _ in range(requests):
+        depths, row = [0], [0]
+        for _ in range(nodes - 1):
+            row.append(rng.choice([node for node, at in enumerate(depths) if at < depth]))
+            depths.append(depths[row[-1]] + 1)
+        parents.append(row)
+    return torch.tensor(parents)
+
+
+def paged_cache(lengths, dtype, size):
+    """Shuffled pages of 4 slots, with NaN wherever nothing was written."""
+    pages = max(lengths) // 4 + 1
+    tables = torch.randperm(len(lengths) * pages).view(len(lengths), pages)
+    cache = torch.full((tables.numel() * 4, 2, 2, size), torch.nan, dtype=dtype)
+    slots = CausalRows.build(tables, [0] * len(lengths), lengths, 4).slots
+    cache[slots] = torch.randn(len(slots), 2, 2, size).to(dtype)
+    return tables, cache
