@@ -129,7 +129,7 @@ class _Vocabulary:
         except ImportError:
             raise UserError("structured output needs llguidance. Install it: pip install llguidance") from None
 
-        vocab_size, known = source.config.vocab_size, set(source.tokenizer.get_vocab().values())
+        vocab_size, known = source.text_config.vocab_size, set(source.tokenizer.get_vocab().values())
         eos_ids = sorted(token for token in source.eos_token_ids if token < vocab_size)
         if not eos_ids:
             raise UserError(f"structured output needs an EOS token to end a reply with, and {source.name} has none.")
