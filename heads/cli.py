@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 
 from ..base.errors import run_command
+from ..base.version import version
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="export-head", description="Write a head in another engine's layout.", allow_abbrev=False
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     parser.add_argument("head", metavar="HEAD", help="a head's folder or Hub name")
     parser.add_argument("--format", required=True, choices=["vllm", "sglang", "speculators"])
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")

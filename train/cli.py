@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from ..base.errors import UserError, run_command
+from ..base.version import version
 from .recipe import load_recipe, shipped_recipes
 
 
@@ -19,6 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog=f"Shipped recipes: {', '.join(sorted(shipped_recipes()))}. --dry-run lists every key.",
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     parser.add_argument(
         "words", nargs="*", metavar="RECIPE | section.key=value", help="a recipe's name or YAML file, and overrides"
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import UserError, run_command
+from ...base.version import version
 from ...base.wandb_login import wandb_arguments
 from ..options import add_engine_flags, engine_arguments, integer_list
 
@@ -29,6 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
         "with 1 if not.",
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     add_engine_flags(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompts", metavar="FILE", help="any data that train-head reads (default: a built-in set)")
