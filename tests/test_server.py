@@ -154,8 +154,8 @@ def test_streams_join_to_the_whole_reply(server, client):
         (b"[" * 100_000, 400, "nested"),
         (b" " * (MAX_BODY_BYTES + 1), 413, "limit"),
         ({"model": "other"}, 404, "not served"),
-        ({"tools": [{"type": "function"}]}, 400, "tools is not supported"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format is not supported"),
+        ({"tools": [{"type": "function"}]}, 400, "tools.0.function is missing"),
+        ({"functions": [{"name": "a"}]}, 400, "functions is not supported"),
         ({"guided_regex": "a+"}, 400, "guided_regex is not supported"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
@@ -174,10 +174,10 @@ def test_streams_join_to_the_whole_reply(server, client):
         ({"stop": 5}, 400, "stop must be a string or a list of strings"),
         ({"messages": [{"role": "user", "content": 5}]}, 400, "content must be a string or a list of text parts"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, 400, "messages.0.content.0.text is missing"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, 400, "messages.0.tool_calls is not supported"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, 400, "messages.0.tool_calls.0.function is missing"),
         ({"messages": ["Hello"]}, 400, "messages.0 must be an object"),
         ({"prompt_logprobs": "a"}, 400, "prompt_logprobs"),
-        ({"return_token_ids": True}, 400, "return_token_ids is not supported"),
+        ({"return_tokens_as_token_ids": True}, 400, "return_tokens_as_token_ids is not supported"),
         ({"max_completion_tokens": 0}, 400, "max_completion_tokens is invalid"),
         ({"logit_bias": {"the": 1}}, 400, "its keys are token ids"),
         ({"top_p": 1.5}, 400, "top_p"),
@@ -353,6 +353,13 @@ def test_inert_keys_change_nothing(server):
     part = {"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}
     messages = [HELLO[0] | {"type": "message"}, echoed, {"role": "user", "content": [part]}]
     extras = {"messages": messages, "prompt_cache_retention": "24h", "return_token_ids": False, "stop": ""}
+    extras |= {
+        "unknown": None,
+        "extra_body": {"a": None},
+        "logit_bias": {"5": None},
+        "tools": [],
+        "tool_choice": "auto",
+    }
     assert post(server, "/v1/chat/completions", plain | extras).json()["choices"] == first
 
 
@@ -397,4 +404,5 @@ def test_a_short_soak(target, trained, drafter):
     result = soak.soak(
         target, trained().head_path if drafter == "head" else None, requests, soak.decode_alone(target, requests)
     )
-    assert (result["equal"], result["malformed"], result["disconnected"]) == (270, 15, 15)
+    equal = sum(count for outcome, count in result.items() if outcome.startswith("equal"))
+    assert (equal, result["malformed"], result["disconnected"]) == (270, 15, 15)

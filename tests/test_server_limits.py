@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import threading
 import tracemalloc
 from unittest import mock
 
@@ -26,16 +27,16 @@ VALID = {
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [5]},
 }
-GET_ROUTES = ["/", "/health", "/metrics", "/v1/models", "/v1/models/tiny"]
+GET_ROUTES = ["/", "/health", "/version", "/metrics", "/v1/models", "/v1/models/tiny"]
 ROOM = 4
 
 
 class Rig:
-    """A server without sockets. Its longest token is so long that a text's length alone does not refuse it."""
+    """A server without sockets."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, added_tokens=()):
         tokenizer = make_tokenizer()
-        tokenizer.add_tokens(["=" * 2000])
+        tokenizer.add_tokens(list(added_tokens))
         target = make_target(folder, tokenizer=tokenizer, max_position_embeddings=1024, num_hidden_layers=1)
         names = {"target": target, "head": None, "draft_model": None}
         options = EngineOptions(device="cpu", max_num_seqs=ROOM, lookup=False)
@@ -70,9 +71,18 @@ class Rig:
 
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
-    rig = Rig(tmp_path_factory.mktemp("target"))
+    """Its longest token is so long that a text's length alone does not refuse it."""
+    rig = Rig(tmp_path_factory.mktemp("target"), ["=" * 2000])
     for path, body in VALID.items():
         assert asyncio.run(rig.call(path, body))[0] == 200
+    yield rig
+    rig.worker.stop()
+
+
+@pytest.fixture(scope="module")
+def grammar_rig(tmp_path_factory):
+    """llguidance takes no token as long as the other's."""
+    rig = Rig(tmp_path_factory.mktemp("target"))
     yield rig
     rig.worker.stop()
 
@@ -85,6 +95,11 @@ async def until(condition):
 
 MANY = 50_000
 MANY_KEYS = {f"key{index}": "x" for index in range(MANY)}
+CALLED = {"role": "assistant"}
+
+
+def call(arguments):
+    return {"function": {"name": "a", "arguments": arguments}}
 
 
 @pytest.mark.parametrize(
@@ -105,6 +120,10 @@ MANY_KEYS = {f"key{index}": "x" for index in range(MANY)}
         (CHAT, {"messages": [{}] * 10_000}, "messages.0.role is missing"),
         (CHAT, {"messages": [HELLO[0] | MANY_KEYS]}, "messages.0.key0 is not supported"),
         (CHAT, {"messages": [{"role": "user", "content": [5] * MANY}]}, "messages.0.content.0 must be an object"),
+        (CHAT, {"tools": [{}] * 500}, "tools.0.function is missing"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}] * MANY}]}, "tool_calls.0.function is missing"),
+        (CHAT, {"messages": [CALLED | {"tool_calls": [call(json.dumps([[]] * MANY))] * 5}]}, "limit of 200000"),
+        (CHAT, {"structured_outputs": MANY_KEYS}, "structured_outputs is invalid"),
         ("/detokenize", {"tokens": [None] * MANY}, "tokens.0 is invalid"),
         ("/detokenize", {"tokens": [259] * (MAX_TEXT_TOKENS + 1)}, "the limit is 262144"),
     ],
@@ -183,6 +202,35 @@ JSON = st.recursive(
 RUNS = st.builds(lambda item: [item] * 2000, JSON)
 MESSAGES = st.builds(lambda changes: {"messages": [HELLO[0] | changes]}, st.dictionaries(ANY_KEY, JSON, max_size=2))
 CHANGES = st.dictionaries(KEYS, SCALARS, max_size=2) | st.dictionaries(ANY_KEY, JSON | RUNS, max_size=2) | MESSAGES
+# Random keys would seldom build a tool or a schema, so these start from well-formed fields and damage one place.
+SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, None]}}, "required": ["a"]}
+TOOLS = [{"type": "function", "function": {"name": "a", "description": "b", "parameters": SCHEMA, "strict": True}}]
+HISTORY = [*HELLO, CALLED | {"tool_calls": [call("{}") | {"id": "c"}]}, {"role": "tool", "tool_call_id": "c"}]
+AGENT_FIELDS = [
+    {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
+    {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "a"}}, "stream": True},
+    {"messages": HISTORY, "reasoning_effort": "low", "include_reasoning": False},
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}},
+    {"structured_outputs": {"json": SCHEMA, "after": "a"}},
+    *({"structured_outputs": spec} for spec in ({"regex": "a+"}, {"choice": ["a"]}, {"grammar": 'start: "a"'})),
+    {"echo": True, "prompt_logprobs": 1, "max_tokens": 0, "return_token_ids": True, "cache_salt": "a"},
+]
+
+
+def damaged(value):
+    """`value`, or a copy in which any one part is arbitrary."""
+    if isinstance(value, dict):
+        changed = [damaged(item).map(lambda new, key=key: value | {key: new}) for key, item in value.items()]
+    elif isinstance(value, list):
+        changed = [
+            damaged(item).map(lambda new, at=at: [*value[:at], new, *value[at + 1 :]]) for at, item in enumerate(value)
+        ]
+    else:
+        changed = []
+    return st.sampled_from([st.just(value), JSON, *changed, *changed]).flatmap(lambda strategy: strategy)
+
+
+AGENT_CHANGES = st.sampled_from(AGENT_FIELDS).flatmap(damaged).filter(lambda changes: isinstance(changes, dict))
 
 
 def without_long_replies(body):
@@ -225,9 +273,56 @@ def test_arbitrary_json_gets_no_5xx_and_no_costly_answer(rig, method, path):
     assert statuses >= ({200, 400} if method == "POST" else {200})
 
 
+def test_damaged_tools_and_schemas_get_no_5xx(grammar_rig):
+    served_keys, refused_keys = set(), set()
+
+    @seed(0)
+    @settings(max_examples=200, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(AGENT_CHANGES)
+    def check(changes):
+        body = {"max_tokens": 2} | without_long_replies(VALID[CHAT] | changes)
+        status, answer = asyncio.run(grammar_rig.call(CHAT, body))
+        assert status < 500 and b'"server_error"' not in answer, answer
+        (served_keys if status == 200 else refused_keys).update(key for key, value in changes.items() if value)
+
+    check()
+    assert served_keys & refused_keys >= {"tools", "response_format", "structured_outputs", "prompt_logprobs"}
+
+
 def test_every_route_is_among_those_tried(rig):
     paths = {path.replace("{name}", "tiny") for path in rig.app.openapi()["paths"]}
     assert paths == {*VALID, *GET_ROUTES}
+
+
+def test_a_slow_schema_holds_up_neither_the_event_loop_nor_the_engine(grammar_rig):
+    rig = grammar_rig
+    released, new_request = threading.Event(), rig.worker.engine.intake.new_request
+    constrained = VALID[COMPLETIONS] | {"response_format": {"type": "json_object"}}
+
+    def slow_to_compile(prompt, params):
+        assert not params.structured_outputs or released.wait(20)
+        return new_request(prompt, params)
+
+    async def scenario():
+        waiting = [asyncio.create_task(rig.call(COMPLETIONS, constrained)) for _ in range(ROOM - 1)]
+        await asyncio.sleep(0.05)
+        assert (await rig.call(COMPLETIONS, VALID[COMPLETIONS]))[0] == 200
+        assert (await rig.call(COMPLETIONS, VALID[COMPLETIONS] | {"n": 2}))[0] == 429
+        released.set()
+        assert [status for status, _ in await asyncio.gather(*waiting)] == [200] * (ROOM - 1)
+
+    with mock.patch.object(rig.worker.engine.intake, "new_request", slow_to_compile):
+        asyncio.run(scenario())
+
+
+def test_a_panic_in_a_library_gets_openais_error_shape(rig):
+    class PanicException(BaseException):
+        """As Rust libraries raise it."""
+
+    with mock.patch.object(rig.worker.engine.intake, "new_request", side_effect=PanicException):
+        status, answer = asyncio.run(rig.call(CHAT, VALID[CHAT] | {"response_format": {"type": "json_object"}}))
+    assert (status, json.loads(answer)["error"]["type"]) == (500, "server_error")
+    assert asyncio.run(rig.call(CHAT, VALID[CHAT]))[0] == 200
 
 
 def test_a_bug_gets_openais_error_shape_and_spares_the_server(rig):

@@ -16,6 +16,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from ...base.errors import UserError
+from ...base.version import version
+from ..request import Request
+from .access_log import AccessLog, entry_of
 from .bodies import (
     B,
     ChatBody,
@@ -27,16 +30,19 @@ from .bodies import (
     read_bytes,
     validate,
 )
+from .chat.dialect import Dialect
 from .errors import AnswerFailures, ApiError, answer_refusal
+from .logprobs import token_bytes_of
 from .parsing import parse_json
-from .prompts import PromptEncoder
-from .replies import ReplyFormatter, token_bytes_of
+from .prompts import EncodedBody, PromptEncoder
+from .replies import ReplyFormatter
 from .responses import JobResponse, json_response
 from .worker import Job, Worker
 
 T = TypeVar("T")
 QUICK_BODY_BYTES = 4096  # smaller bodies are handled sooner than a thread could be woken
 LARGE_BODY_BYTES = 2**18  # larger ones take turns, so that their memory does not add up and others need not wait
+GRAMMAR_THREADS = 2  # their own, so that slow schemas hold up only other schemas
 PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
 
 
@@ -48,21 +54,29 @@ class Server:
         api_keys: Sequence[str],
         max_queued: int,
         public_metrics: bool = False,
+        dialect: Dialect | None = None,
     ) -> None:
-        self.worker, self.engine, self.encoder = worker, worker.engine, PromptEncoder(worker.engine.intake)
+        self.worker, self.engine = worker, worker.engine
+        self.encoder = PromptEncoder(worker.engine.intake, dialect or Dialect(worker.engine.tokenizer))
         self.names = list(names) or [worker.metrics.model_name]
         self.api_keys, self.public_metrics = [key.encode() for key in api_keys], public_metrics
         self.room = worker.engine.options.max_num_seqs + max_queued
         self.token_bytes, self.started = token_bytes_of(worker.engine.tokenizer), int(time.time())
         self._large_body_thread = ThreadPoolExecutor(1)
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)
+        self._compiling = 0  # requests that wait for those threads or are on them
 
-    def app(self) -> FastAPI:
+    def app(self, logs_probes: bool = False) -> FastAPI:
         app = FastAPI(openapi_url=None)
         app.add_middleware(AnswerFailures)
+        app.add_middleware(AccessLog, logs_probes=logs_probes)
         for kind in (ApiError, UserError, HTTPException):
             app.add_exception_handler(kind, answer_refusal)
         app.get("/")(self.page)
         app.get("/health")(self.health)
+        app.get("/version")(self.version)
+        for path in ("/v1/responses", "/v1/responses/{rest:path}"):
+            app.add_route(path, self.responses, ["GET", "POST", "DELETE"])
         private = APIRouter(dependencies=[Depends(self.authorize)])
         private.post("/v1/chat/completions")(self.chat)
         private.post("/v1/completions")(self.complete)
@@ -78,7 +92,8 @@ class Server:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         matches = [hmac.compare_digest(key.encode("latin-1"), known) for known in self.api_keys]
         if self.api_keys and not (scheme.lower() == "bearer" and any(matches)):
-            raise ApiError(401, "a valid API key is needed, as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+            raise ApiError(401, "a valid API key is needed: send 'Authorization: Bearer KEY'.", code="invalid_api_key")
+        request.state.api_key = self.api_keys[matches.index(True)] if self.api_keys else None
 
     async def page(self) -> Response:
         html = (resources.files(__package__) / "playground.html").read_bytes()
@@ -87,6 +102,12 @@ class Server:
     async def health(self) -> Response:
         self._check_engine()
         return Response()
+
+    async def version(self) -> Response:
+        return json_response({"version": version()})
+
+    async def responses(self, request: HttpRequest) -> Response:
+        raise ApiError(404, "the Responses API is not served here. Use /v1/chat/completions.", code="unsupported_api")
 
     async def metrics(self) -> Response:
         return Response(generate_latest(self.worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -106,9 +127,9 @@ class Server:
     async def tokenize(self, request: HttpRequest) -> Response:
         def work(values: dict[str, Any]) -> list[int]:
             body: MessagesBody | TokenizeBody
-            if "messages" in values:
+            if values.get("messages") is not None:
                 body = self._body(MessagesBody, values)
-                text = self.encoder.render(body)
+                text = self.encoder.render(body, body.toolset().for_model(self.encoder.dialect))
             else:
                 body = self._body(TokenizeBody, values)
                 text = body.prompt
@@ -127,20 +148,31 @@ class Server:
         return json_response({"prompt": await self._with_json(request, work)})
 
     async def _generate(self, request: HttpRequest, kind: type[GenerationBody]) -> Response:
-        def work(values: dict[str, Any]) -> tuple[GenerationBody, Any]:
-            body = self._body(kind, values)
-            return body, self.encoder.requests(body)
+        def work(values: dict[str, Any]) -> tuple[EncodedBody, list[Request] | None]:
+            encoded = self.encoder.encode_body(self._body(kind, values), request.state.api_key)
+            return encoded, None if encoded.params.structured_outputs else self.encoder.requests(encoded)
 
         self._check_engine()
         self._check_room(1)
-        body, requests = await self._with_json(request, work)
+        encoded, requests = await self._with_json(request, work)
+        requests = requests or await self._compile(encoded)
         if len(requests) > self.room:
             raise ApiError(
                 400, f"the request has {len(requests)} choices, and this server holds {self.room} at most.", "n"
             )
         self._check_room(len(requests))
-        formatter = ReplyFormatter(body, requests, self._served(body.model), self.token_bytes)
-        return JobResponse(self.worker, Job(requests, body.stream), formatter)
+        model, request_id = self._served(encoded.body.model), entry_of(request.scope).id
+        formatter = ReplyFormatter(encoded, requests, model, request_id, self.token_bytes)
+        return JobResponse(self.worker, Job(requests, encoded.body.stream), formatter)
+
+    async def _compile(self, encoded: EncodedBody) -> list[Request]:
+        """Even a short grammar may take seconds. Meanwhile its request has a place in the queue."""
+        self._check_room(1)
+        self._compiling += 1
+        try:
+            return await asyncio.wrap_future(self._grammar_threads.submit(self.encoder.requests, encoded))
+        finally:
+            self._compiling -= 1
 
     async def _with_json(self, request: HttpRequest, work: Callable[[dict[str, Any]], T]) -> T:
         body = await read_bytes(request)
@@ -157,7 +189,7 @@ class Server:
     def _served(self, name: str | None) -> str:
         if name and name not in self.names:
             raise ApiError(
-                404, f"the model {name[:200]!r} is not served here; use {self.names[0]!r}.", "model", "model_not_found"
+                404, f"the model is not served here: {name[:200]!r}. Use {self.names[0]!r}.", "model", "model_not_found"
             )
         return name or self.names[0]
 
@@ -178,5 +210,5 @@ class Server:
             raise ApiError(503, self.worker.failure)
 
     def _check_room(self, choices: int) -> None:
-        if (held := self.worker.open_choices) + choices > self.room:
+        if (held := self.worker.open_choices + self._compiling) + choices > self.room:
             raise ApiError(429, f"the server already holds {held} requests, and its queue is full. Try again shortly.")

@@ -1,21 +1,20 @@
-"""Request bodies: bounded, then checked field by field. A field is honoured or refused, never ignored.
-
-Pydantic reports every mistake in a body, at about 1 KB each. So that a refusal stays cheap, every list here stops at
-its first bad item, a mapping is measured before its items are read, and an object stops at its first unknown key.
-"""
+"""Request bodies: bounded, then checked field by field."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from fastapi import Request as HttpRequest
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import Field, ValidationError, field_validator
 from starlette.requests import ClientDisconnect
 
 from ..params import MAX_LOGPROBS, SamplingParams
+from .chat.plan import Toolset
+from .chat_fields import ChatMessage, NamedToolChoice, ResponseFormat, ToolDefinition
 from .errors import ApiError
+from .strict import Items, Strict, without_nulls
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_CHOICES = 128  # prompts times n
@@ -23,31 +22,10 @@ MAX_MESSAGES = 10_000
 MAX_STOPS, MAX_STOP_CHARS = 16, 256
 MAX_IDS = 1024  # in logit_bias and in stop_token_ids
 MAX_TEXT_TOKENS = 2**18  # for /tokenize and /detokenize, unless the context is longer
-
-T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    # Keys that cannot change the output, and are dropped.
-    inert: ClassVar[frozenset[str]] = frozenset()
-    # Keys that are not implemented, with the values at which they would change nothing.
-    neutral: ClassVar[dict[str, list[Any]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys_only(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            raise ValueError("must be an object")
-        known, declared = {}, cls.model_fields
-        for key, value in values.items():
-            if key in declared:
-                known[key] = value
-            elif key not in cls.inert and value not in cls.neutral.get(key, ()):
-                raise PydanticCustomError("unsupported", "is not supported", {"key": key[:100]})
-        return known
+MAX_TOOLS = 512
+MAX_SALT_CHARS = 1024
+# vLLM's options within structured_outputs, which ask for nothing when they are false.
+_GRAMMAR_SWITCHES = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
 
 
 class Body(Strict):
@@ -84,6 +62,12 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_sources: bool = False
+    return_token_ids: bool = False
+    echo: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = Field(None, max_length=16)
+    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_CHARS)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -98,7 +82,7 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[str, float] = {}
+    logit_bias: dict[str, float] = Field({})
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -114,11 +98,12 @@ class GenerationBody(Body):
     def _check_biased_ids(cls, biases: Any) -> Any:
         if not isinstance(biases, dict):
             raise ValueError("must be an object from token ids to numbers")
+        biases = {key: bias for key, bias in biases.items() if bias is not None}
         if len(biases) > MAX_IDS:
             raise ValueError(f"has {len(biases)} entries, and the limit is {MAX_IDS}")
         for key, bias in biases.items():
             if not (len(key) < 10 and key.isascii() and key.isdigit()):
-                raise ValueError(f"has the key {key[:40]!r}, but its keys are token ids")
+                raise ValueError(f"has a wrong key, since its keys are token ids: {key[:40]!r}")
             if not isinstance(bias, int | float):
                 raise ValueError(f"must have a number for token {key}")
         return biases
@@ -126,9 +111,29 @@ class GenerationBody(Body):
     def alternatives(self) -> int | None:
         raise NotImplementedError
 
-    def sampling_params(self) -> SamplingParams:
+    def prompt_alternatives(self) -> int | None:
+        """None if the prompt need not be scored."""
+        return self.prompt_logprobs
+
+    def answer_constraint(self) -> dict[str, Any] | None:
+        """response_format or structured_outputs, as a value of the latter."""
+        by_format = self.response_format.as_structured_outputs() if self.response_format else None
+        if self.structured_outputs is None:
+            return by_format
+        if by_format is not None:
+            raise ApiError(400, "response_format cannot go with structured_outputs. Drop one.", "response_format")
+        return {
+            key: value
+            for key, value in self.structured_outputs.items()
+            if value is not None and not (key in _GRAMMAR_SWITCHES and value is False)
+        }
+
+    def sampling_params(self, cache_salt: str | None) -> SamplingParams:
+        if self.stream and self.prompt_logprobs is not None:
+            raise ApiError(400, "prompt_logprobs cannot be streamed. Drop it or stream.", "prompt_logprobs")
         values = {item.name: getattr(self, item.name) for item in fields(SamplingParams)}
-        values["max_tokens"] = self._max_tokens()
+        values["structured_outputs"], values["prompt_logprobs"] = self.answer_constraint(), self.prompt_alternatives()
+        values["max_tokens"], values["cache_salt"] = self._max_tokens(), cache_salt
         values["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         values["logprobs"], values["stop"] = self.alternatives(), self.stop or None
         return SamplingParams(**values)
@@ -143,56 +148,49 @@ class GenerationBody(Body):
         return self.asked_tokens()
 
 
-class TextPart(Strict):
-    inert = frozenset({"cache_control", "annotations"})
-
-    type: Literal["text"]
-    text: str
-
-
-class ChatMessage(Strict):
-    # Clients and proxies add these, or echo them back from earlier replies.
-    inert = frozenset({"type", "id", "index", "status", "annotations", "parsed", "cache_control", "metadata",
-                       "provider_specific_fields"})  # fmt: skip
-    neutral: ClassVar[dict[str, list[Any]]] = {
-        "tool_calls": [[]], "refusal": [""], "images": [[]], "thinking_blocks": [[]], "reasoning_details": [[]],
-        "prefix": [False],
-    }  # fmt: skip
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Items[TextPart] = []
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None  # vLLM's newer name for reasoning_content
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _content_as_parts(cls, content: Any) -> Any:
-        if isinstance(content, str):
-            return [{"type": "text", "text": content}]
-        if not isinstance(content, list):
-            raise ValueError("must be a string or a list of text parts")
-        return content
-
-    def for_template(self) -> dict[str, str]:
-        message = {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content),
-            "name": self.name,
-            "reasoning_content": self.reasoning if self.reasoning_content is None else self.reasoning_content,
-        }
-        return {key: value for key, value in message.items() if value is not None}
-
-
 class MessagesBody(Body):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    tools: Items[ToolDefinition] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    _drop_nulls = field_validator("chat_template_kwargs", mode="before")(without_nulls)
+
+    def template_options(self) -> dict[str, Any]:
+        """Most templates have a switch in place of an effort. As in vLLM, the effort sets that too."""
+        options: dict[str, Any] = {"continue_final_message": self.continue_final_message}
+        if self.reasoning_effort is not None:
+            options |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+        return options | self.chat_template_kwargs
+
+    def toolset(self) -> Toolset:
+        choice, functions = self.tool_choice, {tool.function.name: tool.function for tool in self.tools}
+        if len(functions) < len(self.tools):
+            raise ApiError(400, "tools has two functions of the same name. Rename one.", "tools")
+        if choice == "none" or (choice == "auto" and not functions):
+            return Toolset()
+        if not functions:
+            raise ApiError(400, "tool_choice demands a call, but the request has no tools.", "tool_choice")
+        if isinstance(choice, NamedToolChoice):
+            if (name := choice.function.name) not in functions:
+                raise ApiError(400, f"tool_choice names a function that is not in tools: {name!r:.140}", "tool_choice")
+            functions = {name: functions[name]}
+        return Toolset(
+            shown=[tool.for_template() for tool in self.tools],
+            schemas={name: function.arguments_schema for name, function in functions.items()},
+            strict=frozenset(name for name, function in functions.items() if function.strict),
+            required=choice != "auto",
+            parallel=self.parallel_tool_calls and not isinstance(choice, NamedToolChoice),
+        )
 
 
 class ChatBody(GenerationBody, MessagesBody):
+    include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
@@ -206,11 +204,18 @@ class CompletionBody(GenerationBody):
     default_max_tokens = 16  # OpenAI's
 
     prompt: str | Items[int] | Items[str] | Items[Items[int]] = Field(union_mode="left_to_right")
-    logprobs: int | None = None
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = True
 
     def alternatives(self) -> int | None:
         return self.logprobs
+
+    def prompt_alternatives(self) -> int | None:
+        """The engine takes max_tokens=0 only from a request that scores its prompt."""
+        counts = [self.prompt_logprobs]
+        if self.echo:
+            counts += [self.logprobs, 0 if self.max_tokens == 0 else None]
+        return max((count for count in counts if count is not None), default=None)
 
     def prompts(self) -> list[Any]:
         """Each is a text or a list of token ids."""
@@ -251,8 +256,15 @@ def validate(kind: type[B], values: dict[str, Any]) -> B:
     except ValidationError as error:
         problem = error.errors(include_input=False, include_url=False)[0]
     path = [str(part) for part in problem["loc"]]
-    if problem["type"] == "unsupported":
-        path.append(problem["ctx"]["key"])
+    if path[:1] == ["tool_choice"]:  # the first problem is only that it is none of the words
+        path = ["tool_choice"]
+        cause = 'must be none, auto, required, or {"type": "function", "function": {"name": ...}}'
+    elif problem["type"] == "unsupported":
+        key = problem["ctx"]["key"]
+        if not re.fullmatch(r"[\w-]{1,40}", key, re.ASCII):  # it may be a user's text, which the log must not show
+            owner = ".".join(path) or "the body"
+            raise ApiError(400, f"{owner} has a key that is not supported: {key!r}. Leave it out.", [*path, key][0])
+        path.append(key)
         cause = "is not supported by this server. Leave it out"
     elif problem["type"] == "missing":
         cause = "is missing"
@@ -260,6 +272,8 @@ def validate(kind: type[B], values: dict[str, Any]) -> B:
         cause = str(problem["ctx"]["error"])
     elif kind is CompletionBody and path[0] == "prompt":  # the first problem is only that it is not a string
         path, cause = ["prompt"], "must be a string, a list of token ids, or a list of either"
+    elif "arguments" in path:
+        path, cause = path[: path.index("arguments") + 1], "must be a JSON object, or a string that holds one"
     else:
         cause = f"is invalid: {problem['msg']}"
     raise ApiError(400, f"{'.'.join(path)} {cause}.", path[0])

@@ -10,8 +10,10 @@ import socket
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import UserError, run_command
+from ...base.version import version
 from ..options import EngineOptions, add_engine_flags, engine_arguments
 from ..params import check_number
+from .chat.forms import REASONING_PARSERS, TOOL_CALL_PARSERS
 from .vllm_flags import VllmStyleParser, add_vllm_flags, apply_vllm_flags, check_loaded
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = VllmStyleParser(
         prog="serve-head", description="Serve a model and its draft head over OpenAI's API.", allow_abbrev=False
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     add_engine_flags(parser, "a head's folder or Hub name; or a whole model's, as `vllm serve` takes it")
     parser.add_argument("--host", default="127.0.0.1", help="(default: 127.0.0.1)")
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
@@ -33,6 +36,14 @@ def build_parser() -> argparse.ArgumentParser:
         "--api-key", nargs="+", metavar="KEY", help="require one of these keys (default: $DRAFTHEAD_API_KEY, or none)"
     )
     parser.add_argument("--public-metrics", action="store_true", help="serve /metrics without the API key")
+    parser.add_argument(
+        "--enable-auto-tool-choice",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="offer tools even to a model whose chat template knows none",
+    )
+    for flag, parsers in (("--tool-call-parser", TOOL_CALL_PARSERS), ("--reasoning-parser", REASONING_PARSERS)):
+        parser.add_argument(flag, choices=parsers, metavar="NAME", help=f"{', '.join(parsers)} (default: the model's)")
     parser.add_argument(
         "--max-num-queued-reqs",
         type=int,
@@ -50,13 +61,16 @@ def build_parser() -> argparse.ArgumentParser:
         "--disable-log-stats", action=argparse.BooleanOptionalAction, default=False, help="log no statistics lines"
     )
     parser.add_argument(
-        "--uvicorn-log-level", choices=LOG_LEVELS, default="warning", help="info logs each request (default: warning)"
+        "--uvicorn-log-level",
+        choices=LOG_LEVELS,
+        default="warning",
+        help="info also logs health checks (default: warning)",
     )
     parser.add_argument(
         "--disable-uvicorn-access-log",
         action=argparse.BooleanOptionalAction,
         default=False,
-        help="log no requests, at any level",
+        help="log no requests",
     )
     add_vllm_flags(parser)
     return parser
@@ -104,13 +118,17 @@ def _run(args: argparse.Namespace, unknown: list[str]) -> int:
         raise UserError("--api-key is empty. Give a key, or leave the option out.")
     with _bind(args.host, args.port) as listener:
         from .app import Server
+        from .chat.dialect import Dialect
         from .process import HttpServer
         from .worker import Worker
 
         names = args.served_model_name
         log_interval = math.inf if args.disable_log_stats else args.log_interval
         worker = Worker(lambda: _load(engine, options, speculative), names[0] if names else None, log_interval)
-        server = Server(worker, names, keys, args.max_num_queued_reqs, args.public_metrics)
+        tokenizer = worker.engine.tokenizer
+        dialect = Dialect(tokenizer, args.tool_call_parser, args.reasoning_parser, args.enable_auto_tool_choice)
+        dialect.log_limits()
+        server = Server(worker, names, keys, args.max_num_queued_reqs, args.public_metrics, dialect)
         http = HttpServer(server, args.shutdown_timeout, args.uvicorn_log_level, not args.disable_uvicorn_access_log)
         listener.listen(http.config.backlog)
         host = f"[{args.host}]" if ":" in args.host else args.host

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import re
 from dataclasses import fields
 from typing import Any
 
@@ -15,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..params import SamplingParams
+from .access_log import entry_of
 
 logger = logging.getLogger(__name__)
 MAX_MESSAGE_CHARS = 1000  # a message may quote the request
@@ -31,6 +33,10 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
+    def note(self, scope: Scope) -> None:
+        """Make this the cause in the request's line of the access log."""
+        entry_of(scope).note_failure(str(self), self.code)
+
     def response(self) -> Response:
         headers = {"retry-after": "1"} if self.status == 429 else None
         return Response(json.dumps(self.body()), self.status, headers, "application/json")
@@ -43,16 +49,19 @@ class ApiError(Exception):
 async def answer_refusal(request: HttpRequest, error: Exception) -> Response:
     """The answer to an ApiError, the router's HTTPException, or a UserError."""
     if isinstance(error, ApiError):
-        return error.response()
+        refusal = error
+    elif isinstance(error, HTTPException):
+        refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
+    else:
+        message = str(error)
+        subject = re.split(r"\W", message, maxsplit=1)[0]
+        param = subject if subject in {item.name for item in fields(SamplingParams)} else None
+        refusal = ApiError(400, message, param, "context_length_exceeded" if CONTEXT_OVERFLOW in message else None)
+    refusal.note(request.scope)
+    response = refusal.response()
     if isinstance(error, HTTPException):
-        response = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}").response()
         response.headers.update(error.headers or {})
-        return response
-    message = str(error)
-    subject = message.partition(" ")[0]
-    param = subject if subject in {item.name for item in fields(SamplingParams)} else None
-    code = "context_length_exceeded" if CONTEXT_OVERFLOW in message else None
-    return ApiError(400, message, param, code).response()
+    return response
 
 
 class AnswerFailures:
@@ -78,9 +87,12 @@ class AnswerFailures:
         except asyncio.CancelledError:  # only uvicorn cancels a request, once the time to drain is up
             message = "the server shut down before this request finished. Send it again."
             error = ApiError(503, message, code="server_shutdown")
-        except Exception as cause:
+        except (GeneratorExit, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as cause:  # a panic in a Rust library is no Exception
             logger.exception("a request to %r failed", scope["path"])
             error = ApiError(500, f"the server failed on this request ({type(cause).__name__}); see its log.")
+        error.note(scope)
         with contextlib.suppress(TimeoutError, asyncio.CancelledError):
             async with asyncio.timeout(1):  # the client may not be reading
                 if not started:

@@ -19,11 +19,10 @@ _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(25
 
 
 def parse_json(body: bytes) -> dict[str, Any]:
-    """A JSON object without its nulls, which OpenAI's API treats as absent fields."""
-    _check_outline(body)
+    check_outline(body)
     try:
         text = body.decode("utf-8-sig")
-        value = json.loads(text, parse_float=_finite, parse_constant=_finite, object_hook=_without_nulls)
+        value = json.loads(text, parse_float=_finite, parse_constant=_finite)
         if _SURROGATE_ESCAPE.search(text):
             json.dumps(value, ensure_ascii=False).encode()  # fails on one that is not half of a pair
     except UnicodeError:
@@ -35,7 +34,7 @@ def parse_json(body: bytes) -> dict[str, Any]:
     return value
 
 
-def _check_outline(body: bytes) -> None:
+def check_outline(body: bytes) -> None:
     """Refuse a body that is too deep or has too many items, from its quotes and brackets, before any item is built.
 
     body        {"a[": [1, {}]}
@@ -61,7 +60,3 @@ def _finite(numeral: str) -> float:
     if not math.isfinite(number):
         raise ValueError(f"{numeral[:40]} is not a finite number")
     return number
-
-
-def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}

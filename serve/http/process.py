@@ -7,6 +7,7 @@ import signal
 import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from . import access_log
 from .app import Server
 from .errors import ApiError
 
@@ -14,14 +15,15 @@ FAILURE_DRAIN_SECONDS = 2  # every open request has its answer by then, unless i
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, server: Server, shutdown_timeout: int, log_level: str, access_log: bool) -> None:
+    def __init__(self, server: Server, shutdown_timeout: int, log_level: str, logs_access: bool) -> None:
+        access_log.logger.disabled = not logs_access
         config = uvicorn.Config(
-            server.app(),
+            server.app(logs_probes=log_level in ("info", "debug", "trace")),
             http=_Protocol,
             ws="none",
             lifespan="off",
             log_level=log_level,
-            access_log=access_log,
+            access_log=False,
             timeout_graceful_shutdown=shutdown_timeout,
         )
         super().__init__(config)
@@ -43,7 +45,10 @@ class HttpServer(uvicorn.Server):
 class _Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
     def send_400_response(self, msg: str) -> None:
         """Uvicorn's answer to bytes that it cannot read as a request."""
-        body = ApiError(400, "the request is not valid HTTP/1.1, or its headers are too long.").response().body
+        message, entry = "the request is not valid HTTP/1.1, or its headers are too long.", access_log.AccessEntry()
+        entry.note_failure(message)
+        entry.write(client=self.client and self.client[0], status=400)
+        body = ApiError(400, message).response().body
         head = "HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
         self.transport.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
         self.transport.close()

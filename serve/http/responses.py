@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from ..request import Output
+from .access_log import entry_of
 from .errors import ApiError
 from .replies import Json, ReplyFormatter
 from .worker import Job, Worker
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 STALL_SECONDS = 60.0  # a client that takes nothing for this long loses its place in the queue
 SLICE_BYTES = 2**16
+QUICK_TOKENS = 512  # an answer with more of them is formatted off the event loop
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -32,38 +38,55 @@ class JobResponse(Response):
         self.worker, self.job, self.formatter = worker, job, formatter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._abort_on_disconnect(receive))
+        entry, watcher = entry_of(scope), asyncio.create_task(self._abort_on_disconnect(scope, receive))
         try:
             with self.worker.running(self.job):
-                await (self._send_stream(send) if self.job.streaming else self._send_whole(send))
+                await (self._send_stream if self.job.streaming else self._send_whole)(scope, send)
         except TimeoutError:
             logger.warning("warning: dropped a client that read nothing for %g seconds.", STALL_SECONDS)
+            entry.note_failure("the client stopped reading")
         finally:
             watcher.cancel()
+            usage = self.formatter.usage()
+            entry.fields = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")} | entry.fields
 
-    async def _abort_on_disconnect(self, receive: Receive) -> None:
+    async def _abort_on_disconnect(self, scope: Scope, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        if self.job.unfinished and not self.job.failed:
+            entry_of(scope).note_failure("the client disconnected")
         self.worker.abort(self.job)
 
-    async def _send_whole(self, send: Send) -> None:
+    async def _send_whole(self, scope: Scope, send: Send) -> None:
         try:
-            outputs = {index: output async for index, output in self.job.deltas()}
-            response = json_response(self.formatter.whole([outputs.pop(index) for index in sorted(outputs)]))
+            by_index = {index: output async for index, output in self.job.deltas()}
+            outputs = [by_index.pop(index) for index in sorted(by_index)]
+            response = await _formatted(outputs, lambda: json_response(self.formatter.whole(outputs)))
+            outputs.clear()  # the client may take long to read
         except ApiError as error:
+            error.note(scope)
             response = error.response()
         await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
         await _send_body(send, bytes(response.body), is_last=True)
 
-    async def _send_stream(self, send: Send) -> None:
+    async def _send_stream(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
             async for index, delta in self.job.deltas():
-                await _send_body(send, _events(self.formatter.chunks(index, delta)))
+                await _send_body(send, await _formatted([delta], functools.partial(self._events_of, index, delta)))
             ending = _events(self.formatter.closing_chunks()) + b"data: [DONE]\n\n"
         except ApiError as error:
+            error.note(scope)
             ending = error.last_events()
         await _send_body(send, ending, is_last=True)
+
+    def _events_of(self, index: int, delta: Output) -> bytes:
+        return _events(self.formatter.chunks(index, delta))
+
+
+async def _formatted(outputs: list[Output], format_them: Callable[[], T]) -> T:
+    tokens = sum(len(output.token_ids) + len(output.prompt_logprobs or ()) for output in outputs)
+    return format_them() if tokens <= QUICK_TOKENS else await asyncio.to_thread(format_them)
 
 
 def _events(chunks: list[Json]) -> bytes:

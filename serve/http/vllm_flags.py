@@ -29,7 +29,7 @@ HARMLESS_SWITCHES = (
     "disable-custom-all-reduce", "no-disable-custom-all-reduce", "disable-cascade-attn", "no-disable-cascade-attn",
     "disable-log-requests", "no-enable-log-requests", "no-enable-log-outputs", "disable-fastapi-docs",
     "disable-frontend-multiprocessing", "disable-async-output-proc", "use-v2-block-manager", "no-enable-lora",
-    "no-enable-auto-tool-choice", "no-enable-expert-parallel", "enable-prompt-tokens-details",
+    "no-enable-expert-parallel", "enable-prompt-tokens-details",
 )  # fmt: skip
 _SHORT = {
     "tensor-parallel-size": "-tp", "pipeline-parallel-size": "-pp", "data-parallel-size": "-dp", "quantization": "-q",

@@ -1,0 +1,133 @@
+"""Rewriting a conversation so that its tools, calls and results reach the model, whatever its template can show."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from . import forms
+from .dialect import Dialect
+from .forms import Call, as_json
+
+Json = dict[str, Any]
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+def fit_to_template(dialect: Dialect, messages: list[Json], tools: list[Json]) -> list[Json]:
+    """A conversation without tools, calls and results stays as it is."""
+    shows, form = dialect.shows, dialect.calls
+    messages = list(_with_names_on_results(messages))
+    if form.triggers == forms.MISTRAL.triggers:
+        messages = [_with_mistral_ids(message) for message in messages]
+    if form is forms.HARMONY:
+        messages = [_with_preamble_as_reasoning(message) for message in messages]
+    if not (shows.parallel_calls if shows.calls else form.between):
+        messages = list(_one_call_a_message(messages))
+    if not shows.calls:
+        messages = [_with_calls_as_text(message, form) for message in messages]
+    if not shows.results:
+        messages = list(_with_results_from_the_user(messages))
+    if tools and not shows.tools:
+        messages = _with_instruction(messages, _describe(tools, form), as_system=shows.system)
+    return messages
+
+
+def _with_names_on_results(messages: list[Json]) -> Iterator[Json]:
+    """Templates ask a result for its tool's name, and clients send only the call's id."""
+    names: dict[str, str] = {}
+    for message in messages:
+        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        name = names.get(message.get("tool_call_id", ""))
+        yield {"name": name} | message if name and message["role"] == "tool" else message
+
+
+def _with_mistral_ids(message: Json) -> Json:
+    def shortened(call_id: str) -> str:
+        return call_id if _MISTRAL_ID.fullmatch(call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": shortened(call["id"])} for call in message["tool_calls"]]}
+    if message["role"] == "tool":
+        return message | {"tool_call_id": shortened(message.get("tool_call_id", ""))}
+    return message
+
+
+def _with_preamble_as_reasoning(message: Json) -> Json:
+    """gpt-oss's template has one place for what comes before a call, and refuses a message that has both."""
+    if not (message.get("tool_calls") and message["content"] and message.get("reasoning_content")):
+        return message
+    return message | {"content": "", "reasoning_content": f"{message['reasoning_content']}\n\n{message['content']}"}
+
+
+def _one_call_a_message(messages: list[Json]) -> Iterator[Json]:
+    """[calls a and b, result b, result a] becomes [call a, result a, call b, result b]."""
+    turns: list[tuple[Json, list[Json]]] = []  # each message, with the results that follow it
+    for message in messages:
+        if message["role"] == "tool" and turns:
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    for message, results in turns:
+        calls = message.get("tool_calls", [])
+        if len(calls) < 2:
+            yield from (message, *results)
+            continue
+        place = {call["id"]: index for index, call in enumerate(calls)}
+        answers: list[list[Json]] = [[] for _ in calls]
+        for order, result in enumerate(results):  # in their own order, unless the ids tell them apart
+            index = place.get(result.get("tool_call_id"), -1) if len(place) == len(calls) else order
+            answers[min(index, len(calls) - 1)].append(result)
+        for index, call in enumerate(calls):
+            yield ({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]}
+            yield from answers[index]
+
+
+def _with_calls_as_text(message: Json, form: forms.CallForm) -> Json:
+    if "tool_calls" not in message:
+        return message
+    functions = [call["function"] for call in message["tool_calls"]]
+    written = form.write(Call(function["name"], _arguments_text(function["arguments"])) for function in functions)
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, (message["content"], written)))}
+
+
+def _arguments_text(arguments: str | Json) -> str:
+    return (arguments or "{}") if isinstance(arguments, str) else as_json(arguments)
+
+
+def _with_results_from_the_user(messages: list[Json]) -> Iterator[Json]:
+    """Results, and what the user says next, become one turn, since some templates want the speakers to alternate."""
+    for _, group in itertools.groupby(messages, key=lambda message: message["role"] in ("tool", "user")):
+        run = list(group)
+        if all(message["role"] != "tool" for message in run):
+            yield from run
+            continue
+        texts = [
+            f"<tool_response>\n{message['content']}\n</tool_response>"
+            if message["role"] == "tool"
+            else message["content"]
+            for message in run
+        ]
+        yield {"role": "user", "content": "\n".join(texts)}
+
+
+def _describe(tools: list[Json], form: forms.CallForm) -> str:
+    listing = "\n".join(as_json(tool["function"]) for tool in tools)
+    example = form.write([Call("tool_name", '{"parameter_name": "value"}')])
+    return (
+        f"You can call these tools:\n<tools>\n{listing}\n</tools>\n\n"
+        f"To call one, reply in this form:\n{example}\n\n"
+        "Once you have a tool's result, or if no tool is needed, answer in plain words."
+    )
+
+
+def _with_instruction(messages: list[Json], instruction: str, as_system: bool) -> list[Json]:
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{instruction}"}, *rest]
+    if as_system:
+        return [{"role": "system", "content": instruction}, *messages]
+    return [first | {"content": f"{instruction}\n\n{first['content']}"}, *rest]
