@@ -1,4 +1,4 @@
-"""A bounded soak of serve-head on loopback: mixed requests, preemption, disconnects and malformed bodies.
+"""A bounded soak of serve-head on loopback: mixed requests, schemas, tools, preemption, disconnects and bad bodies.
 
 python benchmarks/soak.py [--requests 10000]
 """
@@ -10,20 +10,26 @@ import asyncio
 import json
 import os
 import random
+import re
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import httpx
 import psutil
+import pydantic
 import torch
 from servers import Server, running_server, wait_until
 
 from drafthead.serve import Engine, SamplingParams
+from drafthead.serve.http.bodies import ChatBody, validate
+from drafthead.serve.http.chat.dialect import Dialect
+from drafthead.serve.http.prompts import PromptEncoder
 
 CLIENTS = 64
+GOOD_OUTCOMES = {"equal", "equal, valid text", "equal, valid calls", "malformed", "disconnected"}
 SETTINGS: list[dict[str, Any]] = [
     {"temperature": 0},
     {"temperature": 0, "repetition_penalty": 1.2, "stop": ["e"]},
@@ -36,6 +42,8 @@ MALFORMED = [
     b'{"prompt": "a", "temperature": NaN}',
     b'{"prompt": "\\ud800"}',
     b"\xff",
+    b'{"prompt": "a", "structured_outputs": {"json": {"type": "array", "uniqueItems": true}}}',
+    b'{"prompt": "a", "structured_outputs": {"regex": "("}}',
 ]
 CONSTANT_DRAFTER = """
 import torch
@@ -49,36 +57,109 @@ startup.LookupDrafter = Constant
 """
 
 
+class Order(pydantic.BaseModel, extra="forbid", strict=True):
+    size: Literal["S", "M", "L"]
+    count: int = pydantic.Field(ge=1, le=20)
+    notes: list[bool | None] = pydantic.Field(max_length=2)
+
+
+class Note(pydantic.BaseModel, extra="forbid", strict=True):
+    text: str = pydantic.Field(max_length=4)
+
+
+MODELS: dict[str, type[pydantic.BaseModel]] = {"Order": Order, "Note": Note}
+PATTERN = r"[a-f]{2,9}-[0-9]{3}"
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": model.model_json_schema()}}
+    for name, model in MODELS.items()
+]
+CONSTRAINTS: list[dict[str, Any]] = [
+    *({"structured_outputs": {"json": model.model_json_schema()}} for model in MODELS.values()),
+    {"structured_outputs": {"regex": PATTERN}},
+    {"tools": TOOLS, "tool_choice": "required"},
+    {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "Order"}}},
+]
+# It shows only the names of the tools, since a tiny model has no room for more.
+CHAT_TEMPLATE = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{{ messages[-1].content }}"
+
+
+class Reply(NamedTuple):
+    token_ids: list[int]
+    text: str  # with tools, as the model wrote it
+    finish_reason: str | None
+
+
 def make_requests(count: int) -> list[dict[str, Any]]:
-    rng, shared = random.Random(0), list(range(20, 40))
-    return [
-        {
-            "prompt": shared[: rng.choice((0, 0, 20))] + [rng.randrange(3, 259) for _ in range(rng.randint(1, 40))],
-            "max_tokens": rng.randint(1, 32),
-            "seed": index,
-            **rng.choice(SETTINGS),
-        }
-        for index in range(count)
-    ]
+    """A quarter have a constraint. Those with tools are chats."""
+    rng, shared, requests = random.Random(0), list(range(20, 40)), []
+    for index in range(count):
+        prompt = shared[: rng.choice((0, 0, 20))] + [rng.randrange(3, 259) for _ in range(rng.randint(1, 40))]
+        request = {"prompt": prompt, "max_tokens": rng.randint(1, 32), "seed": index, **rng.choice(SETTINGS)}
+        if rng.random() < 0.25:
+            request = {key: value for key, value in request.items() if key not in ("stop", "logprobs")}
+            request |= rng.choice(CONSTRAINTS) | {"max_tokens": rng.choice((20, 150, 150))}
+        if "tools" in request:
+            request["messages"] = [{"role": "user", "content": str(request.pop("prompt")[-8:])}]
+        requests.append(request)
+    return requests
 
 
-def decode_alone(target: str, requests: list[dict[str, Any]]) -> list[tuple[str, str | None, int]]:
-    with Engine(target, num_speculative_tokens=0, dtype="float64", device="cpu", enable_prefix_caching=False) as engine:
-        results = (
-            engine.generate(r["prompt"], SamplingParams(**{k: v for k, v in r.items() if k != "prompt"}))[0]
-            for r in requests
-        )
-        return [(result.text, result.finish_reason, len(result.token_ids)) for result in results]
+def decode_alone(target: str, requests: list[dict[str, Any]]) -> list[Reply]:
+    options: dict[str, Any] = {"dtype": "float64", "device": "cpu", "chat_template": CHAT_TEMPLATE}
+    with Engine(target, num_speculative_tokens=0, enable_prefix_caching=False, **options) as engine:
+        encoder, replies = PromptEncoder(engine.intake, Dialect(engine.tokenizer)), []
+        for request in requests:
+            if "tools" in request:  # only the server knows the grammar for tools
+                chat = encoder.encode_body(validate(ChatBody, request), None)
+                prompt, params = chat.prompts[0], chat.params
+            else:
+                settings = dict(request)
+                prompt, params = settings.pop("prompt"), SamplingParams(**settings)
+            result = engine.generate(prompt, params)[0]
+            replies.append(Reply(result.token_ids, result.text, result.finish_reason))
+        return replies
 
 
-async def _send(client: httpx.AsyncClient, index: int, request: dict[str, Any], expected: tuple[Any, ...]) -> str:
+def _judge(request: dict[str, Any], choices: list[dict[str, Any]], expected: Reply) -> str:
+    """The outcome of a reply, given as its chunks. Raises if a finished one breaks its schema."""
+    if [token for choice in choices for token in choice.get("token_ids", ())] != expected.token_ids:
+        return "different"
+    if "tools" in request:
+        return _judge_calls(choices, expected)
+    text, constraint = "".join(choice["text"] for choice in choices), request.get("structured_outputs")
+    if (text, choices[-1]["finish_reason"]) != (expected.text, expected.finish_reason):
+        return "different"
+    if constraint is None or expected.finish_reason == "length":
+        return "equal"
+    if "json" in constraint:
+        MODELS[constraint["json"]["title"]].model_validate_json(text)
+    elif not re.fullmatch(PATTERN, text):
+        return "invalid"
+    return "equal, valid text"
+
+
+def _judge_calls(choices: list[dict[str, Any]], expected: Reply) -> str:
+    """The calls must fit their tools and, written out again, be the text that was decoded alone."""
+    reason, written = choices[-1]["finish_reason"], []
+    if expected.finish_reason == "length":
+        return "equal" if reason == "length" else "different"
+    messages = [choice.get("message") or choice["delta"] for choice in choices]
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        MODELS[name].model_validate_json(arguments)
+        written.append(f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>')
+    return "equal, valid calls" if ("\n".join(written), reason) == (expected.text, "tool_calls") else "different"
+
+
+async def _send(client: httpx.AsyncClient, index: int, request: dict[str, Any], expected: Reply) -> str:
     if index % 20 == 9:
         status = (await client.post("/v1/completions", content=MALFORMED[index // 20 % len(MALFORMED)])).status_code
         return "malformed" if status == 400 else f"status {status}"
     leaving, streaming = index % 20 == 19, index % 2 == 1
-    body = request | {"stream": streaming, "stream_options": {"include_usage": True}}
+    body = request | {"stream": streaming, "return_token_ids": True}
+    path = "/v1/chat/completions" if "messages" in request else "/v1/completions"
     async with client.stream(
-        "POST", "/v1/completions", json=body | ({"max_tokens": 150, "ignore_eos": True} if leaving else {})
+        "POST", path, json=body | ({"max_tokens": 150, "ignore_eos": True} if leaving else {})
     ) as response:
         if response.status_code != 200:
             return f"status {response.status_code}"
@@ -88,13 +169,7 @@ async def _send(client: httpx.AsyncClient, index: int, request: dict[str, Any], 
                 return "disconnected"
             if line and line != "data: [DONE]":
                 events.append(json.loads(line.removeprefix("data: ")))
-    choices = [choice for event in events for choice in event["choices"]]
-    found = (
-        "".join(choice["text"] for choice in choices),
-        choices[-1]["finish_reason"],
-        events[-1]["usage"]["completion_tokens"],
-    )
-    return "equal" if found == expected else "different"
+    return _judge(request, [choice for event in events for choice in event["choices"]], expected)
 
 
 async def _drive(
@@ -120,19 +195,9 @@ async def _drive(
 def soak(target: str, head: Path | None, requests: list[dict[str, Any]], expected: list[Any]) -> dict[str, Any]:
     """With no head, the drafter always proposes the same four tokens. Raises if anything but memory is amiss."""
     options = [
-        "--target",
-        target,
-        "--dtype",
-        "float64",
-        "--device",
-        "cpu",
-        "--num-speculative-tokens",
-        4,
-        "--kv-cache-tokens",
-        1024,
-        "--block-size",
-        4,
-    ]
+        "--target", target, "--dtype", "float64", "--device", "cpu", "--num-speculative-tokens", 4,
+        "--kv-cache-tokens", 1024, "--block-size", 4, "--chat-template", CHAT_TEMPLATE,
+    ]  # fmt: skip
     with running_server(
         *([head] if head else ["--no-lookup"]), *options, prelude=None if head else CONSTANT_DRAFTER
     ) as server:
@@ -141,8 +206,7 @@ def soak(target: str, head: Path | None, requests: list[dict[str, Any]], expecte
         metrics, log = server.metrics(), server.log.read_text()
     memory, drafted = zip(*samples)
     checks = {
-        "every reply equals the request decoded alone, and no 5xx": set(outcomes)
-        == {"equal", "malformed", "disconnected"},
+        "every reply is valid and equals the request decoded alone, and no 5xx": set(outcomes) == GOOD_OUTCOMES,
         "drafts were verified throughout": drafted[0] > 0 and list(drafted[:8]) == sorted(set(drafted[:8])),
         "requests were preempted": metrics["num_preemptions_total"] > 0,
         "no page leaked": metrics["kv_cache_usage_perc"] == metrics["num_requests_waiting"] == 0,
