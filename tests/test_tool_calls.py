@@ -100,7 +100,7 @@ REPLIES = [
     ),
     (
         "gpt-oss",
-        '<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant'
+        "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
         ' to=functions.wait<|channel|>commentary json<|message|>{"days": 3}',
         "",
         "Wait.",
