@@ -26,11 +26,15 @@ def first_layer_config(config: Any) -> Any:
 
 
 def text_decoder(model: Any) -> Any:
-    """The module from token ids to the final hidden state, with no vision tower and no output layer."""
-    decoder = model.get_decoder()
-    while (inner := getattr(decoder, "get_decoder", lambda: None)()) not in (None, decoder):
-        decoder = inner
-    return decoder
+    """The module from token ids to the final hidden state, with no vision tower and no output layer.
+
+    It is the innermost model that holds the embedding. `get_decoder` gives the whole model for some families.
+    """
+    from transformers import PreTrainedModel
+
+    embedding = model.get_input_embeddings()
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return next((inner for inner in models[::-1] if embedding in inner.modules()), model)
 
 
 def decoder_layers(decoder: Any) -> nn.ModuleList | None:

@@ -75,9 +75,11 @@ def main() -> None:
     parser.add_argument("--llama-python")
     args = parser.parse_args()
     models, prompts = harness.load(args, device="cpu")
-    engines = {"plain": harness.engine(models, num_speculative_tokens=0), "lookup": harness.engine(models, False)}
+    # Each engine meets each prompt once, so lookup across requests can stay on, as it is by default.
+    engines = {"plain": harness.engine(models, num_speculative_tokens=0)}
+    engines["lookup"] = harness.engine(models, with_model=False, shared_lookup=True)
     if models.head is not None:
-        engines["head"] = harness.engine(models)
+        engines["head"] = harness.engine(models, shared_lookup=True)
     arms = {
         name: lambda prompt, engine=engine: harness.generate(engine, [prompt], args.max_tokens)[0].token_ids
         for name, engine in engines.items()

@@ -190,6 +190,7 @@ def test_caches_are_shared_only_within_one_key_and_salt(http):
         body = {
             "prompt": list(range(100, 150)),
             "max_tokens": 12,
+            "ignore_eos": True,
             "seed": 7,
             "cache_salt": salt,
             "return_token_sources": True,

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from families import FAMILIES, FUSED, MULTIMODAL, make_family
+from families import FAMILIES, FUSED, LOCAL_EXPERTS, MULTIMODAL, make_family
 from rigs import Oracle, assert_same, engine, engine_on, poison, threads
 from tiny import make_head, quick_recipe, random_prompts
 
@@ -53,6 +53,19 @@ def test_a_family_trains_and_serves_with_equal_bits(tmp_path, caplog, family):
         assert fast.stats.preemptions
         assert any(result.cached_tokens for result in results) != is_hybrid
     assert fast.stats.mean_acceptance_length > 2
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama4_text", LOCAL_EXPERTS | {"head_dim": 12, "intermediate_size_mlp": 56}),  # its own get_decoder()
+        ("minicpm3", {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16}),  # scales the final state
+    ],
+)
+def test_families_with_unusual_ends_are_served(tmp_path, family, changes):
+    target, prompts = make_family(tmp_path, family, **changes), random_prompts(2, 9, 20)
+    results = engine(target, dtype="float32").generate(prompts, PARAMS[0])
+    assert_transformers_agrees(ModelSource(target), prompts, results)
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "qwen3_next"])

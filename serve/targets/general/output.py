@@ -1,4 +1,4 @@
-"""The output layer, with whatever scale and cap the family applies after it."""
+"""The output layer, with whatever scales and cap the family applies around it."""
 
 from __future__ import annotations
 
@@ -28,6 +28,18 @@ class OutputLayer:
         if self.cap:
             return self.kernels.activate("tanh", logits.mul_(self.scale / self.cap)).mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+def measure_input_scale(model: Any, decoder: Any) -> float:
+    """The factor between the decoder's final state and the output layer's input. It is 1 for most families."""
+    states: list[Tensor] = []
+    with (
+        decoder.register_forward_hook(lambda _, __, output: states.append(output[0])),
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])),
+    ):
+        model(torch.arange(2)[None], use_cache=False)
+    final, scaled = states[0].double().norm(), states[-1].double().norm()
+    return float((scaled / final).nan_to_num(1))
 
 
 def measure_scale_and_cap(model: Any) -> tuple[float, float]:

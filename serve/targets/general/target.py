@@ -34,7 +34,7 @@ from .current import ForwardPass, current_pass
 from .delta_net import DeltaNet, is_delta_net, recurrent_shape_of
 from .experts import PackedExperts, run_experts
 from .norms import KernelNorm, as_rms_norm
-from .output import OutputLayer, measure_scale_and_cap
+from .output import OutputLayer, measure_input_scale, measure_scale_and_cap
 from .routing import Routing
 from .survey import Survey, Unsupported, choose_implementation
 
@@ -72,6 +72,7 @@ class GeneralTarget:
         choose_implementation(self.decoder, "attn", "eager")
         choose_implementation(self.decoder, "experts", "eager")
         self._expected = Expected.record(model, layers, self.vocab_size)
+        self._input_scale = measure_input_scale(model, self.decoder)
         scale, cap = measure_scale_and_cap(model)
         survey = Survey(self.decoder, layers, device)
         if not survey.calls:
@@ -164,7 +165,8 @@ class GeneralTarget:
                 output = self.decoder(input_ids=tokens[:, None], position_ids=positions[:, None], use_cache=False)
         finally:
             current_pass.reset(previous)
-        hidden = forward.streams[FINAL] = output[0].flatten(0, 1)
+        final = output[0].flatten(0, 1)
+        hidden = forward.streams[FINAL] = final if self._input_scale == 1 else final * self._input_scale
         return hidden, torch.cat([forward.streams[tap] for tap in taps], -1) if taps else None
 
     def check(self) -> str | None:
