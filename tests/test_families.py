@@ -13,6 +13,7 @@ from drafthead.serve import SamplingParams, evaluate
 from drafthead.serve.evaluation import cli
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
+from drafthead.serve.shape import PLAIN
 from drafthead.train import train
 
 PARAMS = [SamplingParams(temperature=0, seed=seed, max_tokens=20, ignore_eos=True, logprobs=1) for seed in range(5)]
@@ -165,3 +166,11 @@ def test_a_multimodal_checkpoint_refuses_images(tmp_path):
     assert ModelSource(target).config.vision_config
     with pytest.raises(UserError, match="image"):
         engine(target).chat([{"role": "user", "content": [{"type": "image", "url": "a.png"}]}])
+
+
+def test_rounds_are_timed_on_different_tokens(tmp_path):
+    """Or all rows would share their experts, and `auto` would take trees for cheap."""
+    executor, seen = engine(make_family(tmp_path, "mixtral"), dtype="float32", enforce_eager=True)._loop.executor, []
+    executor.runner.run_round = lambda batch, _: seen.append(set(batch.roots.tolist()))
+    executor.time_round(8, PLAIN)
+    assert {len(roots) for roots in seen} == {8}

@@ -173,7 +173,10 @@ class Executor:
         pages = layout.shape.lookahead // self.page_size + 1
         inputs = InputBuffers(layout.requests, pages, self.spare_index, self.page_size, self.device)
         inputs.write_padding(layout)
-        run = functools.partial(work, inputs.batch(layout, self.penalties, self.masks))
+        batch = inputs.batch(layout, self.penalties, self.masks)
+        # Equal tokens would all go to the same experts, and make a tree look cheaper than it is.
+        batch.roots.copy_((torch.arange(layout.requests) * 37 + 301) % self.runner.target.vocab_size)
+        run = functools.partial(work, batch)
         if self.pads:
             run()  # compiles, which a capture cannot
         timed = self.capture(run) if self.capture else run
