@@ -25,6 +25,7 @@ from safetensors.torch import save_file
 from drafthead.base.source import ModelSource
 from drafthead.serve.loading import Models
 from drafthead.serve.params import SamplingParams
+from drafthead.serve.targets.families import is_fused
 
 RATIOS = [("plain", "llama.cpp"), ("lookup", "plain"), ("head", "plain"), ("head", "llama.cpp")]
 
@@ -103,7 +104,8 @@ def main() -> None:
     for fast, slow in RATIOS:
         if fast in rates and slow in rates:
             print(f"{fast} / {slow}: {rates[fast] / rates[slow]:.2f}")
-    print(share_of_bandwidth(models, prompts[:: -(-len(prompts) // 5)], args.max_tokens))
+    if is_fused(models.source.config):
+        print(share_of_bandwidth(models, prompts[:: -(-len(prompts) // 5)], args.max_tokens))
 
 
 if __name__ == "__main__":

@@ -60,6 +60,19 @@ def by_route(args: argparse.Namespace) -> None:
     print_rates({name: engine_arm(plain(models), args.max_tokens) for name, models in routes.items()}, prompts)
 
 
+def print_step_times(engines: dict[str, Engine], prompt: list[int], max_tokens: int) -> None:
+    """Decoding alone: the engines take turns step by step."""
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    for engine in engines.values():
+        engine.add(engine.intake.new_request(prompt, params))
+    seconds = harness.median_seconds({name: engine.step for name, engine in engines.items()}, max_tokens - 1)
+    first = next(iter(seconds))
+    for name, step in seconds.items():
+        print(
+            f"{name}, prefill aside: {step * 1e3:.1f} ms a step, {seconds[first] / step:.2f} times as fast as {first}"
+        )
+
+
 def resident_memory(args: argparse.Namespace, quantization: str | None) -> dict[str, float]:
     """Of this process after one reply, in GiB: now, and at its peak."""
     models, prompts = harness.load(args, device="cpu", quantization=quantization)
@@ -76,9 +89,9 @@ def rounded(args: argparse.Namespace) -> None:
         print(f"{name} memory: {after[name]:.2f} GiB, {after[name] / before[name]:.0%} of {before[name]:.2f}")
     models, prompts = harness.load(args, device="cpu")
     wide, narrow = plain(models), plain(harness.load(args, device="cpu", quantization=args.compare)[0])
-    print_rates(
-        {"16 bits": engine_arm(wide, args.max_tokens), args.compare: engine_arm(narrow, args.max_tokens)}, prompts
-    )
+    engines = {"16 bits": wide, args.compare: narrow}
+    print_rates({name: engine_arm(engine, args.max_tokens) for name, engine in engines.items()}, prompts)
+    print_step_times(engines, prompts[0], args.max_tokens)
 
     # The rounded model is made to follow the other's replies, so that one changed token does not change all the rest.
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens, logprobs=1)

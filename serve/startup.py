@@ -12,7 +12,7 @@ from .drafting.grow import TreeDrafter
 from .drafting.lookup import HintBuffer, LookupDrafter
 from .drafting.planner import DraftPlanner
 from .drafting.protocol import Drafter
-from .execution.capacity import all_layouts, measure_capacity, warm_up
+from .execution.capacity import all_layouts, lone_layouts, measure_capacity, warm_up
 from .execution.executor import Executor
 from .execution.graph_check import check_graphs
 from .execution.runner import Runner
@@ -65,9 +65,9 @@ def _start(models: Models, options: EngineOptions, with_model: bool) -> tuple[En
     capacity = options.kv_cache_tokens or measure_capacity(executor, options, models.max_model_len, working_memory)
     pool = PagePool(-(-(capacity + executor.lookahead) // options.block_size))
     executor.allocate(pool.num_pages)
-    for layout in all_layouts(executor) if executor.pads else ():
+    for layout in all_layouts(executor) if executor.pads else lone_layouts(executor):
         executor.prepare(layout)
-        if layout.shape.depth:
+        if executor.pads and layout.shape.depth:
             executor.prepare_preview(layout)
     check_graphs(executor)
     planner.measure_costs(executor.time_round, executor.time_drafting)

@@ -222,3 +222,14 @@ def test_a_replay_follows_its_inputs():
         torch.testing.assert_close(found, work(), rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="on the host"):
         replay.capture(lambda: int(index[0]))
+
+
+def test_a_cpu_records_only_the_rounds_that_are_common(target):
+    fast = engine(target, dtype="float32", num_speculative_tokens=0)
+
+    def recorded_after(tokens):
+        fast.generate(["a", "b"], SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True))
+        return {layout.requests for layout in fast._loop.executor.graphs if not layout.penalties}
+
+    assert recorded_after(12) == {1}
+    assert recorded_after(1) == {1, 2}

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 FRAGMENTATION = 1.25  # an allocator holds more than its tensors' peak
 CPU_SHARE = 0.25  # of free memory; its pages are only taken as they fill
 SMALLEST_POOL = 256
+USUAL_CPU_NODES = 8
 
 
 def all_layouts(executor: Executor) -> list[Layout]:
@@ -27,6 +28,11 @@ def all_layouts(executor: Executor) -> list[Layout]:
     layouts = [Layout(size, shape, True) for size in sizes for shape in executor.shapes]
     allowed = [layout for layout in layouts if layout.requests * layout.shape.nodes <= MAX_ROWS]
     return sorted(allowed, key=lambda layout: (layout.requests * layout.shape.nodes, layout), reverse=True)
+
+
+def lone_layouts(executor: Executor) -> list[Layout]:
+    """What a CPU records at start-up: one request's usual rounds. Others are recorded once they prove common."""
+    return [Layout(1, shape, False) for shape in executor.shapes if shape.nodes <= USUAL_CPU_NODES]
 
 
 def warm_up(executor: Executor, prefill_tokens: int) -> int:

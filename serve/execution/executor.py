@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -26,6 +27,7 @@ from .runner import RoundTensors, Runner
 
 logger = logging.getLogger(__name__)
 CPU_REPLAY_REQUESTS, CPU_REPLAY_ROWS = 4, 32  # larger rounds dwarf Python's time, and a recording holds its logits
+CPU_REPLAY_AFTER = 12  # eager rounds of a layout: by then, they have lost about the time that a recording takes
 LOGPROB_ROWS = 64  # at once
 NAN_CHECK_INTERVAL = 16  # drafted rounds
 TIMINGS = 2
@@ -57,6 +59,7 @@ class Executor:
         self.previews: dict[Layout, Callable[[], TreeMasks]] = {}
         self._settings: dict[int, Settings] = {}
         self._batches: dict[Layout, DecodeBatch] = {}
+        self._rounds_by_layout = Counter[Layout]()
         self._drafted_rounds = 0
         self.cache = KVCache(runner.target, runner.drafter.kv_shape, self.spare_index + 1)
         self.allocate(0)
@@ -107,7 +110,9 @@ class Executor:
         count = len(settings)
         penalties = self.pads or any(own.has_penalties for own in settings)  # an idle kernel costs less than graphs
         layout = Layout(self.padded(count), round_input.shape, penalties)
-        run = self.prepare(layout)
+        self._rounds_by_layout[layout] += 1
+        is_common = self.pads or layout in self.graphs or self._rounds_by_layout[layout] > CPU_REPLAY_AFTER
+        run = self.prepare(layout) if is_common else self.eager(layout)
         started = time.perf_counter()
         self.inputs.write(layout, round_input, settings)
         self.masks.write(round_input.masks)
