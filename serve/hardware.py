@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import os
+import platform
 import resource
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -71,6 +73,12 @@ def release_memory() -> None:
     """Hand back what is no longer referenced, reference cycles included."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def trim_heap() -> None:
+    """glibc keeps the gaps in its heap, and converting weights leaves hundreds of megabytes of them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_memory(device: torch.device, work: Callable[[], object]) -> int:

@@ -21,7 +21,7 @@ from .drafting.heads import serve_head
 from .drafting.models import DraftModel
 from .drafting.selfcheck import self_check
 from .execution.kernel_check import Verdict, compare_paths, find_faulty_kernel
-from .hardware import activated, choose_device, choose_dtype, release_memory
+from .hardware import activated, choose_device, choose_dtype, release_memory, trim_heap
 from .options import MAX_DEPTH, EngineOptions
 from .targets.families import check_supported, context_limit, is_fused
 from .targets.general.target import GeneralTarget
@@ -103,6 +103,7 @@ class Models:
                 self._loaded = self._load_checked()
             if self._loaded is None:
                 release_memory()
+            trim_heap()
         return self._loaded
 
     def _load_checked(self) -> tuple[Target, Target | None] | None:
