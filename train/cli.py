@@ -25,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
         "words", nargs="*", metavar="RECIPE | section.key=value", help="a recipe's name or YAML file, and overrides"
     )
     parser.add_argument("--target", metavar="MODEL", help="a Hub name, a folder or a LoRA adapter")
-    parser.add_argument("--head-type", choices=["eagle3", "eagle", "medusa"])
+    parser.add_argument("--head-type", choices=["eagle3", "eagle", "medusa", "dflash", "dspark"])
     parser.add_argument(
         "--data", metavar="FILE|FOLDER|HUB_ID", help="prompts or conversations (default: the target writes its own)"
     )

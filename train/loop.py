@@ -20,7 +20,7 @@ from ..serve.scheduling.stats import Stats
 from .data.batches import Batches
 from .heldout import measure_acceptance
 from .objectives import Objective
-from .optimizers import build_optimizers, schedule
+from .optimizers import OUTPUT_LAYERS, build_optimizers, schedule
 from .ranks import sum_over_ranks
 from .recipe import Recipe
 from .run_folder import Progress, RunFolder
@@ -46,7 +46,7 @@ class Trainer:
             from deepspeed import zero
 
             for name, parameter in objective.head.named_parameters():
-                if name.startswith("lm_head"):  # the loss reads these directly, which ZeRO-3 would not notice
+                if name.startswith(OUTPUT_LAYERS):  # the loss reads these directly, which ZeRO-3 would not notice
                     zero.register_external_parameter(objective, parameter)
 
     def fit(self, folder: RunFolder, tracker: Tracker) -> tuple[dict[str, Tensor] | None, Stats]:
@@ -89,7 +89,7 @@ class Trainer:
         started = time.perf_counter()
         rate_share = schedule(step, self.steps, self.settings.warmup_steps)
         indices = self.batches.indices(step)
-        update = self.update(indices, rate_share)
+        update = self.update(indices, rate_share, step)
         loss, grad_norm = float(update.loss), float(update.grad_norm or 0)
         if not math.isfinite(loss + grad_norm):
             raise UserError(
@@ -104,7 +104,7 @@ class Trainer:
             "train/tokens_per_second": float(self.batches.lengths[indices].sum()) / (time.perf_counter() - started),
         }
 
-    def update(self, indices: list[int], rate_share: float) -> Update:
+    def update(self, indices: list[int], rate_share: float, step: int = 0) -> Update:
         """One optimizer step on these examples. Each rank takes its share of them, a micro-batch at a time."""
         accelerator = self.accelerator
         ranks, micro_batches = accelerator.num_processes, accelerator.gradient_accumulation_steps
@@ -117,7 +117,7 @@ class Trainer:
         for part in range(micro_batches):
             with accelerator.accumulate(self.model):
                 part_indices = own_indices[part::micro_batches]
-                part_loss, part_accuracy = self.model(self.batches.load(part_indices), total_weights)
+                part_loss, part_accuracy = self.model(self.batches.load(part_indices, step), total_weights)
                 # Gradients get averaged over ranks and micro-batches, but each loss is already a share of the whole.
                 accelerator.backward(part_loss * ranks * micro_batches)
                 loss += part_loss.detach()

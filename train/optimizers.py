@@ -11,6 +11,8 @@ from torch import Tensor
 from ..heads.modules import Head
 from .recipe import Recipe
 
+OUTPUT_LAYERS = ("lm_head", "markov_head", "confidence_head")
+
 
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised, and scaled to the size of an AdamW step.
@@ -53,7 +55,7 @@ def build_optimizers(head: Head, recipe: Recipe) -> list[tuple[torch.optim.Optim
     for_muon: list[Tensor] = []
     for_adamw: list[Tensor] = []
     for name, parameter in trained.items():
-        is_inner_matrix = parameter.ndim == 2 and not name.startswith("lm_head")
+        is_inner_matrix = parameter.ndim == 2 and not name.startswith(OUTPUT_LAYERS)
         (for_muon if recipe.uses_muon and is_inner_matrix else for_adamw).append(parameter)
     optimizers: list[tuple[torch.optim.Optimizer, float]] = []
     if for_adamw:

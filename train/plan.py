@@ -129,7 +129,7 @@ class Plan:
             "memory: head and optimizer": footprint.head,
             "memory: activations of one example": footprint.per_token * length,
             f"memory: activations of {micro_batch} at once": footprint.per_token * length * micro_batch,
-            "memory: kept features": min(features, train.feature_cache_gb * GIB),
+            "memory: kept features": min(features, (train.feature_cache_gb or 0) * GIB),
             "disk: text": all_tokens * 5,  # an int32 id and an int8 mark
             "disk: head and two checkpoints": count_head_parameters(self.head_config) * (4 + 2 * checkpoint),
         }

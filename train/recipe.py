@@ -6,11 +6,12 @@ import json
 import re
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -23,6 +24,7 @@ from pydantic import (
 
 from ..base.chat import check_template_kwargs
 from ..base.errors import UserError, suggest
+from .durations import parse_duration
 
 # Left alone, a chat model starts most of its own prompts the same way. These first words spread them over more tasks.
 OPENERS = [
@@ -59,6 +61,7 @@ class Section(BaseModel):
 class HeadRecipe(Section):
     type: Literal["eagle3", "eagle", "medusa"] = "eagle3"
     init_from: str | None = None
+    extend_vocab: bool = True
     draft_vocab_size: PositiveInt = 32000
     taps: list[NonNegativeInt] | None = None
     intermediate_size: PositiveInt | None = None
@@ -78,6 +81,8 @@ class DataRecipe(Section):
     chat_template_kwargs: dict[str, JsonValue] = {}
     num_samples: PositiveInt | None = None
     regenerate: bool = True
+    endpoint: str | None = None
+    endpoint_model: str | None = None
     temperature: float = Field(default=0.0, ge=0, le=100)
     self_prompt_tokens: PositiveInt = 96
     self_prompt_openers: list[str] = Field(default=OPENERS, min_length=1)
@@ -105,7 +110,8 @@ class TrainRecipe(Section):
     depth_decay: float = Field(default=0.8, gt=0, le=1)
     prompt_weight: float = Field(default=0.3, ge=0, le=1)
     feature_weight: NonNegativeFloat = 1.0
-    feature_cache_gb: NonNegativeFloat = 0.0
+    feature_cache_gb: NonNegativeFloat | None = None
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
     shard_target: bool = False
     log_every: PositiveInt = 10
     eval_every: PositiveInt = 500
@@ -133,6 +139,7 @@ class EvalRecipe(Section):
 class Recipe(Section):
     target: str
     output: str | None = None
+    time: Annotated[PositiveFloat, BeforeValidator(parse_duration)] | None = None  # seconds
     seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Literal["fp8", "int8"] | None = None

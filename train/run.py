@@ -180,7 +180,7 @@ def _should_keep_features(plan: Plan, accelerator: Any, batches: Batches, free_b
     if accelerator.num_processes > 1 or count_steps(plan.recipe, batches) <= batches.steps_per_epoch:
         return False
     spare_bytes = free_bytes - plan.footprint().total(int(batches.lengths.max()))
-    return batches.feature_bytes() <= min(spare_bytes, plan.recipe.train.feature_cache_gb * GIB)
+    return batches.feature_bytes() <= min(spare_bytes, (plan.recipe.train.feature_cache_gb or 0) * GIB)
 
 
 def _choose_micro_batches(plan: Plan, ranks: int, batches: Batches, free_bytes: int) -> int:

@@ -18,6 +18,7 @@ _TARGET, _DTYPE, _RANKS = "the target's weights or config", "the dtype in use", 
 # The weights do not depend on these.
 _FREE_KEYS = (
     "output", "trust_remote_code", "wandb.", "eval.", "data.cache_dir", "data.path", "data.max_num_seqs",
+    "data.endpoint",
     "train.log_every", "train.save_every", "train.feature_cache_gb", "train.gradient_accumulation_steps",
 )  # fmt: skip
 # The weights depend on these only through the text, so they may change as long as its key does not.

@@ -29,6 +29,7 @@ class TrainBatch:
     marks: Tensor  # [B, T]
     features: Tensor  # [B, T, taps * H]
     final: Tensor  # [B, T, H]
+    seeds: Sequence[int] = ()  # for what an objective draws: one an example, the same on any rank, and new each step
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Batches:
     def marks(self, indices: list[int]) -> Tensor:
         return self._column(self.dataset[indices], "marks")
 
-    def load(self, indices: list[int]) -> TrainBatch:
+    def load(self, indices: list[int], step: int = 0) -> TrainBatch:
         """With no indices, a batch that counts for nothing, so that an idle rank still joins every collective."""
         rows = self.dataset[indices] if indices else {"tokens": [[0] * 3], "marks": [[IGNORED] * 3]}
         tokens, marks = self._column(rows, "tokens"), self._column(rows, "marks")
@@ -104,7 +105,8 @@ class Batches:
             final = pad_sequence([self.kept[index].final for index in indices], batch_first=True)
         else:
             features, final = self.teacher.features(tokens, self.taps)
-        return TrainBatch(tokens, marks, features, final)
+        seeds = [int(np.random.SeedSequence([self.seed, step, index]).generate_state(1)[0]) for index in indices or [0]]
+        return TrainBatch(tokens, marks, features, final, seeds)
 
     def _column(self, rows: dict[str, list[list[int]]], name: str) -> Tensor:
         return pad_sequence([torch.tensor(row) for row in rows[name]], batch_first=True).to(self.teacher.device)
