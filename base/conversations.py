@@ -20,8 +20,10 @@ MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 TEXT_COLUMNS = ("instruction", "prompt", "question", "text")
 PROMPT_COLUMNS = (*MESSAGE_COLUMNS, "turns", *TEXT_COLUMNS)
 REPLY_COLUMNS = ("completion", "output", "response", "answer")
+ID_COLUMNS = ("custom_id", "id", "question_id", "request_id", "prompt_id", "task_id", "conversation_id", "uid", "uuid")
 OTHER_COLUMNS = (
-    *REPLY_COLUMNS, "input", "context", "instances", "system", "tools", "functions", "category", "chat_template_kwargs",
+    *REPLY_COLUMNS, *ID_COLUMNS,
+    "input", "context", "instances", "system", "tools", "functions", "category", "chat_template_kwargs",
 )  # fmt: skip
 ROLES = {
     "system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool", "function": "tool",
@@ -51,6 +53,7 @@ class Dialogue:
     token_ids: list[int] | None = None  # the whole prompt, if it came as tokens
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     bare_prompt: str | None = None  # the prompt, if it came as one string; a template may have rendered it already
+    id: str | None = field(default=None, compare=False)  # the row's own, for reports; no text depends on it
 
     def with_template_defaults(self, defaults: Mapping[str, Any] | None) -> Dialogue:
         """The row's own chat_template_kwargs override `defaults`."""
@@ -116,7 +119,14 @@ def row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
 def _dialogue(fields: Fields, columns: list[str]) -> Dialogue:
     tools = _tools(fields)
     dialogue = arrange(fields, columns, lambda turn: _message(turn, tools))
-    return replace(dialogue, tools=tools, template_kwargs=_template_kwargs(fields))
+    return replace(dialogue, tools=tools, template_kwargs=_template_kwargs(fields), id=row_id(fields))
+
+
+def row_id(fields: Fields) -> str | None:
+    """Half an emoji becomes a question mark, so that any report can hold the id."""
+    values = (unpadded(fields.get(name)) for name in ID_COLUMNS)
+    found = next((value for value in values if type(value) in (str, int) and value != ""), None)
+    return None if found is None else str(found).encode(errors="replace").decode()
 
 
 def arrange(fields: Fields, columns: list[str], read_message: Callable[[Fields], Message]) -> Dialogue:

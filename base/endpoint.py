@@ -1,0 +1,219 @@
+"""A client for an OpenAI-compatible server. It asks in token ids, so the server's chat template plays no part."""
+
+from __future__ import annotations
+
+import logging
+import os
+import random
+import threading
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from .chat import encode
+from .errors import UserError, first_line, suggest
+
+logger = logging.getLogger(__name__)
+KEY_VARIABLE = "OPENAI_API_KEY"
+RETRY_SECONDS = (0.5, 1, 2, 4, 8, 16, 30, 30)  # the pause before each new attempt
+LONGEST_PAUSE_SECONDS = 60  # whatever Retry-After asks for
+_TIMEOUT = httpx.Timeout(1800, connect=10)  # a reply may wait long in the server's queue
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+# Beyond OpenAI's API. Without the last three, a server applies those of the model's generation_config.json.
+_EXTENSIONS = {"return_token_ids": True, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class EndpointRefusal(UserError):
+    """An answer of the server's that asking again would not change."""
+
+    def __init__(self, message: str, status: int, cause: str) -> None:
+        super().__init__(message)
+        self.status, self.cause = status, cause
+
+
+@dataclass(frozen=True)
+class EndpointReply:
+    token_ids: list[int]  # with the final EOS, if there is one
+    text: str
+    finish_reason: str  # stop or length
+    is_retokenized: bool  # the server gave no ids, so these are the text's, and may not be those that it sampled
+
+
+def server_root(url: str) -> str:
+    """http://host:8000/v1/ becomes http://host:8000. No message repeats `url`, which may hold a secret."""
+    try:
+        parts = urlsplit(url.strip())
+        is_url = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        httpx.URL(url.strip())
+    except (ValueError, httpx.InvalidURL):
+        is_url = False
+    if not is_url:
+        raise UserError("the server's URL is not valid. Write it like http://127.0.0.1:8000/v1.")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise UserError(f"the server's URL may hold no user, password or query. Put an API key in ${KEY_VARIABLE}.")
+    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions").removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+class Endpoint:
+    """Threads may share one. Nothing is sent until a method needs the server."""
+
+    def __init__(
+        self, url: str, model: str | None = None, tokenizer: Any = None, eos_token_ids: Collection[int] = ()
+    ) -> None:
+        """`model` may be left out if the server has only one. The last two are for servers that give no token ids."""
+        self.url, self._asked_model = server_root(url), model
+        self._tokenizer, self._eos = tokenizer, eos_token_ids
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"${KEY_VARIABLE} holds characters that no API key has. Set it again.")
+        self._client = httpx.Client(
+            headers={"authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=_TIMEOUT,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+            trust_env=urlsplit(self.url).hostname not in _LOOPBACK,  # a proxy cannot reach those
+        )
+        self._extensions = dict(_EXTENSIONS)
+        self._has_answered = False
+        self._closed = threading.Event()
+
+    def close(self) -> None:
+        """Other threads give up at their next attempt."""
+        self._closed.set()
+        self._client.close()
+
+    def __enter__(self) -> Endpoint:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def card(self) -> dict[str, Any]:
+        """The model's entry in /v1/models. vLLM and serve-head give `root` (what was loaded) and `max_model_len`."""
+        try:
+            cards = {str(card["id"]): card for card in self._json("GET", "/v1/models")["data"]}
+        except (LookupError, TypeError):
+            raise self._not_openai("/v1/models") from None
+        if not cards:
+            raise UserError(f"{self.url} serves no model. Load one there.")
+        if self._asked_model is not None:
+            if self._asked_model not in cards:
+                raise UserError(f"{self.url} does not serve {self._asked_model}. {suggest(self._asked_model, cards)}")
+            return cards[self._asked_model]
+        if len({str(card.get("root") or name) for name, card in cards.items()}) > 1:  # not just names for one model
+            raise UserError(
+                f"{self.url} serves several models: {', '.join(cards):.300}. Name one (for train-head, with "
+                "data.endpoint_model=NAME)."
+            )
+        return next(iter(cards.values()))
+
+    @property
+    def model(self) -> str:
+        return str(self.card["id"])
+
+    def metrics(self) -> str | None:
+        """The text of Prometheus' /metrics, or None if the server does not offer it."""
+        try:
+            return self._send("GET", "/metrics").text
+        except EndpointRefusal:
+            return None
+
+    def complete(
+        self, prompt: Sequence[int], max_tokens: int, temperature: float = 0.0, seed: int | None = None, **fields: Any
+    ) -> EndpointReply:
+        """A continuation from the model's raw distribution. `fields` are added to the request's body."""
+        body = {"model": self.model, "prompt": list(prompt), "max_tokens": max_tokens, "temperature": temperature}
+        answer = self._post_completion(body | {"top_p": 1.0} | ({} if seed is None else {"seed": seed}) | fields)
+        try:
+            choice = answer["choices"][0]
+            text, reason, token_ids = str(choice["text"]), choice.get("finish_reason"), choice.get("token_ids")
+        except (LookupError, TypeError):
+            raise self._not_openai("/v1/completions") from None
+        if reason not in ("stop", "length"):
+            raise UserError(f"{self.url} broke off a reply (finish_reason is {reason!r:.40}). See its log.")
+        if token_ids is None:
+            return EndpointReply(self._retokenized(text, reason)[:max_tokens], text, reason, is_retokenized=True)
+        if not isinstance(token_ids, list) or not all(type(token) is int for token in token_ids):
+            raise self._not_openai("/v1/completions")
+        return EndpointReply(token_ids, text, reason, is_retokenized=False)
+
+    def _post_completion(self, body: dict[str, Any]) -> Any:
+        """An extension that the server refuses by name is left out from then on."""
+        while True:
+            extensions = self._extensions
+            try:
+                return self._json("POST", "/v1/completions", extensions | body)
+            except EndpointRefusal as refusal:
+                refused = [name for name in extensions if name in refusal.cause]
+                if refusal.status not in (400, 422) or not refused:
+                    raise
+                if refused[0] in self._extensions:
+                    logger.warning("note: %s does not take %s, so its own default holds.", self.url, ", ".join(refused))
+                self._extensions = {name: value for name, value in self._extensions.items() if name not in refused}
+
+    def _retokenized(self, text: str, finish_reason: str) -> list[int]:
+        if self._tokenizer is None:
+            raise UserError(f"{self.url} gives no token ids (return_token_ids). Use vLLM or serve-head.")
+        tokens = encode(self._tokenizer, text, add_special_tokens=False)
+        if finish_reason == "length" or not self._eos or (tokens and tokens[-1] in self._eos):
+            return tokens
+        own_eos = self._tokenizer.eos_token_id
+        return [*tokens, own_eos if own_eos in self._eos else min(self._eos)]
+
+    def _json(self, method: str, path: str, body: Any = None) -> Any:
+        response = self._send(method, path, body)
+        try:
+            return response.json()
+        except ValueError:
+            raise self._not_openai(path) from None
+
+    def _send(self, method: str, path: str, body: Any = None) -> httpx.Response:
+        """A server that has never answered gets only two more attempts, since its URL is probably wrong."""
+        pauses = list(RETRY_SECONDS if self._has_answered else RETRY_SECONDS[:2])
+        while True:
+            asked_pause = 0.0
+            try:
+                response = self._client.request(method, self.url + path, json=body)
+            except httpx.RequestError as error:
+                failure = f"cannot be reached ({self._without_key(first_line(error))}). Check that it is running."
+            else:
+                if response.is_success:
+                    self._has_answered = True
+                    return response
+                if response.status_code not in (408, 429) and not response.is_server_error:
+                    raise self._refusal(path, response)
+                failure = f"keeps answering {response.status_code} to {path} ({self._cause(response)}). See its log."
+                retry_after = response.headers.get("retry-after", "")
+                asked_pause = min(float(retry_after), LONGEST_PAUSE_SECONDS) if retry_after.isdecimal() else 0
+            # The jitter keeps threads that failed together from coming back together.
+            if not pauses or self._closed.wait(max(asked_pause, pauses.pop(0) * random.uniform(0.75, 1.25))):
+                raise UserError(f"{self.url} {failure}")
+
+    def _refusal(self, path: str, response: httpx.Response) -> EndpointRefusal:
+        status, cause = response.status_code, self._cause(response)
+        if status in (401, 403):
+            message = f"refused the key in ${KEY_VARIABLE}." if self._key else f"needs an API key. Set ${KEY_VARIABLE}."
+        elif response.is_redirect:
+            message = f"redirects {path} elsewhere. Give the server's own URL, and check http against https."
+        else:
+            message = f"answered {status} to {path}: {cause}"
+        return EndpointRefusal(f"{self.url} {message}", status, cause)
+
+    def _cause(self, response: httpx.Response) -> str:
+        try:
+            cause = str(response.json()["error"]["message"])
+        except (ValueError, LookupError, TypeError):
+            cause = response.text
+        printable = "".join(each if each.isprintable() else " " for each in self._without_key(cause)[:300])
+        return printable.strip() or response.reason_phrase
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "[the key]") if self._key else text
+
+    def _not_openai(self, path: str) -> UserError:
+        return UserError(f"{self.url}{path} does not answer as OpenAI's API does. Check the URL.")
