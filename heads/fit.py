@@ -35,4 +35,6 @@ def _misfit(head: HeadConfig, source: ModelSource) -> str | None:
         only_padding_differs = 0 <= (head.vocab_size or 0) - len(source.tokenizer) <= MAX_PADDING
     if head.vocab_size not in (None, target.vocab_size) and not only_padding_differs:
         return f"was trained for {head.vocab_size} tokens{trained_for}, but the target has {target.vocab_size}"
+    if head.is_block and not head.own_embedding and (head.mask_token_id or 0) >= target.vocab_size:
+        return f"masks with token {head.mask_token_id}{trained_for}, but the target has {target.vocab_size} tokens"
     return None

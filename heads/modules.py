@@ -1,23 +1,24 @@
-"""EAGLE-3, EAGLE and Medusa: weights and maths only, shared by training and serving.
+"""EAGLE-3, EAGLE, Medusa, DFlash and DSpark: weights and maths only, shared by training and serving.
 
 An EAGLE row t takes the target's features at position t and the embedding of token t + 1, and predicts token t + 2.
-Medusa's depth k takes the features at t alone and predicts token t + 2 + k.
+Medusa's depth k takes the features at t alone and predicts token t + 2 + k. A block head drafts all depths in
+one pass: see `BlockHead`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .block import BlockLayer, ConfidenceHead, MarkovHead
 from .config import HeadConfig
-
-# Unrotated queries, keys and values [..., heads * D] -> attention output. The caller owns positions and the KV.
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+from .layers import Attention, RMSNorm
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Probe:
 class Head(nn.Module):
     token_ids: Tensor | None  # [draft_vocab_size] the target's id for each row of the output layer
     probe: Probe | None = None
+    facts: Mapping[str, str] = MappingProxyType({})  # how it was trained, for its model card
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
@@ -47,11 +49,6 @@ class Head(nn.Module):
 
     def _new_output_layer(self) -> nn.Linear:
         return nn.Linear(self.config.hidden_size, self.config.draft_vocab_size or 0, bias=False)
-
-
-class RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype))  # under autocast, inputs are narrower than master weights
 
 
 class DraftLayer(nn.Module):
@@ -152,6 +149,45 @@ class MedusaHead(Head):
         return features
 
 
+class BlockHead(Head):
+    """DFlash and DSpark: Qwen3 layers over a block of rows, which attend to the target's features and to each other.
+
+    The anchor is the newest token, at position a, which the target has not run yet. With a block of 3:
+
+        position                    ... a - 1       a           a + 1       a + 2
+        input                       context         anchor      mask        mask
+        predicts                                    -           a + 1       a + 2
+        with sample_from_anchor                     a + 1       a + 2       a + 3
+
+    The context has no queries: each layer only makes keys and values of it.
+    """
+
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__(config)
+        hidden, eps = config.hidden_size, config.rms_norm_eps
+        self.embed_tokens = nn.Embedding(config.vocab_size or 0, hidden) if config.own_embedding else None
+        self.fc = nn.Linear(len(config.taps or ()) * config.feature_size, hidden, bias=False)
+        self.hidden_norm = RMSNorm(hidden, eps)
+        self.layers: Any = nn.ModuleList(BlockLayer(config) for _ in config.layer_types)
+        self.norm = RMSNorm(hidden, eps)
+        self.lm_head = self._new_output_layer() if config.draft_vocab_size else None
+        self.markov_head = MarkovHead(config) if config.markov_rank else None
+        self.confidence_head = ConfidenceHead(config) if config.confidence_head else None
+
+    def context(self, features: Tensor) -> Tensor:
+        """From the taps [..., taps * H] to what every layer makes its context's keys and values of, [..., H]."""
+        return self.hidden_norm(self.fc(features))
+
+    def forward(self, embeddings: Tensor, attentions: Sequence[Attention]) -> Tensor:
+        """From the blocks' embeddings [..., H] to their readouts for the output layer, with one attention a layer."""
+        stream = embeddings
+        for layer, attention in zip(self.layers, attentions, strict=True):
+            stream = layer(stream, attention)
+        return self.norm(stream)
+
+
 def build_head(config: HeadConfig) -> Head:
+    if config.is_block:
+        return BlockHead(config)
     kinds: dict[str, type[Head]] = {"eagle3": Eagle3Head, "eagle": EagleHead, "medusa": MedusaHead}
     return kinds[config.head_type](config)

@@ -53,10 +53,14 @@ def make_head(head_type="eagle3", seed=0, **settings):
     """Random weights, with norms that are not all ones and a draft vocabulary that is not the identity."""
     torch.manual_seed(seed)
     layer = {"intermediate_size": 28, "num_q_heads": 6, "num_kv_heads": 3, "head_dim": 8, "max_position_embeddings": 16}
+    block = layer | {"taps": [0, 2], "layer_types": ["full_attention"] * 2, "block_size": 5, "mask_token_id": 260}
+    markov = {"markov_rank": 7, "confidence_head": True, "confidence_head_with_markov": True}
     defaults = {
         "eagle3": layer | {"draft_vocab_size": 101, "taps": [0, 1, 2]},
         "eagle": layer,
         "medusa": {"draft_vocab_size": 101, "medusa_depth": 4, "fc_bias": True},
+        "dflash": block,
+        "dspark": block | markov | {"sample_from_anchor": True},
     }
     head = build_head(HeadConfig(head_type, SHAPE["hidden_size"], VOCAB, **defaults[head_type] | settings))
     with torch.no_grad():
