@@ -5,23 +5,26 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..base.chat import Conversation, encode, encode_chat
 from ..base.errors import UserError
 from ..heads.modules import Head
 from .containers import unpack_prompt, unpack_prompts
+from .features import FeatureKeeper
 from .hardware import activated
 from .loading import Models, Name
 from .options import EngineOptions
 from .params import SamplingParams
 from .request import Delta, Output, Request
 from .scheduling.intake import Intake
-from .scheduling.loop import EngineLoop
+from .scheduling.loop import EngineLoop, OpenRequest
 from .scheduling.stats import Stats
-from .startup import start_loop
+from .startup import start_loop, swap_drafter
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -60,9 +63,28 @@ class Engine:
         engine._start(models, options, with_model)
         return engine
 
-    def _start(self, models: Models, options: EngineOptions, with_model: bool) -> None:
-        loop, capacity = start_loop(models, options, with_model)
+    @classmethod
+    def keeping_features(
+        cls, models: Models, options: EngineOptions, taps: Sequence[int], keep: Callable[[list[int], Tensor], None]
+    ) -> Engine:
+        """As each reply ends, `keep` gets the T tokens, and the features [T - 1, taps * H] of all but the last."""
+        engine = cls.__new__(cls)
+        engine._start(models, options, with_model=False, kept_taps=taps)
+        cache, keeper = engine._loop.executor.cache, engine._loop.planner.drafter
+        assert isinstance(keeper, FeatureKeeper)
+
+        def hand_over(sequence: OpenRequest) -> None:
+            keep(sequence.tokens, keeper.read(sequence.pages, sequence.computed, cache.drafter))
+
+        engine._loop.on_finish = hand_over
+        return engine
+
+    def _start(self, models: Models, options: EngineOptions, with_model: bool, kept_taps: Sequence[int] = ()) -> None:
+        loop, capacity = start_loop(models, options, with_model, kept_taps)
         self._open_loop: EngineLoop | None = loop
+        self._models: Models | None = models
+        self._capacity = capacity
+        self._turnstile = threading.Lock()  # steps follow each other so closely that a swap would never get the lock
         self._device = models.device
         self._lock = threading.Lock()
         self._aborting: deque[Request] = deque()
@@ -104,10 +126,23 @@ class Engine:
         tokens = encode_chat(self.tokenizer, given) if is_chat else unpack_prompt(given)
         return self._stream(self._request(tokens, params))
 
+    def load_head(self, head: Name | Head) -> None:
+        """Draft with this head from now on. Any thread may call it, with requests in flight, and no reply changes.
+
+        Raises `UserError`, and keeps the drafter that it has, if the head does not load, fit or pass its self-check.
+        """
+        with self._turnstile, self._lock, torch.no_grad(), activated(self._device):
+            loop, old = self._loop, self._models
+            assert old is not None
+            new = old.with_head(head, self.options)
+            swap_drafter(loop, old, new, replace(self.options, kv_cache_tokens=self._capacity))
+            assert new.head is not None
+            self._models, self.head_config, self.max_depth = new, new.head.config, loop.planner.depth
+
     def close(self) -> None:
         """Free the weights and the KV pool."""
         with self._lock:
-            self._open_loop = None
+            self._open_loop = self._models = None
         torch.cuda.empty_cache()
 
     def __enter__(self) -> Engine:
@@ -124,6 +159,8 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """Advance every request that has room. Returns the new deltas of those that came through `add`."""
+        with self._turnstile:
+            pass
         with self._lock, torch.no_grad(), activated(self._device):
             return self._sort(self._apply_aborts() + self._loop.step() + self._apply_aborts())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 from dataclasses import replace
@@ -31,6 +32,7 @@ from .targets.weights import WeightLoader
 
 logger = logging.getLogger(__name__)
 Name = str | Path
+_NO_OPTIONS = EngineOptions()
 
 
 class Models:
@@ -77,6 +79,22 @@ class Models:
         self._draft_source = None if draft_model is None else self._open_draft_model(draft_model)
         self._loaded: tuple[Target, Target | None] | None = None
         self.exact = False  # whether a request's logits always have the same bits; known once the weights are loaded
+
+    def with_head(self, head: Name | Head, options: EngineOptions = _NO_OPTIONS) -> Models:
+        """The same target, loaded once for both, with this head as its drafter. Refuses one that fails its checks."""
+        name = "the head" if isinstance(head, Head) else str(head)
+        if not isinstance(head, Head):
+            head = load_head(head, taps=options.taps, rope_theta=options.rope_theta)
+        check_fit(name, head.config, self.source)
+        for key, tensor in head.state_dict().items():
+            if not tensor.isfinite().all():
+                raise UserError(f"{name} is damaged: tensor {key} holds NaN or infinity. Train or copy it again.")
+        target = self.target
+        with torch.no_grad(), activated(self.device):
+            self_check(name, head, target, self.source)
+        other = copy.copy(self)
+        other.head, other.head_name, other._draft_source, other._loaded = head, name, None, (target, None)
+        return other
 
     def _open_draft_model(self, name: Name) -> ModelSource:
         source = ModelSource(name, self.source.trust_remote_code)

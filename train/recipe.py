@@ -185,6 +185,7 @@ def load_recipe(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
     written = flatten(_read(name)) if name is not None else {}
     # A section with nothing under it reads as null.
     written = {key: value for key, value in written.items() if value is not None or "." in key or key == "output"}
+    written = {key: value for key, value in written.items() if key not in _superseded_by(changes)}
     template_kwargs = _template_kwargs([*written.items(), *changes.items()])
     values = {key: value for key, value in (written | changes).items() if not key.startswith(f"{TEMPLATE_KWARGS}.")}
     if not values.get("target"):
@@ -201,7 +202,16 @@ def load_recipe(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
         raise UserError("Muon needs whole matrices, which ZeRO splits. Set train.optimizer=adamw or deepspeed.stage=0.")
     if not recipe.data.regenerate and recipe.data.path is None:
         raise UserError("data.regenerate=false trains on given replies, so it needs --data.")
+    if recipe.time is not None and recipe.train.max_steps is not None:
+        raise UserError("--time and --max-steps both decide the number of steps. Drop one.")
     return recipe
+
+
+def _superseded_by(changes: dict[str, Any]) -> tuple[str, ...]:
+    """A recipe's own idea of how much to train gives way to the user's."""
+    if changes.get("time") is not None:
+        return "data.num_samples", "train.max_steps"
+    return ("time",) if changes.get("train.max_steps") is not None else ()
 
 
 def _in_sections(values: dict[str, Any]) -> dict[str, Any]:

@@ -72,6 +72,11 @@ class DraftPlanner:
         if self._lookup and (self.options.lookup or cursor):
             self._hinters[text] = Hinter(self._lookup, text.tokens, text.partition, cursor)
 
+    def inherit_lookup(self, earlier: DraftPlanner) -> None:
+        """Go on with its requests' hints, and with what lookup has learned."""
+        if earlier._lookup:
+            self._lookup, self._hinters = earlier._lookup, earlier._hinters
+
     def forget(self, text: Text) -> None:
         if hinter := self._hinters.pop(text, None):
             hinter.learn()  # from its last round

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ...base.errors import first_line, is_out_of_memory
@@ -35,6 +36,7 @@ class EngineLoop:
         self.open: dict[Request, OpenRequest] = {}
         self._deltas: list[Delta] = []  # not yet handed out, which an interrupted step leaves for the next
         self._warned_of_nan = False
+        self.on_finish: Callable[[OpenRequest], None] | None = None  # sees a finished reply while it holds its pages
 
     @property
     def busy(self) -> bool:
@@ -79,6 +81,20 @@ class EngineLoop:
         for sequence in self.scheduler.running[::-1]:
             self.scheduler.preempt(sequence)
             self.stats.preemptions += 1
+
+    def release_device(self) -> None:
+        """Give up all KV and graphs. It cannot step until `take_over`."""
+        for sequence in self.scheduler.running[::-1]:
+            self.scheduler.preempt(sequence)
+        self.executor.allocate(0)
+
+    def take_over(self, fresh: EngineLoop) -> None:
+        """Go on with the scheduler, planner and executor of a loop that has no requests."""
+        for sequence in self.scheduler.waiting:
+            fresh.scheduler.add(sequence)
+        fresh.planner.inherit_lookup(self.planner)
+        self.scheduler, self.planner, self.executor = fresh.scheduler, fresh.planner, fresh.executor
+        self._warned_of_nan = False
 
     def _fail_longest(self, suspects: list[OpenRequest], cause: str) -> None:
         """After a failed allocation. If the others still do not fit, the next longest follows."""
@@ -141,6 +157,8 @@ class EngineLoop:
             self._deltas.append(delta)
             self._count(delta, credit, plan.shape)
             if delta.finish_reason:
+                if self.on_finish:
+                    self.on_finish(sequence)
                 self._close(sequence)
         self.stats.max_depth = max(self.stats.max_depth, plan.shape.depth)
         if result.broken_drafts and not self._warned_of_nan:
