@@ -7,7 +7,8 @@ from .params import SamplingParams
 
 if TYPE_CHECKING:
     from .engine import Engine
+    from .evaluation.report import Report
     from .evaluation.run import evaluate
 
-__all__ = ["Engine", "SamplingParams", "evaluate"]
-__getattr__ = lazy_exports(__name__, Engine="engine", evaluate="evaluation.run")
+__all__ = ["Engine", "Report", "SamplingParams", "evaluate"]
+__getattr__ = lazy_exports(__name__, Engine="engine", Report="evaluation.report", evaluate="evaluation.run")

@@ -161,9 +161,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, head_help: str = "a head's
     flag("trust-remote-code", "run code that comes with the model's config or tokenizer", action=on_or_off)
 
 
-def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:
+def engine_arguments(args: argparse.Namespace, needs_model: bool = True) -> dict[str, Any]:
     """Keyword arguments for `Engine`, from flags that `add_engine_flags` declared."""
-    if args.target is None and args.head is None:
+    if needs_model and args.target is None and args.head is None:
         raise UserError("name a head (such as runs/demo/head), or a model with --target MODEL.")
     options = {item.name: getattr(args, item.name) for item in fields(EngineOptions) if hasattr(args, item.name)}
     return {"target": args.target, "head": args.head, "draft_model": args.draft_model, **options}

@@ -15,6 +15,7 @@ from ..loading import Models
 from ..options import EngineOptions
 from ..params import SamplingParams
 from ..request import Delta, Output
+from ..scheduling.stats import Stats
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,17 @@ class Decoded:
     output: Output = field(default_factory=Output)
     overridden: dict[int, int] = field(default_factory=dict)  # index in the reply -> what was sampled, if not forced
     rounds: Counter[int] = field(default_factory=Counter)  # by drafts accepted
+    seconds: float = 0.0  # since it was admitted
 
     def add(self, delta: Delta) -> None:
         self.output.extend(delta)
         self.overridden.update(delta.overridden)
         self.rounds[delta.accepted] += 1
+        self.seconds = time.monotonic() - delta.admitted_at
+
+    @property
+    def acceptance_length(self) -> float:
+        return Stats(self.rounds).mean_acceptance_length
 
 
 class Arms:
@@ -85,11 +92,15 @@ class Arms:
         engine.reset_caches()
         self._asked.pop(engine, None)
 
-    def warm_up(self, prompts: list[list[int]]) -> None:
+    def reset_caches(self) -> None:
+        for engine in self.engines.values():
+            self._reset(engine)
+
+    def warm_up(self, prompts: list[list[int]], max_tokens: int = 48) -> None:
         """Let the policy settle, leaving nothing in the caches. A GPU's graphs are captured already."""
         for engine in self.engines.values():
-            self.run(engine, prompts, self._shortened(48))
-            self._reset(engine)
+            self.run(engine, prompts, self._shortened(max_tokens))
+        self.reset_caches()
 
     def _shortened(self, max_tokens: int) -> SamplingParams:
         return replace(self.greedy, max_tokens=min(max_tokens, self.greedy.max_tokens or max_tokens))
@@ -128,12 +139,12 @@ class Arms:
             summary += ": every reply ended in its first round, so raise max_tokens"
         return {"passed": good == len(cases) and preemptions > 0, "summary": summary, "preemptions": preemptions}
 
-    def sweep(self, cases: list[Case], batch_size: int) -> dict[str, float]:
+    def sweep(self, cases: list[Case], batch_size: int, params: SamplingParams | None = None) -> dict[str, float]:
         prompts = [case.prompt for case in itertools.islice(itertools.cycle(cases), batch_size)]
         self.warm_up(prompts)
         tokens, seconds = dict.fromkeys(self.engines, 0), dict.fromkeys(self.engines, 0.0)
         for arm in ("plain", "speculative", "speculative", "plain"):
-            replies, elapsed = self.run(self.engines[arm], prompts)
+            replies, elapsed = self.run(self.engines[arm], prompts, params)
             self._reset(self.engines[arm])
             tokens[arm] += sum(len(reply.output.token_ids) for reply in replies)
             seconds[arm] += elapsed

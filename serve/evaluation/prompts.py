@@ -15,6 +15,8 @@ from ...base.chat import check_template_kwargs
 from ...base.conversations import Dialogue, Dropped, read_dialogues, to_dialogues
 from ...base.data_folders import DEFAULT_SPLIT
 from ...base.errors import UserError
+from ...base.turns import PROBE, Turns
+from .acceptance import counted
 
 logger = logging.getLogger(__name__)
 PromptSource = str | Path | Sequence[Any] | None
@@ -51,6 +53,41 @@ def load_prompts(
     if dropped:
         logger.warning("warning: rows dropped: %s", dropped)
     return dialogues
+
+
+def describe_source(prompts: PromptSource, count: int) -> str:
+    if prompts is None:
+        return counted(count, "built-in prompt")
+    return f"{counted(count, 'row')} of {prompts}" if isinstance(prompts, str | Path) else f"{count} given"
+
+
+def row_id(dialogue: Dialogue, number: int) -> str:
+    return dialogue.id or str(number)
+
+
+def question_of(turns: Turns, prompt: list[int]) -> str:
+    """What the next turn answers, for a reader. Of a prompt in token ids, that is its last user's message."""
+    if content := turns.history[-1]["content"]:
+        return content
+    if turns.tokenizer.chat_template:
+        opening, closing = _around_a_question(turns)
+        text = turns.tokenizer.decode(prompt)
+        if opening and opening in text and text.endswith(closing):
+            return text.removesuffix(closing).rpartition(opening)[2]
+    return turns.tokenizer.decode(prompt, skip_special_tokens=True).strip()
+
+
+def _around_a_question(turns: Turns) -> tuple[str, str]:
+    """What the template puts before a user's message, in the first turn and later ones alike, and after the last."""
+    question = {"role": "user", "content": PROBE}
+    earlier = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
+    try:
+        first, _, closing = turns.render_messages([question], True).partition(PROBE)
+        later = turns.render_messages([*earlier, question], True).partition(PROBE)[0]
+    except UserError:  # a template that takes no such conversation
+        return "", ""
+    shared_end = os.path.commonprefix([first[::-1], later[::-1]])[::-1]  # noqa: RUF071 (these are no paths)
+    return shared_end.lstrip(), closing
 
 
 def template_kwargs_of_run(head: object) -> dict[str, Any]:

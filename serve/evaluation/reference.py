@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,8 +22,11 @@ from ..hardware import exceeds, without_cudnn_attention
 from ..params import SamplingParams
 from ..request import Request
 from ..scheduling.intake import Intake
+from .budget import Deadline
+from .prompts import question_of, row_id
 
 KEPT_LOGPROBS = 512  # at each position; any other token counts as infinitely far behind
+SHORTEST_CUT_REPLY = 16  # tokens, however late it is
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class ReferenceReply:
     top_logprobs: Tensor  # [tokens, KEPT_LOGPROBS] best first, after the repetition penalty, as greedy decoding ranks
     top_ids: Tensor
     seconds: float
+    is_cut: bool = False  # by the time limit
 
     def logprob(self, index: int, token: int) -> float:
         found = self.top_logprobs[index][self.top_ids[index] == token]
@@ -56,6 +60,7 @@ class AnsweredTurn:
 
 @dataclass
 class AnsweredDialogue:
+    id: str
     category: str | None
     turns: list[AnsweredTurn] = field(default_factory=list)
     failure: str | None = None  # why the turn after these could not run
@@ -76,27 +81,52 @@ class Reference:
         self.model.generation_config = GenerationConfig()  # every setting comes from the engine's resolved request
 
     def answer(
-        self, dialogues: Iterable[Dialogue], max_turns: int | None, intake: Intake, params: SamplingParams
+        self,
+        dialogues: Collection[Dialogue],
+        max_turns: int | None,
+        intake: Intake,
+        params: SamplingParams,
+        limit: Deadline,
     ) -> list[AnsweredDialogue]:
-        """Later turns follow the reference's own replies."""
-        tokenizer, answered = intake.source.tokenizer, []
+        """As many as leave the engine its part of `limit`, and at least one. The last may be cut short."""
         self.reply(intake.new_request([0], replace(params, max_tokens=1)))  # to warm up
-        for dialogue in dialogues:
-            turns, done = Turns(tokenizer, dialogue), AnsweredDialogue(dialogue.category)
-            answered.append(done)
-            try:
-                while turns and len(done.turns) != max_turns:
-                    prompt = turns.prompt()
-                    reply = self.reply(intake.new_request(prompt, params))
-                    done.turns.append(
-                        AnsweredTurn(turns.history[-1]["content"] or tokenizer.decode(prompt), prompt, reply)
-                    )
-                    turns.answer(tokenizer.decode(reply.tokens, skip_special_tokens=True))
-            except UserError as error:
-                done.failure = str(error)
+        answered: list[AnsweredDialogue] = []
+        deadline, clock = limit.for_reference(), Deadline()
+        for number, dialogue in enumerate(dialogues, 1):
+            answered.append(self._answer_turns(number, dialogue, max_turns, intake, params, deadline))
+            seconds_each = clock.spent / number
+            deadline = limit.for_reference(seconds_each * len(dialogues))
+            if not deadline.fitting(seconds_each) or any(turn.reply.is_cut for turn in answered[-1].turns):
+                break
         return answered
 
-    def reply(self, request: Request) -> ReferenceReply:
+    def _answer_turns(
+        self,
+        number: int,
+        dialogue: Dialogue,
+        max_turns: int | None,
+        intake: Intake,
+        params: SamplingParams,
+        deadline: Deadline,
+    ) -> AnsweredDialogue:
+        """Later turns follow the reference's own replies."""
+        tokenizer = intake.source.tokenizer
+        turns, done = Turns(tokenizer, dialogue), AnsweredDialogue(row_id(dialogue, number), dialogue.category)
+        try:
+            while turns and len(done.turns) != max_turns and not (done.turns and deadline.left <= 0):
+                prompt = turns.prompt()
+                reply = self.reply(intake.new_request(prompt, params), deadline)
+                done.turns.append(AnsweredTurn(question_of(turns, prompt), prompt, reply))
+                turns.answer(tokenizer.decode(reply.tokens, skip_special_tokens=True))
+        except UserError as error:
+            done.failure = str(error)
+        return done
+
+    def reply(self, request: Request, deadline: Deadline | None = None) -> ReferenceReply:
+        def is_late(so_far: Tensor, *_: object, **__: object) -> Tensor:
+            may_stop = so_far.shape[1] - len(request.prompt) >= SHORTEST_CUT_REPLY
+            return torch.tensor([may_stop and deadline is not None and deadline.left <= 0], device=so_far.device)
+
         ids = torch.tensor([request.prompt], device=self.model.device)
         started = time.perf_counter()
         with without_cudnn_attention():
@@ -108,6 +138,7 @@ class Reference:
                 repetition_penalty=float(request.params.repetition_penalty or 1),
                 eos_token_id=sorted(request.stop_ids) or None,
                 pad_token_id=0,
+                stopping_criteria=[is_late] if deadline and deadline.is_set else None,
                 use_cache=True,
                 output_scores=True,
                 return_dict_in_generate=True,
@@ -116,4 +147,5 @@ class Reference:
         seconds = time.perf_counter() - started
         logprobs = torch.cat(result.scores).log_softmax(-1)
         top_logprobs, top_ids = logprobs.topk(min(KEPT_LOGPROBS, logprobs.shape[1]))
-        return ReferenceReply(tokens, top_logprobs.cpu(), top_ids.int().cpu(), seconds)
+        is_cut = len(tokens) < request.max_tokens and tokens[-1] not in request.stop_ids
+        return ReferenceReply(tokens, top_logprobs.cpu(), top_ids.int().cpu(), seconds, is_cut)
