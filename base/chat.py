@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,6 +30,11 @@ def encode(tokenizer: Any, text: str, add_special_tokens: bool = True) -> list[i
     except UnicodeEncodeError:
         raise UserError("the text is not valid Unicode: it holds half of a surrogate pair.") from None
     return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+
+@functools.lru_cache(1)
+def tokenizer_fingerprint(tokenizer: Any) -> str:
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
 
 
 def encode_document(tokenizer: Any, text: str) -> list[int]:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from .batch_files import BatchJoin
 from .chat import check_template_kwargs
+from .data_folders import DEFAULT_SPLIT
+from .dropped import Dropped as Dropped
+from .dropped import Unusable as Unusable
 from .errors import UserError
+from .logs import LOG_COLUMNS, lowered, unwrap
+from .logs import Fields as Fields
 from .readers import read_rows
-from .table_rows import column_key
-from .text_files import Row
+from .records import Record, RecordsHeader, check_no_selection, read_records, records_folder
+from .text_files import Row, column_key
 from .tool_data import from_json_text, read_tool_call, read_tools, unpadded
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
@@ -22,7 +28,7 @@ PROMPT_COLUMNS = (*MESSAGE_COLUMNS, "turns", *TEXT_COLUMNS)
 REPLY_COLUMNS = ("completion", "output", "response", "answer")
 ID_COLUMNS = ("custom_id", "id", "question_id", "request_id", "prompt_id", "task_id", "conversation_id", "uid", "uuid")
 OTHER_COLUMNS = (
-    *REPLY_COLUMNS, *ID_COLUMNS,
+    *REPLY_COLUMNS, *ID_COLUMNS, *LOG_COLUMNS,
     "input", "context", "instances", "system", "tools", "functions", "category", "chat_template_kwargs",
 )  # fmt: skip
 ROLES = {
@@ -31,15 +37,6 @@ ROLES = {
     "model": "assistant", "function_call": "assistant",
 }  # fmt: skip
 Message = dict[str, Any]
-Fields = dict[str, Any]  # of a row or a stored message, by lower-case name
-
-
-class Unusable(Exception):
-    """A row or a turn to drop. It is counted under `reason`; `detail` is shown for the first."""
-
-    def __init__(self, reason: str, detail: str = "") -> None:
-        super().__init__(reason)
-        self.detail = detail
 
 
 @dataclass(frozen=True)
@@ -54,26 +51,18 @@ class Dialogue:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     bare_prompt: str | None = None  # the prompt, if it came as one string; a template may have rendered it already
     id: str | None = field(default=None, compare=False)  # the row's own, for reports; no text depends on it
+    reply_ids: list[int] | None = None  # what a server answered to `token_ids`
+    recorded_in: RecordsHeader | None = None  # which says whose tokens those are
+
+    @classmethod
+    def of_record(cls, record: Record, header: RecordsHeader) -> Dialogue:
+        prompt, reply = list(record.tokens[: record.reply_start]), list(record.tokens[record.reply_start :])
+        messages: list[Message | None] = [{"role": "user", "content": ""}, None]
+        return cls(messages, token_ids=prompt, reply_ids=reply, id=record.id, recorded_in=header)
 
     def with_template_defaults(self, defaults: Mapping[str, Any] | None) -> Dialogue:
         """The row's own chat_template_kwargs override `defaults`."""
         return replace(self, template_kwargs={**(defaults or {}), **self.template_kwargs})
-
-
-class Dropped(Counter[str]):
-    """Rows and parts of rows dropped, by reason."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._first: dict[str, str] = {}
-
-    def note(self, reason: object, where: str) -> None:
-        detail = reason.detail if isinstance(reason, Unusable) else ""
-        self[str(reason)] += 1
-        self._first.setdefault(str(reason), f"{where}: {detail:.200}" if detail else where)
-
-    def __str__(self) -> str:
-        return "; ".join(f"{count} {reason} (first: {self._first[reason]})" for reason, count in self.most_common())
 
 
 def prompt_columns(column: str | None) -> tuple[str, ...]:
@@ -81,30 +70,48 @@ def prompt_columns(column: str | None) -> tuple[str, ...]:
 
 
 def read_dialogues(
-    name: str | Path, dropped: Dropped, column: str | None = None, **reader_options: Any
+    name: str | Path,
+    dropped: Dropped,
+    column: str | None = None,
+    split: str = DEFAULT_SPLIT,
+    subset: str | None = None,
+    stream: bool = False,
 ) -> Iterator[tuple[str, Dialogue]]:
-    rows = read_rows(name, prompt_columns(column), other_columns=OTHER_COLUMNS, **reader_options)
-    return to_dialogues(rows, dropped, column)
+    """Rows in their order, or a server's records from the newest back."""
+    if folder := records_folder(name):
+        check_no_selection(folder, column, split, subset)
+        header = RecordsHeader.read(folder)
+        records = sorted(read_records(folder, dropped), key=lambda found: found[1].time, reverse=True)
+        return ((where, Dialogue.of_record(record, header)) for where, record in records)
+    path_roots = [] if column is None else [column_key(column).partition(".")[0]]
+    columns = list(dict.fromkeys([*prompt_columns(column), *path_roots]))
+
+    def rows_of(part: str) -> Iterator[Row]:
+        return read_rows(name, columns, part, subset, other_columns=OTHER_COLUMNS, stream=stream)
+
+    unsliced = "+".join(dict.fromkeys(re.sub(r"\[.*?\]", "", split).split("+")))
+    return to_dialogues(BatchJoin(lambda: rows_of(unsliced), dropped).joined(rows_of(split)), dropped, column)
 
 
 def to_dialogues(rows: Iterable[Row], dropped: Dropped, column: str | None = None) -> Iterator[tuple[str, Dialogue]]:
     recognised = False
     for where, row in rows:
-        fields, columns = row_fields(row, column)
-        if not columns and not recognised:
-            raise UserError(
-                f"{where}: no column is named {' or '.join(prompt_columns(column))}; the row has "
-                f"{', '.join(fields)[:200] or 'none'}. Give the prompt's column (data.column, or --column)."
-            )
-        recognised = True
+        stored, columns = row_fields(row, column)
+        fields = {name: _none_if_nan(value) for name, value in stored.items()}
         try:
-            dialogue = _dialogue({name: _none_if_nan(value) for name, value in fields.items()}, columns)
+            if isinstance(row, Mapping):
+                fields, columns = unwrap(fields, columns, column)
+            if not columns and not recognised:
+                raise UserError(
+                    f"{where}: no column is named {' or '.join(prompt_columns(column))}; the row has "
+                    f"{', '.join(fields)[:200] or 'none'}. Give the prompt's column (data.column, or --column)."
+                )
+            yield where, _dialogue(fields, columns)
         except Unusable as reason:
             dropped.note(reason, where)
         except RecursionError:
             dropped.note("that are nested too deeply", where)
-        else:
-            yield where, dialogue
+        recognised = True
 
 
 def row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
@@ -112,7 +119,7 @@ def row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
     if not isinstance(row, Mapping):
         name = "text" if isinstance(row, str) else "messages"
         return {name: row}, [name]
-    fields = _lowered(row)
+    fields = lowered(row)
     return fields, [name for name in prompt_columns(column) if name in fields]
 
 
@@ -162,10 +169,6 @@ def arrange(fields: Fields, columns: list[str], read_message: Callable[[Fields],
     )
 
 
-def _lowered(row: Mapping[Any, Any]) -> Fields:
-    return {column_key(key): value for key, value in row.items()}
-
-
 def _none_if_nan(value: Any) -> Any:
     """pandas has NaN in an empty cell, where Parquet has null."""
     return None if isinstance(value, float) and math.isnan(value) else value
@@ -175,7 +178,7 @@ def _first_instance(fields: Fields) -> Fields:
     """Self-Instruct keeps input and output one level down."""
     instances = fields.get("instances")
     if isinstance(instances, list) and instances and isinstance(instances[0], Mapping):
-        return _lowered(instances[0])
+        return lowered(instances[0])
     return {}
 
 
@@ -205,7 +208,7 @@ def _messages(turns: list[Any], read_message: Callable[[Fields], Message]) -> li
 
 
 def _filled(turn: Mapping[Any, Any]) -> Fields:
-    return {name: value for name, value in _lowered(turn).items() if value is not None}
+    return {name: value for name, value in lowered(turn).items() if value is not None}
 
 
 def _stored_role(turn: Fields) -> str:
@@ -266,7 +269,7 @@ def _template_kwargs(fields: Fields) -> dict[str, Any]:
 
 def _text(content: Any) -> str:
     if isinstance(content, list):
-        parts = [_lowered(part).get("text") if isinstance(part, Mapping) else part for part in content]
+        parts = [lowered(part).get("text") if isinstance(part, Mapping) else part for part in content]
         if all(isinstance(part, str) for part in parts):
             return "\n".join(map(_text, parts))
     if isinstance(content, list | Mapping):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import hashlib
 import itertools
-import json
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from .adapter import Adapter, is_adapter
 from .architecture import Matrix, auto_class, matrices, text_decoder
+from .chat import tokenizer_fingerprint
 from .eight_bit import EightBit, round_rows
 from .errors import UnavailableError, UserError, first_line
 from .files import SHARD_INDEX, find_folder, open_safetensors, read_json, read_tensor, shard_of_tensor
@@ -117,7 +117,7 @@ class ModelSource:
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+        return tokenizer_fingerprint(self.tokenizer)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:

@@ -7,17 +7,13 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from .errors import UserError
-from .text_files import MAX_ROW_CHARS, Row
+from .logs import is_log_header
+from .text_files import MAX_ROW_CHARS, Row, column_key
 
 _DELIMITERS = ",;\t|"
 _MAX_HEADER_LINE = 30
-
-
-def column_key(name: Any) -> str:
-    return str(name).strip().lower()
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class _Header:
 
 
 def table_rows(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator[Row]:
-    """The header is the first line that names one of `columns`; whatever stands above it is a title."""
+    """The header is the first line that names one of `columns`, or a log's; whatever stands above it is a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     header = _find_header(path, lines, columns)
     if repeated := [name for name in header.names if name in columns and header.names.count(name) > 1]:
@@ -57,7 +53,8 @@ def _find_header(path: Path, lines: Iterator[str], columns: Collection[str]) -> 
     for number, line in enumerate(itertools.islice(lines, _MAX_HEADER_LINE), 1):
         start = start or line.strip()
         readings = [_Header(number, delimiter, _column_keys(line, delimiter)) for delimiter in _DELIMITERS]
-        if headers := [reading for reading in readings if any(name in columns for name in reading.names)]:
+        headers = [reading for reading in readings if any(name in columns for name in reading.names)]
+        if headers := headers or [reading for reading in readings if is_log_header(reading.names)]:
             return max(headers, key=lambda header: len(header.names))
     raise UserError(
         f"{path}, line 1: no header names a known column (the file starts {start[:80]!r}). "

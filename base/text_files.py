@@ -17,6 +17,10 @@ Row = tuple[str, Any]  # where it was found, and its value
 _UNDECODED = re.compile("[\udc80-\udcff\0]")  # what `surrogateescape` makes of bad bytes, and the NUL of binary files
 
 
+def column_key(name: Any) -> str:
+    return str(name).strip().lower()
+
+
 def open_text(path: Path) -> IO[str]:
     """UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Bad bytes are left for `check_text` to locate."""
     binary: Any = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115

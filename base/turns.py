@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from .chat import encode, encode_document, render_chat
+from .chat import encode, encode_document, render_chat, tokenizer_fingerprint
 from .conversations import Dialogue, Message
 from .errors import UserError
 
@@ -53,6 +53,8 @@ class Turns:
         return before + reply_opening
 
     def prompt(self) -> list[int]:
+        if self.dialogue.recorded_in:
+            self.dialogue.recorded_in.check_tokenizer(tokenizer_fingerprint(self.tokenizer))
         if self.token_ids:
             return self.token_ids
         if not self.tokenizer.chat_template:
