@@ -7,20 +7,27 @@ import logging
 import math
 import os
 import socket
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import UserError, run_command
 from ...base.version import version
-from ..options import EngineOptions, add_engine_flags, engine_arguments
+from ..options import EngineOptions, add_engine_flags, engine_arguments, token_count
 from ..params import check_number
+from .advice import RefreshAdvice
 from .chat.forms import REASONING_PARSERS, TOOL_CALL_PARSERS
 from .vllm_flags import VllmStyleParser, add_vllm_flags, apply_vllm_flags, check_loaded
+from .watching import HeadWatcher
 
 if TYPE_CHECKING:
+    from ...base.source import ModelSource
     from ..engine import Engine
+    from .worker import Worker
 
 logger = logging.getLogger(__name__)
 LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
+SMALLEST_RECORD_BYTES = 2**12
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,6 +41,20 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--served-model-name", nargs="+", default=[], metavar="NAME", help="(default: the target's)")
     parser.add_argument(
         "--api-key", nargs="+", metavar="KEY", help="require one of these keys (default: $DRAFTHEAD_API_KEY, or none)"
+    )
+    parser.add_argument("--record", metavar="DIR", help="keep finished requests there, for train-head --data DIR")
+    parser.add_argument(
+        "--record-max-size",
+        type=_byte_count,
+        default="1G",
+        metavar="BYTES",
+        help="past this, the oldest records are deleted (default: 1G)",
+    )
+    parser.add_argument(
+        "--watch",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="swap in the head whenever its folder changes",
     )
     parser.add_argument("--public-metrics", action="store_true", help="serve /metrics without the API key")
     parser.add_argument(
@@ -76,6 +97,13 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _byte_count(text: str) -> int:
+    try:
+        return token_count(text.removesuffix("B").removesuffix("i"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write it like 500M or 2G.") from None
+
+
 def _bind(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a taken port is reported at once."""
     check_number("--port", port, 0, 65535, whole=True)
@@ -91,7 +119,12 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _load(engine: dict[str, Any], options: EngineOptions, speculative: dict[str, Any]) -> Engine:
+def _load(
+    engine: dict[str, Any],
+    options: EngineOptions,
+    speculative: dict[str, Any],
+    before_weights: Callable[[ModelSource], None] | None = None,
+) -> Engine:
     from ..engine import Engine
     from ..loading import Models
 
@@ -99,7 +132,33 @@ def _load(engine: dict[str, Any], options: EngineOptions, speculative: dict[str,
     check_loaded(
         speculative, models.head.config.head_type if models.head else None, str(models.dtype).removeprefix("torch.")
     )
+    if before_weights:
+        before_weights(models.source)
     return Engine.on(models, options)
+
+
+def _start_worker(
+    args: argparse.Namespace, engine: dict[str, Any], options: EngineOptions, speculative: dict[str, Any]
+) -> Worker:
+    from .recording import Recorder, RecordStore
+    from .worker import Worker
+
+    recorder = None
+
+    def open_records(source: ModelSource) -> None:
+        nonlocal recorder
+        if args.record is not None:
+            recorder = Recorder(RecordStore(Path(args.record).expanduser(), args.record_max_size, source))
+            logger.info("Recording prompts and replies in %s, up to %d bytes.", args.record, args.record_max_size)
+
+    name = next(iter(args.served_model_name), None)
+    log_interval = math.inf if args.disable_log_stats else args.log_interval
+    worker = Worker(lambda: _load(engine, options, speculative, open_records), name, log_interval)
+    worker.recorder = recorder
+    worker.metrics.advice = RefreshAdvice(
+        worker.target_name, str(args.head), args.record, args.watch, options.quantization, options.trust_remote_code
+    )
+    return worker
 
 
 def _run(args: argparse.Namespace, unknown: list[str]) -> int:
@@ -113,6 +172,10 @@ def _run(args: argparse.Namespace, unknown: list[str]) -> int:
     check_number("--max-num-queued-reqs", args.max_num_queued_reqs, 0, whole=True)
     check_number("--shutdown-timeout", args.shutdown_timeout, 0, 10**6, whole=True)
     check_number("--log-interval", args.log_interval, 0.1, 1e6)
+    check_number("--record-max-size", args.record_max_size, SMALLEST_RECORD_BYTES, whole=True)
+    if args.record == "":
+        raise UserError("--record is empty. Give a folder, or leave the option out.")
+    watcher = HeadWatcher(args.head) if args.watch else None
     keys = args.api_key or [key for name in ("DRAFTHEAD_API_KEY", "VLLM_API_KEY") if (key := os.environ.get(name))]
     if not all(keys):
         raise UserError("--api-key is empty. Give a key, or leave the option out.")
@@ -120,23 +183,24 @@ def _run(args: argparse.Namespace, unknown: list[str]) -> int:
         from .app import Server
         from .chat.dialect import Dialect
         from .process import HttpServer
-        from .worker import Worker
 
-        names = args.served_model_name
-        log_interval = math.inf if args.disable_log_stats else args.log_interval
-        worker = Worker(lambda: _load(engine, options, speculative), names[0] if names else None, log_interval)
+        worker = _start_worker(args, engine, options, speculative)
         tokenizer = worker.engine.tokenizer
         dialect = Dialect(tokenizer, args.tool_call_parser, args.reasoning_parser, args.enable_auto_tool_choice)
         dialect.log_limits()
-        server = Server(worker, names, keys, args.max_num_queued_reqs, args.public_metrics, dialect)
+        server = Server(worker, args.served_model_name, keys, args.max_num_queued_reqs, args.public_metrics, dialect)
         http = HttpServer(server, args.shutdown_timeout, args.uvicorn_log_level, not args.disable_uvicorn_access_log)
         listener.listen(http.config.backlog)
         host = f"[{args.host}]" if ":" in args.host else args.host
         http.stop_on_signals()
         logger.info("Serving %s at http://%s:%d", server.names[0], host, listener.getsockname()[1])
+        if watcher:
+            watcher.start(worker.engine.load_head)
         try:
             http.run([listener])
         finally:
+            if watcher:
+                watcher.stop()
             worker.stop()
     if worker.failure is not None:
         logger.error("error: the server stopped because its engine failed. Start it again.")

@@ -47,6 +47,8 @@ class Metrics:
         self._finished = Counter(
             "vllm:request_success", "Finished requests.", [*LABELS, "finished_reason"], registry=self.registry
         )
+        self.advice: object = "Train it on yours, with train-head --data."  # for a head that does poorly
+        self._judged_head = engine.head_config
         self._token_times: dict[Request, tuple[float, float]] = {}  # the first and the latest
         self._logged_at, self._logged, self._judged = time.monotonic(), Stats(), Stats()
         self.refresh()
@@ -84,6 +86,8 @@ class Metrics:
         if (elapsed := time.monotonic() - self._logged_at) >= self.log_interval:
             self._log(self.stats.since(self._logged), elapsed)
             self._logged_at, self._logged = time.monotonic(), self.stats
+        if self.engine.head_config is not self._judged_head:  # a new head does not answer for the old one's rounds
+            self._judged_head, self._judged = self.engine.head_config, self.stats
         if self.stats.model_rounds - self._judged.model_rounds >= DRAFTS_TO_JUDGE:
             self._judge(self.stats.since(self._judged))
             self._judged = self.stats
@@ -105,7 +109,7 @@ class Metrics:
 
         Rounds that lookup foretold are left out, since its hits would hide a useless head.
         """
-        head = self.engine.head_config
+        head = self._judged_head
         if head is None or head.acceptance_length is None:
             return
         recorded, seen = head.acceptance_length, recent.model_hits / recent.model_rounds
@@ -114,11 +118,9 @@ class Metrics:
         )
         if seen < expected / 2:
             logger.warning(
-                "warning: %.0f%% of the last %d first drafts were accepted, where the head's recorded "
-                "acceptance length "
-                "(%.2f) implies about %.0f%%. This traffic may be unlike its training data; train it on yours "
-                "with --data.",
-                100 * seen, recent.model_rounds, recorded, 100 * expected,
+                "warning: %.0f%% of the last %d first drafts were accepted, where the head's recorded acceptance "
+                "length (%.2f) implies about %.0f%%. This traffic may be unlike its training data. %s",
+                100 * seen, recent.model_rounds, recorded, 100 * expected, self.advice,
             )  # fmt: skip
 
     def collect(self) -> Iterator[Metric]:

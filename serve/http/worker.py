@@ -15,6 +15,7 @@ from ..engine import Engine
 from ..request import Delta, Output, Request
 from .errors import ApiError
 from .metrics import Metrics
+from .recording import Recorder
 
 logger = logging.getLogger(__name__)
 MAX_UNREAD_BYTES = 32 * 2**20  # of one stream
@@ -78,6 +79,7 @@ def _size_of(delta: Output) -> int:
 class Worker:
     def __init__(self, load: Callable[[], Engine], model_name: str | None, log_interval: float) -> None:
         self.failure: str | None = None  # set once, when the engine dies
+        self.recorder: Recorder | None = None  # set before the first job, if at all
         self.open_choices = 0  # of the open jobs; only the event loop touches it
         self._open_jobs: set[Job] = set()
         self._inbox: queue.SimpleQueue[tuple[Callable[[Job], None], Job] | None] = queue.SimpleQueue()
@@ -113,6 +115,8 @@ class Worker:
     def stop(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        if self.recorder is not None:
+            self.recorder.close()
 
     def _main(
         self, load: Callable[[], Engine], model_name: str | None, log_interval: float, loaded: Future[None]
@@ -162,6 +166,8 @@ class Worker:
         for delta in deltas:
             job, index = self._owners.pop(delta.request) if delta.finish_reason else self._owners[delta.request]
             self.metrics.observe(delta)
+            if self.recorder is not None:
+                self.recorder.observe(delta)
             job.unsent[index].extend(delta)
             if job.streaming or delta.finish_reason:
                 parcels[job.loop].append((job, index, job.unsent[index]))

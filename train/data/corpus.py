@@ -12,39 +12,47 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-from tqdm import tqdm
-
 from ...base.chat import encode
 from ...base.conversations import Dialogue, Dropped, Unusable, read_dialogues
+from ...base.endpoint import server_root
 from ...base.errors import UserError
-from ...base.files import atomic, read_json, write_json
+from ...base.files import read_json, write_json
+from ...base.records import records_folder
 from ...base.source import ModelSource
+from ..progress import Stage, stage
 from ..recipe import Recipe
 from ..run_folder import TEXT_RULES, RunFolder
+from ..run_settings import DATA_KEY
 from . import first_rules
 from .examples import Encoder, Example
 from .generation import Writer
 from .journal import Journal
+from .recorded import RecordedRows, checked_header
 from .replies import Note
 from .row_digest import RowDigest
+from .shards import FORMAT_VERSION, save_shard
+from .shards import open_corpus as open_corpus
 
 logger = logging.getLogger(__name__)
-FORMAT_VERSION = 1
 SELF_PROMPTED_SAMPLES = 8192
-_SCHEMA = pa.schema({"tokens": pa.list_(pa.int32()), "marks": pa.list_(pa.int8()), "length": pa.int32()})
 
 
 class Corpus:
     def __init__(self, recipe: Recipe, source: ModelSource, max_length: int, generator: str) -> None:
         """`generator` names the family of code that defines the replies, and its dtype, since both affect them."""
         self.recipe, self.data, self._source, self._generator = recipe, recipe.data, source, generator
+        if self.data.endpoint is not None:
+            server_root(self.data.endpoint)  # refuses a secret in it, before the recipe is shown or stored
+            self._generator = "endpoint"
         self.encoder = Encoder(source, max_length, self.data.chat_template_kwargs)
         self.dropped = Dropped()
         self._cache = Path(self.data.cache_dir or recipe.folder / "data").expanduser()
         if self.data.path is None and len(self.encoder.user_prefix) + 4 > max_length:
             raise UserError(f"the chat template alone fills data.max_length ({max_length}). Raise it.")
-        stored_rows = self._rows_of_first_rules_run()
+        folder = records_folder(self.data.path)
+        self.generates = self.data.regenerate and folder is None  # whether the target has to write replies
+        self._recorded: RecordedRows | None = self._take_records(folder) if folder else None
+        stored_rows = None if folder else self._rows_of_first_rules_run()
         self._has_first_rules = stored_rows is not None
         self._rows = stored_rows or self._check_rows(self.dialogues(self.dropped))
         self.size = self._size(self._rows)
@@ -57,9 +65,32 @@ class Corpus:
     def _check_rows(self, dialogues: Iterator[Dialogue], as_stored: bool = False) -> RowDigest:
         rows = RowDigest(self.encoder, as_stored)
         if self.data.path is not None:
-            for dialogue in tqdm(dialogues, "Checking data", self.data.num_samples, unit="row", delay=1):
-                rows.add(dialogue)
+            with stage("Checking data", self.data.num_samples, "row") as progress:
+                for dialogue in dialogues:
+                    rows.add(dialogue)
+                    progress.update()
         return rows
+
+    def _take_records(self, folder: Path) -> RecordedRows:
+        """Those that the run has stored, if only the folder's contents have changed since; otherwise the newest."""
+        header, count = checked_header(folder, self.data, self._source), self.data.num_samples
+        with contextlib.suppress(UserError, LookupError, TypeError, ValueError):  # no run, or one on other text
+            key = read_json(self.recipe.folder / "run.json")["settings"][DATA_KEY]
+            if read_json(self._cache / key / "manifest.json")["records"] == header.id:
+                self._recorded = stored = RecordedRows.of_stored_text(header, open_corpus(self._cache / key), count)
+                if _key(self._identity(self._check_rows(stored.dialogues()), has_first_rules=False)) == key:
+                    logger.info("Going on with the %d records that this run started with.", len(stored.records))
+                    return stored
+        vocab_size = self._source.text_config.vocab_size
+        return RecordedRows.newest(folder, header, count, self.encoder.max_length, vocab_size, self.dropped)
+
+    def agree(self, from_main: Callable[[Callable[[], Any]], Any]) -> None:
+        """Take the first rank's records, since each rank has read the folder at another moment."""
+        if self._recorded is not None and (agreed := from_main(lambda: self._recorded)) is not self._recorded:
+            self._recorded, self._rows = agreed, self._check_rows(agreed.dialogues())
+            self.size = self._size(self._rows)
+            for cached in ("identity", "key", "shards"):
+                vars(self).pop(cached, None)
 
     def _size(self, rows: RowDigest) -> int:
         return rows.count if self.data.path is not None else self.data.num_samples or SELF_PROMPTED_SAMPLES
@@ -96,10 +127,12 @@ class Corpus:
         if data.chat_template_kwargs:
             identity["chat_template_kwargs"] = data.chat_template_kwargs
         # The engine's replies to plain prompts are the same under all rules, so those in a cache stay of use.
-        is_plain = data.regenerate and self._generator.startswith("engine") and rows.are_plain
+        is_plain = self.generates and self._generator.startswith("engine") and rows.are_plain
         if not is_plain and not has_first_rules:
             identity["text_rules"] = TEXT_RULES
-        if not data.regenerate:
+        if self._recorded is not None:
+            identity["records"] = self._recorded.header.id
+        if not self.generates:
             return identity
         settings = {"temperature", "max_new_tokens"}
         if data.path is None:
@@ -127,6 +160,8 @@ class Corpus:
 
     def dialogues(self, dropped: Dropped) -> Iterator[Dialogue]:
         """The user's usable rows, up to data.num_samples."""
+        if self._recorded is not None:
+            return self._recorded.dialogues()
         if self._has_first_rules:
             return first_rules.dialogues(self.data, self.encoder)
         return itertools.islice(self._usable_dialogues(dropped), self.data.num_samples)
@@ -154,11 +189,13 @@ class Corpus:
         """Make these shards. Each appears whole or not at all; until then, its journal keeps the finished replies."""
         if not indices:
             return
+        if self._recorded is not None and save:  # a copy of the records is as private as they are
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
         # Ranks that share one target must skip the same replies. They meet in `make_writer`, so they read before it.
         journals = {index: Journal(self.shards[index], writable=save) for index in indices}
-        writer = make_writer() if self.data.regenerate else None
+        writer = make_writer() if self.generates else None
         rows, dropped_turns = self.dialogues(Dropped()), Dropped()
-        with self._progress_bar(indices, show_progress) as bar:
+        with self._stage(indices, show_progress) as progress:
             for index in range(max(indices) + 1):
                 dialogues = list(itertools.islice(rows, self.data.shard_size))
                 if index not in journals:
@@ -166,11 +203,11 @@ class Corpus:
                 shard, journal = self.shards[index], journals.pop(index)
                 note = partial(dropped_turns.note, where=f"shard {index}")
                 examples = self.examples(
-                    self._samples(index), dialogues, writer and journal.around(writer), bar.update, note
+                    self._samples(index), dialogues, writer and journal.around(writer), progress.update, note
                 )
                 if save:
                     if not shard.exists():  # a run that shares the cache may already be training on its own
-                        self._save(shard, examples)
+                        save_shard(shard, examples)
                     journal.remove()
         if dropped_turns:
             logger.warning("Dropped while writing replies: %s", dropped_turns)
@@ -180,18 +217,18 @@ class Corpus:
     def _samples(self, index: int) -> range:
         return range(self.size)[index * self.data.shard_size : (index + 1) * self.data.shard_size]
 
-    def _progress_bar(self, indices: list[int], show: bool) -> tqdm:
+    def _stage(self, indices: list[int], show: bool) -> contextlib.AbstractContextManager[Stage]:
         total = sum(len(self._samples(index)) for index in indices)
         if self.data.path is None:
             label, total = "Writing prompts and replies", 2 * total
         else:
-            label = "Writing replies" if self.data.regenerate else "Tokenizing"
-        return tqdm(desc=label, total=total, unit="text", disable=not show, smoothing=0)
+            label = "Writing replies" if self.generates else "Tokenizing"
+        return stage(label, total, "text") if show else contextlib.nullcontext(Stage(label, total, "text"))
 
     def examples(
         self, samples: range, dialogues: list[Dialogue], writer: Writer | None, tick: Callable[[], Any], note: Note
     ) -> list[Example]:
-        if writer is None:
+        if writer is None or not self.generates:
             examples = []
             for dialogue in dialogues:
                 with contextlib.suppress(Unusable):  # only the first rules let such a row come this far
@@ -216,11 +253,6 @@ class Corpus:
         texts = [tokenizer.decode(opener + rest, skip_special_tokens=True) for opener, rest in zip(openers, rests)]
         return [Dialogue([{"role": "user", "content": text.strip()}, None]) for text in texts]
 
-    def _save(self, shard: Path, examples: list[Example]) -> None:
-        rows = [vars(example) | {"length": len(example.tokens)} for example in examples]
-        with atomic(shard) as path, pa.ipc.new_stream(str(path), _SCHEMA) as stream:
-            stream.write_table(pa.Table.from_pylist(rows, _SCHEMA))
-
     def write_manifest(self) -> None:
         write_json(
             self.folder / "manifest.json", self.identity | {"shards": len(self.shards), "dropped": dict(self.dropped)}
@@ -229,20 +261,3 @@ class Corpus:
 
 def _key(identity: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def open_corpus(folder: Path) -> Any:
-    """The shards as one memory-mapped `datasets.Dataset`."""
-    import datasets
-
-    manifest = read_json(folder / "manifest.json")
-    if manifest.get("format_version") != FORMAT_VERSION:
-        raise UserError(f"{folder} has format version {manifest.get('format_version')}. Upgrade drafthead.")
-    parts = []
-    for index in range(manifest["shards"]):
-        shard = folder / f"{index:06}.arrow"
-        try:
-            parts.append(datasets.Dataset.from_file(str(shard)))
-        except (OSError, pa.ArrowException) as error:
-            raise UserError(f"{shard} is damaged ({error}). Delete it, and it will be written again.") from error
-    return datasets.concatenate_datasets(parts)

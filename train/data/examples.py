@@ -69,6 +69,10 @@ class Encoder:
 
     def with_given_replies(self, dialogue: Dialogue, note: Note = _ignore) -> list[Example]:
         """Raises `Unusable` if no turn is of use. Otherwise `note` hears of each part that is left out."""
+        if dialogue.token_ids and dialogue.reply_ids:
+            recorded = list[Example]()
+            self._append(recorded, dialogue.token_ids, dialogue.reply_ids)
+            return recorded
         if dialogue.is_text:
             return [self._document("".join(message["content"] for message in dialogue.messages if message))]
         turns, examples = self.turns(dialogue), list[Example]()

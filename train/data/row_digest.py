@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from typing import Any
 
 from ...base.chat import REASONING_FIELDS
 from ...base.conversations import Dialogue, Message
@@ -31,7 +32,8 @@ class RowDigest:
             "token_ids": dialogue.token_ids,
         }
         turns = self._encoder.turns(dialogue)
-        additions = {"template_kwargs": dialogue.template_kwargs, "is_rendered": turns.is_rendered()}
+        additions: dict[str, Any] = {"template_kwargs": dialogue.template_kwargs, "is_rendered": turns.is_rendered()}
+        additions["reply_ids"] = dialogue.reply_ids
         additions = {name: value for name, value in additions.items() if value}
         self._hash.update(json.dumps(row | additions, default=str).encode())
         self.count += 1
