@@ -82,7 +82,7 @@ def without_device(engine: Engine) -> None:
         return RoundTensors(None, path, Accepted(path[:, 0], path, path, path + 5, path + 5))
 
     executor.runner.prefill = lambda *_: None
-    executor.prepare = executor.eager = functools.cache(lambda layout: itertools.repeat(outputs(layout)).__next__)
+    executor.prepare = executor.eager = functools.cache(lambda layout, **_: itertools.repeat(outputs(layout)).__next__)
 
 
 def count_tokens(outputs: list[Output]) -> int:

@@ -27,8 +27,8 @@ class Probe:
 
     tokens: Tensor  # [T + 1]
     features: Tensor  # [T, taps, 8] the first channels of each tap
-    draft_ids: Tensor  # [T, 4] the likeliest first drafts, as rows of the output layer
-    draft_logprobs: Tensor  # [T, 4]
+    draft_ids: Tensor  # [T, 4] the likeliest first drafts, as rows of the output layer; [T, slots, 4] for a block
+    draft_logprobs: Tensor  # likewise
     half_precision: Tensor  # [] whether the trainer's target ran in 16 bits
 
 

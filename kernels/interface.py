@@ -17,7 +17,6 @@ from .records import (
     Linear,
     Penalties,
     Sampling,
-    Scoring,
     Stack,
 )
 from .rows import Lines, Rows, TreeRows
@@ -81,7 +80,7 @@ class LayerLoop:
             if index in taps:
                 streams[index] = stream
             queries = kernels.rotate_and_store(layer.qkv(x), self.angles, cache, rows, layer.qk_norm, eps)
-            attended = attend(queries, cache, Scoring(window=layer.window))
+            attended = attend(queries, cache, layer.scoring)
             x, stream = kernels.add_norm(stream, layer.out(attended), layer.mlp_norm, eps)
             update = layer.down(kernels.swiglu(layer.gate_up(x)))
         streams[len(self.layers)] = stream if update is None else stream + update

@@ -26,6 +26,9 @@ class Scoring:
     cap: float = 0.0  # a score s becomes cap * tanh(s / cap); 0 leaves it
     sinks: Tensor | None = None  # [num_q_heads] float32: the score of one more key, whose value is zero
     num_kv_heads: int | None = None  # if the layer uses only the first few of a slot's
+    # For a block head, whose rows are chains:
+    window_from_root: bool = False  # every row's window starts where its root's does
+    two_way: bool = False  # a row also sees the rows after it
 
     def scale_for(self, head_size: int) -> float:
         return head_size**-0.5 if self.scale is None else float(self.scale)
@@ -71,6 +74,12 @@ class Layer:
     gate_up: Linear
     down: Linear
     window: int = 0
+    window_from_root: bool = False
+    two_way: bool = False
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(window=self.window, window_from_root=self.window_from_root, two_way=self.two_way)
 
 
 class Stack(Protocol):

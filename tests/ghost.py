@@ -176,6 +176,15 @@ def head_for_8b():
         return build_head(HeadConfig("eagle3", 4096, 128256, 32000, taps=[0, 1, 2], fc_norm=True, **layer))
 
 
+def block_head_for_8b(**settings):
+    layer = {"intermediate_size": 14336, "num_q_heads": 32, "num_kv_heads": 8, "head_dim": 128}
+    block = {"layer_types": ["full_attention"] * 5, "block_size": 7, "sample_from_anchor": True, "markov_rank": 256}
+    with META:
+        return build_head(
+            HeadConfig("dspark", 4096, 128256, taps=[0, 1, 2], mask_token_id=0, **layer | block | settings)
+        )
+
+
 def ghost_executor(target, head=None, smaller=None, **options):
     models = Models.__new__(Models)
     models.head, models._loaded = head, (target, smaller)
@@ -215,7 +224,8 @@ def traffic(executor, rounds):
 
 def every_drafter():
     target, rounds = ghost_target("qwen3", **SHAPE), 0
-    drafters = [{}, {"smaller": target}, *({"head": make_head(kind)} for kind in ("eagle3", "eagle", "medusa"))]
+    heads = [make_head(kind) for kind in ("eagle3", "eagle", "medusa", "dflash", "dspark")]
+    drafters = [{}, {"smaller": target}, *({"head": head} for head in heads)]
     for drafter in drafters:
         executor = ghost_executor(target, **drafter)
         for shape in (PLAIN, Shape(3, 3, 0 if drafter else 3), *([Shape(5, 7, 2), Shape(3, 3, 3)] if drafter else [])):
@@ -235,6 +245,7 @@ def count():
         name: run_round(executor, Layout(1, shape, True))
         for name, shape in {"chain of 3": Shape(3, 3), "32 nodes": Shape(5, 32)}.items()
     }
+    figures["launches"]["block"] = run_round(ghost_executor(target, block_head_for_8b()), Layout(1, Shape(5, 32), True))
 
     variants.clear()
     shallow = ghost_target(**LLAMA_8B | {"num_hidden_layers": 3})  # every layer needs the same memory and kernels
@@ -265,6 +276,9 @@ def compile_variants(architecture):
     executor.prefill([PrefillChunk(0, [0] * 128, 0, [0] * 2001)])
     tokens = torch.zeros(1, dtype=torch.long, device=META)
     executor.runner.logprobs(target.embedding[tokens], tokens)
+    windows = {"layer_types": ["sliding_attention"], "sliding_window": 2048, "window_from_anchor": True}
+    block_head = block_head_for_8b(**windows, causal=False, draft_vocab_size=32000)
+    run_round(ghost_executor(target, block_head), Layout(1, Shape(3, 3), True))
     launch_family_kernels()
     names, seen = set(), set()
     for key, (kernel, arguments, options) in variants.items():

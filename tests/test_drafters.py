@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from rigs import assert_same, engine, poison
-from tiny import make_head, make_target, random_prompts
+from tiny import BLOCK_HEADS, make_head, make_target, random_prompts
 
 from drafthead.base.source import ModelSource
 from drafthead.heads.formats.checkpoint import load_head, save_head
@@ -33,6 +33,7 @@ HEADS = {
     "eagle-biases": {"fc_bias": True, "qkv_bias": True},
     "medusa": {},
     "medusa-deep-unshared": {"medusa_layers": 2, "shared_lm_head": False},
+    **BLOCK_HEADS,
 }
 
 

@@ -24,10 +24,11 @@ def ghost(*arguments, **environment):
 def test_ceilings_at_the_8b_shape():
     figures = ghost("count")
     launches, memory = figures["launches"], figures["GiB"]
-    assert figures["drafters' rounds"] == 18
+    assert figures["drafters' rounds"] == 26
     assert 300 < launches["plain"] <= 360
     assert launches["chain of 3"] - launches["plain"] <= 110
     assert launches["32 nodes"] - launches["plain"] <= 160
+    assert launches["block"] - launches["plain"] <= 130
     assert 50 < figures["graphs"] <= 110
     assert 20 < figures["variants"] <= 80
     assert figures["under traffic"] == 0

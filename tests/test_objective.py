@@ -82,13 +82,15 @@ def test_the_chunked_loss_equals_its_definition(target, kind, loss):
 def test_padding_and_splitting_leave_the_gradient_alone(target):
     objective, batch = setup(target)
     totals = objective.token_weights(batch.marks).sum((1, 2))
-    parts = [TrainBatch(*(x[row : row + 1, :end] for x in vars(batch).values())) for row, end in enumerate((9, 7))]
+    tensors = (batch.tokens, batch.marks, batch.features, batch.final)
+    parts = [TrainBatch(*(x[row : row + 1, :end] for x in tensors)) for row, end in enumerate((9, 7))]
     parts.append(replace(batch, marks=batch.marks * IGNORED))
     split = sum(objective(part, totals)[0] for part in parts)
     assert_close(gradients(objective, split), gradients(objective, objective(batch, totals)[0]), atol=1e-5, rtol=1e-4)
 
 
-def test_neither_whole_logits_nor_a_dense_mask_exist(tmp_path):
+@pytest.mark.parametrize("kind", ["eagle3", "dspark"])
+def test_neither_whole_logits_nor_a_dense_mask_exist(tmp_path, kind):
     class Largest(TorchDispatchMode):
         size = 0
 
@@ -100,8 +102,9 @@ def test_neither_whole_logits_nor_a_dense_mask_exist(tmp_path):
 
     target = make_target(tmp_path, vocab_size=30000, max_position_embeddings=2048)
     with Largest() as largest:
-        objective, batch = setup(target, length=2000, loss="lk")
-        objective(batch, torch.ones(3))[0].backward()
+        head = make_head(kind, draft_vocab_size=101)
+        objective, batch = setup(target, length=2000, head=head, loss="lk", num_anchors=200)
+        objective(batch, torch.ones(objective.depth))[0].backward()
     assert 1e6 < largest.size < 2000 * 2000
 
 
@@ -123,7 +126,7 @@ def test_rounds_are_counted_by_hand():
     assert stats.rounds_by_accepted == {2: 1, 0: 1, 1: 1}  # the last run of 3 meets the reply's end
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa"])
+@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "dflash", "dspark"])
 def test_held_out_acceptance_equals_the_engines(target, trained, kind):
     import datasets
 

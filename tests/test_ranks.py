@@ -20,6 +20,12 @@ from drafthead.train import train
 SETTINGS = [(3, False, False), (1, True, True), (3, False, True)]
 if os.environ.get("ALL_RANK_SETTINGS"):
     SETTINGS = list(itertools.product((0, 1, 2, 3), (False, True), (False, True)))
+# A block head has sampled anchors, and parameters that the loss reads directly. Each stage here trains one.
+BLOCK_STAGES = (0, 3)
+BLOCK_HEAD = {
+    "head_type": "dspark", "head.num_layers": 1, "head.block_size": 3, "head.markov_rank": 4,
+    "head.draft_vocab_size": 64, "train.num_anchors": 3, "train.shard_target": False,
+}  # fmt: skip
 
 EACH_RANK = """
 import json, os, weakref
@@ -62,6 +68,7 @@ def test_each_setting_matches_one_process(target, tmp_path):
         | {"deepspeed.stage": stage, "train.shard_target": sharded}
         for stage, sharded, is_adapter in SETTINGS
     ]
+    runs += [recipe(f"block{stage}", False) | BLOCK_HEAD | {"deepspeed.stage": stage} for stage in BLOCK_STAGES]
     (tmp_path / "settings.json").write_text(json.dumps(runs))
     run_on_two_ranks(EACH_RANK, tmp_path)
 
@@ -73,8 +80,10 @@ def test_each_setting_matches_one_process(target, tmp_path):
     for is_adapter in (False, True):
         train(**recipe(f"alone-{is_adapter}", is_adapter))
         alone[is_adapter] = outcome(f"alone-{is_adapter}")
-    for settings, (_, _, is_adapter) in zip(runs, SETTINGS):
-        (weights, metrics), (expected_weights, expected_metrics) = outcome(settings["output"]), alone[is_adapter]
+    train(**recipe("alone-block", False) | BLOCK_HEAD)
+    expected = [alone[is_adapter] for _, _, is_adapter in SETTINGS] + [outcome("alone-block")] * len(BLOCK_STAGES)
+    for settings, (expected_weights, expected_metrics) in zip(runs, expected, strict=True):
+        weights, metrics = outcome(settings["output"])
         torch.testing.assert_close(weights, expected_weights, atol=2e-5, rtol=0)
         for name in ("train/loss", "train/grad_norm"):
             assert metrics[name] == pytest.approx(expected_metrics[name], rel=1e-4), (name, settings["output"])

@@ -59,7 +59,9 @@ def work(target, dtype):
 
 
 @pytest.mark.parametrize("nodes", [3, 9], ids=["chain", "tree"])
-@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "eagle3+lookup", "lookup", "model", "oracle"])
+@pytest.mark.parametrize(
+    "kind", ["eagle3", "eagle", "medusa", "dflash", "eagle3+lookup", "dspark+lookup", "lookup", "model", "oracle"]
+)
 def test_same_output_under_pressure(target, trained, work, fast_engine, assert_equal, tmp_path, kind, nodes):
     prompts, params, expected = work
     options = {"lookup": "lookup" in kind}

@@ -176,12 +176,14 @@ def teacher_pass_at_8b(length):
         ({"train.unroll_steps": 5, "train.loss": "lk", "train.optimizer": "adamw"}, 4),
         ({"head.type": "eagle"}, 8),
         ({"head.type": "medusa"}, 16),
+        ({"head.type": "dflash"}, 2),
+        ({"head.type": "dspark", "head.draft_vocab_size": 32000, "head.num_layers": 3}, 8),
     ],
 )
 def test_the_estimate_bounds_a_step_at_8b(settings, examples, monkeypatch):
     recipe = load_recipe(None, {"target": "8B"} | settings)
     footprint = footprint_at_8b(recipe)
-    estimate = footprint.total(examples * 2048) - footprint.target
+    estimate = footprint.total(2048, examples) - footprint.target
     allocated = allocated_at_8b(recipe, examples, 2048, monkeypatch)
     assert allocated <= estimate <= 1.35 * allocated
 

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from drafthead.heads.config import HeadConfig
+from drafthead.heads.config import BLOCK_TYPES, HeadConfig
 from drafthead.heads.modules import build_head
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,6 +21,17 @@ SHAPE = {
     "hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 12, "max_position_embeddings": 256, "vocab_size": VOCAB,
 }  # fmt: skip
+MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "sliding_window": 6}
+BLOCK_HEADS = {  # settings for `make_head`, by a name that starts with the type
+    "dflash": {},
+    "dflash-sliding-own-embedding": MIXED_LAYERS | {"own_embedding": True},
+    "dflash-causal-windows-from-anchor": MIXED_LAYERS | {"causal": True, "window_from_anchor": True},
+    "dflash-two-way-from-anchor": MIXED_LAYERS | {"causal": False, "sample_from_anchor": True, "block_size": 4},
+    "dspark": {},
+    "dspark-draft-vocabulary": {"draft_vocab_size": 101, "sample_from_anchor": False},
+    "dspark-two-way-windows-from-anchor": MIXED_LAYERS | {"causal": False, "window_from_anchor": True},
+    "dspark-no-markov": {"markov_rank": 0, "confidence_head_with_markov": False},
+}
 
 
 def make_tokenizer(template=CHATML, reverse=False):
@@ -78,6 +89,13 @@ def random_prompts(count, shortest=1, longest=30, seed=0, vocab=259):
 
 def quick_recipe(target, output, **overrides):
     """Arguments for `train` that finish in a second or two."""
+    if overrides.get("head_type") in BLOCK_TYPES:
+        overrides = {
+            "head.num_layers": 1,
+            "head.block_size": 4,
+            "head.markov_rank": 32,
+            "train.num_anchors": 12,
+        } | overrides
     return {
         "target": target, "output": str(output), "num_samples": 24, "max_steps": 6, "data.max_new_tokens": 16,
         "data.self_prompt_tokens": 6, "data.shard_size": 8, "train.batch_size": 4, "wandb.mode": "disabled",

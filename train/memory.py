@@ -16,6 +16,7 @@ from ..base.errors import UserError
 from ..heads.config import HeadConfig
 from ..heads.modules import build_head
 from .objectives import OBJECTIVES
+from .objectives.block_attention import mask_cells
 from .objectives.losses import rows_per_chunk
 from .recipe import Recipe
 
@@ -30,26 +31,32 @@ class Footprint:
     target: int
     head: int  # its weights, gradients and optimizer state, and the loss's buffers
     per_token: int  # the activations of each token of a micro-batch
+    per_anchor: int = 0  # and those of each of a block head's anchors
+    num_anchors: int = 0  # an example, at most
 
-    def total(self, tokens: int) -> int:
-        return self.target + self.head + self.per_token * tokens
+    def example(self, length: int) -> int:
+        return self.per_token * length + self.per_anchor * min(length, self.num_anchors)
+
+    def total(self, length: int, examples: int = 1) -> int:
+        return self.target + self.head + examples * self.example(length)
 
     def check_fits(self, free: int, length: int, target_name: str) -> None:
         """Refuses a run that cannot take even one example of `length` tokens at a time."""
         if self.total(length) <= free:
             return
+        anchors = "train.num_anchors, " if self.per_anchor else ""
         raise UserError(
             f"training needs about {self.total(length) / GIB:.1f} GiB on each device, and {free / GIB:.1f} GiB is "
             f"free: {self.target / GIB:.1f} for {target_name}, {self.head / GIB:.1f} for the head and its optimizer, "
-            f"and {self.per_token * length / GIB:.1f} for one example of {length} tokens.\n"
-            "Lower data.max_length, head.draft_vocab_size or head.intermediate_size, or split the target over "
-            "several GPUs with train.shard_target=true."
+            f"and {self.example(length) / GIB:.1f} for one example of {length} tokens.\n"
+            f"Lower {anchors}data.max_length, head.draft_vocab_size or head.intermediate_size, or split the target "
+            "over several GPUs with train.shard_target=true."
         )
 
     def micro_batches(self, free: int, examples: int, length: int) -> int:
         """The fewest parts to cut `examples` of `length` tokens into, so that each part fits in `free` bytes."""
         room = free - self.total(0)
-        examples_at_once = max(1, room // (self.per_token * length))
+        examples_at_once = max(1, room // self.example(length))
         return math.ceil(examples / examples_at_once)
 
 
@@ -79,7 +86,10 @@ def estimate_footprint(
     # The head runs in 16 bits only under autocast, which a CPU and a GPU without bfloat16 do not use.
     itemsize = 2 if dtype == torch.bfloat16 and device.type != "cpu" else 4
     head_bytes = count_head_parameters(head) * _bytes_per_parameter(recipe, ranks)
-    loss_bytes = _loss_bytes(head, target, depth, dtype, itemsize, device)
+    if head.is_block:  # its loss takes all slots as rows of one depth
+        loss_bytes = _loss_bytes(head, target, 1, dtype, itemsize, device) + _block_bytes(head, itemsize, device)
+    else:
+        loss_bytes = _loss_bytes(head, target, depth, dtype, itemsize, device)
 
     # The teacher's pass ends before the head's begins, and only its taps and final state outlive it.
     state = target.hidden_size * dtype.itemsize
@@ -87,10 +97,19 @@ def estimate_footprint(
     mlp_size = getattr(target, "intermediate_size", None)
     mlp = 3 * mlp_size * dtype.itemsize if isinstance(mlp_size, int) else 12 * state
     teacher_pass = (target.num_hidden_layers + 3) * state + mlp  # every layer's output, and one layer at work
-    readouts = 3 * depth * head.hidden_size * 4  # gathered, stacked, and their gradient; in float32
+    readouts = 0 if head.is_block else 3 * depth * head.hidden_size * 4  # gathered, stacked, and their gradient
     head_pass = objective.activation_bytes(head, depth, itemsize) + readouts
     per_token = features + max(teacher_pass, head_pass)
-    return Footprint(target_bytes, int(head_bytes + loss_bytes), int(per_token * ALLOCATOR_SLACK))
+    per_token, per_anchor = (
+        int(size * ALLOCATOR_SLACK) for size in (per_token, objective.anchor_bytes(head, itemsize))
+    )
+    return Footprint(target_bytes, int(head_bytes + loss_bytes), per_token, per_anchor, recipe.train.num_anchors)
+
+
+def _block_bytes(head: HeadConfig, itemsize: int, device: torch.device) -> int:
+    """Autocast's copy of the weights, which is large with several layers, and the attention's masks."""
+    casts = 0 if itemsize == 4 else count_head_parameters(head) * itemsize
+    return casts + len(head.layer_types) * mask_cells(device) * itemsize
 
 
 def _bytes_per_parameter(recipe: Recipe, ranks: int) -> float:

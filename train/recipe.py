@@ -20,10 +20,12 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    model_validator,
 )
 
 from ..base.chat import check_template_kwargs
 from ..base.errors import UserError, suggest
+from ..heads.config import MAX_BLOCK_SIZE, HeadType, LayerType
 from .durations import parse_duration
 
 # Left alone, a chat model starts most of its own prompts the same way. These first words spread them over more tasks.
@@ -52,6 +54,10 @@ SHORTCUTS = {
     "num_samples": "data.num_samples",
 }
 TEMPLATE_KWARGS = "data.chat_template_kwargs"  # the one key whose value is a mapping with names of the user's choice
+DEFAULTS_BY_HEAD_TYPE: dict[str, dict[str, Any]] = {  # as published, where that differs from HeadRecipe's
+    "dflash": {"draft_vocab_size": None},
+    "dspark": {"draft_vocab_size": None, "block_size": 7, "sample_from_anchor": True},
+}
 
 
 class Section(BaseModel):
@@ -59,18 +65,37 @@ class Section(BaseModel):
 
 
 class HeadRecipe(Section):
-    type: Literal["eagle3", "eagle", "medusa"] = "eagle3"
+    type: HeadType = "eagle3"
     init_from: str | None = None
     extend_vocab: bool = True
-    draft_vocab_size: PositiveInt = 32000
+    draft_vocab_size: PositiveInt | None = 32000  # None: the whole vocabulary
     taps: list[NonNegativeInt] | None = None
     intermediate_size: PositiveInt | None = None
+    num_kv_heads: PositiveInt | None = None
     fc_norm: bool = True
     norm_output: bool = False
     norm_before_fc: bool = False
     norm_before_residual: bool = False
     medusa_depth: int = Field(default=4, ge=1, le=16)
     output_init: Literal["target", "random"] = "target"
+
+    # DFlash and DSpark: docs/block-heads.md
+    num_layers: int = Field(default=5, ge=1, le=64)
+    block_size: int = Field(default=16, ge=1, le=MAX_BLOCK_SIZE)
+    sample_from_anchor: bool = False
+    mask_token_id: NonNegativeInt | None = None
+    layer_types: list[LayerType] | None = None
+    sliding_window: PositiveInt | None = None
+    window_from_anchor: bool = False
+    causal: bool | None = None
+    markov_rank: NonNegativeInt = 256
+    confidence_head: bool = True
+    confidence_head_with_markov: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults_of_its_type(cls, values: Any) -> Any:
+        return DEFAULTS_BY_HEAD_TYPE.get(str(values.get("type")), {}) | values if isinstance(values, dict) else values
 
 
 class DataRecipe(Section):
@@ -110,6 +135,8 @@ class TrainRecipe(Section):
     depth_decay: float = Field(default=0.8, gt=0, le=1)
     prompt_weight: float = Field(default=0.3, ge=0, le=1)
     feature_weight: NonNegativeFloat = 1.0
+    num_anchors: PositiveInt = 512
+    confidence_weight: NonNegativeFloat = 1.0
     feature_cache_gb: NonNegativeFloat | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     shard_target: bool = False

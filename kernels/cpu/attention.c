@@ -8,7 +8,7 @@
 // The Scoring of kernels/records.py.
 typedef struct {
     const float *scale, *cap, *sinks;  // the last two may be null
-    i64 window, heads_a_slot;
+    i64 window, heads_a_slot, window_from_root, two_way;
 } Scoring;
 
 // Finds the keys of the tile that starts at position `first`, and returns how many the row sees. The rest repeat the
@@ -96,10 +96,12 @@ INLINE void attend_row(const i64 size, const Rows *rows, i64 row, const Heads *h
     for (i64 head = begin; head < end; head++)
         states[head] = scoring->sinks ? (Softmax){scoring->sinks[head], {1}} : (Softmax){-1e30f};
     memset(out + begin * size, 0, sizeof(float) * (end - begin) * size);
-    i64 oldest = scoring->window ? MAX(0, rows->positions[row] + 1 - scoring->window) : 0;
-    for (i64 first = oldest; first <= rows->positions[row]; first += KEYS) {
+    i64 window_end = scoring->window_from_root ? rows->prefix[request] : rows->positions[row];
+    i64 oldest = scoring->window ? MAX(0, window_end + 1 - scoring->window) : 0;
+    i64 last_row = scoring->two_way ? (request + 1) * (rows->count / rows->requests) - 1 : row;  // of the line it sees
+    for (i64 first = oldest; first <= rows->positions[last_row]; first += KEYS) {
         const float *keys[KEYS];
-        i64 count = find_keys(rows, row, request, first, cache, 2 * value_offset, keys);
+        i64 count = find_keys(rows, last_row, request, first, cache, 2 * value_offset, keys);
         for (i64 key = 0; is_root && key < count; key++)
             for (i64 half = 0; half <= value_offset; half += value_offset)
                 for (i64 d = begin / group * size; d < CEIL_DIV(end, group) * size; d += 16)

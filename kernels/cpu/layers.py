@@ -102,7 +102,7 @@ class FusedLayers:
             for layer in self.layers[start:stop]:
                 members += [layer.attention_norm, layer.qk_norm, layer.mlp_norm]
                 members += [_panels(linear).struct for linear in (layer.qkv, layer.out, layer.gate_up, layer.down)]
-                members += [_scoring_struct(Scoring(window=layer.window), self.num_kv_heads, self.head_size)]
+                members += [_scoring_struct(layer.scoring, self.num_kv_heads, self.head_size)]
             self._spans[start, stop] = Struct(*members)
         return self._spans[start, stop]
 
@@ -117,7 +117,8 @@ def _panels(linear: Linear) -> PanelLinear:
 
 def _scoring_struct(scoring: Scoring, heads_a_slot: int, head_size: int) -> Struct:
     cap = float(scoring.cap) if scoring.cap else None
-    return Struct(scoring.scale_for(head_size), cap, scoring.sinks, scoring.window, heads_a_slot)
+    view = (scoring.window, heads_a_slot, scoring.window_from_root, scoring.two_way)
+    return Struct(scoring.scale_for(head_size), cap, scoring.sinks, *view)
 
 
 def _rows_struct(rows: Rows) -> Struct:

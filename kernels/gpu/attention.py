@@ -152,7 +152,7 @@ def shared_prefix_kernel(
     row_positions: tl.tensor, pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, spread: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
     GROUP: tl.constexpr, NKV: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, FROM_ROOT: tl.constexpr,
 ) -> None:  # fmt: skip
     head, request = tl.program_id(1), tl.program_id(2)
     prefix = tl.load(prefixes + request).to(tl.int32)
@@ -165,7 +165,8 @@ def shared_prefix_kernel(
         query = ((request.to(tl.int64) * nodes + lane // GROUP) * NKV + head) * GROUP + lane % GROUP
         q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
         top, mass, out = fresh_state(ROWS, BLOCK)
-        positions = tl.load(row_positions + request * nodes + lane // GROUP, mask=live, other=0).to(tl.int32)
+        window_node = lane * 0 if FROM_ROOT else lane // GROUP
+        positions = tl.load(row_positions + request * nodes + window_node, mask=live, other=0).to(tl.int32)
         oldest = oldest_seen(positions, WINDOW)[:, None]
         for tile in range(tl.maximum(start_of(split), begin), end, TILE):
             entries = tile + tl.arange(0, TILE)
@@ -195,12 +196,14 @@ def node_kernel(
     pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, line: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
     GROUP: tl.constexpr, NKV: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, FROM_ROOT: tl.constexpr, TWO_WAY: tl.constexpr,
 ) -> None:  # fmt: skip
     node, head = tl.program_id(0), tl.program_id(1)
     request = node // nodes
     prefix = tl.load(prefixes + request).to(tl.int32)
-    end = tl.load(row_positions + node).to(tl.int32) + 1
+    last_node = (request + 1) * nodes - 1 if TWO_WAY else node  # of the line that it sees
+    end = tl.load(row_positions + last_node).to(tl.int32) + 1
+    oldest = oldest_seen(prefix if FROM_ROOT else tl.load(row_positions + node).to(tl.int32), WINDOW)
     shared = prefix // TILE * TILE
     live, d = tl.arange(0, ROWS) < GROUP, tl.arange(0, BLOCK)[None, :]
     query = (node.to(tl.int64) * NKV + head) * GROUP + tl.arange(0, ROWS)
@@ -215,9 +218,9 @@ def node_kernel(
         top2, mass2, out2 = load_state(sums, outs, query * splits + split, begun, BLOCK)
         for tile in range(tl.maximum(start_of(split), shared), tl.minimum(start_of(split + 1), end), TILE):
             positions = tile + tl.arange(0, TILE)
-            visible = (positions >= oldest_seen(end - 1, WINDOW)) & (positions < end)
+            visible = (positions >= oldest) & (positions < end)
             in_tree = (positions >= prefix) & (positions < end)
-            ancestor = tl.load(ancestors + node * line + end - 1 - positions, mask=in_tree, other=0).to(tl.int32)
+            ancestor = tl.load(ancestors + last_node * line + end - 1 - positions, mask=in_tree, other=0).to(tl.int32)
             top2, mass2, out2 = fold(
                 top2, mass2, out2, q, cache + head * D, tables + request * pages,
                 tl.where(in_tree, prefix + ancestor, positions), positions < end, visible[None, :],
@@ -262,11 +265,12 @@ def plan_attention(rows: Rows) -> Attend:
         spread = min(splits, triton.cdiv(ENOUGH_PROGRAMS, blocks * num_kv_heads * requests))
         common = (q, cache, tables, rows.prefix, sums, outs, rows.positions)
         shared_prefix_kernel[(spread * blocks, num_kv_heads, requests)](
-            *common, pages, nodes, splits, spread, *shape, lanes, **options
+            *common, pages, nodes, splits, spread, *shape, lanes, scoring.window_from_root, **options
         )
         node_kernel[(len(q), num_kv_heads)](
             *common, rows.ancestors, sinks, result, pages, nodes, splits, line,
-            *shape, max(16, triton.next_power_of_2(group)), **options | {"num_stages": 1},
+            *shape, max(16, triton.next_power_of_2(group)), scoring.window_from_root, scoring.two_way,
+            **options | {"num_stages": 1},
         )  # fmt: skip
         return result.flatten(1)
 

@@ -21,14 +21,15 @@ def plan_attention(rows: Rows) -> Attend:
     """Prepare softmax(scores) v for all layers of one pass. Slots that no row may see are never read."""
 
     @functools.cache
-    def tree_groups(window: int) -> list[_Group]:
+    def tree_groups(window: int, window_from_root: bool, two_way: bool) -> list[_Group]:
         assert isinstance(rows, TreeRows)
-        return list(_tree_groups(rows, window))
+        return list(_tree_groups(rows, window, window_from_root, two_way))
 
     def attend(queries: Tensor, cache: Tensor, scoring: Scoring = USUAL_SCORING) -> Tensor:
         results, done, window = [], 0, scoring.window or 2**40
         cache = cache[:, :, : scoring.num_kv_heads]
-        for group in _causal_groups(rows, window) if isinstance(rows, CausalRows) else tree_groups(window):
+        view = (window, scoring.window_from_root, scoring.two_way)
+        for group in _causal_groups(rows, window) if isinstance(rows, CausalRows) else tree_groups(*view):
             count = group.visible.shape[0] * group.visible.shape[1]
             results.append(group.attend(queries[done : done + count], cache, scoring))
             done += count
@@ -85,14 +86,17 @@ def _causal_groups(rows: CausalRows, window: int) -> Iterator[_Group]:
             yield _Group(slots[:, : len(seen)], ((seen <= own) & (seen > own - window))[None])
 
 
-def _tree_groups(rows: TreeRows, window: int) -> Iterator[_Group]:
+def _tree_groups(rows: TreeRows, window: int, window_from_root: bool, two_way: bool) -> Iterator[_Group]:
     lines = rows.prefix[:, None, None] + rows.ancestors
     ends = (lines.flatten(1).amax(1) + 1).tolist()
     entries = torch.arange(max(ends), device=lines.device)
     prefix, positions = rows.prefix[:, None, None], rows.positions.view(*lines.shape[:2], 1)
-    visible = (entries < prefix) & (entries > positions - window)
+    oldest = (prefix.expand_as(positions) if window_from_root else positions) - window + 1
+    if two_way:  # each row sees the line of the last
+        lines, positions = lines[:, -1:].expand_as(lines), positions[:, -1:]
+    visible = (entries < prefix) & (entries >= oldest)
     steps_back = torch.arange(lines.shape[2], device=lines.device).minimum(positions - prefix)  # the root repeats
-    visible.scatter_(2, lines, steps_back < window)
+    visible.scatter_(2, lines, positions - steps_back >= oldest)
     # Entries that no row sees may hold NaN, which a mask does not stop: read the request's first entry instead.
     slots = slots_of(rows.tables, entries * visible.any(1), rows.page_size)
     step = max(1, GATHERED_SLOTS // max(ends))

@@ -27,6 +27,7 @@ class TreeDrafter(Drafter):
     def __init__(self, model: DraftModel, hints: HintBuffer, kernels: Kernels, page_size: int) -> None:
         self.model, self.hints, self.kernels, self.page_size = model, hints, kernels, page_size
         self.taps, self.kv_shape, self.max_depth = model.taps, model.kv_shape, model.max_depth
+        self.lookahead = model.lookahead
         self._lookup_alone = LookupDrafter(hints)
 
     def propose(self, batch: DecodeBatch, kv: Tensor) -> Drafts:

@@ -2,73 +2,17 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...heads.modules import EagleHead, Head, MedusaHead
-from ...heads.rotary import rotary_table
-from ...kernels.records import Layer, Linear
+from ...heads.modules import BlockHead, EagleHead, Head, MedusaHead
+from ...kernels.records import Layer
 from ..batch import DecodeBatch
-from ..options import MAX_DEPTH
 from ..targets.protocol import KVShape, TargetEnds
-from .models import Frontier
-from .protocol import NO_KV, FinalTokens
-
-
-class OnKernels(nn.Module):
-    """Stands in for one of a head's linear layers or norms."""
-
-    def __init__(self, forward: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.forward = forward
-
-    def __call__(self, x: Tensor) -> Tensor:  # skips nn.Module's hooks, which cost as much as a small kernel
-        return self.forward(x)
-
-
-class ServedHead:
-    """Keeps, for each request index, the head's input at the token before the root."""
-
-    taps: Sequence[int]
-    kv_shape = NO_KV
-    max_depth = MAX_DEPTH
-
-    def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
-        """`rounded` keeps 8 bits of each weight. Drafts need no exactness, and a step then reads half as much."""
-        self.head = copy.deepcopy(head).to(target.device, target.dtype).requires_grad_(False)
-        ids = self.head.token_ids
-        ids = torch.arange(target.vocab_size, device=target.device) if ids is None else ids
-        self.token_ids = ids.long().clamp(max=target.vocab_size - 1)
-        self.kernels, self.page_size = target.kernels, page_size
-        self.states = target.embedding.new_zeros(requests, head.config.hidden_size)
-        self.taps, self.rounded = head.config.taps_for(target.num_layers), rounded
-        self.embedding, self.target_logits = target.embedding, target.logits
-
-    def _pack(self, *layers: nn.Linear, logits: bool = False) -> Linear:
-        """One matrix for layers that share their input."""
-        weight = torch.cat([layer.weight for layer in layers])
-        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        return self.kernels.pack_linear(weight, bias, logits=logits, rounded=self.rounded)
-
-    def _move_onto_kernels(self) -> None:
-        """Replace the head's linear layers and norms, so that its own `forward` runs on the kernels."""
-        add_norm = self.kernels.add_norm
-
-        def norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
-            return lambda x: add_norm(x, None, weight, eps)[0]
-
-        for name, module in list(self.head.named_modules()):
-            if isinstance(module, nn.Linear):
-                self.head.set_submodule(name, OnKernels(self._pack(module, logits=name.startswith("lm_head"))))
-            elif isinstance(module, nn.RMSNorm):
-                self.head.set_submodule(name, OnKernels(norm(module.weight.data, module.eps or 0.0)))
-
-    def _logits(self, readout: Tensor, depth: int) -> Tensor:
-        own_layer = self.head.output_layer(depth)
-        return self.target_logits(readout) if own_layer is None else own_layer(readout)
+from .blocks import ServedBlockHead
+from .models import DraftModel, Frontier
+from .protocol import FinalTokens
+from .served import ServedHead
 
 
 class ServedMedusa(ServedHead):
@@ -98,11 +42,7 @@ class ServedEagle(ServedHead):
     def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
         super().__init__(head, target, page_size, requests, rounded)
         config, layer = head.config, self.head.layer
-        # As long as the target's table, whatever length the head's config claims.
-        angles = rotary_table(
-            config.rope_parameters, config.head_dim, config.max_position_embeddings, target.max_positions
-        )
-        self.angles = angles.to(target.device, target.dtype)
+        self.angles = self._rotary_table(target, target.max_positions)
         self.kv_shape = KVShape(1, config.num_kv_heads, config.head_dim)
         fused = Layer(
             attention_norm=None,
@@ -117,13 +57,6 @@ class ServedEagle(ServedHead):
         self.keys_and_values = self._pack(layer.k_proj, layer.v_proj)
         del self.head.layer
         self._move_onto_kernels()
-        if self.head.embed_tokens is not None:
-            self.embedding = self.head.embed_tokens.weight.data
-        self._lacks_tokens = len(self.embedding) < target.vocab_size
-
-    def _embed(self, tokens: Tensor) -> Tensor:
-        known = tokens.clamp(max=len(self.embedding) - 1) if self._lacks_tokens else tokens
-        return self.embedding.index_select(0, known)
 
     def observe(self, final: FinalTokens, kv: Tensor) -> None:
         assert final.features is not None
@@ -149,9 +82,9 @@ class ServedEagle(ServedHead):
         return logits, states if frontier.states is None else torch.cat((frontier.states, states), 1)
 
 
-def serve_head(
-    head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool
-) -> ServedEagle | ServedMedusa:
+def serve_head(head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> DraftModel:
     """`requests` is the number of request indices."""
+    if isinstance(head, BlockHead):
+        return ServedBlockHead(head, target, page_size, requests, rounded)
     kind = ServedMedusa if isinstance(head, MedusaHead) else ServedEagle
     return kind(head, target, page_size, requests, rounded)

@@ -20,7 +20,7 @@ class Frontier:
     depth: int
     tokens: Tensor  # [B, R]
     parents: Tensor  # [B, expanded so far] numbered in that order, which is also their order in the drafter's KV
-    states: Tensor | None  # [B, expanded before, H] what those nodes passed on to their children
+    states: Tensor | None  # what the step before passed on: for EAGLE, [B, expanded before, H]
 
     @property
     def first(self) -> int:
@@ -36,10 +36,11 @@ class DraftModel(Protocol):
     taps: Sequence[int]  # without any, it needs only tokens, and can catch up later on rounds that it sat out
     kv_shape: KVShape
     max_depth: int
+    lookahead: int  # KV entries that it writes from the root on, however small the round's shape
     token_ids: Tensor  # [C] the target's id for each draft logit
 
     def observe(self, final: FinalTokens, kv: Tensor) -> None:
         """Bring its state up to date."""
 
     def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Draft logits [B, R, C] for the frontier's children, and the states of all nodes expanded so far."""
+        """Draft logits [B, R, C] for the frontier's children, and the states for the next step's frontier."""

@@ -40,6 +40,7 @@ class Drafter(ABC):
     taps: Sequence[int] = ()  # the target's features that it needs
     kv_shape = NO_KV
     max_depth = MAX_DEPTH
+    lookahead = 0  # KV entries that it writes from the root on, however small the round's shape
     branches = False  # whether it can fill a tree without hints
 
     @abstractmethod

@@ -26,28 +26,37 @@ HALF_PRECISION_LIMITS = (0.1, 0.1)
 
 class ProbeErrors(NamedTuple):
     features: float
-    drafts: float
+    drafts: float  # at the worst depth
     agreement: float  # how often the first draft is the target's choice
 
 
 def replay_probe(head: Head, probe: Probe, target: Target) -> ProbeErrors:
     """Run the probe's text through the engine's own target and head, the latter before its weights are rounded."""
-    tokens = probe.tokens[: target.max_positions].to(target.device, torch.long).clamp(0, target.vocab_size - 1)
-    count, page_size = len(tokens) - 1, len(tokens)  # one page holds it all
+    text = probe.tokens.long().clamp(0, target.vocab_size - 1)
+    tokens = text[: target.max_positions].to(target.device)
+    count, page_size = len(tokens) - 1, len(tokens) + head.config.block_size  # one page holds it all
     model = serve_head(head, target, page_size, 1, rounded=False)
     rows = CausalRows.build(tokens.new_zeros(1, 1), [0], [len(tokens)], page_size)
     hidden, features = run_from_start(target, tokens, rows, model.taps)
     assert features is not None
     drafting = DraftingAlone(model, tokens, features, page_size)
-    logprobs = torch.stack([drafting.first_logits(root) for root in range(1, len(tokens))]).float().log_softmax(-1)
+    ids, logprobs = (x.view(len(x), -1, x.shape[-1]).cpu() for x in (probe.draft_ids, probe.draft_logprobs))
+    depth = min(ids.shape[1], model.max_depth)
+    draft_errors, first_drafts = [], []
+    for root in range(1, len(tokens)):
+        path = text.roll(-root - 1)[torch.arange(depth - 1) % len(text)].tolist()  # it wraps, as the trainer's does
+        drafted = drafting.logits_along(root, path).float().log_softmax(-1)
+        probed = drafted.gather(1, ids[root - 1, :depth].to(target.device)).cpu()
+        draft_errors.append(probed - logprobs[root - 1, :depth])
+        first_drafts.append(drafted[0].argmax())
+    worst_depth = torch.stack(draft_errors).abs().mean((0, 2)).max()
 
     expected = probe.features[:count].float()  # [T, taps, the first few channels]
     found = features[:count].unflatten(1, (len(model.taps), -1))[:, :, : expected.shape[2]].float().cpu()
     relative_errors = F.pairwise_distance(found, expected) / expected.norm(dim=2)
-    draft_errors = logprobs.cpu().gather(1, probe.draft_ids[:count]) - probe.draft_logprobs[:count]
-    agrees = model.token_ids[logprobs.argmax(1)] == target.logits(hidden[1:]).argmax(1)
+    agrees = model.token_ids[torch.stack(first_drafts)] == target.logits(hidden[1:]).argmax(1)
     worst_tap = relative_errors.nanmedian(0).values.max()
-    return ProbeErrors(float(worst_tap), float(draft_errors.abs().mean()), float(agrees.float().mean()))
+    return ProbeErrors(float(worst_tap), float(worst_depth), float(agrees.float().mean()))
 
 
 def self_check(name: str, head: Head, target: Target, source: ModelSource) -> None:

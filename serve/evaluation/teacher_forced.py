@@ -42,7 +42,8 @@ def teacher_forced_acceptance(models: Models, turns: Sequence[AnsweredTurn]) -> 
     if not turns:
         raise UserError(f"no prompt fits the context of {models.source.name}, so there is nothing to measure.")
     model = load_where_it_fits(models.source, models.dtype, models.device)
-    page_size = max(len(turn.prompt) + len(turn.reply.tokens) for turn in turns) + CHAIN
+    page_size = max(len(turn.prompt) + len(turn.reply.tokens) for turn in turns)
+    page_size += max(CHAIN, models.head.config.block_size)
     head = serve_head(models.head, TransformersEnds(model, models), page_size, 1, rounded=False)
     stats = Stats(max_depth=min(CHAIN, head.max_depth))
     for turn in turns:

@@ -47,22 +47,27 @@ class Executor:
         """`shapes` are all that will be asked for, smallest first."""
         self.runner, self.shapes, self.device = runner, shapes, runner.target.device
         self.page_size, self.spare_index = runner.page_size, options.max_num_seqs
-        self.lookahead = max(shape.lookahead for shape in shapes)  # KV entries that a round may write
+        # KV entries that a round may write
+        self.lookahead = max(runner.drafter.lookahead, *(shape.lookahead for shape in shapes))
         self.max_requests = min(options.max_num_seqs, MAX_ROWS // shapes[0].nodes)  # in one round
         self.penalties = PenaltyTables(self.spare_index + 1, runner.target.vocab_size, self.device)
         self.masks = MaskBuffers(runner.target.vocab_size, self.device)
         max_pages = (runner.target.max_positions + self.lookahead) // self.page_size + 1
-        self.inputs = InputBuffers(self.max_requests, max_pages, self.spare_index, self.page_size, self.device)
+        self.inputs = self._input_buffers(self.max_requests, max_pages)
         replays = runner.kernels.capturable and not options.enforce_eager
         self.capture: Capture | None = capture_for(self.device) if replays else None
         self.graphs: dict[Layout, Callable[[], RoundTensors]] = {}
         self.previews: dict[Layout, Callable[[], TreeMasks]] = {}
         self._settings: dict[int, Settings] = {}
         self._batches: dict[Layout, DecodeBatch] = {}
-        self._rounds_by_layout = Counter[Layout]()
+        self._eager_runs = Counter[tuple[Layout, bool]]()  # of rounds, and with True of previews
         self._drafted_rounds = 0
         self.cache = KVCache(runner.target, runner.drafter.kv_shape, self.spare_index + 1)
         self.allocate(0)
+
+    def _input_buffers(self, requests: int, pages: int) -> InputBuffers:
+        lookahead = self.runner.drafter.lookahead
+        return InputBuffers(requests, pages, self.spare_index, self.page_size, self.device, lookahead)
 
     @property
     def pads(self) -> bool:
@@ -99,7 +104,7 @@ class Executor:
         if not round_input.shape.depth:
             return Preview([[root] for root in round_input.roots], [[0]] * count, 0.0)
         layout = Layout(self.padded(count), round_input.shape, True)
-        draft = self.prepare_preview(layout)
+        draft = self.prepare_preview(layout, if_common=True)
         started = time.perf_counter()
         self.inputs.write(layout, round_input, [self._settings[index] for index in round_input.request_indices])
         trees = draft()
@@ -110,9 +115,7 @@ class Executor:
         count = len(settings)
         penalties = self.pads or any(own.has_penalties for own in settings)  # an idle kernel costs less than graphs
         layout = Layout(self.padded(count), round_input.shape, penalties)
-        self._rounds_by_layout[layout] += 1
-        is_common = self.pads or layout in self.graphs or self._rounds_by_layout[layout] > CPU_REPLAY_AFTER
-        run = self.prepare(layout) if is_common else self.eager(layout)
+        run = self.prepare(layout, if_common=True)
         started = time.perf_counter()
         self.inputs.write(layout, round_input, settings)
         self.masks.write(round_input.masks)
@@ -128,19 +131,27 @@ class Executor:
             broken_drafts=self._drafts_hold_nan(tensors, count),
         )
 
-    def prepare(self, layout: Layout) -> Callable[[], RoundTensors]:
+    def prepare(self, layout: Layout, if_common: bool = False) -> Callable[[], RoundTensors]:
         """A function that runs a round on what the input buffers then hold: a replay, where there can be one."""
-        return self.graphs.get(layout) or self._record(self.eager(layout), layout, self.graphs)
+        return self.graphs.get(layout) or self._record(self.eager(layout), layout, self.graphs, if_common)
 
-    def prepare_preview(self, layout: Layout) -> Callable[[], TreeMasks]:
+    def prepare_preview(self, layout: Layout, if_common: bool = False) -> Callable[[], TreeMasks]:
         """The same, for the round's drafting alone."""
         draft = functools.partial(self.runner.preview, self._batch(layout), self.cache)
-        return self.previews.get(layout) or self._record(draft, layout, self.previews)
+        return self.previews.get(layout) or self._record(draft, layout, self.previews, if_common)
 
-    def _record(self, work: Callable[[], T], layout: Layout, replays: dict[Layout, Callable[[], T]]) -> Callable[[], T]:
-        """Returns its replay, which is also kept in `replays`; or `work` itself, if there can be none."""
+    def _record(
+        self, work: Callable[[], T], layout: Layout, replays: dict[Layout, Callable[[], T]], if_common: bool
+    ) -> Callable[[], T]:
+        """Returns its replay, which is also kept in `replays`; or `work` itself, if there can be none.
+
+        A CPU records only small layouts, and with `if_common` only those that have come often enough to repay it.
+        """
+        kind = (layout, replays is self.previews)
+        self._eager_runs[kind] += 1
+        is_due = not if_common or self._eager_runs[kind] > CPU_REPLAY_AFTER
         is_small = layout.requests <= CPU_REPLAY_REQUESTS and layout.requests * layout.shape.nodes <= CPU_REPLAY_ROWS
-        if self.capture is None or not (self.pads or is_small):
+        if self.capture is None or not (self.pads or (is_small and is_due)):
             return work
         self.inputs.write_padding(layout)  # a capture may run the round for real
         try:
@@ -175,8 +186,8 @@ class Executor:
 
     def _time(self, work: Callable[[DecodeBatch], object], layout: Layout) -> float:
         """The best of a few runs on padding, replayed if rounds are."""
-        pages = layout.shape.lookahead // self.page_size + 1
-        inputs = InputBuffers(layout.requests, pages, self.spare_index, self.page_size, self.device)
+        pages = max(layout.shape.lookahead, self.runner.drafter.lookahead) // self.page_size + 1
+        inputs = self._input_buffers(layout.requests, pages)
         inputs.write_padding(layout)
         batch = inputs.batch(layout, self.penalties, self.masks)
         # Equal tokens would all go to the same experts, and make a tree look cheaper than it is.

@@ -37,7 +37,7 @@ def check_graphs(executor: Executor) -> None:
 
 def _run(executor: Executor, layout: Layout, run: Callable[[], RoundTensors], root: int) -> list[Tensor]:
     root %= executor.runner.target.vocab_size
-    pages = list(range(1, 1 + -(-(1 + layout.shape.lookahead) // executor.page_size)))
+    pages = list(range(1, 1 + -(-(1 + executor.lookahead) // executor.page_size)))
     settings = Settings.of(SamplingParams(temperature=0.7).resolved({}), seed=root)
     executor.prefill([PrefillChunk(0, pages, 0, [0, root])])
     executor.inputs.write(layout, RoundInput(layout.shape, [0], [1], [root], [0], [pages], [()]), [settings])

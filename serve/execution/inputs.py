@@ -54,8 +54,9 @@ class InputBuffers:
     """Rows beyond a round's requests are padding: greedy, on the scratch page, and with `spare_index` as their own."""
 
     def __init__(
-        self, max_requests: int, max_pages: int, spare_index: int, page_size: int, device: torch.device
+        self, max_requests: int, max_pages: int, spare_index: int, page_size: int, device: torch.device, lookahead: int
     ) -> None:
+        """`lookahead` is the drafter's."""
         room = max_requests + max_requests % 2  # every field then starts on 16 bytes, which Triton specialises on
         self._field_words = len(_FIELDS) * room
         self._host = torch.zeros(self._field_words + room * (MAX_DEPTH + 1), dtype=torch.long)
@@ -64,7 +65,7 @@ class InputBuffers:
         self._by_request = self._host[: self._field_words].view(len(_FIELDS), room).numpy().T
         self._forced, self._tables = self._host[self._field_words :].numpy(), self._host_tables.numpy()
         self._padding = np.array([spare_index] + [0] * (len(_FIELDS) - 1))
-        self._page_size = page_size
+        self._page_size, self._lookahead = page_size, lookahead
 
     def write(self, layout: Layout, round_input: RoundInput, settings: list[Settings]) -> None:
         count, line = len(settings), layout.shape.depth + 1
@@ -80,7 +81,7 @@ class InputBuffers:
             self._tables[row, : len(pages[row])] = pages[row]
             if forced[row]:
                 self._forced[row * line : row * line + len(forced[row])] = forced[row]
-        padding_pages = layout.shape.lookahead // self._page_size + 1
+        padding_pages = max(layout.shape.lookahead, self._lookahead) // self._page_size + 1
         if count < layout.requests:
             self._by_request[count : layout.requests] = self._padding
             self._tables[count : layout.requests, :padding_pages] = 0

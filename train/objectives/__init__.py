@@ -4,6 +4,7 @@ from ...heads.config import HeadType
 from ...heads.modules import Head
 from ..recipe import TrainRecipe
 from ..teacher import Teacher
+from .block import BlockObjective
 from .eagle import EagleObjective
 from .eagle3 import Eagle3Objective
 from .medusa import MedusaObjective
@@ -15,6 +16,8 @@ OBJECTIVES: dict[HeadType, type[Objective]] = {
     "eagle3": Eagle3Objective,
     "eagle": EagleObjective,
     "medusa": MedusaObjective,
+    "dflash": BlockObjective,
+    "dspark": BlockObjective,
 }
 
 

@@ -2,49 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from ...heads.config import HeadConfig
 from ...heads.modules import EagleHead
-from ...heads.rotary import ROPE_TYPES, rotary_table
-from ..recipe import HeadRecipe, TrainRecipe
-from ..teacher import Teacher
+from ..recipe import TrainRecipe
 from .attention import UnrolledAttention
-from .objective import Objective
+from .layered import LayeredObjective
 
 
-class AutoregressiveObjective(Objective):
+class AutoregressiveObjective(LayeredObjective):
     head: EagleHead
-
-    def __init__(self, head: EagleHead, teacher: Teacher, recipe: TrainRecipe) -> None:
-        super().__init__(head, teacher, recipe)
-        self.angles = teacher.embedding.new_empty(0)
-        if head.embed_tokens is not None:
-            head.embed_tokens.requires_grad_(False)
-
-    @staticmethod
-    def architecture(recipe: HeadRecipe, target: Any) -> dict[str, Any]:
-        """A layer of the target's shape. Where the target has no such thing, as in Mamba, usual sizes stand in."""
-        hidden_size = target.hidden_size
-        if num_q_heads := getattr(target, "num_attention_heads", None):
-            head_dim = getattr(target, "head_dim", None) or hidden_size // num_q_heads
-        else:
-            num_q_heads, head_dim = max(1, hidden_size // 64), 64
-        intermediate_size = recipe.intermediate_size or getattr(target, "intermediate_size", None)
-        layer = {
-            "intermediate_size": intermediate_size if isinstance(intermediate_size, int) else 3 * hidden_size,
-            "num_q_heads": num_q_heads,
-            "num_kv_heads": getattr(target, "num_key_value_heads", None) or num_q_heads,
-            "head_dim": head_dim,
-            "rms_norm_eps": getattr(target, "rms_norm_eps", 1e-6),
-            "max_position_embeddings": getattr(target, "max_position_embeddings", 2048),
-        }
-        rope = getattr(target, "rope_parameters", None) or {}
-        if rope.get("rope_type") in ROPE_TYPES:
-            layer["rope_parameters"] = {key: rope[key] for key in rope if key not in ("partial_rotary_factor", "type")}
-        return layer
 
     @staticmethod
     def trained_depth(config: HeadConfig, recipe: TrainRecipe) -> int:
@@ -61,16 +29,6 @@ class AutoregressiveObjective(Objective):
             readout, state = head(self._embed(next_tokens).to(dtype), state, attention)
             readouts.append(readout)
         return readouts
-
-    def _embed(self, tokens: Tensor) -> Tensor:
-        return self.teacher.embedding[tokens] if self.head.embed_tokens is None else self.head.embed_tokens(tokens)
-
-    def _angles_for(self, length: int) -> Tensor:
-        if len(self.angles) < length:
-            config = self.head.config
-            table = rotary_table(config.rope_parameters, config.head_dim, config.max_position_embeddings, 2 * length)
-            self.angles = table.to(self.teacher.device)
-        return self.angles
 
     @staticmethod
     def activation_bytes(config: HeadConfig, depth: int, itemsize: int) -> int:

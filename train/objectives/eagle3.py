@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ...base.errors import UserError
 from ...heads.config import NORM_FLAGS, HeadConfig
 from ...heads.modules import Eagle3Head
 from ..recipe import HeadRecipe
 from ..teacher import Teacher
 from .autoregressive import AutoregressiveObjective
+from .layered import checked_taps
 from .objective import copy_target_output_rows
 
 
@@ -22,16 +22,12 @@ class Eagle3Objective(AutoregressiveObjective):
         return {
             **AutoregressiveObjective.architecture(recipe, target),
             **recipe.model_dump(include={"taps", *NORM_FLAGS}),
-            "draft_vocab_size": min(recipe.draft_vocab_size, target.vocab_size),
+            "draft_vocab_size": min(recipe.draft_vocab_size or target.vocab_size, target.vocab_size),
         }
 
     @staticmethod
     def for_target(config: HeadConfig, target: Any) -> HeadConfig:
-        layers = target.num_hidden_layers
-        taps = config.taps_for(layers)
-        if max(taps) >= layers:
-            raise UserError(f"head.taps is {taps}, but the target's layers are 0 to {layers - 1}.")
-        return replace(config, taps=taps)
+        return replace(config, taps=checked_taps(config, target))
 
     @staticmethod
     def initialise(head: Eagle3Head, recipe: HeadRecipe, teacher: Teacher, final_rms: Tensor) -> None:

@@ -17,7 +17,7 @@ class MedusaObjective(Objective):
     @staticmethod
     def architecture(recipe: HeadRecipe, target: Any) -> dict[str, Any]:
         return {
-            "draft_vocab_size": min(recipe.draft_vocab_size, target.vocab_size),
+            "draft_vocab_size": min(recipe.draft_vocab_size or target.vocab_size, target.vocab_size),
             "medusa_depth": recipe.medusa_depth,
             "fc_bias": True,
         }

@@ -76,6 +76,11 @@ class Objective(nn.Module, ABC):
     def activation_bytes(config: HeadConfig, depth: int, itemsize: int) -> int:
         """What one token's unroll keeps for the backward pass, if matmuls run in a type of `itemsize` bytes."""
 
+    @staticmethod
+    def anchor_bytes(config: HeadConfig, itemsize: int) -> int:
+        """The same for each anchor of a block head, beyond what the tokens keep."""
+        return 0
+
     # How it is scored
 
     def auxiliary_loss(self, readouts: Tensor, final: Tensor, weights: Tensor) -> Tensor | float:
@@ -110,10 +115,14 @@ class Objective(nn.Module, ABC):
             readouts_by_depth.append(readout[examples, drafted_from])
         readouts = torch.stack(readouts_by_depth)  # [K, N, H]
 
-        decay = self.recipe.depth_decay ** torch.arange(self.depth, device=shares.device)
-        loss_weights = shares * (decay / decay.sum())[:, None]
+        loss_weights = shares * self._depth_weights(shares.device)[:, None]
         loss, hits = self._distillation_loss(readouts, final, loss_weights)
         return loss + self.auxiliary_loss(readouts, final, loss_weights), (hits * shares).sum(1)
+
+    def _depth_weights(self, device: torch.device) -> Tensor:
+        """[K], which sum to 1."""
+        decay = self.recipe.depth_decay ** torch.arange(self.depth, device=device)
+        return decay / decay.sum()
 
     def _distillation_loss(self, readouts: Tensor, final: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The weighted loss on the logits, and whether each draft [K, N] is the teacher's likeliest token."""
