@@ -22,7 +22,7 @@ from drafthead.heads import UserError, export_head, load_head
 from drafthead.serve import SamplingParams
 from drafthead.serve.scheduling.stats import Stats
 from drafthead.train import run_folder, train
-from drafthead.train.data.corpus import Corpus
+from drafthead.train.data import corpus
 from drafthead.train.loop import Trainer
 from drafthead.train.recipe import load_recipe, shipped_recipes
 
@@ -197,15 +197,15 @@ def test_faults_leave_the_last_good_checkpoint(resumable, tmp_path, monkeypatch,
 
 
 def test_generation_resumes_by_shard(resumable, tmp_path, monkeypatch):
-    save, saved = Corpus._save, []
+    save, saved = corpus.save_shard, []
 
-    def save_one(self, shard, examples):
+    def save_one(shard, examples):
         saved.append(shard.name)
         if len(saved) == 2:
             raise KeyboardInterrupt
-        save(self, shard, examples)
+        save(shard, examples)
 
-    monkeypatch.setattr(Corpus, "_save", save_one)
+    monkeypatch.setattr(corpus, "save_shard", save_one)
     with pytest.raises(KeyboardInterrupt):
         train(**resumable[0] | {"output": tmp_path})
     assert_resumes(resumable, tmp_path)
@@ -217,16 +217,16 @@ def test_a_version_1_run_still_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored", tmp_path / "stored"))
     finished = weights("run-v1")
     shutil.rmtree("run-v1/head")
-    monkeypatch.setattr(Corpus, "_save", None)
+    monkeypatch.setattr(corpus, "save_shard", None)
     assert train("recipe.yaml", resume=True).report.passed
     torch.testing.assert_close(weights("run-v1"), finished, atol=1e-4, rtol=0)
 
 
 def test_the_best_held_out_step_is_exported(target, tmp_path, monkeypatch):
-    accepted, seen = iter([1, 3, 2]), {}
+    accepted, seen = iter([3, 1, 1, 1, 3, 2, 2]), {}
     monkeypatch.setattr(Trainer, "acceptance", lambda _: Stats(run_folder.Counter({next(accepted): 1}), max_depth=3))
     after_step(monkeypatch, 4, lambda trainer: seen.update(trainer.weights()))
-    head = load_head(train(**quick_recipe(target, tmp_path) | {"train.eval_every": 2}).head_path)
+    head = load_head(train(**quick_recipe(target, tmp_path)).head_path)
     torch.testing.assert_close(head.state_dict(), seen, atol=0, rtol=0)
     assert head.config.acceptance_length == 4
 
@@ -239,11 +239,12 @@ def test_every_weight_moves_with_a_16_bit_target(target, tmp_path):
     assert end["norm.weight"].dtype == torch.float32
 
 
-def test_a_warm_start_keeps_its_vocabulary(target, tmp_path):
+def test_a_warm_start_may_keep_its_vocabulary(target, tmp_path):
     first = train(**quick_recipe(target, tmp_path / "first") | {"head.draft_vocab_size": 50})
+    warm = {"head.init_from": tmp_path / "published", "head.extend_vocab": False}
     export_head(first.head_path, "speculators", tmp_path / "published")
     tuned = make_target(tmp_path / "tuned", seed=1)
-    second = train(**quick_recipe(tuned, tmp_path / "second", max_steps=0) | {"head.init_from": tmp_path / "published"})
+    second = train(**quick_recipe(tuned, tmp_path / "second", max_steps=0) | warm)
     torch.testing.assert_close(weights(tmp_path / "second"), weights(tmp_path / "first"), atol=0, rtol=0)
     assert load_head(second.head_path).config.target == tuned
     with pytest.raises(UserError, match="is eagle3"):
@@ -314,11 +315,12 @@ import json, os, signal
 from drafthead.train import train
 from drafthead.train.data.batches import Batches
 load, seen, rank = Batches.load, [], os.environ["RANK"]
-def spy(self, indices):
-    seen.append(indices)
-    if len(seen) == 2 and rank == "1":
+def spy(self, indices, step=None):
+    if step is not None:  # and so not held-out rows, which every rank reads
+        seen.append(indices)
+    if step == 1 and rank == "1":
         os.kill(os.getpid(), signal.SIGTERM)
-    return load(self, indices)
+    return load(self, indices, step or 0)
 Batches.load = spy
 try:
     train(**{settings | mode!r})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import shlex
+import time
 from typing import Any
 
 import yaml
@@ -27,9 +28,12 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--target", metavar="MODEL", help="a Hub name, a folder or a LoRA adapter")
     parser.add_argument("--head-type", choices=["eagle3", "eagle", "medusa", "dflash", "dspark"])
     parser.add_argument(
-        "--data", metavar="FILE|FOLDER|HUB_ID", help="prompts or conversations (default: the target writes its own)"
+        "--data",
+        metavar="FILE|FOLDER|HUB_ID",
+        help="prompts, conversations, logs or a --record folder (default: the target writes its own prompts)",
     )
     parser.add_argument("--output", metavar="DIR")
+    parser.add_argument("--time", metavar="90s|20m|2h", help="plan the samples and steps to take this long in all")
     parser.add_argument("--max-steps", type=int, metavar="N", help="train for exactly this many steps")
     parser.add_argument("--num-samples", type=int, metavar="N", help="rows to use, or prompts to write")
     parser.add_argument("--resume", action="store_true", help="go on with the run in DIR, if there is one")
@@ -47,6 +51,7 @@ def _value(text: str) -> Any:
 
 
 def _run(args: argparse.Namespace) -> int:
+    started = time.monotonic()  # --time includes the imports below
     names = [word for word in args.words if "=" not in word]
     if len(names) > 1:
         raise UserError(f"{names[1]} is neither the recipe ({names[0]}) nor an override such as train.epochs=2.")
@@ -55,16 +60,20 @@ def _run(args: argparse.Namespace) -> int:
         key, is_override, text = word.partition("=")
         if is_override:
             overrides[key] = _value(text)
-    flags = ("target", "head_type", "data", "output", "max_steps", "num_samples")
+    flags = ("target", "head_type", "data", "output", "time", "max_steps", "num_samples")
     overrides |= {name: getattr(args, name) for name in flags if getattr(args, name) is not None}
-    recipe = load_recipe(names[0] if names else None, overrides)
+    name = names[0] if names else None
+    recipe = load_recipe(name, overrides)
 
-    from .run import make_plan, run_recipe
+    from .dry_run import describe
+    from .run import make_plan, recipe_to_resume, run_recipe
 
+    if args.resume:
+        recipe = recipe_to_resume(recipe, name, overrides)
     if args.dry_run:
-        print(make_plan(recipe).describe())
+        print(describe(make_plan(recipe)))
         return 0
-    run = run_recipe(recipe, args.resume)
+    run = run_recipe(recipe, args.resume, started)
     if run.report is None:
         return 0
     head = shlex.quote(str(run.head_path))

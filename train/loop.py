@@ -11,17 +11,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ..base.errors import UserError
+from ..serve.evaluation.report import CurvePoint
 from ..serve.scheduling.stats import Stats
-from .data.batches import Batches
-from .heldout import measure_acceptance
+from .budget import Pacer
+from .curve import POINTS
+from .data.batches import Batches, TrainBatch
+from .heldout import Choices, measure_acceptance
 from .objectives import Objective
 from .optimizers import OUTPUT_LAYERS, build_optimizers, schedule
-from .ranks import sum_over_ranks
+from .progress import stage
+from .ranks import matmul_dtype, sum_over_ranks
 from .recipe import Recipe
 from .run_folder import Progress, RunFolder
 from .tracking import Tracker
@@ -40,8 +44,12 @@ class Trainer:
     def __init__(self, accelerator: Any, recipe: Recipe, objective: Objective, batches: Batches) -> None:
         self.accelerator, self.settings, self.objective, self.batches = accelerator, recipe.train, objective, batches
         self.steps = count_steps(recipe, batches)
-        optimizers, self.peak_rates = zip(*build_optimizers(objective.head, recipe))
+        device, width = accelerator.device, objective.head.config.hidden_size
+        dtype = matmul_dtype(recipe, device, batches.teacher.weight.dtype, width)
+        self._casts_on_cpu = device.type == "cpu" and dtype == torch.bfloat16  # on a GPU, accelerate sees to it
+        optimizers, self.peak_rates = zip(*build_optimizers(objective.head, recipe, dtype))
         self.model, *self.optimizers = accelerator.prepare(objective, *optimizers)
+        self._choices: Choices = {}
         if recipe.deepspeed.stage == 3:
             from deepspeed import zero
 
@@ -49,40 +57,70 @@ class Trainer:
                 if name.startswith(OUTPUT_LAYERS):  # the loss reads these directly, which ZeRO-3 would not notice
                     zero.register_external_parameter(objective, parameter)
 
-    def fit(self, folder: RunFolder, tracker: Tracker) -> tuple[dict[str, Tensor] | None, Stats]:
-        """Returns the weights with the best held-out acceptance (on the first rank), and that acceptance."""
+    def fit(
+        self, folder: RunFolder, tracker: Tracker, pacer: Pacer | None = None
+    ) -> tuple[dict[str, Tensor] | None, Progress]:
+        """Returns the weights with the best held-out acceptance (on the first rank). A `pacer` decides the steps."""
         accelerator, settings = self.accelerator, self.settings
         progress, best_weights = folder.load(accelerator)
-        tracker.rewind(progress.step)
-        if not self.steps:
-            return self.weights(), self.acceptance()
-        hidden = not accelerator.is_main_process
-        bar = tqdm(desc="Training", total=self.steps, initial=progress.step, unit="step", disable=hidden)
-        shown: dict[str, str] = {}
-        with bar, _stop_requests() as stop_requested:
+        tracker.rewind(progress.step or -1)
+        self.steps = pacer.total_at(progress.step) if pacer else self.steps
+        with stage("Training", self.steps, "step", progress.step) as shown, _stop_requests() as stop_requested:
+            started = time.perf_counter()
+            if not progress.step:
+                tracker.log(0, self._evaluate(progress))
+            evaluation_seconds = time.perf_counter() - started
             while progress.step < self.steps:
                 metrics = self.step(progress.step)
                 progress.step += 1
+                if pacer:
+                    self._pace(pacer, progress, metrics["train/tokens_per_second"], evaluation_seconds)
                 is_last = progress.step == self.steps
                 stopping = self._on_any_rank(stop_requested.is_set())
 
-                evaluating = is_last or progress.step % settings.eval_every == 0
-                if evaluating:
-                    stats = self.acceptance()
-                    metrics |= _held_out_metrics(stats)
-                    shown["acceptance"] = f"{stats.mean_acceptance_length:.2f}"
-                    if _record_if_best(progress, stats):
+                if evaluating := is_last or self._is_due(progress):
+                    started = time.perf_counter()
+                    metrics |= self._evaluate(progress)
+                    if progress.best_step == progress.step:
                         best_weights = self.weights()
+                    evaluation_seconds = time.perf_counter() - started
                 if evaluating or progress.step % settings.log_every == 0:
                     tracker.log(progress.step, metrics)
                 if is_last or stopping or progress.step % settings.save_every == 0:
                     folder.save(accelerator, progress, best_weights)
 
-                bar.set_postfix(shown, loss=f"{metrics['train/loss']:.3f}", refresh=False)
-                bar.update()
+                held_out = f", held-out acceptance {progress.curve[-1].held_out:.2f}" if progress.curve else ""
+                shown.total, shown.note = self.steps, f"loss {metrics['train/loss']:.2f}{held_out}"
+                shown.update()
                 if stopping:
                     raise KeyboardInterrupt(f"stopped and saved at step {progress.step}. Add --resume to go on.")
-        return best_weights, progress.best_stats
+        return best_weights if self.steps else self.weights(), progress
+
+    def _is_due(self, progress: Progress) -> bool:
+        """Every train.eval_every steps, and often enough to draw a curve."""
+        since_last = progress.step - (progress.curve[-1].step if progress.curve else 0)
+        return progress.step % self.settings.eval_every == 0 or since_last >= self.steps / POINTS
+
+    def _evaluate(self, progress: Progress) -> dict[str, float]:
+        """Add a point to the curve, and note if it is the best. Step 0 counts only if no other follows."""
+        held_out, training = self.acceptance(), self.training_acceptance()
+        length = held_out.mean_acceptance_length
+        progress.curve.append(CurvePoint(progress.step, length, training.mean_acceptance_length))
+        if not progress.best_step or length >= progress.best_stats.mean_acceptance_length:
+            progress.best_step = progress.step
+            progress.best_rounds = [held_out.rounds_by_accepted[count] for count in range(held_out.max_depth + 1)]
+        return {
+            "heldout/acceptance_length": length,
+            **{f"heldout/acceptance_{at}": rate for at, rate in enumerate(held_out.acceptance_by_position)},
+            "train/acceptance_length": training.mean_acceptance_length,
+        }
+
+    def _pace(self, pacer: Pacer, progress: Progress, tokens_per_second: float, evaluation_seconds: float) -> None:
+        batches = self.batches
+        tokens_a_step = float(batches.lengths[batches.training].sum()) / batches.steps_per_epoch
+        evaluations_left = max(1, math.ceil(POINTS * (1 - progress.step / self.steps)))
+        pacer.record(progress.step, tokens_a_step / tokens_per_second, evaluations_left * evaluation_seconds)
+        self.steps = pacer.total_at(progress.step)
 
     def step(self, step: int) -> dict[str, float]:
         """Train on the batch of this step, counted from 0, and return its metrics."""
@@ -117,12 +155,14 @@ class Trainer:
         for part in range(micro_batches):
             with accelerator.accumulate(self.model):
                 part_indices = own_indices[part::micro_batches]
-                part_loss, part_accuracy = self.model(self.batches.load(part_indices, step), total_weights)
+                batch = self.batches.load(part_indices, step)
+                with self._autocast():
+                    part_loss, part_accuracy = self.model(batch, total_weights)
                 # Gradients get averaged over ranks and micro-batches, but each loss is already a share of the whole.
                 accelerator.backward(part_loss * ranks * micro_batches)
                 loss += part_loss.detach()
                 accuracy += part_accuracy
-                del part_loss  # its graph holds the output layer's gradient
+                del batch, part_loss  # whose graph holds the output layer's gradient
                 if accelerator.sync_gradients:
                     grad_norm = accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.max_grad_norm)
                 for optimizer in self.optimizers:  # accelerate skips both until the last micro-batch
@@ -135,7 +175,21 @@ class Trainer:
         return bool(sum_over_ranks(self.accelerator, vote))
 
     def acceptance(self) -> Stats:
-        return measure_acceptance(self.model, self.objective, self.batches)
+        return self._acceptance_on(self.batches.held_out)
+
+    def training_acceptance(self) -> Stats:
+        """On as many training rows as there are held-out ones."""
+        return self._acceptance_on(self.batches.training[: len(self.batches.held_out)])
+
+    def _acceptance_on(self, indices: np.ndarray) -> Stats:
+        def draft(batch: TrainBatch, depth: int) -> Tensor:
+            with self._autocast():
+                return self.model(batch, depth=depth)
+
+        return measure_acceptance(draft, self.objective, self.batches, indices, self._choices)
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast("cpu", torch.bfloat16) if self._casts_on_cpu else contextlib.nullcontext()
 
     def weights(self) -> dict[str, Tensor] | None:
         """A whole copy of the head's weights on the first rank. Every rank must call this, for ZeRO-3's sake."""
@@ -148,19 +202,6 @@ class Trainer:
 def count_steps(recipe: Recipe, batches: Batches) -> int:
     max_steps = recipe.train.max_steps
     return recipe.train.epochs * batches.steps_per_epoch if max_steps is None else max_steps
-
-
-def _held_out_metrics(stats: Stats) -> dict[str, float]:
-    by_position = {f"heldout/acceptance_{at}": rate for at, rate in enumerate(stats.acceptance_by_position)}
-    return {"heldout/acceptance_length": stats.mean_acceptance_length, **by_position}
-
-
-def _record_if_best(progress: Progress, stats: Stats) -> bool:
-    is_best = stats.mean_acceptance_length >= progress.best_stats.mean_acceptance_length
-    if is_best:
-        progress.best_step = progress.step
-        progress.best_rounds = [stats.rounds_by_accepted[accepted] for accepted in range(stats.max_depth + 1)]
-    return is_best
 
 
 @contextlib.contextmanager

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,10 +16,12 @@ from ..heads.config import HeadConfig
 from ..heads.fit import check_fit
 from ..heads.formats.checkpoint import load_head
 from ..heads.modules import Head, build_head
-from .data.examples import REPLY
 from .objectives import OBJECTIVES
 from .recipe import HeadRecipe
 from .teacher import Teacher
+from .vocabulary import TokenCounts, with_more_tokens
+
+logger = logging.getLogger(__name__)
 
 
 def plan_head(recipe: HeadRecipe, source: ModelSource) -> tuple[HeadConfig, Head | None]:
@@ -46,28 +48,37 @@ def _warm_start_config(recipe: HeadRecipe, config: HeadConfig, source: ModelSour
     return replace(config, vocab_size=config.vocab_size or target.vocab_size, own_embedding=own_embedding)
 
 
-def frequent_tokens(dataset: Any, vocab_size: int, count: int) -> Tensor:
-    """The commonest tokens of the replies, then of the prompts, then the lowest ids; in order of id."""
-    scores = np.zeros(vocab_size)
-    for chunk in dataset.with_format("arrow").iter(1024):
-        tokens, marks = (chunk[name].combine_chunks().flatten().to_numpy() for name in ("tokens", "marks"))
-        scores += np.bincount(tokens, weights=np.where(marks == REPLY, 1.0, 0.01), minlength=vocab_size)
-    commonest = np.argsort(-scores, kind="stable")[:count]
-    return torch.from_numpy(np.sort(commonest))
-
-
 @torch.no_grad()
 def new_head(config: HeadConfig, warm_start: Head | None, recipe: HeadRecipe, teacher: Teacher, dataset: Any) -> Head:
-    """In float32. A warm start keeps its draft vocabulary, to which its output rows belong."""
-    head = build_head(config)
+    """In float32."""
+    head, counts = build_head(config), TokenCounts.in_dataset(dataset, len(teacher.weight))
     if warm_start is not None:
         weights = warm_start.state_dict()
         head.load_state_dict({name: weights[name] for name in head.state_dict()})
-        return head.to(teacher.device)
+        return _fit_vocabulary(head, counts, recipe, teacher).to(teacher.device)
     if head.token_ids is not None:
-        head.token_ids.copy_(frequent_tokens(dataset, len(teacher.weight), len(head.token_ids)))
+        head.token_ids.copy_(counts.commonest(len(head.token_ids)))
     head.to(teacher.device)
     OBJECTIVES[config.head_type].initialise(head, recipe, teacher, _final_rms(teacher, dataset))
+    return head
+
+
+def _fit_vocabulary(head: Head, counts: TokenCounts, recipe: HeadRecipe, teacher: Teacher) -> Head:
+    if head.token_ids is None:
+        return head
+    missing = counts.missing_from(head.token_ids)
+    covered = (
+        f"The {len(head.token_ids)} draft tokens of {recipe.init_from} cover "
+        f"{counts.coverage(head.token_ids):.1%} of these replies."
+    )
+    if not len(missing):
+        logger.info("%s", covered)
+    elif not recipe.extend_vocab:
+        logger.warning("note: %s It can never draft the rest, since head.extend_vocab is false.", covered)
+    else:
+        head = with_more_tokens(head, missing, teacher.weight)
+        assert head.token_ids is not None
+        logger.info("%s With %d more, they cover %.1f%%.", covered, len(missing), 100 * counts.coverage(head.token_ids))
     return head
 
 

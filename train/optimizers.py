@@ -22,7 +22,9 @@ class Muon(torch.optim.Optimizer):
 
     MOMENTUM = 0.95
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        """`dtype` is that of its matmuls."""
+        self.dtype = dtype
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()
@@ -31,16 +33,16 @@ class Muon(torch.optim.Optimizer):
             for matrix in group["params"]:
                 velocity = self.state[matrix].setdefault("velocity", torch.zeros_like(matrix))
                 velocity.lerp_(matrix.grad, 1 - self.MOMENTUM)
-                direction = _orthogonalise(matrix.grad.lerp(velocity, self.MOMENTUM))
+                direction = _orthogonalise(matrix.grad.lerp(velocity, self.MOMENTUM), self.dtype)
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.add_(direction, alpha=-group["lr"] * 0.2 * max(matrix.shape) ** 0.5)
 
 
-def _orthogonalise(matrix: Tensor) -> Tensor:
+def _orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """Five Newton-Schulz steps push every singular value towards 1."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.T if tall else matrix
-    x = (x / x.norm().clamp(min=1e-12)).to(torch.bfloat16 if matrix.is_cuda else matrix.dtype)
+    x = (x / x.norm().clamp(min=1e-12)).to(dtype)
     for _ in range(5):
         gram = x @ x.T
         polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
@@ -48,7 +50,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return x.T if tall else x
 
 
-def build_optimizers(head: Head, recipe: Recipe) -> list[tuple[torch.optim.Optimizer, float]]:
+def build_optimizers(head: Head, recipe: Recipe, dtype: torch.dtype) -> list[tuple[torch.optim.Optimizer, float]]:
     """Each optimizer with its peak learning rate."""
     train = recipe.train
     trained = {name: parameter for name, parameter in head.named_parameters() if parameter.requires_grad}
@@ -59,10 +61,13 @@ def build_optimizers(head: Head, recipe: Recipe) -> list[tuple[torch.optim.Optim
         (for_muon if recipe.uses_muon and is_inner_matrix else for_adamw).append(parameter)
     optimizers: list[tuple[torch.optim.Optimizer, float]] = []
     if for_adamw:
-        adamw = torch.optim.AdamW(for_adamw, train.learning_rate, betas=(0.9, 0.95), weight_decay=0)
+        adamw = torch.optim.AdamW(
+            for_adamw, train.learning_rate, betas=(0.9, 0.95), weight_decay=0, fused=not recipe.deepspeed.stage
+        )
         optimizers.append((adamw, train.learning_rate))
     if for_muon:
-        optimizers.append((Muon(for_muon, train.muon_learning_rate, train.weight_decay), train.muon_learning_rate))
+        muon = Muon(for_muon, train.muon_learning_rate, train.weight_decay, dtype)
+        optimizers.append((muon, train.muon_learning_rate))
     return optimizers
 
 

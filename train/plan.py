@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import cached_property
 
 import torch
-import yaml
 
 from ..base.architecture import first_layer_config
 from ..base.conversations import Dialogue, Dropped
@@ -16,16 +16,28 @@ from ..serve.evaluation.prompts import load_prompts
 from ..serve.hardware import choose_device, choose_dtype, exceeds
 from ..serve.targets.families import check_supported, context_limit, is_fused, window_of
 from .data.corpus import Corpus
-from .data.examples import IGNORED, PROMPT, REPLY, Example
+from .data.examples import REPLY, Example
+from .estimates import Estimator, Schedule, Workload, active_parameters, usual_reply
+from .features import DEFAULT_BUDGET
 from .memory import GIB, Footprint, count_head_parameters, estimate_footprint
 from .new_head import plan_head
+from .objectives import OBJECTIVES
+from .ranks import matmul_dtype
 from .recipe import Recipe
 from .run_folder import RunFolder
+from .run_settings import with_keys
 from .teacher import Sharding
+
+SAMPLED_ROWS = 64  # for estimates
+COMPARED_PROMPTS = 12  # of the held-out ones, unless eval.num_prompts says otherwise
 
 
 class Plan:
     def __init__(self, recipe: Recipe) -> None:
+        """If the time is to decide the samples, this plan has only enough of them for a pilot."""
+        pilot_size = min(recipe.data.max_num_seqs, recipe.data.shard_size)
+        self.is_for_a_pilot = recipe.time is not None and recipe.data.num_samples is None
+        recipe = with_keys(recipe, {"data.num_samples": pilot_size}) if self.is_for_a_pilot else recipe
         self.recipe, self.source = recipe, ModelSource(recipe.target, recipe.trust_remote_code, recipe.quantization)
         self.device = choose_device("auto")
         self.dtype = choose_dtype(recipe.dtype, self.device, self.source.config)
@@ -45,6 +57,9 @@ class Plan:
         self.eval_prompts = load_prompts(recipe.eval.prompts, num_prompts=recipe.eval.num_prompts)
         generator = f"{'engine' if self._is_plain_llama else 'transformers'} {self.dtype}"
         self.corpus = Corpus(recipe, self.source, self.max_length, generator)
+        self.chooses_samples = self.is_for_a_pilot and self.corpus.size == pilot_size  # or else there are no more
+        # On a GPU, transformers' matmuls are the faster ones.
+        self.engine_gives_features = self.engine_writes and self.device.type == "cpu" and self.dtype == torch.float32
 
     def _why_not_servable(self) -> str | None:
         try:
@@ -86,50 +101,80 @@ class Plan:
             target_shards=target_shards,
         )
 
-    def describe(self) -> str:
-        """What --dry-run prints."""
-        recipe = self.recipe
-        resolved = recipe.model_dump(mode="json") | {"output": str(recipe.folder)}
-        return "\n".join([
-            yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True),
-            f"One example; ⟦replies⟧ have weight 1, ⟨prompts⟩ {recipe.train.prompt_weight}, and the rest none:\n",
-            self._bracketed(self._example()),
-            f"\nEstimates for {self.corpus.size} rows on one rank, if every text is as long as allowed:",
-            *(f"  {name:<38}{size / GIB:8.2f} GiB" for name, size in self._estimates().items()),
-        ])  # fmt: skip
-
-    def _bracketed(self, example: Example) -> str:
-        brackets = {IGNORED: "{}", PROMPT: "⟨{}⟩" if self.recipe.train.prompt_weight else "{}", REPLY: "⟦{}⟧"}
-        spans = []
-        for mark, span in itertools.groupby(zip(example.marks, example.tokens), key=lambda pair: pair[0]):
-            text = self.source.tokenizer.decode([token for _, token in span])
-            spans.append(brackets[mark].format(text))
-        return "".join(spans)
-
-    def _example(self) -> Example:
+    @cached_property
+    def first_examples(self) -> list[Example]:
+        """A few, without the target: a placeholder stands for whatever it is to write."""
         corpus, data = self.corpus, self.recipe.data
         placeholder = Dialogue([{"role": "user", "content": "(a prompt by the target)"}, None])
-        dialogue = next(corpus.dialogues(Dropped())) if data.path else placeholder
-        if not data.regenerate:
-            return corpus.encoder.with_given_replies(dialogue)[0]
-        reply = (
-            self.source.tokenizer.encode("(the target's reply)", add_special_tokens=False)
-            + sorted(self.source.eos_token_ids)[:1]
+        dialogues = list(itertools.islice(corpus.dialogues(Dropped()), SAMPLED_ROWS)) if data.path else [placeholder]
+        if not corpus.generates:
+            return corpus.examples(range(len(dialogues)), dialogues, None, lambda: None, lambda _: None)
+        reply = self.source.tokenizer.encode("(the target's reply)", add_special_tokens=False)
+        reply += sorted(self.source.eos_token_ids)[:1]
+        seeds = [0] * len(dialogues)
+        return corpus.encoder.with_new_replies(
+            dialogues, seeds, data.max_new_tokens, lambda asked, *_: [reply] * len(asked)
         )
-        return corpus.encoder.with_new_replies([dialogue], [0], data.max_new_tokens, lambda *_: [reply])[0]
 
-    def _estimates(self) -> dict[str, float]:
-        train, footprint, length = self.recipe.train, self.footprint(), self.longest_example
-        micro_batch = math.ceil(train.batch_size / train.gradient_accumulation_steps)
-        all_tokens = self.corpus.size * length
-        features = all_tokens * (len(self.taps) + 1) * self.head_config.feature_size * self.dtype.itemsize
-        checkpoint = 16  # bytes a parameter: the latest and the best weights, and two moments
-        return {
-            "memory: target": footprint.target,
-            "memory: head and optimizer": footprint.head,
-            "memory: activations of one example": footprint.per_token * length,
-            f"memory: activations of {micro_batch} at once": footprint.per_token * length * micro_batch,
-            "memory: kept features": min(features, (train.feature_cache_gb or 0) * GIB),
-            "disk: text": all_tokens * 5,  # an int32 id and an int8 mark
-            "disk: head and two checkpoints": count_head_parameters(self.head_config) * (4 + 2 * checkpoint),
-        }
+    @cached_property
+    def workload(self) -> Workload:
+        recipe, data, head = self.recipe, self.recipe.data, self.head_config
+        rows = min(self.corpus.size, SAMPLED_ROWS) if data.path else 1
+        marks = [mark for example in self.first_examples for mark in example.marks]
+        reply_tokens, written_tokens = marks.count(REPLY) / rows, 0.0
+        prompt_tokens = len(marks) / rows - reply_tokens
+        if self.corpus.generates:
+            replies = sum(mark == REPLY for mark, _ in itertools.groupby(marks)) / rows
+            own_prompt = 0 if data.path else usual_reply(data.self_prompt_tokens)
+            prompt_tokens += own_prompt
+            reply_tokens = max(1, min(replies * usual_reply(data.max_new_tokens), self.max_length - prompt_tokens))
+            written_tokens = reply_tokens + own_prompt
+        skeleton, output_parameters = self.source.skeleton, self.target_config.vocab_size * head.feature_size
+        looked_up = (head.own_embedding * head.hidden_size + head.markov_rank) * (head.vocab_size or 0)
+        borrowed = 0 if head.draft_vocab_size else output_parameters // 2  # the target's layer takes no gradient
+        return Workload(
+            device=self.device,
+            target_dtype=self.dtype,
+            head_dtype=matmul_dtype(recipe, self.device, self.dtype, head.hidden_size),
+            target_parameters=active_parameters(skeleton),
+            output_parameters=output_parameters,
+            target_layers=self.target_config.num_hidden_layers,
+            head_parameters=count_head_parameters(head) - looked_up + borrowed,
+            depth=OBJECTIVES[head.head_type].trained_depth(head, recipe.train),
+            anchors=recipe.train.num_anchors if head.is_block else None,
+            prompt_tokens=prompt_tokens,
+            reply_tokens=reply_tokens,
+            written_tokens=written_tokens,
+            engine_writes=self.engine_writes,
+            engine_gives_features=self.engine_gives_features,
+            writing_batch=min(data.max_num_seqs, data.shard_size),
+            batch_size=recipe.train.batch_size,
+        )
+
+    def schedule(self, ranks: int = 1) -> Schedule:
+        """The recipe's own, or the one that fills its time."""
+        recipe, train = self.recipe, self.recipe.train
+        prompts = len(self.eval_prompts) if recipe.eval.prompts or not recipe.data.path else recipe.data.holdout
+        estimator = Estimator(
+            self.workload,
+            ranks,
+            kept_tokens=self.kept_feature_bytes // self.feature_bytes_a_token,
+            evaluated_prompts=0 if self.not_servable else min(prompts, recipe.eval.num_prompts or COMPARED_PROMPTS),
+            evaluated_tokens=recipe.eval.max_tokens,
+        )
+        if recipe.time is None:
+            steps = train.epochs * math.ceil(self.corpus.size / train.batch_size)
+            return estimator.of(self.corpus.size, steps if train.max_steps is None else train.max_steps)
+        if self.chooses_samples:
+            return estimator.filling(recipe.time, estimator.samples_for(recipe.time, train.epochs))
+        return estimator.filling(recipe.time, self.corpus.size)
+
+    @property
+    def feature_bytes_a_token(self) -> int:
+        return (len(self.taps) + 1) * self.head_config.feature_size * self.dtype.itemsize
+
+    @property
+    def kept_feature_bytes(self) -> int:
+        """The budget: on disk for the engine's features, and in the device's memory for the teacher's."""
+        gigabytes, default = self.recipe.train.feature_cache_gb, DEFAULT_BUDGET if self.engine_gives_features else 0
+        return int((default if gigabytes is None else gigabytes) * GIB)

@@ -54,8 +54,8 @@ class Stage:
 
 
 class Display:
-    def __init__(self) -> None:
-        self.started = self._shown_at = time.monotonic()
+    def __init__(self, started: float) -> None:
+        self.started = self._shown_at = started
         self.expected: tuple[float, float] | None = None  # seconds: of the stage at hand, and of all that follow it
         layout = "{percentage:3.0f}%|{bar:16}| {elapsed} {desc}"
         self.bar = tqdm(total=1, bar_format=layout, leave=False, dynamic_ncols=True) if sys.stderr.isatty() else None
@@ -81,10 +81,10 @@ _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 
 @contextlib.contextmanager
-def showing_progress() -> Iterator[None]:
+def showing_progress(started: float) -> Iterator[None]:
     from transformers.utils import logging as transformers_logging
 
-    display = Display()
+    display = Display(started)
     with contextlib.ExitStack() as stack:
         stack.callback(_display.reset, _display.set(display))
         if transformers_logging.is_progress_bar_enabled():  # it would draw one of its own for each model that it loads

@@ -17,6 +17,20 @@ from .recipe import Recipe
 
 T = TypeVar("T")
 PATIENCE = timedelta(hours=12)  # ranks wait for each other while replies are written
+NARROWEST_IN_BFLOAT16 = 256  # on a CPU, the casts would cost a narrower head more than they save
+
+
+def matmul_dtype(recipe: Recipe, device: torch.device, target_dtype: torch.dtype, width: int = 0) -> torch.dtype:
+    """What a head of that `width` multiplies in while it trains. Its weights stay in float32."""
+    if device.type == "cpu" and recipe.deepspeed.stage:
+        return torch.float32
+    if recipe.train.precision != "auto":
+        return getattr(torch, recipe.train.precision)
+    if device.type == "cpu":
+        pays = width >= NARROWEST_IN_BFLOAT16 and torch.cpu._is_avx512_bf16_supported()
+    else:
+        pays = target_dtype != torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if pays else torch.float32
 
 
 def start_accelerator(recipe: Recipe, dtype: torch.dtype) -> Any:
@@ -30,7 +44,7 @@ def start_accelerator(recipe: Recipe, dtype: torch.dtype) -> Any:
     plugin = _deepspeed_plugin(recipe, on_cpu)
     if on_cpu:
         PartialState(cpu=True, timeout=PATIENCE)  # otherwise each CPU rank believes that it is alone
-    mixed = not on_cpu and dtype != torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False)
+    mixed = not on_cpu and matmul_dtype(recipe, torch.device("cuda"), dtype) == torch.bfloat16
     accelerator = Accelerator(
         mixed_precision="bf16" if mixed else "no",
         deepspeed_plugin=plugin,

@@ -2,46 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import os
+import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..base.chat import encode
-from ..base.errors import UnservableError, UserError, first_line, is_out_of_memory
-from ..heads.formats.checkpoint import assemble, save_head
+from ..base.errors import UserError, first_line, is_out_of_memory
 from ..serve.evaluation.report import Report
-from ..serve.evaluation.run import evaluate
 from ..serve.hardware import release_memory, without_cudnn_attention
-from ..serve.scheduling.stats import Stats
+from .budget import Pacer, TimePlan, hand_over_pilot, plan_time
 from .data.batches import Batches
-from .data.corpus import open_corpus
-from .data.generation import Writer, engine_writer, transformers_writer
-from .heldout import PROBE_TOKENS, make_probe
+from .data.shards import open_corpus
+from .dry_run import how_long
+from .ending import PROBE_TEXT, Outcome, export, held_out_prompts, write_report
 from .loop import Trainer, count_steps
 from .memory import GIB
 from .new_head import new_head
 from .objectives import build_objective
 from .plan import Plan
+from .progress import expect, showing_progress
 from .ranks import free_memory_per_rank, on_main, set_micro_batches, start_accelerator
-from .recipe import Recipe, load_recipe
+from .recipe import SHORTCUTS, Recipe, flatten, load_recipe
 from .run_folder import RunFolder
-from .teacher import Teacher
+from .run_settings import as_started, with_keys
+from .running_target import RunningTarget
 from .tracking import Tracker
 
 logger = logging.getLogger(__name__)
-PROBE_TEXT = (
-    "Here is a simple way to make a cup of tea. First, fill the kettle with fresh water and bring it to a boil. Next, "
-    "put one tea bag in a cup and pour the hot water over it. Wait for three minutes, and then take the tea bag out of "
-    "the cup. If you would like it to be sweet, you can add a little sugar or honey. In the end, the most important "
-    "thing is to find out what works best for you. Let me know if you have any other questions."
-)
+SECONDS_TO_EXIT = 2  # writing the report, closing W&B and ending Python
 
 
 @dataclass(frozen=True)
@@ -52,39 +48,45 @@ class Run:
 
 def train(recipe: str | Path | None = None, *, resume: bool = False, **overrides: Any) -> Run:
     """As train-head. Overrides are recipe keys: `target=...`, `max_steps=100`, `train={"loss": "lk"}`."""
-    return run_recipe(load_recipe(recipe, overrides), resume)
+    started, loaded = time.monotonic(), load_recipe(recipe, overrides)
+    return run_recipe(recipe_to_resume(loaded, recipe, overrides) if resume else loaded, resume, started)
 
 
-def run_recipe(recipe: Recipe, resume: bool) -> Run:
+def recipe_to_resume(recipe: Recipe, name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
+    """With what the run in its folder has settled, if there is one: its release's defaults, and its time's samples."""
+    folder = RunFolder(recipe.folder)
+    if folder.has_weights() and (saved := folder.saved_settings()):
+        is_shipped = name is not None and not Path(name).is_file()
+        recipe = as_started(recipe, saved, is_shipped, {SHORTCUTS.get(key, key) for key in flatten(overrides)})
+    timed = TimePlan.load(folder.path)
+    if timed and timed.seconds == recipe.time and recipe.data.num_samples is None:
+        recipe = with_keys(recipe, {"data.num_samples": timed.num_samples})
+    return recipe
+
+
+def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
+    """`started` is when the user began to wait, by `time.monotonic`."""
     folder = RunFolder(recipe.folder)
     folder.check_free(resume)
-    plan = make_plan(recipe)
-    accelerator = start_accelerator(recipe, plan.dtype)
-    if plan.too_large and accelerator.num_processes > 1 and not recipe.deepspeed.stage:
-        raise UserError(
-            f"{recipe.target} does not fit on one device. Set deepspeed.stage=3 to shard it over the ranks."
-        )
-    free_bytes = free_memory_per_rank(accelerator)  # while nothing of this run is loaded
-    if not on_main(accelerator, lambda: _is_finished(folder)):
-        plan.footprint(accelerator.num_processes).check_fits(free_bytes, plan.longest_example, plan.source.name)
-    accelerator.wait_for_everyone()  # so that no rank mistakes the first one's new files for an older run
-    try:
-        run_id = on_main(accelerator, lambda: folder.claim(recipe, plan.corpus.key, accelerator.num_processes))
-        if on_main(accelerator, lambda: _is_finished(folder)):
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    with showing_progress(started) if is_first_rank else contextlib.nullcontext(), contextlib.ExitStack() as cleanup:
+        plan = make_plan(recipe)
+        accelerator = start_accelerator(recipe, plan.dtype)
+        free_bytes = _check_room(plan, accelerator, folder)
+        cleanup.callback(folder.release)
+        run_id = _claim(plan, accelerator, folder)
+        if on_main(accelerator, folder.is_finished):
             logger.info("%s is finished; this is its report.", folder.path)
             return Run(folder.head, Report.load(folder.path / "report.json") if accelerator.is_main_process else None)
         tracker = Tracker(accelerator, recipe, run_id)
-        try:
-            with without_cudnn_attention():
-                steps, held_out = _distil(plan, accelerator, folder, tracker, free_bytes)
-            accelerator.free_memory()
-            release_memory()  # accelerate's autocast wrapper leaves the teacher and the head in a reference cycle
-            report = _report(plan, folder, tracker, steps, held_out) if accelerator.is_main_process else None
-            return Run(folder.head, report)
-        finally:
-            tracker.finish()
-    finally:
-        folder.release()
+        cleanup.callback(tracker.finish)
+
+        deadline = None if recipe.time is None else started + recipe.time - SECONDS_TO_EXIT
+        with without_cudnn_attention(), contextlib.closing(RunningTarget(plan, accelerator, free_bytes)) as target:
+            outcome = _distil(target, accelerator, folder, tracker, free_bytes, deadline)
+        accelerator.free_memory()
+        release_memory()  # accelerate's autocast wrapper leaves the teacher and the head in a reference cycle
+        return Run(folder.head, write_report(outcome, folder, tracker) if accelerator.is_main_process else None)
 
 
 def make_plan(recipe: Recipe) -> Plan:
@@ -100,51 +102,58 @@ def make_plan(recipe: Recipe) -> Plan:
     return plan
 
 
-def _is_finished(folder: RunFolder) -> bool:
-    return (folder.path / "report.json").exists() and folder.head.exists()
-
-
-def _report(plan: Plan, folder: RunFolder, tracker: Tracker, steps: int, held_out: Stats) -> Report:
-    recipe = plan.recipe
-    if plan.not_servable:
-        report = Report.teacher_forced_only(plan.source.name, str(folder.head), held_out, plan.not_servable)
-    else:
-        settings = recipe.model_dump(include={"dtype", "quantization", "trust_remote_code"})
-        report = evaluate(
-            recipe.target,
-            folder.head,
-            recipe.eval.prompts,
-            recipe.eval.max_tokens,
-            num_prompts=recipe.eval.num_prompts,
-            chat_template_kwargs=recipe.data.chat_template_kwargs,
-            progress=True,
-            **settings,
+def _check_room(plan: Plan, accelerator: Any, folder: RunFolder) -> int:
+    """Returns the bytes that each rank has free, while nothing of this run is loaded."""
+    recipe, ranks = plan.recipe, accelerator.num_processes
+    if plan.too_large and ranks > 1 and not recipe.deepspeed.stage:
+        raise UserError(
+            f"{recipe.target} does not fit on one device. Set deepspeed.stage=3 to shard it over the ranks."
         )
-    tracker.log(steps, report.metrics())
-    tracker.upload(folder.head)
-    report.save_html(folder.path / "report.html")
-    report.save_json(folder.path / "report.json")  # last, because it marks the run as finished
-    return report
+    free_bytes = free_memory_per_rank(accelerator)
+    if not on_main(accelerator, folder.is_finished):
+        plan.footprint(ranks).check_fits(free_bytes, plan.longest_example, plan.source.name)
+    accelerator.wait_for_everyone()  # so that no rank mistakes the first one's new files for an older run
+    return free_bytes
 
 
-def _distil(plan: Plan, accelerator: Any, folder: RunFolder, tracker: Tracker, free_bytes: int) -> tuple[int, Stats]:
-    """Train and export the head. Returns the steps taken and the exported head's held-out acceptance."""
-    recipe = plan.recipe
-    get_teacher = functools.cache(lambda: Teacher.load(plan.source, plan.dtype, accelerator.device, plan.sharding))
-    _write_corpus(plan, accelerator, get_teacher)
-    dataset, teacher = open_corpus(plan.corpus.folder), get_teacher()
-    batches = Batches(dataset, teacher, plan.taps, recipe.data.holdout, recipe.train.batch_size, recipe.seed)
+def _claim(plan: Plan, accelerator: Any, folder: RunFolder) -> str:
+    plan.corpus.agree(lambda action: on_main(accelerator, action))
+    return on_main(accelerator, lambda: folder.claim(plan.recipe, plan.corpus.key, accelerator.num_processes))
 
-    if not folder.head.exists() and _should_keep_features(plan, accelerator, batches, free_bytes):
-        batches.keep_features()
-        free_bytes -= batches.feature_bytes()
+
+def _distil(
+    target: RunningTarget,
+    accelerator: Any,
+    folder: RunFolder,
+    tracker: Tracker,
+    free_bytes: int,
+    deadline: float | None,
+) -> Outcome:
+    """Train and export the head."""
+    timed = None
+    if deadline is not None:
+        timed, is_new = _settle_time(target, accelerator, folder, deadline)
+        deadline = deadline if is_new else None  # a resumed run follows its plan, however long that takes
+    plan, recipe = target.plan, target.plan.recipe
+    schedule = plan.schedule(accelerator.num_processes)
+    if accelerator.is_main_process and not folder.has_weights():
+        logger.info("%s", how_long(plan, schedule))
+
+    expect(schedule.writing, schedule.features + schedule.training + schedule.evaluation)
+    _write_corpus(target, accelerator)
+    expect(schedule.features, schedule.training + schedule.evaluation)
+    batches, free_bytes = _open_batches(target, accelerator, folder, free_bytes)
     set_micro_batches(accelerator, _choose_micro_batches(plan, accelerator.num_processes, batches, free_bytes))
 
     torch.manual_seed(recipe.seed)
-    head = new_head(plan.head_config, plan.warm_start, recipe.head, teacher, dataset)
-    trainer = Trainer(accelerator, recipe, build_objective(head, teacher, recipe.train), batches)
+    head = new_head(plan.head_config, plan.warm_start, recipe.head, target.teacher, batches.dataset)
+    trainer = Trainer(accelerator, recipe, build_objective(head, target.teacher, recipe.train), batches)
+    pacer = None
+    if timed:
+        pacer = Pacer(timed, folder.path, accelerator, deadline and deadline - timed.evaluation_seconds, schedule.steps)
+    expect(schedule.training, schedule.evaluation)
     try:
-        weights, stats = trainer.fit(folder, tracker)
+        weights, progress = trainer.fit(folder, tracker, pacer)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
@@ -152,35 +161,57 @@ def _distil(plan: Plan, accelerator: Any, folder: RunFolder, tracker: Tracker, f
             f"training ran out of memory ({first_line(error)}). Earlier checkpoints are intact: add --resume, with "
             f"train.gradient_accumulation_steps above {accelerator.gradient_accumulation_steps}."
         ) from None
-    _export(plan, accelerator, teacher, weights, stats, folder.head)
-    return trainer.steps, stats
+
+    expect(schedule.evaluation, 0)
+    export(plan, accelerator, batches, head.config, weights, progress, folder.head)
+    if timed and deadline is None:
+        deadline = time.monotonic() + timed.evaluation_seconds
+    return Outcome(plan, progress, held_out_prompts(batches), deadline)
 
 
-def _write_corpus(plan: Plan, accelerator: Any, get_teacher: Callable[[], Teacher]) -> None:
-    def make_writer() -> Writer:
-        if plan.engine_writes:
-            try:
-                return engine_writer(plan.recipe, accelerator.device, plan.max_length)
-            except UnservableError as error:  # some families show their fault only once they have loaded
-                logger.warning("note: %s\nReplies will come from transformers.", first_line(error))
-            release_memory()
-        return transformers_writer(get_teacher(), plan.source.eos_token_ids)
+def _settle_time(target: RunningTarget, accelerator: Any, folder: RunFolder, deadline: float) -> tuple[TimePlan, bool]:
+    """The stored plan, or else a new one, and which it is. `target.plan` then has that plan's samples."""
+    plan, timed = target.plan, on_main(accelerator, lambda: TimePlan.load(folder.path))
+    is_new = timed is None or timed.seconds != plan.recipe.time
+    if timed is None or is_new:
+        timed = plan_time(plan, target, accelerator, deadline)
+        if plan.is_for_a_pilot:
+            target.plan = make_plan(with_keys(plan.recipe, {"data.num_samples": timed.num_samples}))
+            _claim(target.plan, accelerator, folder)
+        on_main(accelerator, functools.partial(timed.save, folder.path))
+    on_main(accelerator, lambda: hand_over_pilot(target.plan))
+    return timed, is_new
 
+
+def _write_corpus(target: RunningTarget, accelerator: Any) -> None:
+    plan = target.plan
     missing, is_main = on_main(accelerator, plan.corpus.missing), accelerator.is_main_process
     if plan.sharding == "ranks":  # every rank holds a part of the target, so they all write the same text together
-        plan.corpus.write(missing, make_writer, is_main, save=is_main)
+        plan.corpus.write(missing, target.writer, is_main, save=is_main)
     else:
-        plan.corpus.write(missing[accelerator.process_index :: accelerator.num_processes], make_writer, is_main)
-    release_memory()
+        plan.corpus.write(missing[accelerator.process_index :: accelerator.num_processes], target.writer, is_main)
+    target.stop_writing()
     accelerator.wait_for_everyone()
     on_main(accelerator, plan.corpus.write_manifest)
 
 
-def _should_keep_features(plan: Plan, accelerator: Any, batches: Batches, free_bytes: int) -> bool:
-    if accelerator.num_processes > 1 or count_steps(plan.recipe, batches) <= batches.steps_per_epoch:
-        return False
+def _open_batches(target: RunningTarget, accelerator: Any, folder: RunFolder, free_bytes: int) -> tuple[Batches, int]:
+    """With the features kept, where that pays and they fit. Also returns the bytes that are then left for a step."""
+    plan, recipe = target.plan, target.plan.recipe
+    features = target.checked_features(encode(plan.source.tokenizer, PROBE_TEXT)[: min(32, plan.max_length)])
+    dataset, holdout, batch_size = open_corpus(plan.corpus.folder), recipe.data.holdout, recipe.train.batch_size
+    batches = Batches(dataset, target.teacher, plan.taps, holdout, batch_size, recipe.seed, features)
+    repeats = recipe.time is not None or count_steps(recipe, batches) > batches.steps_per_epoch
+    should_keep = repeats and accelerator.num_processes == 1 and not folder.head.exists()
+    if features is not None:
+        if should_keep:
+            batches.prefill_features()
+        return batches, free_bytes - plan.footprint().target  # the engine's copy, at most
     spare_bytes = free_bytes - plan.footprint().total(int(batches.lengths.max()))
-    return batches.feature_bytes() <= min(spare_bytes, (plan.recipe.train.feature_cache_gb or 0) * GIB)
+    if should_keep and batches.feature_bytes() <= min(spare_bytes, (recipe.train.feature_cache_gb or 0) * GIB):
+        batches.keep_features()
+        free_bytes -= batches.feature_bytes()
+    return batches, free_bytes
 
 
 def _choose_micro_batches(plan: Plan, ranks: int, batches: Batches, free_bytes: int) -> int:
@@ -191,25 +222,3 @@ def _choose_micro_batches(plan: Plan, ranks: int, batches: Batches, free_bytes: 
     if needed > asked:
         logger.info("To fit in %.1f GiB, each step runs as %d micro-batches.", free_bytes / GIB, needed)
     return max(asked, needed)
-
-
-def _export(
-    plan: Plan, accelerator: Any, teacher: Teacher, weights: dict[str, Tensor] | None, stats: Stats, path: Path
-) -> None:
-    """Save the head with its probe. Every rank must call this, since the teacher may be sharded."""
-    probe_ids = encode(plan.source.tokenizer, PROBE_TEXT)[: min(PROBE_TOKENS, plan.max_length)]
-    tokens = torch.tensor(probe_ids, device=teacher.device)
-    features, _ = teacher.features(tokens[None], plan.taps)
-
-    def save() -> None:
-        assert weights is not None
-        config = replace(
-            plan.head_config,
-            target_fingerprint=plan.source.fingerprint,
-            acceptance_length=round(stats.mean_acceptance_length, 3),
-        )
-        head = assemble(config, weights).to(teacher.device)
-        head.probe = make_probe(build_objective(head, teacher, plan.recipe.train), tokens, features[0], len(plan.taps))
-        save_head(head, path)
-
-    on_main(accelerator, save)

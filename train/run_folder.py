@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..base.errors import UserError, first_line
 from ..base.files import commit, partial_path, read_json, read_tensors, remove, write_json
+from ..serve.evaluation.report import CurvePoint
 from ..serve.scheduling.stats import Stats
 from .ranks import on_main
 from .recipe import Recipe
@@ -31,6 +32,7 @@ class Progress:
     step: int = 0
     best_step: int = 0
     best_rounds: list[int] = field(default_factory=list)  # held-out rounds at the best step, by drafts accepted
+    curve: list[CurvePoint] = field(default_factory=list)
 
     @property
     def best_stats(self) -> Stats:
@@ -69,6 +71,13 @@ class RunFolder:
         write_json(self.path / "run.json", run)
         return str(run["id"])
 
+    def saved_settings(self) -> dict[str, Any] | None:
+        saved = self._saved_run()
+        return saved and saved["settings"]
+
+    def is_finished(self) -> bool:
+        return (self.path / "report.json").exists() and self.head.exists()
+
     def has_weights(self) -> bool:
         return self.latest_checkpoint() is not None or self.head.exists()
 
@@ -88,12 +97,14 @@ class RunFolder:
         path = self.path / "run.json"
         if not path.exists():
             return None
-        saved = _read_versioned(path)
+        saved = read_versioned(path)
         if "id" not in saved or not isinstance(saved.get("settings"), dict):
             raise UserError(f"{path} is damaged: it lacks the run's id or settings. Restore it.")
         return saved
 
     def _take_lock(self) -> None:
+        if self._lock is not None:
+            return
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = (self.path / ".lock").open("w")
         try:
@@ -143,7 +154,7 @@ class RunFolder:
         folder = self.latest_checkpoint()
         if folder is None:
             return Progress(), None
-        saved = _read_versioned(folder / "progress.json")
+        saved = read_versioned(folder / "progress.json")
         try:
             accelerator.load_state(str(folder))
         except Exception as error:  # a damaged pickle can raise anything
@@ -151,10 +162,11 @@ class RunFolder:
                 f"{folder} is damaged ({first_line(error)}). Restore it, or delete it to start again."
             ) from error
         progress = Progress(saved["step"], saved["best_step"], saved["best_rounds"])
+        progress.curve = [CurvePoint(**point) for point in saved.get("curve", ())]
         return progress, read_tensors(folder / "best.safetensors") if progress.best_step else None
 
 
-def _read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path) -> dict[str, Any]:
     saved = read_json(path)
     if saved.get("format_version") != FORMAT_VERSION:
         raise UserError(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ..base.files import read_json
 from ..base.source import ModelSource
 from ..serve.hardware import choose_device, choose_dtype
-from .recipe import Recipe
+from .recipe import Recipe, flatten
 
 # Settings beside the recipe's keys. Their names are stored, and shown when they change.
 DATA_KEY = "the data or the target's weights"
@@ -18,7 +19,7 @@ _TARGET, _DTYPE, _RANKS = "the target's weights or config", "the dtype in use", 
 # The weights do not depend on these.
 _FREE_KEYS = (
     "output", "trust_remote_code", "wandb.", "eval.", "data.cache_dir", "data.path", "data.max_num_seqs",
-    "data.endpoint",
+    "data.endpoint", "train.precision",
     "train.log_every", "train.save_every", "train.feature_cache_gb", "train.gradient_accumulation_steps",
 )  # fmt: skip
 # The weights depend on these only through the text, so they may change as long as its key does not.
@@ -40,9 +41,36 @@ def run_settings(recipe: Recipe, data_key: str, ranks: int) -> dict[str, Any]:
     }
 
 
+def with_defaults(saved: dict[str, Any]) -> dict[str, Any]:
+    """A key that a stored run lacks had its default, or else what runs did before there was such a key."""
+    return Recipe(target="").flat() | {"head.extend_vocab": False} | saved
+
+
+def as_started(recipe: Recipe, saved: dict[str, Any], is_shipped: bool, given: Collection[str]) -> Recipe:
+    """Defaults and shipped recipes change between releases, and a run goes on with those that it started with.
+
+    `given` are the keys that the user set.
+    """
+    ours = set(flatten(recipe.model_dump(exclude_unset=True))) if is_shipped else set()
+    if "extend_vocab" not in recipe.head.model_fields_set:
+        ours.add("head.extend_vocab")
+    then, now = with_defaults(saved), recipe.flat()
+    changed = {key for key in ours - {"target", *given} if not key.startswith(_FREE_KEYS) and then[key] != now[key]}
+    return with_keys(recipe, {key: then[key] for key in changed})
+
+
+def with_keys(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    """`changes` has dotted keys, and values that are known to be valid."""
+    for key, value in changes.items():
+        section, _, name = key.rpartition(".")
+        update = {section: getattr(recipe, section).model_copy(update={name: value})} if section else {name: value}
+        recipe = recipe.model_copy(update=update)
+    return recipe
+
+
 def first_change(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """In words, the first difference that matters. A key that `saved` lacks had its default."""
-    saved = Recipe(target="").flat() | saved
+    """In words, the first difference that matters."""
+    saved = with_defaults(saved)
     for key in now:
         if key in saved and _matters(key, saved, now) and _meaning(key, saved) != _meaning(key, now):
             return f"{key} changed from {saved[key]} to {now[key]}"
@@ -59,6 +87,8 @@ def _matters(key: str, saved: dict[str, Any], now: dict[str, Any]) -> bool:
         return not (same_text and now["data.regenerate"])  # the key of generated text covers both
     if key in _TEXT_KEYS:
         return not same_text
+    if key == "head.extend_vocab":
+        return now["head.init_from"] is not None
     if key == "train.epochs":
         return now["train.max_steps"] is None
     return not key.startswith(_FREE_KEYS)

@@ -10,6 +10,8 @@ from typing import Any
 from ..base.errors import UserError, first_line
 from ..base.files import atomic
 from ..base.wandb_login import wandb_arguments
+from ..serve.evaluation.report import Report
+from ..serve.evaluation.tracking import log_report
 from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -65,6 +67,11 @@ class Tracker:
                     "Earlier checkpoints are intact: free some space and add --resume."
                 ) from error
             self.accelerator.log(metrics, step=step)
+
+    def log_report(self, step: int, report: Report) -> None:
+        if self.accelerator.trackers:
+            log_report(self.accelerator.get_tracker("wandb", unwrap=True), report)
+        self.log(step, report.metrics())
 
     def upload(self, head: Path) -> None:
         if self.recipe.wandb.artifact and self.accelerator.trackers:

@@ -11,14 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm
 
 from ...base.errors import UserError
+from ..features import EngineFeatures
+from ..progress import stage
 from ..teacher import Teacher
 from .examples import IGNORED
 
 GROUPED_BATCHES = 32  # batches drawn together and then sorted by length
 INFERENCE_TOKENS = 2048
+READING = "Reading the target's features"
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,17 @@ class KeptFeatures:
 
 class Batches:
     def __init__(
-        self, dataset: Any, teacher: Teacher, taps: Sequence[int], holdout: int, batch_size: int, seed: int
+        self,
+        dataset: Any,
+        teacher: Teacher,
+        taps: Sequence[int],
+        holdout: int,
+        batch_size: int,
+        seed: int,
+        from_engine: EngineFeatures | None = None,
     ) -> None:
+        """Without `from_engine`, the features are the teacher's."""
+        self.from_engine = from_engine
         self.dataset, self.teacher, self.taps, self.batch_size, self.seed = dataset, teacher, taps, batch_size, seed
         self.lengths = dataset.data.column("length").to_numpy()
         usable = np.random.default_rng(seed).permutation(np.flatnonzero(self.lengths >= 3))
@@ -80,10 +91,22 @@ class Batches:
     def feature_bytes(self) -> int:
         return int(self.lengths.sum()) * (len(self.taps) + 1) * self.teacher.weight[0].nbytes
 
+    def prefill_features(self) -> None:
+        """Have the engine make those that writing the text did not leave, as far as there is room to keep them."""
+        engine = self.from_engine
+        assert engine is not None
+        everything = np.union1d(self.training, self.held_out).tolist()
+        with stage(READING, len(everything), "text") as reading:
+            for index in everything:
+                text = self.dataset[index]["tokens"]
+                if text not in engine.kept and engine.has_room_for(len(text)):
+                    engine.of_text(text)
+                reading.update()
+
     def keep_features(self) -> None:
         """Run the teacher once for all epochs, in an order that a resumed run repeats."""
         everything = np.union1d(self.training, self.held_out)
-        with tqdm(desc="Reading the target's features", total=len(everything), unit="text") as bar:
+        with stage(READING, len(everything), "text") as reading:
             for group in self.by_length(everything):
                 batch = self.load(group)
                 for row, index in enumerate(group):
@@ -91,7 +114,7 @@ class Batches:
                     self.kept[index] = KeptFeatures(
                         batch.features[row, :length].clone(), batch.final[row, :length].clone()
                     )
-                bar.update(len(group))
+                reading.update(len(group))
 
     def marks(self, indices: list[int]) -> Tensor:
         return self._column(self.dataset[indices], "marks")
@@ -100,7 +123,9 @@ class Batches:
         """With no indices, a batch that counts for nothing, so that an idle rank still joins every collective."""
         rows = self.dataset[indices] if indices else {"tokens": [[0] * 3], "marks": [[IGNORED] * 3]}
         tokens, marks = self._column(rows, "tokens"), self._column(rows, "marks")
-        if indices and all(index in self.kept for index in indices):
+        if self.from_engine is not None:
+            features, final = self.from_engine.of(rows["tokens"])
+        elif indices and all(index in self.kept for index in indices):
             features = pad_sequence([self.kept[index].features for index in indices], batch_first=True)
             final = pad_sequence([self.kept[index].final for index in indices], batch_first=True)
         else:

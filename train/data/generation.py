@@ -6,6 +6,7 @@ The head learns the target's raw distribution, so the text follows that too, wha
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -17,10 +18,12 @@ from ...serve.loading import Models
 from ...serve.options import EngineOptions
 from ...serve.params import SamplingParams
 from ...serve.request import Delta
+from ..features import EngineFeatures
 from ..recipe import Recipe
 from ..teacher import Teacher
 
 Keep = Callable[[int, list[int]], Any]  # takes a prompt's index and its continuation
+CPU_DRAFTING_BATCH = 2
 _UNFILTERED: dict[str, Any] = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -41,8 +44,8 @@ class Writer(Protocol):
         """
 
 
-def engine_writer(recipe: Recipe, device: torch.device, max_length: int) -> Writer:
-    options = EngineOptions(
+def engine_options(recipe: Recipe, device: torch.device, max_length: int) -> EngineOptions:
+    return EngineOptions(
         num_speculative_tokens=0,
         dtype=recipe.dtype,
         quantization=recipe.quantization,
@@ -51,7 +54,30 @@ def engine_writer(recipe: Recipe, device: torch.device, max_length: int) -> Writ
         max_num_seqs=recipe.data.max_num_seqs,
         trust_remote_code=recipe.trust_remote_code,
     )
-    engine = Engine.on(Models(recipe.target, None, None, options), options)
+
+
+def _start_engine(recipe: Recipe, options: EngineOptions, models: Models, features: EngineFeatures | None) -> Engine:
+    """It drafts by lookup where that may pay and cannot change the text. A CPU's arithmetic is full at a few rows."""
+    _ = models.target  # loading tells whether it is exact
+    data = recipe.data
+    batch = min(data.max_num_seqs, data.shard_size, data.num_samples or data.shard_size)
+    if models.exact and (models.device.type != "cpu" or batch <= CPU_DRAFTING_BATCH):
+        options = replace(options, num_speculative_tokens="auto")
+    if features is None or not features.kept.room:
+        return Engine.on(models, options)
+    return Engine.keeping_features(models, options, features.taps, features.kept.put)
+
+
+def engine_writer(
+    recipe: Recipe,
+    device: torch.device,
+    max_length: int,
+    models: Models | None = None,
+    features: EngineFeatures | None = None,
+) -> Writer:
+    """`features` keeps those of each text as it is written."""
+    options = engine_options(recipe, device, max_length)
+    engine = _start_engine(recipe, options, models or Models(recipe.target, None, None, options), features)
     previous: set[int] = set()
 
     def write(

@@ -1,0 +1,91 @@
+"""The target, in the forms that a run needs: a writer of replies, a source of features, and the teacher."""
+
+from __future__ import annotations
+
+import logging
+from functools import cached_property
+from typing import Any
+
+from ..base.errors import UnservableError, first_line
+from ..serve.hardware import release_memory
+from ..serve.loading import Models
+from .data.endpoint import endpoint_writer
+from .data.generation import Writer, engine_options, engine_writer, transformers_writer
+from .features import EngineFeatures, FeatureFile
+from .plan import Plan
+from .teacher import Teacher
+
+logger = logging.getLogger(__name__)
+
+
+class RunningTarget:
+    """Each form loads when it is first asked for."""
+
+    def __init__(self, plan: Plan, accelerator: Any, free_bytes: int) -> None:
+        self.plan, self.device, self.ranks = plan, accelerator.device, accelerator.num_processes
+        both_fit = plan.footprint().total(plan.longest_example) + plan.footprint().target <= free_bytes
+        self._wants_engine_features = plan.engine_gives_features and both_fit
+        self._writer: Writer | None = None
+
+    @cached_property
+    def teacher(self) -> Teacher:
+        return Teacher.load(self.plan.source, self.plan.dtype, self.device, self.plan.sharding)
+
+    @cached_property
+    def _models(self) -> Models | None:
+        """The engine's copy; None if it cannot run the target."""
+        if not self.plan.engine_writes:
+            return None
+        recipe = self.plan.recipe
+        try:
+            models = Models(recipe.target, None, None, engine_options(recipe, self.device, self.plan.max_length))
+            _ = models.target
+            return models
+        except UnservableError as error:  # some families show their fault only once they have loaded
+            logger.warning("note: %s\nReplies will come from transformers.", first_line(error))
+        release_memory()
+        return None
+
+    @cached_property
+    def features(self) -> EngineFeatures | None:
+        """None if they are to come from the teacher."""
+        if not self._wants_engine_features or self._models is None or not self._models.exact:
+            return None
+        kept = FeatureFile(self.plan.recipe.folder, self.plan.kept_feature_bytes, self.ranks)
+        return EngineFeatures(self._models.target, self.plan.taps, kept)
+
+    def writer(self) -> Writer:
+        plan = self.plan
+        if self._writer is not None:
+            return self._writer
+        if plan.recipe.data.endpoint:
+            self._writer = endpoint_writer(plan.recipe, plan.source)
+        elif self._models is None:
+            self._writer = transformers_writer(self.teacher, plan.source.eos_token_ids)
+        else:
+            self._writer = engine_writer(plan.recipe, self.device, plan.max_length, self._models, self.features)
+        return self._writer
+
+    def stop_writing(self) -> None:
+        """Free the KV pool, and the engine's weights too unless features come from them."""
+        self._writer = None
+        if self.features is None:
+            self._models = None
+        release_memory()
+
+    def checked_features(self, text: list[int]) -> EngineFeatures | None:
+        """`features`, if they are the teacher's for `text`."""
+        if self.features is not None and not self.features.agree_with(self.teacher, text):
+            self._drop_features()
+        return self.features
+
+    def close(self) -> None:
+        """Let go of every form."""
+        self._drop_features()
+        self._writer = None
+        vars(self).pop("teacher", None)
+
+    def _drop_features(self) -> None:
+        if features := vars(self).get("features"):
+            features.kept.close()
+        self.features = self._models = None
