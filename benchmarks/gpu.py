@@ -13,6 +13,7 @@ import random
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from drafthead.base.source import ModelSource
-from drafthead.heads.config import HeadConfig
+from drafthead.heads.config import HeadConfig, default_block_taps
 from drafthead.heads.modules import Head, build_head
 from drafthead.serve import Engine
 from drafthead.serve.loading import Models
@@ -69,6 +70,19 @@ def engine_models(model: Any, head: Head, folder: str) -> Models:
     models = Models(folder, head, None, EngineOptions())
     _ = models.target  # loads and checks it
     return models
+
+
+def with_block_head(models: Models) -> Models:
+    """The same target, with a DSpark head of the published shape: five layers, and the whole vocabulary."""
+    assert models.head is not None
+    config = replace(
+        models.head.config, head_type="dspark", draft_vocab_size=None, fc_norm=False,
+        taps=default_block_taps(models.target.num_layers, 5), layer_types=["full_attention"] * 5,
+        block_size=7, sample_from_anchor=True, mask_token_id=0, markov_rank=256,
+    )  # fmt: skip
+    with DEVICE:
+        head = build_head(config).to(models.dtype)
+    return models.with_head(head)
 
 
 def decoding(
@@ -162,6 +176,7 @@ def main() -> None:
             "plain": decoding(models, short),
             "chain": chain,
             "tree": decoding(models, short, depth=5, nodes=32),
+            "block": decoding(with_block_head(models), short, depth=7, nodes=16),
             "plain 16": decoding(models, short, 16),
             "chain 16": decoding(models, short, 16, depth=3),
             "plain long": decoding(models, long),
@@ -184,6 +199,7 @@ def main() -> None:
             ("round with top-p over greedy", "top-p", "chain", 1.05),
         ):
             show(name, seconds[slow] / seconds[fast], f"<= {goal}")
+        show("round over plain step: DSpark, 5 layers, 16 nodes, depth 7", seconds["block"] / seconds["plain"])
         for rows in (1, 16, 64, 2048):
             show(
                 f"invariant matmul over cuBLAS: {rows} rows",

@@ -19,6 +19,7 @@ from drafthead.kernels.records import Scoring
 from drafthead.kernels.reference.layers import rotate
 from drafthead.kernels.rows import slots_of
 from drafthead.serve import SamplingParams
+from drafthead.serve.drafting.selfcheck import replay_probe
 from drafthead.train.data.batches import TrainBatch
 from drafthead.train.data.examples import IGNORED, PROMPT, REPLY
 from drafthead.train.heldout import make_probe
@@ -241,10 +242,18 @@ def test_bad_settings_are_refused(target, settings, cause):
         plan_head(load_recipe(None, {"target": target, "head_type": "dflash"} | settings).head, ModelSource(target))
 
 
-@pytest.mark.parametrize("kind", ["dflash", "dspark"])
-def test_a_trained_head_drafts_alike_on_the_c_kernels(target, trained, kind):
+@pytest.mark.parametrize("name", ["dflash-sliding-own-embedding", "dflash-causal-windows-from-anchor", "dspark"])
+def test_the_c_kernels_pass_the_trainers_probe(target, teacher, name):
+    objective, batch = setup(teacher, name)
+    probe = make_probe(objective, batch.tokens[0], batch.features[0], 2)
+    served = engine(target, dtype="float32")._loop.executor.runner.target
+    assert served.kernels.exact
+    assert replay_probe(objective.head, probe, served).drafts < 1e-4
+
+
+def test_a_trained_head_drafts_alike_on_the_c_kernels(target, trained):
     """Replayed and with 8-bit weights, against the twins, which test_drafters.py holds to the trainer."""
-    head, accepted = load_head(trained(kind).head_path), []
+    head, accepted = load_head(trained("dspark").head_path), []
     prompts, params = [[token, 9] for token in range(40, 52)], SamplingParams(temperature=0, max_tokens=24)
     for dtype in ("float32", "float64"):
         fast = engine(target, head, dtype=dtype, num_speculative_tokens=3, tree_nodes=7, max_num_seqs=4)

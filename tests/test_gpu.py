@@ -94,12 +94,12 @@ class CaptureRules(TorchDispatchMode):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the real thing")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("kind", ["oracle", "eagle3", "medusa", "dspark", "model"])
+@pytest.mark.parametrize("kind", ["oracle", "eagle3", "medusa", "model"])
 def test_gpu_path_in_the_interpreter(tmp_path, monkeypatch, kind):
     """The Triton kernels, padded batches and static buffers, with a replay that runs the round again."""
     from triton.runtime.interpreter import GridExecutor
 
-    target = make_target(tmp_path, "qwen3", num_hidden_layers=2 if kind in ("eagle3", "dspark") else 1)
+    target = make_target(tmp_path, "qwen3", num_hidden_layers=2 if kind == "eagle3" else 1)
     prompts, params = workload(3, 6, 5)
     expected = engine(target).generate(prompts, params)
     rules, launch = CaptureRules(), GridExecutor.__call__

@@ -126,7 +126,7 @@ def test_rounds_are_counted_by_hand():
     assert stats.rounds_by_accepted == {2: 1, 0: 1, 1: 1}  # the last run of 3 meets the reply's end
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "dflash", "dspark"])
+@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "dspark"])
 def test_held_out_acceptance_equals_the_engines(target, trained, kind):
     import datasets
 

@@ -60,7 +60,7 @@ def work(target, dtype):
 
 @pytest.mark.parametrize("nodes", [3, 9], ids=["chain", "tree"])
 @pytest.mark.parametrize(
-    "kind", ["eagle3", "eagle", "medusa", "dflash", "eagle3+lookup", "dspark+lookup", "lookup", "model", "oracle"]
+    "kind", ["eagle3", "eagle", "medusa", "dspark", "eagle3+lookup", "dflash+lookup", "lookup", "model", "oracle"]
 )
 def test_same_output_under_pressure(target, trained, work, fast_engine, assert_equal, tmp_path, kind, nodes):
     prompts, params, expected = work
@@ -69,6 +69,8 @@ def test_same_output_under_pressure(target, trained, work, fast_engine, assert_e
         options["drafter"] = Oracle([prompt + result.token_ids for prompt, result in zip(prompts, expected)])
     elif kind == "model":
         options["draft_model"] = make_target(tmp_path, mixing=0.035)
+    elif kind == "dflash+lookup":  # random, so what is accepted comes from the hints
+        options["head"] = make_head("dflash")
     elif kind != "lookup":
         options["head"] = trained(kind.split("+")[0]).head_path
     fast = fast_engine(

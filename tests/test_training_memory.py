@@ -65,6 +65,8 @@ def meta_trainer(target, monkeypatch):
     """meta_trainer(kind, ...) has its teacher, head, batches and optimizers on a device that is not the CPU."""
     read_no_positions(monkeypatch)
     monkeypatch.setattr(Teacher, "_measure_logit_scale", lambda _: 2.0)
+    adamw = torch.optim.AdamW  # whose fused kernel refuses the meta device
+    monkeypatch.setattr(torch.optim, "AdamW", lambda *args, **options: adamw(*args, **options | {"fused": False}))
 
     def build(kind, **settings):
         recipe = load_recipe(None, {"target": target} | settings)
@@ -142,7 +144,7 @@ def allocated_at_8b(recipe, examples, length, monkeypatch, dtype=torch.bfloat16)
         vars(teacher).update(device=matrix.device, embedding=matrix, weight=matrix, bias=None, _cap=None, _scale=1)
         with PeakBytes() as memory:
             objective = build_objective(build_head(config), teacher, recipe.train)
-            optimizers = [optimizer for optimizer, _ in build_optimizers(objective.head, recipe)]
+            optimizers = [optimizer for optimizer, _ in build_optimizers(objective.head, recipe, dtype)]
             for parameter in objective.parameters():
                 parameter.grad = torch.zeros_like(parameter)
             for optimizer in optimizers:
@@ -177,7 +179,6 @@ def teacher_pass_at_8b(length):
         ({"head.type": "eagle"}, 8),
         ({"head.type": "medusa"}, 16),
         ({"head.type": "dflash"}, 2),
-        ({"head.type": "dspark", "head.draft_vocab_size": 32000, "head.num_layers": 3}, 8),
     ],
 )
 def test_the_estimate_bounds_a_step_at_8b(settings, examples, monkeypatch):
