@@ -13,6 +13,8 @@ from torch import Tensor
 from ..base.chat import encode
 from ..heads.config import HeadConfig
 from ..heads.formats.checkpoint import assemble, save_head
+from ..serve.evaluation.acceptance import counted
+from ..serve.evaluation.prompts import PromptSource
 from ..serve.evaluation.report import Report
 from ..serve.evaluation.run import evaluate
 from .curve import learning_curve
@@ -20,7 +22,7 @@ from .data.batches import Batches
 from .data.examples import PROMPT, REPLY
 from .heldout import PROBE_TOKENS, make_probe
 from .objectives import build_objective
-from .plan import Plan
+from .plan import EVALUATED_PROMPTS, Plan
 from .progress import stage
 from .ranks import on_main
 from .run_folder import Progress, RunFolder
@@ -119,17 +121,20 @@ def write_report(outcome: Outcome, folder: RunFolder, tracker: Tracker) -> Repor
 
 def _evaluate(outcome: Outcome, head: Path) -> Report:
     recipe = outcome.plan.recipe
-    uses_held_out = bool(recipe.data.path and not recipe.eval.prompts and outcome.held_out)
+    prompts: PromptSource = recipe.eval.prompts
+    source = None
+    if recipe.data.path and not prompts and outcome.held_out:
+        held_out = outcome.held_out[: recipe.eval.num_prompts or (None if outcome.deadline else EVALUATED_PROMPTS)]
+        prompts, source = held_out, f"{counted(len(held_out), 'held-out row')} of {Path(recipe.data.path).name}"
     report = evaluate(
         recipe.target,
         head,
-        outcome.held_out if uses_held_out else recipe.eval.prompts,
+        prompts,
         recipe.eval.max_tokens,
         num_prompts=recipe.eval.num_prompts,
         chat_template_kwargs=recipe.data.chat_template_kwargs,
         time_limit=outcome.deadline and max(1.0, outcome.deadline - time.monotonic()),
         **recipe.model_dump(include={"dtype", "quantization", "trust_remote_code"}),
     )
-    if uses_held_out:
-        report.prompt_source = f"held-out rows of {Path(recipe.data.path or '').name}"
+    report.prompt_source = source or report.prompt_source
     return report

@@ -29,7 +29,7 @@ from .run_settings import with_keys
 from .teacher import Sharding
 
 SAMPLED_ROWS = 64  # for estimates
-COMPARED_PROMPTS = 12  # of the held-out ones, unless eval.num_prompts says otherwise
+EVALUATED_PROMPTS = 24  # of the held-out ones, unless eval.num_prompts or the time decides
 
 
 class Plan:
@@ -159,7 +159,7 @@ class Plan:
             self.workload,
             ranks,
             kept_tokens=self.kept_feature_bytes // self.feature_bytes_a_token,
-            evaluated_prompts=0 if self.not_servable else min(prompts, recipe.eval.num_prompts or COMPARED_PROMPTS),
+            evaluated_prompts=0 if self.not_servable else min(prompts, recipe.eval.num_prompts or EVALUATED_PROMPTS),
             evaluated_tokens=recipe.eval.max_tokens,
         )
         if recipe.time is None:
