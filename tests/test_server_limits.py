@@ -12,11 +12,12 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from tiny import make_target, make_tokenizer
 
-from drafthead.serve.http import cli, prompts, responses, worker
+from drafthead.serve.http import access_log, cli, prompts, responses, worker
 from drafthead.serve.http.app import Server
 from drafthead.serve.http.bodies import MAX_TEXT_TOKENS, Body, ChatBody, ChatMessage, CompletionBody
 from drafthead.serve.http.errors import ApiError
 from drafthead.serve.http.parsing import MAX_NESTING, parse_json
+from drafthead.serve.http.process import HttpServer
 from drafthead.serve.options import EngineOptions
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -85,6 +86,12 @@ def grammar_rig(tmp_path_factory):
     rig = Rig(tmp_path_factory.mktemp("target"))
     yield rig
     rig.worker.stop()
+
+
+def test_the_access_log_can_be_turned_off(rig, monkeypatch):
+    monkeypatch.setattr(access_log.logger, "disabled", False)
+    HttpServer(rig.server, 1, "warning", logs_access=False)
+    assert access_log.logger.disabled
 
 
 async def until(condition):

@@ -16,7 +16,6 @@ FAILURE_DRAIN_SECONDS = 2  # every open request has its answer by then, unless i
 
 class HttpServer(uvicorn.Server):
     def __init__(self, server: Server, shutdown_timeout: int, log_level: str, logs_access: bool) -> None:
-        access_log.logger.disabled = not logs_access
         config = uvicorn.Config(
             server.app(logs_probes=log_level in ("info", "debug", "trace")),
             http=_Protocol,
@@ -27,6 +26,7 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=shutdown_timeout,
         )
         super().__init__(config)
+        access_log.logger.disabled = not logs_access  # only now, since making the config enables every logger
         self._worker = server.worker
 
     def stop_on_signals(self) -> None:
