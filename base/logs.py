@@ -29,7 +29,7 @@ LOG_COLUMNS = (
 _PROMPT_NAMES = ("messages", "prompt")  # in a request's body
 _CONTEXT_NAMES = ("tools", "functions", "system", "chat_template_kwargs")
 _REPLY_NAMES = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning")
-_FAILED_STATUS = re.compile(r"error|failure|failed|cancell?ed|timeout|(-\d+|[45]\d\d)(\.0)?")  # Helicone's are negative
+_FAILED_STATUSES = ("error", "failure", "failed", "cancelled", "canceled", "timeout")
 _NOT_GENERATION = re.compile("embed|rerank|moderation|image|transcription|speech")  # in LiteLLM's call_type
 
 
@@ -110,11 +110,19 @@ def check_succeeded(fields: Fields) -> None:
     envelopes = [as_object(fields.get(name)) for name in ("response_body", "response")]
     response = _response(fields)
     for part in (fields, *envelopes, response if isinstance(response, Mapping) else {}):
-        marks = [name for name in _STATUS_COLUMNS if _FAILED_STATUS.fullmatch(column_key(part.get(name)))]
+        marks = [name for name in _STATUS_COLUMNS if _is_failure(part.get(name))]
         marks += [name for name in _ERROR_COLUMNS if part.get(name) and column_key(part[name]) not in ("null", "{}")]
         marks += ["is_success"] * (column_key(part.get("is_success")) in ("false", "0"))
         if marks:
             raise Unusable("whose request failed", f"{marks[0]} is {part[marks[0]]!r}")
+
+
+def _is_failure(status: Any) -> bool:
+    """A word or an HTTP status. Helicone has negative ones too, for requests that never ended."""
+    try:
+        return float(str(status)) >= 400 or float(str(status)) < 0
+    except ValueError:
+        return column_key(status) in _FAILED_STATUSES
 
 
 def _logged_request(fields: Fields, columns: list[str]) -> tuple[Fields, str]:

@@ -17,7 +17,7 @@ from drafthead.serve import evaluate
 from drafthead.serve.evaluation.cli import build_parser
 from drafthead.train import train
 from drafthead.train.data import generation
-from drafthead.train.data.corpus import Corpus, open_corpus
+from drafthead.train.data.corpus import open_corpus
 from drafthead.train.plan import Plan
 from drafthead.train.recipe import load_recipe
 from drafthead.train.run_folder import RunFolder
@@ -206,7 +206,7 @@ def test_a_run_under_the_first_rules_goes_on_with_its_own_text(stored, monkeypat
     assert (new.size, new.missing()) == (3, [0, 1])
     with pytest.raises(UserError, match=r"data\.split changed"):
         claim("recipe-chats.yaml", **{"data.split": "test"})
-    monkeypatch.setattr(Corpus, "_save", None)
+    monkeypatch.setattr("drafthead.train.data.corpus.save_shard", None)
     train("recipe-chats.yaml", resume=True)
     torch.testing.assert_close(load_head("run-v1-chats/head").state_dict(), finished, atol=1e-4, rtol=0)
     assert claim("recipe-chats.yaml").size == 4

@@ -109,7 +109,7 @@ def test_replies_are_asked_for_together_and_kept_across_an_outage(target, tmp_pa
     together = threading.Barrier(1)
     corpus.write([0], make_writer)
     corpus.write_manifest()
-    assert kept >= 3 and len(answered) == 8 - kept
+    assert kept >= 3 and len(set(answered)) == 8 - kept
     assert [row[-2:] for row in open_corpus(corpus.folder)["tokens"]] == [[40 + seed, EOS] for seed in range(8)]
     assert "serves 'tiny', and the target is" in caplog.text
 

@@ -171,8 +171,8 @@ class Corpus:
         if data.path is None:
             return
         check = self.encoder.check if data.regenerate else self.encoder.with_given_replies
-        options = {"split": data.split, "subset": data.subset, "stream": data.num_samples is not None}
-        for where, dialogue in read_dialogues(data.path, dropped, data.column, **options):
+        stream = data.num_samples is not None
+        for where, dialogue in read_dialogues(data.path, dropped, data.column, data.split, data.subset, stream):
             try:
                 check(dialogue, partial(dropped.note, where=where))
             except Unusable as reason:
