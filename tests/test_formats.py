@@ -142,6 +142,7 @@ def test_the_eagle3_export_has_the_published_names(deep_target, tmp_path):
         ("eagle", "speculators", {}, "type eagle"),
         ("eagle3", "speculators", {"draft_vocab_size": None}, "output layer"),
         ("medusa", "sglang", {}, "type medusa"),
+        ("medusa", "vllm", {"shared_lm_head": False}, "for each depth"),
     ],
 )
 def test_what_a_layout_cannot_express_is_refused(deep_target, tmp_path, kind, format, settings, cause):
@@ -207,7 +208,7 @@ def test_original_medusa_layouts(target, tmp_path, version):
 
 
 @pytest.mark.parametrize("format", ["drafthead", "vllm"])
-@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa"])
+@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "dspark"])
 def test_loading_is_strict(target, tmp_path, kind, format):
     head, folder = make_head(kind, target=target), tmp_path / "head"
     save_head(head, folder) if format == "drafthead" else export_head(head, format, folder)
@@ -231,7 +232,7 @@ def test_damaged_heads_are_named(tmp_path):
     save_head(make_head(), folder)
     config, tensors = read(folder)
     for change, cause in (
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
         ({"fc_norm": "yes"}, "fc_norm"),
         ({"vocab_size": 50}, "outside"),
     ):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-import shlex
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -17,7 +18,10 @@ from ...base.files import atomic, find_folder, read_json, read_tensors, write_js
 from ..config import HeadConfig
 from ..modules import Head, Probe, build_head
 from ..rotary import ROPE_TYPES, check_rope_values, rotary_table
-from .foreign import convert_foreign, foreign_target
+from .card import FACTS_FILE, read_facts, write_card
+from .commands import own_commands
+from .foreign import WHOLE_MODEL, check_foreign_kind, convert_foreign
+from .foreign_parts import foreign_target
 
 WEIGHT_FILES = ("model.safetensors", "medusa_lm_head.safetensors", "pytorch_model.bin", "medusa_lm_head.pt")
 
@@ -25,19 +29,24 @@ WEIGHT_FILES = ("model.safetensors", "medusa_lm_head.safetensors", "pytorch_mode
 def save_head(head: Head, folder: str | Path) -> None:
     """Replaces a head that is there already, but nothing else."""
     _refuse_to_replace_other_files(Path(folder))
-    tensors = dict(head.state_dict())
-    if head.probe is not None:
-        tensors |= {f"probe.{name}": tensor for name, tensor in vars(head.probe).items()}
+    config = head.config
     with atomic(Path(folder)) as partial:
-        write_folder(partial, head.config.to_json(), tensors)
-        (partial / "README.md").write_text(_model_card(head.config), encoding="utf-8")
+        write_folder(partial, config.to_json(), stored_tensors(head))
+        write_card(partial, config, head.facts, "drafthead", config.target, own_commands(".", config.target))
+    if not head.facts:  # those of the head that it replaced
+        (Path(folder).expanduser() / FACTS_FILE).unlink(missing_ok=True)
+
+
+def stored_tensors(head: Head) -> dict[str, Tensor]:
+    probe = {} if head.probe is None else vars(head.probe)
+    return dict(head.state_dict()) | {f"probe.{name}": tensor for name, tensor in probe.items()}
 
 
 def _refuse_to_replace_other_files(folder: Path) -> None:
     resolved = Path(os.path.realpath(folder.expanduser()))
     if (resolved / "config.json").exists() and read_json(resolved / "config.json").get("format") == "drafthead":
         return
-    for name in ("config.json", "model.safetensors", "README.md"):
+    for name in ("config.json", "model.safetensors", "README.md", FACTS_FILE):
         if (resolved / name).exists():
             raise UserError(f"{folder} holds a {name} that is not a head's. Save the head in another folder.")
 
@@ -54,25 +63,41 @@ def load_head(name: str | Path, *, taps: Sequence[int] | None = None, rope_theta
 
     `taps` and `rope_theta` replace the head's own, for checkpoints whose config is not what they were trained with.
     """
-    saved = _read_config(name)
-    path = _find_weights(name)
-    tensors = read_tensors(path)
-    try:
-        if saved.get("format") == "drafthead":
+    folder = _find_head(name)
+    saved = read_json(folder / "config.json")
+    is_ours = saved.get("format") == "drafthead"
+    if not is_ours:
+        with _naming(name):
+            check_foreign_kind(saved)
+    tensors = _read_weights(name)
+    with _naming(name):
+        if is_ours:
             config = HeadConfig.from_json(saved)
         else:
             config, tensors = convert_foreign(saved, tensors, taps)
-        if taps is not None:
-            config = replace(config, taps=list(taps))
-        if rope_theta is not None:
-            if not rope_theta > 0 or config.head_type == "medusa":
-                raise UserError("rope_theta must be positive, and Medusa heads have none.")
-            config = replace(config, rope_parameters=config.rope_parameters | {"rope_theta": float(rope_theta)})
-        if config.head_type != "medusa":
-            _check_rotary(config)
-        return assemble(config, tensors)
+        head = assemble(_overridden(config, taps, rope_theta), tensors)
+    head.facts = read_facts(folder)
+    return head
+
+
+@contextmanager
+def _naming(name: str | Path) -> Iterator[None]:
+    try:
+        yield
     except UserError as error:
         raise UserError(f"{name} cannot be loaded: {error}") from error
+
+
+def _overridden(config: HeadConfig, taps: Sequence[int] | None, rope_theta: float | None) -> HeadConfig:
+    if taps is not None:
+        config = replace(config, taps=list(taps))
+    if rope_theta is not None:
+        if not rope_theta > 0 or config.head_type == "medusa":
+            raise UserError("rope_theta must be positive, and Medusa heads have none.")
+        config = replace(config, rope_parameters=config.rope_parameters | {"rope_theta": float(rope_theta)})
+    if config.head_type != "medusa":
+        _check_rotary(config)
+    return config
 
 
 def _check_rotary(config: HeadConfig) -> None:
@@ -85,7 +110,7 @@ def _check_rotary(config: HeadConfig) -> None:
 
 def recorded_target(name: str | Path) -> str:
     """The target that a head names, without loading its weights."""
-    saved = _read_config(name)
+    saved = read_json(_find_head(name) / "config.json")
     target = saved.get("target") if saved.get("format") == "drafthead" else foreign_target(saved)
     if not target:
         raise UserError(f"{name} does not record its target. Name it with --target MODEL.")
@@ -124,38 +149,42 @@ def _mismatches(tensors: dict[str, Tensor], expected: dict[str, Tensor], also_ex
     return problems
 
 
-def _read_config(name: str | Path) -> dict:
-    folder = find_folder(name, ["config.json"])
+def _find_head(name: str | Path) -> Path:
+    """The folder with its small files."""
+    folder = find_folder(name, ["config.json", FACTS_FILE])
     if not (folder / "config.json").exists() and (folder / "head/config.json").exists():
         raise UserError(f"{name} is a training run. Its head is {folder / 'head'}.")
-    return read_json(folder / "config.json")
+    return folder
 
 
-def _find_weights(name: str | Path) -> Path:
+def _read_weights(name: str | Path) -> dict[str, Tensor]:
     for file in WEIGHT_FILES:
-        if (path := find_folder(name, [file]) / file).exists():
-            return path
+        index = f"{file}.index.json"
+        folder = find_folder(name, [file, index])
+        if (folder / file).exists():
+            return read_tensors(folder / file)
+        if (folder / index).exists():
+            return _read_shards(name, folder / index)
     raise UserError(f"{name} has no weights: none of {', '.join(WEIGHT_FILES)}. Copy or export the head again.")
 
 
-def _model_card(config: HeadConfig) -> str:
-    acceptance = "not measured" if config.acceptance_length is None else f"{config.acceptance_length:.2f}"
-    return f"""---
-library_name: drafthead
-tags: [speculative-decoding, {config.head_type}]
----
-
-# Draft head ({config.head_type})
-
-It speeds up this model without changing its output:
-
-    {shlex.quote(" ".join((config.target or "unknown").splitlines()))}
-
-Held-out mean acceptance length, with a chain of 3 and no lookup: {acceptance}.
-
-From this folder:
-
-    serve-head .
-    eval-head .
-    export-head . --format vllm --output ../head-vllm
-"""
+def _read_shards(name: str | Path, index: Path) -> dict[str, Tensor]:
+    shard_of = read_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not shard_of:
+        raise UserError(f"{index} has no weight_map. Copy or download it again.")
+    for shard in shard_of.values():
+        if not isinstance(shard, str) or not re.fullmatch(r"[^/]+\.(safetensors|bin|pt)", shard):
+            raise UserError(f"{index} names {shard!r}, which is not a weights file beside it. Get a fresh copy.")
+    if "model.embed_tokens.weight" in shard_of and not {"fc.weight", "model.fc.weight"} & shard_of.keys():
+        raise UserError(f"{name} cannot be loaded: {WHOLE_MODEL}")  # before its shards download
+    shards = sorted(set(shard_of.values()))
+    folder = find_folder(name, shards)
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        if not (folder / shard).exists():
+            raise UserError(f"{name} lacks its shard {shard}. Copy or download it again.")
+        part = read_tensors(folder / shard)
+        if repeated := part.keys() & tensors.keys():
+            raise UserError(f"{name} has tensor {min(repeated)} in two shards. Copy or download it again.")
+        tensors |= part
+    return tensors

@@ -1,24 +1,26 @@
 """Reading heads that other tools published, in the layouts of EAGLE, speculators, Medusa and vLLM's Medusa.
 
-SpecForge, Model-Optimizer and AngelSlim write EAGLE's layout, each with keys of its own.
+SpecForge, Model-Optimizer and AngelSlim write EAGLE's layout, each with keys of its own. Block heads are read
+in foreign_blocks.py.
 """
 
 from __future__ import annotations
 
 import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...base.errors import UserError, first_line
 from ..config import NORM_FLAGS, HeadConfig
+from .foreign_blocks import check_block_kind, convert_block, is_block_layout
 from .foreign_keys import EAGLE3_PARTS, TAPS_KEY, refuse_unknown_keys
+from .foreign_parts import Tensors, convert_draft_vocabulary, foreign_target, layer_settings, rename_tensors
 
 logger = logging.getLogger(__name__)
-Tensors = dict[str, Tensor]
+WHOLE_MODEL = "it is a whole model, not a head. Pass it as the target or as the draft model."
 
 # Patterns of published tensor names and what they become, applied in order.
 _EAGLE_NAMES = {
@@ -37,21 +39,13 @@ _MEDUSA_NAMES = {
 }
 
 
-def rename_tensors(tensors: Tensors, replacements: dict[str, str]) -> Tensors:
-    renamed: Tensors = {}
-    for old_name, tensor in tensors.items():
-        name = old_name
-        for pattern, replacement in replacements.items():
-            name = re.sub(pattern, replacement, name)
-        if name in renamed:
-            raise UserError(f"tensor {old_name} is also there under another name.")
-        renamed[name] = tensor
-    return renamed
-
-
-def foreign_target(saved: dict[str, Any]) -> str | None:
-    verifier = (saved.get("speculators_config") or {}).get("verifier") or {}
-    return verifier.get("name_or_path") or saved.get("base_model_name_or_path")
+def check_foreign_kind(saved: dict[str, Any]) -> None:
+    """Refuses what the config alone shows to be unsupported, before any weights are fetched."""
+    with _config_errors():
+        if is_block_layout(saved):
+            check_block_kind(saved)
+        elif (algorithm := saved.get("speculators_model_type", "eagle3")) != "eagle3":
+            raise UserError(f"speculators_model_type {algorithm!r} is not supported, only eagle3, dflash and dspark.")
 
 
 def convert_foreign(
@@ -61,14 +55,20 @@ def convert_foreign(
 
     `taps` are those that the user gave, if any.
     """
-    try:
+    with _config_errors():
+        if is_block_layout(saved):
+            return convert_block(saved, rename_tensors(tensors, {r"^model\.": ""}), taps)
         if "medusa_num_heads" in saved or saved.get("model_type") == "medusa":
             return _medusa(saved, rename_tensors(tensors, _MEDUSA_NAMES))
-        if (algorithm := saved.get("speculators_model_type", "eagle3")) != "eagle3":
-            raise UserError(f"speculators_model_type {algorithm!r} is not supported, only eagle3.")
         if "model.embed_tokens.weight" in tensors and not {"fc.weight", "model.fc.weight"} & tensors.keys():
-            raise UserError("it is a whole model, not a head. Pass it as the target or as the draft model.")
+            raise UserError(WHOLE_MODEL)
         return _eagle(saved, rename_tensors(tensors, _EAGLE_NAMES), taps)
+
+
+@contextmanager
+def _config_errors() -> Iterator[None]:
+    try:
+        yield
     except KeyError as error:
         raise UserError(f"it lacks {error.args[0]}, which its layout requires.") from error
     except UserError:
@@ -93,25 +93,16 @@ def _eagle(saved: dict[str, Any], tensors: Tensors, taps: Sequence[int] | None) 
             "fc_bias": "fc.bias" in tensors,
             "target_hidden_size": flags.get("target_hidden_size"),
             "taps": _taps(saved, flags) if taps is None else list(taps),
-            "draft_vocab_size": _convert_draft_vocabulary(tensors, flags.get("draft_vocab_size"), layer["vocab_size"]),
+            "draft_vocab_size": convert_draft_vocabulary(tensors, flags.get("draft_vocab_size"), layer["vocab_size"]),
             **{flag: bool(flags.get(flag)) for flag in NORM_FLAGS},
         }
         of_its_kind["fc_norm"] |= bool(flags.get("use_aux_norm"))
     else:
         of_its_kind = {"head_type": "eagle", "fc_bias": saved.get("bias", True)}
     config = HeadConfig(
-        hidden_size=layer["hidden_size"],
-        vocab_size=layer["vocab_size"],
+        **layer_settings(layer),
         target=foreign_target(saved),
-        intermediate_size=layer.get("intermediate_size_mlp") or layer["intermediate_size"],
-        num_q_heads=layer["num_attention_heads"],
-        num_kv_heads=layer.get("num_key_value_heads") or layer["num_attention_heads"],
-        head_dim=layer.get("head_dim") or layer["hidden_size"] // layer["num_attention_heads"],
-        rms_norm_eps=layer.get("rms_norm_eps") or 1e-6,
-        rope_parameters=_rope(layer),
-        max_position_embeddings=layer.get("max_position_embeddings") or 2048,
         own_embedding="embed_tokens.weight" in tensors,
-        qkv_bias=bool(layer.get("qkv_bias") or layer.get("attention_bias")),
         **of_its_kind,
     )
     _note_sliding_window(layer)
@@ -136,32 +127,6 @@ def _taps(saved: dict[str, Any], flags: dict[str, Any]) -> list[int] | None:
             "layers. Give them with --taps."
         )
     return by_input or None
-
-
-def _convert_draft_vocabulary(tensors: Tensors, size: int | None, vocab_size: int) -> int | None:
-    """Turns `d2t` in `tensors` into `token_ids`. Returns their count, or None if the target's output layer serves.
-
-    d2t holds offsets: [0, 3, 3] stands for the ids [0, 4, 5].
-    """
-    tensors.pop("t2d", None)  # d2t says the same
-    size = size or vocab_size
-    if size == vocab_size:
-        if "lm_head.weight" not in tensors:
-            return None
-        tensors.setdefault("d2t", torch.zeros(size))
-    offsets = tensors.pop("d2t")
-    if offsets.shape != (size,):
-        raise UserError(f"tensor d2t has shape {list(offsets.shape)} instead of [{size}].")
-    tensors["token_ids"] = torch.arange(size) + offsets.long()
-    return size
-
-
-def _rope(layer: dict[str, Any]) -> dict[str, Any]:
-    """In transformers 5's spelling. On text, multimodal rotary sections are plain rotary."""
-    given = layer.get("rope_parameters") or layer.get("rope_scaling") or {}
-    rope = {"rope_type": given.get("type", "default"), "rope_theta": float(layer.get("rope_theta") or 10000.0)}
-    rope |= {key: value for key, value in given.items() if key != "type" and not key.startswith("mrope_")}
-    return rope | {"rope_type": "default"} if rope["rope_type"] == "mrope" else rope
 
 
 def _note_sliding_window(layer: dict[str, Any]) -> None:

@@ -59,10 +59,13 @@ _FIXED = {
 EAGLE3_PARTS = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
 
 
-def refuse_unknown_keys(section: dict[str, Any], also_known: tuple[str, ...] = ()) -> None:
+def refuse_unknown_keys(
+    section: dict[str, Any], also_known: tuple[str, ...] = (), also_fixed: dict[str, Any] | None = None
+) -> None:
+    fixed = _FIXED | (also_fixed or {})
     for key, value in section.items():
         if value is None or key in _PASSED_OVER or key in also_known or _PASSED_OVER_PATTERN.search(key):
             continue
-        is_supported = value == _FIXED[key] if key in _FIXED else not value
+        is_supported = value == fixed[key] if key in fixed else not value
         if not is_supported:
             raise UserError(f"config.json sets {key} to {value!r}, which drafthead does not implement.")

@@ -1,21 +1,21 @@
-"""A head's config and tensors in the layouts that vLLM, SGLang and speculators load."""
+"""EAGLE-3, EAGLE-1 and Medusa in the layouts that vLLM, SGLang and speculators load."""
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ...base.errors import UserError, first_line
+from ...base.errors import UserError
 from ..config import NORM_FLAGS, HeadConfig, default_taps
-from .export_target import DRAFTS, EMBEDDING, ExportTarget
-from .foreign import Tensors, rename_tensors
+from .export_target import EMBEDDING, ExportTarget
 from .foreign_keys import TAPS_KEY
+from .foreign_parts import Tensors, rename_tensors
+from .layout_parts import Layout, layer_config, speculators_config, with_vocabulary_maps
 
-Layout = tuple[dict[str, Any], Tensors]  # the contents of config.json and model.safetensors
+_ONE_LLAMA_LAYER = {"model_type": "llama", "num_hidden_layers": 1}
 
 
 def to_layout(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> Layout:
@@ -33,6 +33,8 @@ def _inexpressible(config: HeadConfig, format: str) -> str | None:
         return f"a head of type {kind}. Use --format vllm"
     if (kind == "medusa" or format == "speculators") and config.draft_vocab_size is None:
         return "a head without an output layer of its own"
+    if kind == "medusa" and not config.shared_lm_head and config.draft_vocab_size != config.vocab_size:
+        return "a draft vocabulary together with an output layer for each depth"
     if config.fc_bias and kind == "eagle3":
         return "fc_bias"
     if config.fc_bias and kind == "eagle" and format != "sglang":
@@ -92,53 +94,19 @@ def _llama_names(tensors: Tensors, layer: str) -> Tensors:
     return rename_tensors(tensors, replacements)
 
 
-def _llama_config(config: HeadConfig, format: str, target: ExportTarget) -> dict[str, Any]:
-    """The layer's config, checked by the class that all three read it with."""
-    from transformers import LlamaConfig
-
-    scaling = {key: value for key, value in config.rope_parameters.items() if key != "rope_theta"}
-    layer = {
-        "model_type": "llama",
-        "num_hidden_layers": 1,
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.intermediate_size,
-        "num_attention_heads": config.num_q_heads,
-        "num_key_value_heads": config.num_kv_heads,
-        "head_dim": config.head_dim,
-        "hidden_act": "silu",
-        "rms_norm_eps": float(config.rms_norm_eps),
-        "vocab_size": config.vocab_size,
-        "max_position_embeddings": config.max_position_embeddings,
-        "tie_word_embeddings": False,
-        # Both spellings, for loaders on transformers 4 and 5.
-        "rope_theta": config.rope_parameters["rope_theta"],
-        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
-        "rope_parameters": config.rope_parameters,
-    }
-    if format == "sglang":  # it takes a missing dtype for float16, and then fails on the target's bfloat16 features
-        layer["dtype"] = layer["torch_dtype"] = target.dtype
-    try:
-        LlamaConfig.from_dict(copy.deepcopy(layer))
-    except Exception as error:  # its validators raise several kinds
-        raise UserError(f"{format} would refuse this head, as LlamaConfig does: {first_line(error)}") from error
-    return layer
-
-
 def _eagle(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> Layout:
-    layer, tensors = _llama_config(config, format, target), _llama_names(tensors, "layers.0")
+    layer, tensors = layer_config(config, format, target, _ONE_LLAMA_LAYER), _llama_names(tensors, "layers.0")
     if format == "vllm":
-        return {"architectures": ["LlamaForCausalLM"], **layer, "bias": False}, tensors
+        return Layout(config, {"architectures": ["LlamaForCausalLM"], **layer, "bias": False}, tensors)
     # SGLang's fc always has a bias. The "bias" key stays out, as Llama layers read it as an attention bias.
     tensors.setdefault("fc.bias", tensors["fc.weight"].new_zeros(config.hidden_size))
-    return {"architectures": ["LlamaForCausalLMEagle"], **layer}, tensors
+    return Layout(config, {"architectures": ["LlamaForCausalLMEagle"], **layer}, tensors)
 
 
 def _eagle3(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> Layout:
-    layer = _llama_config(config, format, target)
+    layer = layer_config(config, format, target, _ONE_LLAMA_LAYER)
     tensors = _llama_names(tensors, "layers.0" if format == "speculators" else "midlayer")
-    if (ids := tensors.pop("token_ids", None)) is not None:
-        tensors["d2t"] = ids - torch.arange(len(ids))
-        tensors["t2d"] = torch.zeros(config.vocab_size or 0, dtype=torch.bool).index_fill_(0, ids, True)
+    tensors = with_vocabulary_maps(tensors, config.vocab_size)
     # Every flag is written, since their defaults differ between tools.
     flags: dict[str, Any] = {flag: getattr(config, flag) for flag in NORM_FLAGS}
     flags |= {"draft_vocab_size": config.draft_vocab_size, "target_hidden_size": config.feature_size}
@@ -147,27 +115,11 @@ def _eagle3(config: HeadConfig, tensors: Tensors, format: str, target: ExportTar
     if format == "speculators":
         if EMBEDDING not in tensors:  # under transformers 5.19, speculators leaves a missing one random, in silence
             tensors[EMBEDDING] = target.read_embedding().to(tensors["fc.weight"].dtype)
-        return _speculators_config(layer, target) | flags, tensors
+        flags["embed_requires_grad"] = False
+        return Layout(config, speculators_config("Eagle3Speculator", config, layer, target) | flags, tensors)
     if format == "sglang" and config.taps is not None and config.taps != default_taps(target.num_layers):
         flags["eagle_config"] = {TAPS_KEY: [tap - 1 for tap in config.taps]}  # it counts layers by their output
-    return {"architectures": ["LlamaForCausalLMEagle3"], **layer, **flags}, tensors
-
-
-def _speculators_config(layer: dict[str, Any], target: ExportTarget) -> dict[str, Any]:
-    greedy = {"proposal_type": "greedy", "speculative_tokens": DRAFTS, "verifier_accept_k": 1, "accept_tolerance": 0.0}
-    return {
-        "architectures": ["Eagle3Speculator"],
-        "speculators_model_type": "eagle3",
-        "transformer_layer_config": layer,
-        "embed_requires_grad": False,
-        "tie_word_embeddings": False,
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [greedy],
-            "verifier": {"name_or_path": target.model, "architectures": target.architectures},
-        },
-    }
+    return Layout(config, {"architectures": ["LlamaForCausalLMEagle3"], **layer, **flags}, tensors)
 
 
 def _medusa(config: HeadConfig, tensors: Tensors) -> Layout:
@@ -187,4 +139,4 @@ def _medusa(config: HeadConfig, tensors: Tensors) -> Layout:
         "medusa_fc_bias": config.fc_bias,
         "original_lm_head": config.shared_lm_head,
     }
-    return saved, tensors
+    return Layout(config, saved, tensors)
