@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from drafthead.base.source import ModelSource
 from drafthead.heads import UserError, load_head
 from drafthead.heads.config import BLOCK_KEYS, HeadConfig
+from drafthead.heads.modules import build_head
 from drafthead.heads.rotary import rotary_table
 from drafthead.kernels.records import Scoring
 from drafthead.kernels.reference.layers import rotate
@@ -203,6 +204,18 @@ def test_a_markov_head_serves_a_target_with_other_padding(tmp_path, vocab_size):
     prompt = [5, vocab_size - 1]
     found = engine(target, make_head("dspark"), num_speculative_tokens=2).generate([prompt], params)
     assert found[0].token_ids == engine(target).generate([prompt], params)[0].token_ids
+
+
+def test_a_new_head_of_a_tied_target_does_not_draft_its_own_input(tmp_path):
+    source = ModelSource(make_target(tmp_path, tie_word_embeddings=True))
+    teacher = Teacher.load(source, torch.float32, torch.device("cpu"))
+    recipe = load_recipe(None, {"target": "x", "head_type": "dspark", "head.num_layers": 1})
+    objective = build_objective(build_head(plan_head(recipe.head, source)[0]), teacher, recipe.train)
+    tokens = torch.randint(3, 259, (1, 40))
+    with torch.no_grad():
+        objective.initialise(objective.head, recipe.head, teacher, torch.ones(40))
+        drafts = objective.draft(TrainBatch(tokens, tokens, *teacher.features(tokens, objective.head.config.taps)), 1)
+    assert (drafts[0] == tokens.roll(-1, 1)).float().mean() < 0.2
 
 
 def test_only_block_heads_need_format_2():

@@ -29,10 +29,10 @@ BLOCK_HEAD = {
 
 EACH_RANK = """
 import json, os, weakref
-from drafthead.train import run, train
+from drafthead.train import ending, run, train
 from drafthead.train.loop import Trainer
 
-fit, evaluate, choose, seen = Trainer.fit, run.evaluate, run._choose_micro_batches, {}
+fit, evaluate, choose, seen = Trainer.fit, ending.evaluate, run._choose_micro_batches, {}
 
 def watched_fit(self, *args):
     model = self.objective.teacher.model
@@ -43,7 +43,7 @@ def watched_evaluate(*args, **options):
     assert seen["teacher"]() is None, "the teacher is still in memory"
     return evaluate(*args, **options)
 
-Trainer.fit, run.evaluate = watched_fit, watched_evaluate
+Trainer.fit, ending.evaluate = watched_fit, watched_evaluate
 run._choose_micro_batches = lambda *args: choose(*args) + 1  # as when memory is short
 for settings in json.load(open("settings.json")):
     train(**settings)
@@ -63,12 +63,13 @@ def test_each_setting_matches_one_process(target, tmp_path):
         short = {"max_steps": 3, "data.max_new_tokens": 6, "train.optimizer": "adamw", "train.log_every": 1}
         return quick_recipe(model, tmp_path / name, data=str(tmp_path / "a.txt"), **short)
 
-    runs = [
+    # DDP comes first, since accelerate leaves DeepSpeed turned on in the environment.
+    runs = [recipe(f"block{stage}", False) | BLOCK_HEAD | {"deepspeed.stage": stage} for stage in BLOCK_STAGES]
+    runs += [
         recipe(f"stage{stage}-{sharded}-{is_adapter}", is_adapter)
         | {"deepspeed.stage": stage, "train.shard_target": sharded}
         for stage, sharded, is_adapter in SETTINGS
     ]
-    runs += [recipe(f"block{stage}", False) | BLOCK_HEAD | {"deepspeed.stage": stage} for stage in BLOCK_STAGES]
     (tmp_path / "settings.json").write_text(json.dumps(runs))
     run_on_two_ranks(EACH_RANK, tmp_path)
 
@@ -81,7 +82,7 @@ def test_each_setting_matches_one_process(target, tmp_path):
         train(**recipe(f"alone-{is_adapter}", is_adapter))
         alone[is_adapter] = outcome(f"alone-{is_adapter}")
     train(**recipe("alone-block", False) | BLOCK_HEAD)
-    expected = [alone[is_adapter] for _, _, is_adapter in SETTINGS] + [outcome("alone-block")] * len(BLOCK_STAGES)
+    expected = [outcome("alone-block")] * len(BLOCK_STAGES) + [alone[is_adapter] for _, _, is_adapter in SETTINGS]
     for settings, (expected_weights, expected_metrics) in zip(runs, expected, strict=True):
         weights, metrics = outcome(settings["output"])
         torch.testing.assert_close(weights, expected_weights, atol=2e-5, rtol=0)

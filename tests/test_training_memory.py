@@ -23,7 +23,7 @@ from drafthead.base.source import ModelSource
 from drafthead.heads import UserError, load_head
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.modules import build_head
-from drafthead.train import ranks, run, train
+from drafthead.train import ending, ranks, train
 from drafthead.train.data.batches import Batches, TrainBatch
 from drafthead.train.data.corpus import Corpus
 from drafthead.train.data.examples import REPLY
@@ -275,7 +275,7 @@ def test_training_is_collected_before_the_evaluation(target, tmp_path, monkeypat
         accelerate, "Accelerator", lambda **options: accelerator(**options | {"mixed_precision": "bf16"})
     )
     monkeypatch.setattr(Trainer, "fit", watched_fit)
-    monkeypatch.setattr(run, "evaluate", look)
+    monkeypatch.setattr(ending, "evaluate", look)
     gc.disable()
     try:
         with pytest.raises(KeyboardInterrupt):

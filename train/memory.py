@@ -83,8 +83,8 @@ def estimate_footprint(
     if target_shards > 1:  # the teacher keeps its embedding and output layer whole
         target_bytes += 2 * target.vocab_size * target.hidden_size * dtype.itemsize
 
-    # The head runs in 16 bits only under autocast, which a CPU and a GPU without bfloat16 do not use.
-    itemsize = 2 if dtype == torch.bfloat16 and device.type != "cpu" else 4
+    # The head runs in 16 bits only under autocast. Where that is not certain, the larger size is assumed.
+    itemsize = 2 if dtype == torch.bfloat16 and device.type != "cpu" and recipe.train.precision != "float32" else 4
     head_bytes = count_head_parameters(head) * _bytes_per_parameter(recipe, ranks)
     if head.is_block:  # its loss takes all slots as rows of one depth
         loss_bytes = _loss_bytes(head, target, 1, dtype, itemsize, device) + _block_bytes(head, itemsize, device)

@@ -64,6 +64,9 @@ class BlockObjective(LayeredObjective):
         if head.lm_head is None or recipe.output_init == "target":
             # The target's rows expect its scale, though not its few huge channels.
             head.norm.weight.copy_(final_rms.clamp(max=final_rms.median()))
+        # The stream starts as an embedding. A tied output layer would take that for a sure draft of the same token,
+        # at a loss of about 100. Negating half the channels breaks the likeness, and costs random layers nothing.
+        head.norm.weight[1::2] *= -1
         head.fc.weight /= _relative_tap_scales(teacher, head.config.taps or [])
         if head.markov_head is not None:
             head.markov_head.markov_w1.weight.copy_(_sketch(teacher.embedding, head.markov_head.markov_w1.weight))
