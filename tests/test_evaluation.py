@@ -13,9 +13,9 @@ from tiny import make_target
 
 from drafthead.heads import UserError
 from drafthead.kernels.reference import trees
-from drafthead.serve import evaluate
+from drafthead.serve import Report, evaluate
 from drafthead.serve.evaluation.reference import Reference
-from drafthead.serve.evaluation.report import Report
+from drafthead.serve.evaluation.report import CurvePoint, LearningCurve
 from drafthead.serve.targets.weights import WeightLoader
 
 PROMPTS = ["Hello there", "one two one two"]
@@ -55,6 +55,8 @@ def test_a_sound_head_passes(report, tmp_path):
     report.save_json(tmp_path / "report.json")
     assert json.loads((tmp_path / "report.json").read_text())["identical"] == 3
     assert Report.load(tmp_path / "report.json") == report
+    assert (report.acceptance.shape, report.acceptance.num_prompts) == ("tree of 8 drafts, 3 deep, no lookup", 3)
+    assert report.settings["draft_shape"] == "tree of 8 drafts, 3 deep, with lookup"
 
 
 def test_the_stress_pass_preempts(target, trained):
@@ -78,13 +80,19 @@ def test_the_reference_is_gone_before_the_engine_loads(target, monkeypatch):
 
 
 def test_text_stays_text_in_the_page(report, tmp_path, browser_page):
-    replies = [replace(report.replies[0], pieces=[MARKUP], sources=["head"]), *report.replies[1:]]
-    replace(report, target=MARKUP, replies=replies, problems=[MARKUP]).save_html(tmp_path / "report.html")
+    replies = [replace(report.replies[0], id=MARKUP, pieces=[MARKUP], sources=["head"]), *report.replies[1:]]
+    learning = LearningCurve([CurvePoint(0, 1.0, 1.0), CurvePoint(5, 1.4, 1.9), CurvePoint(9, 1.5, 2.6)], MARKUP)
+    texts = {"target": MARKUP, "prompt_source": MARKUP, "problems": [MARKUP], "warnings": [MARKUP]}
+    replace(report, replies=replies, learning=learning, **texts).save_html(tmp_path / "report.html")
     with browser_page() as page:
         page.goto((tmp_path / "report.html").as_uri())
         assert page.locator("script, img").count() == 0
         assert page.inner_text("h1") == page.locator("article span.head").first.inner_text() == MARKUP
-        assert page.locator("figure").count() == 4
+        assert page.locator("figure").count() == 5
+        assert page.inner_text(".chart p") == MARKUP
+        held_out, training = (page.locator(f".line{line} circle").last.bounding_box() for line in (0, 1))
+        assert held_out["x"] == training["x"]
+        assert held_out["y"] > training["y"] > page.locator("svg").bounding_box()["y"]
 
 
 def test_generation_config_does_not_set_the_arms_apart(tmp_path):
@@ -138,6 +146,12 @@ def test_perturbed_weights_fail_and_replay(target, tmp_path, monkeypatch):
     assert replayed.returncode == 1, replayed.stderr
     assert f"position {first.position}: reference {first.reference_text!r}" in replayed.stdout
     assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    (table,), (page,) = (
+        list(tmp_path.glob(f"wandb/offline-run-*/files/media/{kind}/*/*")) for kind in ("table", "html")
+    )
+    (row,) = json.loads(table.read_text())["data"]
+    assert {"Hello there", "mismatch"} <= set(row)
+    assert "FAILED" in page.read_text()
 
     monkeypatch.setenv("DRAFTHEAD_INJECTION", "0")
     stopped = evaluate(target, None, PROMPTS[:1], 40, other)

@@ -16,8 +16,7 @@ from servers import running_server
 
 import drafthead
 from drafthead.heads import UserError
-from drafthead.serve import SamplingParams
-from drafthead.serve.evaluation.report import Report
+from drafthead.serve import Report, SamplingParams
 from drafthead.serve.options import EngineOptions
 from drafthead.train.recipe import Recipe
 
@@ -64,6 +63,15 @@ def test_keys_and_fields_stay(target):
         assert (stats.mean_acceptance_length, stats.acceptance_by_position, stats.preemptions) == (1, [], 0)
     for name, kind in (("engine options", EngineOptions), ("report", Report), ("result", result)):
         assert set(RELEASED[name].split()) <= {field.name for field in dataclasses.fields(kind)}
+
+
+def test_a_stored_report_opens(tmp_path):
+    report = Report.load(str(Path(__file__).parent / "stored/report-v1.json"))
+    assert (report.passed, report.acceptance, report.replies[0].question) == (True, None, "Hi")
+    assert "Mean acceptance length       1.00" in str(report)
+    report.save_html(tmp_path / "report.html")
+    report.save_json(tmp_path / "report.json")
+    assert Report.load(tmp_path / "report.json") == report
 
 
 def test_routes_stay(target):

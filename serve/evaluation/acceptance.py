@@ -6,7 +6,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571)  # for 95%, from 1 degree of freedom on
@@ -51,7 +51,7 @@ class Acceptance:
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> Acceptance:
-        return Acceptance(**saved | {"prompts": [PromptAcceptance(**prompt) for prompt in saved["prompts"]]})
+        return replace(Acceptance(**saved), prompts=[PromptAcceptance(**prompt) for prompt in saved["prompts"]])
 
     @property
     def by_category(self) -> dict[str, float]:

@@ -17,6 +17,8 @@ from ..params import SamplingParams
 from ..request import Delta, Output
 from ..scheduling.stats import Stats
 
+HURRIED_TOKENS = 12
+
 
 @dataclass(frozen=True)
 class Case:
@@ -48,10 +50,11 @@ class Decoded:
 
 
 class Arms:
-    def __init__(self, models: Models, options: EngineOptions, greedy: SamplingParams) -> None:
-        self.models, self.options, self.greedy = models, options, greedy
+    def __init__(self, models: Models, options: EngineOptions, greedy: SamplingParams, hurried: bool = False) -> None:
+        """`hurried` leaves out the arm with lookup alone, and shortens the warm-up and the sampling check."""
+        self.models, self.options, self.greedy, self.hurried = models, options, greedy, hurried
         self.engines = {"plain": Engine.on(models, replace(options, num_speculative_tokens=0, tree_nodes="auto"))}
-        if options.lookup and models.has_draft_model:
+        if options.lookup and models.has_draft_model and not hurried:
             self.engines["lookup"] = Engine.on(models, options, with_model=False)
         self.engines["speculative"] = Engine.on(models, options)
         self.exact = all(engine.exact for engine in self.engines.values())
@@ -96,13 +99,14 @@ class Arms:
         for engine in self.engines.values():
             self._reset(engine)
 
-    def warm_up(self, prompts: list[list[int]], max_tokens: int = 48) -> None:
+    def warm_up(self, prompts: list[list[int]]) -> None:
         """Let the policy settle, leaving nothing in the caches. A GPU's graphs are captured already."""
         for engine in self.engines.values():
-            self.run(engine, prompts, self._shortened(max_tokens))
+            self.run(engine, prompts, self._shortened(48))
         self.reset_caches()
 
     def _shortened(self, max_tokens: int) -> SamplingParams:
+        max_tokens = HURRIED_TOKENS if self.hurried else max_tokens
         return replace(self.greedy, max_tokens=min(max_tokens, self.greedy.max_tokens or max_tokens))
 
     def sampling_check(self, cases: list[Case]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from time import monotonic
 # many prompts as fit, which absorbs the error.
 LOADING_SHARE = 0.15  # of the limit
 ENGINE_COST = 0.4  # of all its arms, against the reference's on the same prompts
-ENGINE_SHARE = 0.6  # of the limit, at most
+ENGINE_SHARE = 0.7  # of the limit, at most
 
 
 class Deadline:

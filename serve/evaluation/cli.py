@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 PASSED_ON = (
     "column", "split", "subset", "chat_template_kwargs", "num_prompts", "max_turns", "max_tokens", "temperature",
     "reference", "tolerance", "injection", "batch_sizes", "stress", "acceptance_only", "min_acceptance", "min_speedup",
-    "server",
+    "server", "server_model",
 )  # fmt: skip
 
 
@@ -47,6 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="URL",
         help="evaluate this running OpenAI-compatible server; its key is read from OPENAI_API_KEY",
     )
+    parser.add_argument("--server-model", metavar="NAME", help="the model to ask that server for, if it has several")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompts", metavar="FILE", help="any data that train-head reads (default: a built-in set)")
     source.add_argument(

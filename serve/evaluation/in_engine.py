@@ -20,8 +20,7 @@ from .report import Report
 from .trial import Trial
 
 PINNED_SHARE = 0.5  # of the time that is left for decoding; the arms get the rest
-ARMS_STARTUP = 4  # against the pinned engine's: there are three arms, and two of them time their shapes
-HURRIED_WARM_UP = 16  # tokens, under a time limit
+ARMS_STARTUP = 4  # against the pinned engine's: there are several, and they time their shapes
 
 
 def measure_acceptance_only(report: Report, models: Models, trial: Trial) -> None:
@@ -54,9 +53,10 @@ def compare_in_engine(
     pinned = PinnedRun(models, pinned_options(models, trial), trial)
     pinned.measure(Deadline(PINNED_SHARE * (trial.limit.left - ARMS_STARTUP * clock.spent)))
     report.acceptance = pinned.acceptance()
-    release_memory()
+    if models.device.type != "cpu":  # there, its pool took the free memory
+        release_memory()
 
-    arms = _start_arms(models, trial, [*answered, *pinned.dialogues], batch_sizes)
+    arms = _start_arms(models, trial, answered, pinned.dialogues, batch_sizes)
     report.settings = trial.settings(models) | {
         "kernels": models.kernels.name,
         "exact": arms.exact,
@@ -90,19 +90,21 @@ def compare_in_engine(
 
 
 def _start_arms(
-    models: Models, trial: Trial, dialogues: list[AnsweredDialogue | DecodedDialogue], batch_sizes: Sequence[int]
+    models: Models,
+    trial: Trial,
+    answered: list[AnsweredDialogue],
+    decoded: list[DecodedDialogue],
+    batch_sizes: Sequence[int],
 ) -> Arms:
     """Warmed up, with pools no larger than these prompts need, since they stand side by side."""
     options, batch = trial.options, max([4, *batch_sizes])
-    prompts = [turn.prompt for dialogue in dialogues for turn in dialogue.turns]
+    prompts = [turn.prompt for dialogue in answered for turn in dialogue.turns]
+    prompts += [turn.prompt for dialogue in decoded for turn in dialogue.turns]
     longest = max(map(len, prompts), default=0) + trial.max_tokens + 1
     room = options.kv_cache_tokens or min(longest, models.max_model_len) * batch
     options = replace(options, kv_cache_tokens=room, max_num_seqs=max(batch, options.max_num_seqs))
-    arms = Arms(models, options, trial.greedy)
-    if trial.limit.is_set:
-        arms.warm_up(prompts[:1], HURRIED_WARM_UP)
-    else:
-        arms.warm_up(prompts[:1])
+    arms = Arms(models, options, trial.greedy, hurried=len(answered) < len(trial.dialogues))
+    arms.warm_up(prompts[:1])
     return arms
 
 

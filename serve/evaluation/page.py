@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from importlib import resources
@@ -28,7 +28,7 @@ class Chart(NamedTuple):
     title: str
     caption: str
     steps: Sequence[int]
-    lines: dict[str, Sequence[float]]  # by label, with a value for each step
+    lines: Mapping[str, Sequence[float]]  # by label, with a value for each step
 
 
 class ShownReply(NamedTuple):

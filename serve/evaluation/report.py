@@ -165,7 +165,8 @@ class Report:
         if ours := self.engine_acceptance:
             lines.append(Headline("In drafthead's engine", f"{ours.mean:.2f}", ours.basis))
         if self.speedup is not None:
-            timed = counted(len({reply.prompt for reply in self.replies}), "prompt")
+            prompts = counted(len({reply.prompt for reply in self.replies}), "prompt")
+            timed = f"{prompts}, {counted(sum(len(reply.pieces) for reply in self.replies), 'token')}"
             shape = self.settings.get("draft_shape", "the engine's settings")
             basis = (
                 f"over plain decoding, at batch 1; {timed}; {shape}; {self.mean_acceptance_length:.2f} tokens a round"
@@ -226,7 +227,7 @@ class Report:
             warnings=self.warnings,
             headlines=self._headlines(),
             summary=self.summary(),
-            chart=self.learning and _chart(self.learning),
+            chart=_chart(self.learning) if self.learning else None,
             plots=plots,
             problems=self.problems,
             divergences=[(str(divergence), divergence.replay) for divergence in self.divergences],

@@ -64,6 +64,7 @@ def evaluate(  # type: ignore[misc]
     min_acceptance: float | None = None,
     min_speedup: float | None = None,
     server: str | None = None,
+    server_model: str | None = None,
     time_limit: float | None = None,
     progress: bool = False,
     **engine_options: Any,
@@ -82,6 +83,8 @@ def evaluate(  # type: ignore[misc]
     check_number("temperature", temperature, 0, 100)
     check_number("min_acceptance", min_acceptance, 1, 100)
     check_number("min_speedup", min_speedup, 0, 100)
+    if server_model is not None and server is None:
+        raise UserError("server_model names a model of a server. Give the server's URL too.")
     heads = list(head) if isinstance(head, list | tuple) else [head]
     if not heads:
         raise UserError("the list of heads is empty. Name one, or pass None to evaluate lookup alone.")
@@ -112,7 +115,7 @@ def evaluate(  # type: ignore[misc]
         if server is None:
             reports = _EngineEvaluation(trial, acceptance_only, batch_sizes, stress).run(target, heads)
         else:
-            reports = [_evaluate_server(server, target, heads[0], trial)]
+            reports = [_evaluate_server(server, server_model, target, heads[0], trial)]
     for report in reports:
         report.prompt_source = describe_source(prompts, len(trial.dialogues))
         report.conclude(min_acceptance, min_speedup)
@@ -157,7 +160,7 @@ class _EngineEvaluation:
             else:
                 argument = str(head) if isinstance(head, str | Path) else None
                 compare_in_engine(report, models, trial, answered, argument, self.batch_sizes, self.stress)
-            if len(heads) > 1:
+            if len(heads) > 1 and models.device.type != "cpu":  # the next head's pool needs the room
                 release_memory()
         return reports
 
@@ -171,13 +174,13 @@ class _EngineEvaluation:
         return report
 
 
-def _evaluate_server(url: str, target: Name | None, head: Name | Head | None, trial: Trial) -> Report:
+def _evaluate_server(url: str, name: str | None, target: Name | None, head: Name | Head | None, trial: Trial) -> Report:
     """The target is the one that is named, or that the head records, or else the one that the server says it has."""
     from .server import compare_server, served_model  # a host without httpx can do all the rest
 
     if target is None and head is not None:
         target = head.config.target if isinstance(head, Head) else recorded_target(head)
-    served_name, loaded = served_model(url, None if target is None else str(target))
+    served_name, loaded = served_model(url, name)
     try:
         models = Models(target or loaded, head, trial.flags["draft_model"], trial.options, refuse_early=False)
     except UserError as error:

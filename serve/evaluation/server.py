@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...base.endpoint import Endpoint, EndpointRefusal, EndpointReply
-from ...base.errors import UnservableError, UserError, first_line
+from ...base.errors import UnservableError, first_line
 from ..loading import Models
 from ..params import SamplingParams
 from ..scheduling.detokenizer import Detokenizer
@@ -34,22 +34,17 @@ class ServerReply(NamedTuple):
     counts: DraftCounts
 
 
-def served_model(url: str, target: str | None) -> tuple[str, str]:
-    """The name under which the server has the target, and the model that it loaded. It fails if nobody answers."""
-    try:
-        with Endpoint(url) as endpoint:
-            return endpoint.model, str(endpoint.card.get("root") or endpoint.model)
-    except UserError as error:
-        if target is None or "several models" not in str(error):
-            raise
-    with Endpoint(url, target) as endpoint:
-        return endpoint.model, target
+def served_model(url: str, name: str | None) -> tuple[str, str]:
+    """The name under which the server offers its model, and what it says it loaded. It fails if nobody answers."""
+    with Endpoint(url, name) as endpoint:
+        return endpoint.model, str(endpoint.card.get("root") or endpoint.model)
 
 
 def compare_server(report: Report, models: Models, trial: Trial, url: str, served_name: str) -> None:
     source = models.source
     with Endpoint(url, served_name, source.tokenizer, source.eos_token_ids) as endpoint:
         report.server, report.settings = endpoint.url, {"server_model": served_name, **trial.settings(models)}
+        report.settings["reference_device"] = report.settings.pop("device")
         tolerance = trial.tolerance_for(_server_dtype(models, trial))
 
         def replay(prompt: list[int]) -> str:
@@ -62,7 +57,7 @@ def compare_server(report: Report, models: Models, trial: Trial, url: str, serve
         for dialogue in trial.bar(answered, "Asking the server"):
             comparison.add(dialogue)
         comparison.finish()
-    if report.mismatches and trial.options.dtype == "auto" and tolerance < TOLERANCES["bfloat16"]:
+    if trial.options.dtype == "auto" and tolerance < report.largest_gap <= TOLERANCES["bfloat16"]:
         report.warnings.append("if the server computes in 16 bits, give its --dtype, so that its rounding is excused.")
     if report.acceptance and models.has_draft_model:
         _compare_acceptance(report, models, trial, comparison.counts.chain_depth)
@@ -86,6 +81,7 @@ class ServerComparison(Judge):
     ) -> None:
         super().__init__(report, models.source.tokenizer, tolerance, trial.injection, replay)
         self.endpoint, self.source, self.trial = endpoint, models.source, trial
+        self._context = min(models.max_model_len, endpoint.card.get("max_model_len") or models.max_model_len)
         self.counts = DraftCounts()  # of the timed replies
         self._by_category: dict[str, DraftCounts] = defaultdict(DraftCounts)
         self._prompts: list[PromptAcceptance] = []
@@ -147,12 +143,9 @@ class ServerComparison(Judge):
         trial, prompt_number, expected = self.trial, self.report.num_prompts, turn.reply.tokens
         self._copies[tuple(turn.prompt)] += 1
         partition = f"copy {self._copies[tuple(turn.prompt)]}"
-        # The reference has left room in the context for no more than its own reply, unless that ended by itself.
-        stopped = expected[-1] in self.source.eos_token_ids
-        room = (self.endpoint.card.get("max_model_len") or len(turn.prompt) + trial.max_tokens) - len(turn.prompt)
-        max_tokens = max(len(expected), min(trial.max_tokens, room)) if stopped else len(expected)
+        room = self._context - len(turn.prompt)
+        params = replace(trial.measured(prompt_number), max_tokens=max(len(expected), min(trial.max_tokens, room)))
         try:
-            params = replace(trial.measured(prompt_number), max_tokens=max_tokens)
             timed = self._ask(turn.prompt, params, partition, expected)
             differences, length = self._follow(turn, None if trial.temperature else timed.tokens)
         except EndpointRefusal as refusal:
@@ -185,7 +178,8 @@ class ServerComparison(Judge):
         `tokens` is its greedy reply, if that is at hand. A server takes no forced tokens, so after a difference at
         position 5, it is asked again with the reference's first 6 tokens appended to the prompt.
         """
-        expected, differences, start = turn.reply.tokens, {}, 0
+        expected, start = turn.reply.tokens, 0
+        differences: dict[int, int] = {}
         while start < len(expected):
             rest = expected[start:]
             if start or tokens is None:

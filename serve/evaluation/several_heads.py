@@ -30,7 +30,7 @@ class HeadComparison:
     def differences(self) -> list[Difference | None]:
         """Each head's acceptance length minus the first's, paired by prompt. The first's own is None."""
         baseline, *others = (report.acceptance for report in self.reports)
-        return [None, *(other and baseline and paired_difference(other, baseline) for other in others)]
+        return [None, *(paired_difference(other, baseline) if other and baseline else None for other in others)]
 
     @property
     def verdict(self) -> str:
@@ -89,7 +89,8 @@ class HeadComparison:
         rows: dict[int, list[str]] = {}
         for column, report in enumerate(self.reports, 2):
             for prompt in report.acceptance.prompts if report.acceptance else ():
-                empty = [prompt.id, prompt.question[:SHOWN_CHARACTERS], *[UNKNOWN] * len(self.reports)]
+                question = prompt.question[:SHOWN_CHARACTERS] + "…" * (len(prompt.question) > SHOWN_CHARACTERS)
+                empty = [prompt.id, question, *[UNKNOWN] * len(self.reports)]
                 rows.setdefault(prompt.prompt, empty)[column] = f"{prompt.length:.2f}"
         return [["Id", "Prompt", *(str(report.head) for report in self.reports)], *rows.values()]
 
