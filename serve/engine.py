@@ -15,7 +15,7 @@ from ..base.chat import Conversation, encode, encode_chat
 from ..base.errors import UserError
 from ..heads.modules import Head
 from .containers import unpack_prompt, unpack_prompts
-from .features import FeatureKeeper
+from .drafting.feature_keeper import FeatureKeeper
 from .hardware import activated
 from .loading import Models, Name
 from .options import EngineOptions

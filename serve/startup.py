@@ -9,6 +9,7 @@ import torch
 
 from ..base.errors import UserError, first_line, is_out_of_memory
 from .drafting.costs import DRAFTED_REQUESTS
+from .drafting.feature_keeper import FeatureKeeper
 from .drafting.grow import TreeDrafter
 from .drafting.lookup import HintBuffer, LookupDrafter
 from .drafting.planner import DraftPlanner
@@ -17,7 +18,6 @@ from .execution.capacity import all_layouts, lone_layouts, measure_capacity, war
 from .execution.executor import Executor
 from .execution.graph_check import check_graphs
 from .execution.runner import Runner
-from .features import FeatureKeeper
 from .hardware import activated, release_memory
 from .loading import Models
 from .options import EngineOptions

@@ -23,7 +23,7 @@ FILES = [file.relative_to(ROOT) for layer in LAYERS if "/" not in layer for file
 HOMES = {
     "accelerate": ["train"], "deepspeed": ["train"], "triton": ["kernels"], "pydantic": ["train", "serve/http"],
     "datasets": ["train", "base"], "wandb": ["train", "serve/evaluation"], "fastapi": ["serve/http"],
-    "starlette": ["serve/http"], "uvicorn": ["serve/http"], "prometheus_client": ["serve/http"],
+    "starlette": ["serve/http"], "uvicorn": ["serve/http"], "prometheus_client": ["serve/http", "serve/evaluation"],
 }  # fmt: skip
 
 

@@ -46,9 +46,9 @@ def clock(monkeypatch):
     monkeypatch.setattr(Trainer, "update", slow_update)
     monkeypatch.setattr(Journal, "_record", slow_record)
     monkeypatch.setattr(ending, "evaluate", slow_evaluate)
-    schedule = Plan.schedule
+    timetable = Plan.timetable
     guess = {"samples": 20, "steps": 100, "training": 500.0, "evaluation": 60.0}  # half the true time a step
-    monkeypatch.setattr(Plan, "schedule", lambda *args: schedule(*args)._replace(**guess))
+    monkeypatch.setattr(Plan, "timetable", lambda *args: timetable(*args)._replace(**guess))
     return clock
 
 
@@ -121,11 +121,11 @@ def test_a_dry_run_says_how_long_and_a_budget_fills_its_time(target):
     def plan(**overrides):
         return Plan(load_recipe(None, {"target": target} | overrides))
 
-    small, large = plan(num_samples=1024).schedule(), plan(num_samples=10 * 2**20).schedule()
+    small, large = plan(num_samples=1024).timetable(), plan(num_samples=10 * 2**20).timetable()
     assert large.steps == 10 * 1024 * small.steps
     assert large.training >= 10 * 1024 * small.training
     assert f"Expected time: about {in_words(large.seconds)}" in (text := describe(plan(num_samples=10 * 2**20)))
     assert "--time 20m" in text
-    schedule = plan(time="20m").schedule()
-    assert schedule.seconds == pytest.approx(1200, rel=0.01)
-    assert schedule.steps * 16 / schedule.samples == pytest.approx(3, rel=0.05)
+    timetable = plan(time="20m").timetable()
+    assert timetable.seconds == pytest.approx(1200, rel=0.01)
+    assert timetable.steps * 16 / timetable.samples == pytest.approx(3, rel=0.05)

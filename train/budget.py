@@ -58,7 +58,7 @@ class TimePlan:
 
 def plan_time(plan: Plan, target: RunningTarget, accelerator: Any, deadline: float) -> TimePlan:
     """A few samples are made and timed, and their replies wait in the pilot's journal."""
-    seconds, guess = plan.recipe.time, plan.schedule(accelerator.num_processes)
+    seconds, guess = plan.recipe.time, plan.timetable(accelerator.num_processes)
     assert seconds is not None
     samples = plan.corpus.size
     if plan.chooses_samples:

@@ -10,7 +10,7 @@ import yaml
 
 from .data.examples import IGNORED, PROMPT, REPLY, Example
 from .durations import in_words
-from .estimates import Schedule
+from .estimates import Timetable
 from .memory import GIB, count_head_parameters
 from .plan import Plan
 from .recipe import HeadRecipe
@@ -20,33 +20,33 @@ LONG_RUN = 30 * 60  # seconds
 
 
 def describe(plan: Plan) -> str:
-    schedule = plan.schedule()
+    timetable = plan.timetable()
     return "\n".join([
         yaml.safe_dump(_resolved_recipe(plan), sort_keys=False, allow_unicode=True),
         f"One example; ⟦replies⟧ have weight 1, ⟨prompts⟩ {plan.recipe.train.prompt_weight}, and the rest none:\n",
         _bracketed(plan, plan.first_examples[0]),
         *_warm_start(plan),
-        f"\nEstimates for {schedule.samples} rows on one rank, if every text is as long as allowed:",
-        *(f"  {name:<38}{size / GIB:8.2f} GiB" for name, size in _sizes(plan, schedule.samples).items()),
-        f"\n{how_long(plan, schedule)}",
+        f"\nEstimates for {timetable.samples} rows on one rank, if every text is as long as allowed:",
+        *(f"  {name:<38}{size / GIB:8.2f} GiB" for name, size in _sizes(plan, timetable.samples).items()),
+        f"\n{how_long(plan, timetable)}",
     ])  # fmt: skip
 
 
-def how_long(plan: Plan, schedule: Schedule) -> str:
+def how_long(plan: Plan, timetable: Timetable) -> str:
     recipe, work = plan.recipe, plan.workload
     parts = (
-        f"{in_words(schedule.writing + schedule.features)} for {schedule.samples} samples, "
-        f"{in_words(schedule.training)} for about {schedule.steps} steps, "
-        f"and {in_words(schedule.evaluation)} to evaluate."
+        f"{in_words(timetable.writing + timetable.features)} for {timetable.samples} samples, "
+        f"{in_words(timetable.training)} for about {timetable.steps} steps, "
+        f"and {in_words(timetable.evaluation)} to evaluate."
     )
-    text = f"Expected time: about {in_words(schedule.seconds)}. That is {parts}"
+    text = f"Expected time: about {in_words(timetable.seconds)}. That is {parts}"
     if recipe.time is not None:
         at_most = " If the data have fewer rows, the steps get the time." if plan.chooses_samples else ""
         return text + (at_most if recipe.data.path else "")
     if plan.corpus.generates:
         text += f" It assumes {work.reply_tokens:.0f} tokens of reply a sample"
         text += ", and a server as fast as this machine." if recipe.data.endpoint else "."
-    return text + ("\nFor a shorter run, give it a budget such as --time 20m." if schedule.seconds > LONG_RUN else "")
+    return text + ("\nFor a shorter run, give it a budget such as --time 20m." if timetable.seconds > LONG_RUN else "")
 
 
 def _resolved_recipe(plan: Plan) -> dict[str, Any]:

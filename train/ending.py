@@ -36,7 +36,7 @@ PROBE_TEXT = (
 )
 
 
-class Outcome(NamedTuple):
+class Trained(NamedTuple):
     """What the report needs of training. It holds no model."""
 
     plan: Plan
@@ -104,13 +104,13 @@ def held_out_prompts(batches: Batches) -> list[list[int]]:
     return prompts
 
 
-def write_report(outcome: Outcome, folder: RunFolder, tracker: Tracker) -> Report:
-    plan, progress = outcome.plan, outcome.progress
+def write_report(trained: Trained, folder: RunFolder, tracker: Tracker) -> Report:
+    plan, progress = trained.plan, trained.progress
     if plan.not_servable:
         report = Report.teacher_forced_only(plan.source.name, str(folder.head), progress.best_stats, plan.not_servable)
     else:
         with stage("Evaluating"):
-            report = _evaluate(outcome, folder.head)
+            report = _evaluate(trained, folder.head)
     report.learning = learning_curve(progress.curve)
     tracker.log_report(progress.step, report)
     tracker.upload(folder.head)
@@ -119,12 +119,12 @@ def write_report(outcome: Outcome, folder: RunFolder, tracker: Tracker) -> Repor
     return report
 
 
-def _evaluate(outcome: Outcome, head: Path) -> Report:
-    recipe = outcome.plan.recipe
+def _evaluate(trained: Trained, head: Path) -> Report:
+    recipe = trained.plan.recipe
     prompts: PromptSource = recipe.eval.prompts
     source = None
-    if recipe.data.path and not prompts and outcome.held_out:
-        held_out = outcome.held_out[: recipe.eval.num_prompts or (None if outcome.deadline else EVALUATED_PROMPTS)]
+    if recipe.data.path and not prompts and trained.held_out:
+        held_out = trained.held_out[: recipe.eval.num_prompts or (None if trained.deadline else EVALUATED_PROMPTS)]
         prompts, source = held_out, f"{counted(len(held_out), 'held-out row')} of {Path(recipe.data.path).name}"
     report = evaluate(
         recipe.target,
@@ -133,7 +133,7 @@ def _evaluate(outcome: Outcome, head: Path) -> Report:
         recipe.eval.max_tokens,
         num_prompts=recipe.eval.num_prompts,
         chat_template_kwargs=recipe.data.chat_template_kwargs,
-        time_limit=outcome.deadline and max(1.0, outcome.deadline - time.monotonic()),
+        time_limit=trained.deadline and max(1.0, trained.deadline - time.monotonic()),
         **recipe.model_dump(include={"dtype", "quantization", "trust_remote_code"}),
     )
     report.prompt_source = source or report.prompt_source

@@ -121,7 +121,7 @@ class Workload:
         return 3 * self.loading() + prompts * usual_reply(max_tokens) * a_token
 
 
-class Schedule(NamedTuple):
+class Timetable(NamedTuple):
     """A run's size, and the seconds that each part should take."""
 
     samples: int
@@ -144,7 +144,7 @@ class Estimator:
     evaluated_prompts: int
     evaluated_tokens: int
 
-    def of(self, samples: int, steps: int) -> Schedule:
+    def of(self, samples: int, steps: int) -> Timetable:
         work = self.work
         ranks = 1 if work.device.type == "cpu" else self.ranks  # which share its cores
         kept = min(samples, self.kept_tokens / work.tokens)
@@ -153,18 +153,18 @@ class Estimator:
         training = work.steps(steps) + work.features(steps * work.batch_size * (1 - kept / samples))
         evaluation = work.evaluation(self.evaluated_prompts, self.evaluated_tokens)
         writing = work.loading() + work.writing(samples) / ranks
-        return Schedule(samples, steps, writing, features, (1 + CURVE_SHARE) * training / ranks, evaluation)
+        return Timetable(samples, steps, writing, features, (1 + CURVE_SHARE) * training / ranks, evaluation)
 
     def samples_for(self, seconds: float, epochs: int) -> int:
         """The most that can be written, and learned from that many times."""
 
         def work_seconds(samples: int) -> float:
-            schedule = self.of(samples, math.ceil(epochs * samples / self.work.batch_size))
-            return schedule.seconds - schedule.evaluation
+            timetable = self.of(samples, math.ceil(epochs * samples / self.work.batch_size))
+            return timetable.seconds - timetable.evaluation
 
         return max(2, bisect.bisect(range(1, 10**9), seconds - self._evaluation_within(seconds), key=work_seconds))
 
-    def filling(self, seconds: float, samples: int) -> Schedule:
+    def filling(self, seconds: float, samples: int) -> Timetable:
         """The steps take what the text and the evaluation leave."""
         one_step, evaluation = self.of(samples, 1), self._evaluation_within(seconds)
         left = seconds - one_step.writing - one_step.features - evaluation

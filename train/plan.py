@@ -17,7 +17,7 @@ from ..serve.hardware import choose_device, choose_dtype, exceeds
 from ..serve.targets.families import check_supported, context_limit, is_fused, window_of
 from .data.corpus import Corpus
 from .data.examples import REPLY, Example
-from .estimates import Estimator, Schedule, Workload, active_parameters, usual_reply
+from .estimates import Estimator, Timetable, Workload, active_parameters, usual_reply
 from .features import DEFAULT_BUDGET
 from .memory import GIB, Footprint, count_head_parameters, estimate_footprint
 from .new_head import plan_head
@@ -151,7 +151,7 @@ class Plan:
             batch_size=recipe.train.batch_size,
         )
 
-    def schedule(self, ranks: int = 1) -> Schedule:
+    def timetable(self, ranks: int = 1) -> Timetable:
         """The recipe's own, or the one that fills its time."""
         recipe, train = self.recipe, self.recipe.train
         prompts = len(self.eval_prompts) if recipe.eval.prompts or not recipe.data.path else recipe.data.holdout

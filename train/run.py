@@ -22,7 +22,7 @@ from .budget import Pacer, TimePlan, hand_over_pilot, plan_time
 from .data.batches import Batches
 from .data.shards import open_corpus
 from .dry_run import how_long
-from .ending import PROBE_TEXT, Outcome, export, held_out_prompts, write_report
+from .ending import PROBE_TEXT, Trained, export, held_out_prompts, write_report
 from .loop import Trainer, count_steps
 from .memory import GIB
 from .new_head import new_head
@@ -83,10 +83,10 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
 
         deadline = None if recipe.time is None else started + recipe.time - SECONDS_TO_EXIT
         with without_cudnn_attention(), contextlib.closing(RunningTarget(plan, accelerator, free_bytes)) as target:
-            outcome = _distil(target, accelerator, folder, tracker, free_bytes, deadline)
+            trained = _distil(target, accelerator, folder, tracker, free_bytes, deadline)
         accelerator.free_memory()
         release_memory()  # accelerate's autocast wrapper leaves the teacher and the head in a reference cycle
-        return Run(folder.head, write_report(outcome, folder, tracker) if accelerator.is_main_process else None)
+        return Run(folder.head, write_report(trained, folder, tracker) if accelerator.is_main_process else None)
 
 
 def make_plan(recipe: Recipe) -> Plan:
@@ -128,20 +128,20 @@ def _distil(
     tracker: Tracker,
     free_bytes: int,
     deadline: float | None,
-) -> Outcome:
+) -> Trained:
     """Train and export the head."""
     timed = None
     if deadline is not None:
         timed, is_new = _settle_time(target, accelerator, folder, deadline)
         deadline = deadline if is_new else None  # a resumed run follows its plan, however long that takes
     plan, recipe = target.plan, target.plan.recipe
-    schedule = plan.schedule(accelerator.num_processes)
+    timetable = plan.timetable(accelerator.num_processes)
     if accelerator.is_main_process and not folder.has_weights():
-        logger.info("%s", how_long(plan, schedule))
+        logger.info("%s", how_long(plan, timetable))
 
-    expect(schedule.writing, schedule.features + schedule.training + schedule.evaluation)
+    expect(timetable.writing, timetable.features + timetable.training + timetable.evaluation)
     _write_corpus(target, accelerator)
-    expect(schedule.features, schedule.training + schedule.evaluation)
+    expect(timetable.features, timetable.training + timetable.evaluation)
     batches, free_bytes = _open_batches(target, accelerator, folder, free_bytes)
     set_micro_batches(accelerator, _choose_micro_batches(plan, accelerator.num_processes, batches, free_bytes))
 
@@ -150,8 +150,10 @@ def _distil(
     trainer = Trainer(accelerator, recipe, build_objective(head, target.teacher, recipe.train), batches)
     pacer = None
     if timed:
-        pacer = Pacer(timed, folder.path, accelerator, deadline and deadline - timed.evaluation_seconds, schedule.steps)
-    expect(schedule.training, schedule.evaluation)
+        pacer = Pacer(
+            timed, folder.path, accelerator, deadline and deadline - timed.evaluation_seconds, timetable.steps
+        )
+    expect(timetable.training, timetable.evaluation)
     try:
         weights, progress = trainer.fit(folder, tracker, pacer)
     except (MemoryError, RuntimeError) as error:
@@ -162,11 +164,11 @@ def _distil(
             f"train.gradient_accumulation_steps above {accelerator.gradient_accumulation_steps}."
         ) from None
 
-    expect(schedule.evaluation, 0)
+    expect(timetable.evaluation, 0)
     export(plan, accelerator, batches, head.config, weights, progress, folder.head)
     if timed and deadline is None:
         deadline = time.monotonic() + timed.evaluation_seconds
-    return Outcome(plan, progress, held_out_prompts(batches), deadline)
+    return Trained(plan, progress, held_out_prompts(batches), deadline)
 
 
 def _settle_time(target: RunningTarget, accelerator: Any, folder: RunFolder, deadline: float) -> tuple[TimePlan, bool]:

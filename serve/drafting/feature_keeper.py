@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.rows import slots_of
-from .batch import DecodeBatch
-from .drafting.lookup import HintBuffer, LookupDrafter
-from .drafting.protocol import FinalTokens
-from .drafting.tree import Accepted, Tree
-from .targets.protocol import KVShape
+from ...kernels.rows import slots_of
+from ..batch import DecodeBatch
+from ..targets.protocol import KVShape
+from .lookup import HintBuffer, LookupDrafter
+from .protocol import FinalTokens
+from .tree import Accepted, Tree
 
 
 class FeatureKeeper(LookupDrafter):
