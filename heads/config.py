@@ -1,20 +1,18 @@
 """What a head's config.json records."""
 
 from dataclasses import MISSING, asdict, dataclass, field, fields, make_dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
 from ..base.architecture import FINAL
 from ..base.errors import UserError, suggest
+from .kinds import MAX_BLOCK_SIZE, HeadType, LayerType
 
 FORMAT_VERSION = 2  # which added block heads. The other kinds are still written as version 1, for older releases
 
-HeadType = Literal["eagle3", "eagle", "medusa", "dflash", "dspark"]
-LayerType = Literal["full_attention", "sliding_attention"]
 BLOCK_TYPES = ("dflash", "dspark")
-MAX_BLOCK_SIZE = 64
 NORM_FLAGS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")  # EAGLE-3's variants
 BLOCK_KEYS = (
     "layer_types", "sliding_window", "window_from_anchor", "causal", "block_size", "mask_token_id",

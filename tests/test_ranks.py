@@ -74,7 +74,8 @@ def test_each_setting_matches_one_process(target, tmp_path):
     run_on_two_ranks(EACH_RANK, tmp_path)
 
     def outcome(folder):
-        first_step = json.loads((tmp_path / folder / "metrics.jsonl").read_text().splitlines()[0])
+        logged = map(json.loads, (tmp_path / folder / "metrics.jsonl").read_text().splitlines())
+        first_step = next(metrics for metrics in logged if metrics["step"] == 1)
         return load_head(tmp_path / folder / "head").state_dict(), first_step
 
     alone = {}

@@ -25,7 +25,7 @@ from pydantic import (
 
 from ..base.chat import check_template_kwargs
 from ..base.errors import UserError, suggest
-from ..heads.config import MAX_BLOCK_SIZE, HeadType, LayerType
+from ..heads.kinds import MAX_BLOCK_SIZE, HeadType, LayerType
 from .durations import parse_duration
 
 # Left alone, a chat model starts most of its own prompts the same way. These first words spread them over more tasks.

@@ -1,6 +1,6 @@
 """One file a kind of head: how it starts, how it unrolls and how it is scored."""
 
-from ...heads.config import HeadType
+from ...heads.kinds import HeadType
 from ...heads.modules import Head
 from ..recipe import TrainRecipe
 from ..teacher import Teacher

@@ -5,6 +5,7 @@ A slot's readout is the backbone's. With a Markov head, markov_w1 of the token b
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...heads.config import HeadConfig, default_block_taps
+from ...heads.kinds import LayerType
 from ...heads.modules import BlockHead
 from ..data.batches import TrainBatch
 from ..recipe import HeadRecipe, TrainRecipe
@@ -34,7 +36,7 @@ class BlockObjective(LayeredObjective):
     @staticmethod
     def architecture(recipe: HeadRecipe, target: Any) -> dict[str, Any]:
         is_dspark = recipe.type == "dspark"
-        usual_type = "sliding_attention" if recipe.sliding_window else "full_attention"
+        usual_type: LayerType = "sliding_attention" if recipe.sliding_window else "full_attention"
         layer_types = recipe.layer_types or [usual_type] * recipe.num_layers
         is_reduced = recipe.draft_vocab_size is not None and recipe.draft_vocab_size < target.vocab_size
         markov_rank, confidence_head = (recipe.markov_rank, recipe.confidence_head) if is_dspark else (0, False)
@@ -183,7 +185,7 @@ class BlockObjective(LayeredObjective):
         return [self._output_matrix(0), *([] if markov is None else [markov.markov_w2.weight])]
 
 
-def _logits(readouts: Tensor, matrices: Any) -> Tensor:
+def _logits(readouts: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     """Each matrix reads its own part of the readouts: the output layer, and then markov_w2 if there is one."""
     parts = readouts.split([matrix.shape[1] for matrix in matrices], -1)
     terms = [F.linear(part.to(matrix.dtype), matrix) for part, matrix in zip(parts, matrices)]
