@@ -3,11 +3,15 @@
 python benchmarks/vllm_exports.py --python VLLM_PYTHON HEAD [HEAD ...] [--prompts FILE] [--format speculators]
 
 Both decode greedily in float32, with the chain that export-head's command asks for. The exit status is 1 if, for any
-head, vLLM fails, a token differs other than at a near-tie, or the acceptance lengths are more than 2% apart.
+head, vLLM fails, a token differs other than at a near-tie, or the acceptance lengths are more than 2% apart. That
+is judged with the head's weights unrounded on both sides.
 
 The engines' own counters differ: ours drafts in a request's first round and vLLM does not, and vLLM counts drafts that
 it accepts past the end of a reply. So our engine continues from vLLM's first token, and on both sides the acceptance
 length is the mean number of tokens that a round adds, without each reply's last round.
+
+vLLM 0.32's CPU backend normalises the context's keys of every DFlash layer with the first layer's k_norm, so a head of
+several layers drafts differently there. --one-key-norm checks all the rest, on a copy whose layers share one k_norm.
 """
 
 from __future__ import annotations
@@ -28,8 +32,11 @@ import harness
 
 from drafthead.base.errors import UserError, run_command
 from drafthead.base.turns import Turns
-from drafthead.heads import export_head
+from drafthead.heads import export_head, load_head
+from drafthead.heads.modules import BlockHead
 from drafthead.serve import Engine, SamplingParams
+from drafthead.serve.drafting.heads import serve_head
+from drafthead.serve.drafting.models import DraftModel
 from drafthead.serve.evaluation.prompts import load_prompts
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
@@ -42,6 +49,16 @@ ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_
 CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "0-1"}
 
 Rounds = list[list[int]]  # a reply, as the tokens that each round added
+
+
+class ExactHeadModels(Models):
+    """Our engine drafts with a head's weights in 8 bits, which changes a few drafts. These keep them as vLLM does."""
+
+    rounds_head = False
+
+    def draft_model(self, page_size: int, requests: int) -> DraftModel:
+        assert self.head is not None
+        return serve_head(self.head, self._load()[0], page_size, requests, rounded=self.rounds_head)
 
 
 @dataclass
@@ -115,8 +132,34 @@ def greedy(max_tokens: int) -> SamplingParams:
     return SamplingParams(temperature=0, repetition_penalty=1.0, max_tokens=max_tokens, logprobs=2)
 
 
-def compare(head: str, args: argparse.Namespace) -> Comparison:
-    models = Models(args.target, head, None, EngineOptions(dtype="float32"))
+def replay(models: Models, depth: int, prompts: list[list[int]], replies: list[Rounds], max_tokens: int) -> Comparison:
+    """Answer the prompts that vLLM gave `replies` to."""
+    comparison = Comparison()
+    with harness.engine(models, num_speculative_tokens=depth, tree_nodes=depth, lookup=False) as engine:
+        for prompt, (first, *theirs) in zip(prompts, replies, strict=True):
+            our_first, margins = our_rounds(engine, prompt, 1)
+            if our_first != [first] or not theirs:
+                comparison.add(our_first, [first], margins)
+            else:
+                ours, margins = our_rounds(engine, prompt + first, max_tokens - 1)
+                comparison.add(ours, theirs, margins)
+    return comparison
+
+
+def share_key_norms(head: BlockHead) -> None:
+    weights = [layer.self_attn.k_norm.weight for layer in head.layers]
+    mean = sum(weights) / len(weights)
+    for weight in weights:
+        weight.copy_(mean)
+    head.probe = None  # it no longer computes what its trainer did
+
+
+def compare(name: str, args: argparse.Namespace) -> Comparison:
+    head = load_head(name)
+    if args.one_key_norm and isinstance(head, BlockHead):
+        share_key_norms(head)
+        name += " with one k_norm"
+    models = ExactHeadModels(args.target, head, None, EngineOptions(dtype="float32"))
     dialogues = load_prompts(args.prompts)
     count = min(args.num_prompts or len(dialogues), len(dialogues))
     prompts = [Turns(models.source.tokenizer, dialogues[i * len(dialogues) // count]).prompt() for i in range(count)]
@@ -129,19 +172,15 @@ def compare(head: str, args: argparse.Namespace) -> Comparison:
         job = {"model": words[2], "drafting": drafting, "prompts": prompts, "max_tokens": args.max_tokens}
         served = run_vllm(args.python, job, Path(scratch))
 
-    depth, comparison = drafting["num_speculative_tokens"], Comparison()
-    with harness.engine(models, num_speculative_tokens=depth, tree_nodes=depth, lookup=False) as engine:
-        for prompt, (first, *theirs) in zip(prompts, served["replies"], strict=True):
-            our_first, margins = our_rounds(engine, prompt, 1)
-            if our_first != [first] or not theirs:
-                comparison.add(our_first, [first], margins)
-                continue
-            ours, margins = our_rounds(engine, prompt + first, args.max_tokens - 1)
-            comparison.add(ours, theirs, margins)
+    depth = drafting["num_speculative_tokens"]
+    comparison = replay(models, depth, prompts, served["replies"], args.max_tokens)
+    models.rounds_head = True
+    in_eight_bits = replay(models, depth, prompts, served["replies"], args.max_tokens)
     ours_length, their_length = comparison.lengths
     print(
-        f"{head}: {drafting['method']}, chain of {depth}. Acceptance length {their_length:.3f} in vLLM "
-        f"{served['version']} ({len(comparison.theirs)} rounds), {ours_length:.3f} here ({len(comparison.ours)}). "
+        f"{name}: {drafting['method']}, chain of {depth}. Acceptance length {their_length:.3f} in vLLM "
+        f"{served['version']} ({len(comparison.theirs)} rounds), {ours_length:.3f} here ({len(comparison.ours)}), "
+        f"and {in_eight_bits.lengths[0]:.3f} with our usual 8-bit head. "
         f"Of {count} replies, {comparison.same_tokens} have the same tokens, {comparison.same_rounds} the same "
         f"rounds too, and {comparison.near_ties} part at a near-tie.",
         flush=True,
@@ -158,6 +197,7 @@ def main() -> int:
     parser.add_argument("--prompts", help="first turns are used (default: the built-in set)")
     parser.add_argument("--num-prompts", type=int, help="spread evenly over the file")
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--one-key-norm", action="store_true", help="for block heads on vLLM's CPU backend")
     args = parser.parse_args()
     failed = False
     for head in args.heads:

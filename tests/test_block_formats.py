@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file
-from test_formats import draft_logits, read, write
+from test_formats import read, write
 from tiny import VOCAB, make_head, make_target
 from transformers import AutoModelForCausalLM, Qwen3Config
 from unrolling import unroll
@@ -96,8 +96,8 @@ def test_published_layouts_are_read(tmp_path, saved, kind, settings):
         (Z_LAB | {"architectures": ["LiLiCorrDraftModel"], "conv_kernel_size": 2}, "a LiLiCorr head"),
         (Z_LAB | {"dflash_config": IDS | {"lilicorr_num_layers": 2}}, "a LiLiCorr head"),
         (Z_LAB | {"dflash_config": IDS | {"projector_type": "domino"}}, "a Domino head"),
-        (DEEPSPEC | MARKOV | {"markov_head_type": "gated"}, "of type gated"),
-        (SPECULATORS | {"markov_head_type": "rnn"}, "of type rnn"),
+        (DEEPSPEC | MARKOV | {"markov_head_type": "gated"}, "of type 'gated'"),
+        (SPECULATORS | {"markov_head_type": "rnn"}, "of type 'rnn'"),
         (DEEPSPEC | {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel"),
         (SPECULATORS | {"speculators_model_type": "peagle"}, "peagle"),
         (Z_LAB | {"dflash_config": [1]}, "not of the kind"),
@@ -216,11 +216,10 @@ def in_shards(folder, **options):
 @pytest.mark.parametrize("format", ["drafthead", "vllm"])
 @pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "dflash", "dspark"])
 def test_sharded_heads_load(target, tmp_path, kind, format):
-    head = make_head(kind, target=target)
-    export_head(head, format, tmp_path)
+    export_head(make_head(kind, target=target), format, tmp_path)
+    whole = load_head(tmp_path)
     in_shards(tmp_path, safe_serialization=kind != "eagle")
-    logits = (lambda head: block_logits(head, target)) if head.config.is_block else draft_logits
-    torch.testing.assert_close(logits(load_head(tmp_path)), logits(head), atol=1e-5, rtol=0)
+    torch.testing.assert_close(load_head(tmp_path).state_dict(), whole.state_dict(), atol=0, rtol=0)
 
 
 def test_damaged_shards_are_named(target, tmp_path):

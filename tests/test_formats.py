@@ -71,7 +71,6 @@ def deep_target(tmp_path_factory):
         ("eagle", "vllm", {}),
         ("eagle", "sglang", {}),
         ("eagle", "sglang", {"fc_bias": True}),
-        ("medusa", "vllm", {}),
         ("medusa", "vllm", {"shared_lm_head": False, "medusa_layers": 2, "draft_vocab_size": VOCAB, "fc_bias": False}),
     ],
 )
@@ -87,6 +86,19 @@ def test_exports_round_trip(deep_target, tmp_path, kind, format, settings):
     else:
         assert command[:4] == ["vllm", "serve", deep_target, "--speculative-config"]
         assert json.loads(command[4])["method"] == kind
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_medusa_export_fills_its_vocabulary_with_tokens_that_are_never_drafted(target, tmp_path, shared):
+    head = make_head("medusa", target=target, shared_lm_head=shared)
+    export_head(head, "vllm", tmp_path)
+    ours, whole = draft_logits(head)[..., head.token_ids], draft_logits(load_head(tmp_path))
+    torch.testing.assert_close(whole[..., head.token_ids], ours, atol=1e-5, rtol=0)
+    assert torch.equal(whole.argmax(-1), head.token_ids[ours.argmax(-1)])
+    config, tensors = read(tmp_path)
+    assert "token_map" not in tensors
+    write(tmp_path, config | {"truncated_vocab_size": 101}, tensors | {"token_map": head.token_ids})
+    assert torch.equal(draft_logits(load_head(tmp_path)), draft_logits(head))
 
 
 def test_the_speculators_export_holds_the_targets_embedding(target, tmp_path):
@@ -142,7 +154,6 @@ def test_the_eagle3_export_has_the_published_names(deep_target, tmp_path):
         ("eagle", "speculators", {}, "type eagle"),
         ("eagle3", "speculators", {"draft_vocab_size": None}, "output layer"),
         ("medusa", "sglang", {}, "type medusa"),
-        ("medusa", "vllm", {"shared_lm_head": False}, "for each depth"),
     ],
 )
 def test_what_a_layout_cannot_express_is_refused(deep_target, tmp_path, kind, format, settings, cause):

@@ -40,7 +40,7 @@ class ExportTarget:
         """Refuses a target that the head does not fit, or that the other engines could not serve."""
         source = fitting_source(name, head_name, head)
         self.name, self.served = name, ServedModel(name)
-        self.family: str | None = source and source.config.model_type
+        self.family: str | None = None if source is None else source.config.model_type
         if source is not None and source.adapter is not None and source.base is not None:
             _check_plain_lora(source)
             self.served = ServedModel(source.base.name, name, source.adapter.settings.get("r", 8))

@@ -48,7 +48,7 @@ def check_block_kind(saved: dict[str, Any]) -> None:
         if any(re.search(pattern, sign, re.I) for sign in signs):
             raise UserError(f"it is a {name} head, which drafthead does not implement. Use a DFlash or DSpark head.")
     if settings.get("markov_rank") and (kind := str(settings.get("markov_head_type", "vanilla")).lower()) != "vanilla":
-        raise UserError(f"its Markov head is of type {kind}, and drafthead implements only vanilla.")
+        raise UserError(f"its Markov head is of type {kind!r}, and drafthead implements only vanilla.")
     allowed = {
         "speculators_model_type": (None, "dflash", "dspark"),
         "projector_type": (None, "dflash", "dspark"),

@@ -33,8 +33,6 @@ def _inexpressible(config: HeadConfig, format: str) -> str | None:
         return f"a head of type {kind}. Use --format vllm"
     if (kind == "medusa" or format == "speculators") and config.draft_vocab_size is None:
         return "a head without an output layer of its own"
-    if kind == "medusa" and not config.shared_lm_head and config.draft_vocab_size != config.vocab_size:
-        return "a draft vocabulary together with an output layer for each depth"
     if config.fc_bias and kind == "eagle3":
         return "fc_bias"
     if config.fc_bias and kind == "eagle" and format != "sglang":
@@ -122,18 +120,25 @@ def _eagle3(config: HeadConfig, tensors: Tensors, format: str, target: ExportTar
     return Layout(config, {"architectures": ["LlamaForCausalLMEagle3"], **layer, **flags}, tensors)
 
 
+def _over_whole_vocabulary(rows: torch.Tensor, ids: torch.Tensor, vocab_size: int) -> torch.Tensor:
+    """vLLM 0.32 refuses its own `token_map` as a weight that was not loaded, so a draft vocabulary is filled up.
+
+    The other tokens get the mean row. Its logit is the mean of the logits, and vLLM drafts only the largest.
+    """
+    return rows.mean(0).expand(vocab_size, -1).index_copy(0, ids, rows)
+
+
 def _medusa(config: HeadConfig, tensors: Tensors) -> Layout:
     tensors = rename_tensors(tensors, {r"^(blocks\.\d+)": r"\1.layers"})
     ids = tensors.pop("token_ids")
-    if config.draft_vocab_size != config.vocab_size:
-        tensors["token_map"] = ids
+    outputs = [name for name in tensors if name.startswith("lm_head")]
+    tensors |= {name: _over_whole_vocabulary(tensors[name], ids, config.vocab_size or 0) for name in outputs}
     # No other key may hold "num" with "heads" or "layers": vLLM would take it for one of these two.
     saved = {
         "architectures": ["MedusaModel"],
         "model_type": "medusa",
         "hidden_size": config.hidden_size,
         "vocab_size": config.vocab_size,
-        "truncated_vocab_size": config.draft_vocab_size,
         "num_heads": config.medusa_depth,
         "num_hidden_layers": config.medusa_layers,
         "medusa_fc_bias": config.fc_bias,
