@@ -12,14 +12,14 @@ from ...base.errors import UserError
 from ..config import HeadConfig
 from .export_target import EMBEDDING, OUTPUT_LAYER, ExportTarget
 from .foreign_parts import Tensors
-from .layout_parts import Layout, layer_config, speculators_config, with_vocabulary_maps
+from .layout_parts import HeadLayout, layer_config, speculators_config, with_vocabulary_maps
 
 logger = logging.getLogger(__name__)
 _EMPTY_MARKOV_RANK = 32
 _LOADERS = {"sglang": "SGLang", "speculators": "speculators"}
 
 
-def to_block_layout(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> Layout:
+def to_block_layout(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> HeadLayout:
     if problem := _inexpressible(config, format, target):
         raise UserError(f"the {format} layout cannot express {problem}.")
     config, tensors = _as_a_published_kind(config, tensors)
@@ -30,7 +30,7 @@ def to_block_layout(config: HeadConfig, tensors: Tensors, format: str, target: E
         tensors = _without_copies_of_the_target(tensors, format, target)
     _note_differences(config, format)
     saved = _nested(config, target) if format == "speculators" else _flat(config, format, target)
-    return Layout(config, saved, tensors)
+    return HeadLayout(config, saved, tensors)
 
 
 def _inexpressible(config: HeadConfig, format: str, target: ExportTarget) -> str | None:

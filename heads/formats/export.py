@@ -21,7 +21,7 @@ from .commands import own_commands, serving_command
 from .destinations import doubt_about
 from .export_target import ExportTarget, fitting_source
 from .hub import check_repo_name, open_repo, upload
-from .layout_parts import Layout
+from .layout_parts import HeadLayout
 from .layouts import to_layout
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ FORMATS = ("vllm", "sglang", "speculators", "drafthead")
 
 
 class _Export(NamedTuple):
-    layout: Layout
+    layout: HeadLayout
     target: str | None
     command: Callable[[str], str]  # from where the head is to what serves it on this machine
     card_commands: Callable[[str], list[str]]  # likewise, for anyone
@@ -88,7 +88,7 @@ def _in_our_format(head: Head, name: str, given_target: str | None) -> _Export:
         fitting_source(given_target, name, head.config)
     config = replace(head.config, target=hub_name(given_target or head.config.target))
     return _Export(
-        Layout(config, config.to_json(), stored_tensors(head)),
+        HeadLayout(config, config.to_json(), stored_tensors(head)),
         config.target,
         command=lambda location: own_commands(location, config.target)[0],
         card_commands=lambda location: own_commands(location, config.target),

@@ -14,7 +14,7 @@ from .export_target import OUTPUT_LAYER, ExportTarget
 from .foreign_parts import Tensors
 
 
-class Layout(NamedTuple):
+class HeadLayout(NamedTuple):
     head: HeadConfig  # as the destination sees it
     saved: dict[str, Any]  # the contents of config.json
     tensors: Tensors

@@ -13,12 +13,12 @@ from ..config import NORM_FLAGS, HeadConfig, default_taps
 from .export_target import EMBEDDING, ExportTarget
 from .foreign_keys import TAPS_KEY
 from .foreign_parts import Tensors, rename_tensors
-from .layout_parts import Layout, layer_config, speculators_config, with_vocabulary_maps
+from .layout_parts import HeadLayout, layer_config, speculators_config, with_vocabulary_maps
 
 _ONE_LLAMA_LAYER = {"model_type": "llama", "num_hidden_layers": 1}
 
 
-def to_layout(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> Layout:
+def to_layout(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> HeadLayout:
     if problem := _inexpressible(config, format):
         raise UserError(f"the {format} layout cannot express {problem}.")
     if config.head_type == "medusa":
@@ -92,16 +92,16 @@ def _llama_names(tensors: Tensors, layer: str) -> Tensors:
     return rename_tensors(tensors, replacements)
 
 
-def _eagle(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> Layout:
+def _eagle(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> HeadLayout:
     layer, tensors = layer_config(config, format, target, _ONE_LLAMA_LAYER), _llama_names(tensors, "layers.0")
     if format == "vllm":
-        return Layout(config, {"architectures": ["LlamaForCausalLM"], **layer, "bias": False}, tensors)
+        return HeadLayout(config, {"architectures": ["LlamaForCausalLM"], **layer, "bias": False}, tensors)
     # SGLang's fc always has a bias. The "bias" key stays out, as Llama layers read it as an attention bias.
     tensors.setdefault("fc.bias", tensors["fc.weight"].new_zeros(config.hidden_size))
-    return Layout(config, {"architectures": ["LlamaForCausalLMEagle"], **layer}, tensors)
+    return HeadLayout(config, {"architectures": ["LlamaForCausalLMEagle"], **layer}, tensors)
 
 
-def _eagle3(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> Layout:
+def _eagle3(config: HeadConfig, tensors: Tensors, format: str, target: ExportTarget) -> HeadLayout:
     layer = layer_config(config, format, target, _ONE_LLAMA_LAYER)
     tensors = _llama_names(tensors, "layers.0" if format == "speculators" else "midlayer")
     tensors = with_vocabulary_maps(tensors, config.vocab_size)
@@ -114,10 +114,10 @@ def _eagle3(config: HeadConfig, tensors: Tensors, format: str, target: ExportTar
         if EMBEDDING not in tensors:  # under transformers 5.19, speculators leaves a missing one random, in silence
             tensors[EMBEDDING] = target.read_embedding().to(tensors["fc.weight"].dtype)
         flags["embed_requires_grad"] = False
-        return Layout(config, speculators_config("Eagle3Speculator", config, layer, target) | flags, tensors)
+        return HeadLayout(config, speculators_config("Eagle3Speculator", config, layer, target) | flags, tensors)
     if format == "sglang" and config.taps is not None and config.taps != default_taps(target.num_layers):
         flags["eagle_config"] = {TAPS_KEY: [tap - 1 for tap in config.taps]}  # it counts layers by their output
-    return Layout(config, {"architectures": ["LlamaForCausalLMEagle3"], **layer, **flags}, tensors)
+    return HeadLayout(config, {"architectures": ["LlamaForCausalLMEagle3"], **layer, **flags}, tensors)
 
 
 def _over_whole_vocabulary(rows: torch.Tensor, ids: torch.Tensor, vocab_size: int) -> torch.Tensor:
@@ -128,7 +128,7 @@ def _over_whole_vocabulary(rows: torch.Tensor, ids: torch.Tensor, vocab_size: in
     return rows.mean(0).expand(vocab_size, -1).index_copy(0, ids, rows)
 
 
-def _medusa(config: HeadConfig, tensors: Tensors) -> Layout:
+def _medusa(config: HeadConfig, tensors: Tensors) -> HeadLayout:
     tensors = rename_tensors(tensors, {r"^(blocks\.\d+)": r"\1.layers"})
     ids = tensors.pop("token_ids")
     outputs = [name for name in tensors if name.startswith("lm_head")]
@@ -144,4 +144,4 @@ def _medusa(config: HeadConfig, tensors: Tensors) -> Layout:
         "medusa_fc_bias": config.fc_bias,
         "original_lm_head": config.shared_lm_head,
     }
-    return Layout(config, saved, tensors)
+    return HeadLayout(config, saved, tensors)
