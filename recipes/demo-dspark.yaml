@@ -11,18 +11,23 @@ head:
   block_size: 4
   num_kv_heads: 9  # one a query head: all that a block learns of the text passes through the values
   markov_rank: 64
+  intermediate_size: 768
+  taps: [2, 15, 27]
 data:
-  num_samples: 384
+  num_samples: 896
   self_prompt_tokens: 40
   max_new_tokens: 112
   shard_size: 128
   holdout: 24
 train:
   epochs: 3
-  batch_size: 6
+  num_anchors: 64
   depth_decay: 0.6  # on so little text, the first slot earns the most
-  feature_cache_gb: 2
-  eval_every: 60
+  batch_size: 8
+  learning_rate: 0.003
+  muon_learning_rate: 0.008
+  weight_decay: 0.3
+  prompt_weight: 0.8  # the prompts are sampled, and so more varied than the replies
   save_every: 60
 eval:
   num_prompts: 6

@@ -6,18 +6,21 @@ target: HuggingFaceTB/SmolLM2-135M-Instruct
 output: runs/demo-eagle
 head:
   type: eagle
+  intermediate_size: 768
 data:
-  num_samples: 384
+  num_samples: 896
   self_prompt_tokens: 40
   max_new_tokens: 112
   shard_size: 128
   holdout: 24
 train:
-  epochs: 2
-  batch_size: 6
+  epochs: 1
   unroll_steps: 1
-  feature_cache_gb: 2
-  eval_every: 60
+  batch_size: 8
+  learning_rate: 0.003
+  muon_learning_rate: 0.008
+  weight_decay: 0.3
+  prompt_weight: 0.8  # the prompts are sampled, and so more varied than the replies
   save_every: 60
 eval:
   num_prompts: 6

@@ -80,7 +80,9 @@ def test_counts_give_coverage_and_the_missing_tokens():
     assert counts.commonest(4).tolist() == [1, 2, 4, 5]
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("eagle3", {}), ("medusa", {"shared_lm_head": False}), ("dspark", {"draft_vocab_size": 101})])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("eagle3", {}), ("medusa", {"shared_lm_head": False}), ("dspark", {"draft_vocab_size": 101})]
+)
 def test_more_tokens_keep_the_trained_rows(kind, settings):
     head, target_rows = make_head(kind, **settings), torch.randn(VOCAB, 40)
     head.output_layer(0).weight.copy_(2 * target_rows[head.token_ids] + 1)

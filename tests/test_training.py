@@ -56,7 +56,8 @@ def test_each_head_type_learns_and_exports(trained, tmp_path, kind):
     losses = [row["train/loss"] for row in metrics(run.head_path.parent) if "train/loss" in row]
     assert losses[-1] < 0.9 * losses[0]
     assert run.report.passed
-    assert {path.name for path in run.head_path.iterdir()} == {"config.json", "model.safetensors", "README.md"}
+    files = {"config.json", "model.safetensors", "README.md", "training_facts.json"}
+    assert {path.name for path in run.head_path.iterdir()} == files
     assert export_head(run.head_path, "vllm", tmp_path / "out").startswith("vllm serve")
 
 

@@ -51,7 +51,7 @@ def how_long(plan: Plan, timetable: Timetable) -> str:
 
 def _resolved_recipe(plan: Plan) -> dict[str, Any]:
     """A warm start's own architecture replaces the recipe's, and the time decides what it decides."""
-    resolved = plan.recipe.model_dump(mode="json") | {"output": str(plan.recipe.folder)}
+    resolved: dict[str, Any] = plan.recipe.model_dump(mode="json") | {"output": str(plan.recipe.folder)}
     if plan.warm_start is not None:
         config = plan.head_config
         own = {key: getattr(config, key) for key in HeadRecipe.model_fields if hasattr(config, key)}

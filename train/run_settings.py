@@ -11,7 +11,7 @@ from typing import Any
 from ..base.files import read_json
 from ..base.source import ModelSource
 from ..serve.hardware import choose_device, choose_dtype
-from .recipe import Recipe, flatten
+from .recipe import Recipe
 
 # Settings beside the recipe's keys. Their names are stored, and shown when they change.
 DATA_KEY = "the data or the target's weights"
@@ -51,11 +51,12 @@ def as_started(recipe: Recipe, saved: dict[str, Any], is_shipped: bool, given: C
 
     `given` are the keys that the user set.
     """
-    ours = set(flatten(recipe.model_dump(exclude_unset=True))) if is_shipped else set()
+    ours = set(recipe.flat()) if is_shipped else set()
     if "extend_vocab" not in recipe.head.model_fields_set:
         ours.add("head.extend_vocab")
     then, now = with_defaults(saved), recipe.flat()
-    changed = {key for key in ours - {"target", *given} if not key.startswith(_FREE_KEYS) and then[key] != now[key]}
+    untouched = {key for key in ours - {"target"} if not any(f"{name}.".startswith(f"{key}.") for name in given)}
+    changed = {key for key in untouched if not key.startswith(_FREE_KEYS) and then[key] != now[key]}
     return with_keys(recipe, {key: then[key] for key in changed})
 
 
