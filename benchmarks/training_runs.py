@@ -52,7 +52,7 @@ class Workshop:
             features = FinalOnly(features.target, features.head_taps, features.kept)
         sizes = (recipe.data.holdout, recipe.train.batch_size)
         batches = Batches(open_corpus(corpus.folder), self.target.teacher, plan.taps, *sizes, recipe.seed, features)
-        batches.prefill_features()
+        self.target.prefill_features(batches.dataset)
         return batches
 
     def train(self, plan: Plan, seconds: float) -> Trainer:

@@ -67,7 +67,7 @@ class Engine:
     def keeping_features(
         cls, models: Models, options: EngineOptions, taps: Sequence[int], keep: Callable[[list[int], Tensor], None]
     ) -> Engine:
-        """As each reply ends, `keep` gets the T tokens, and the features [T - 1, taps * H] of all but the last."""
+        """As each request ends, `keep` gets the T tokens, and the features [T - 1, taps * H] of all but the last."""
         engine = cls.__new__(cls)
         engine._start(models, options, with_model=False, kept_taps=taps)
         cache, keeper = engine._loop.executor.cache, engine._loop.planner.drafter
@@ -207,6 +207,13 @@ class Engine:
         finally:
             deltas.close()
         return list(outputs.values())
+
+    def prefill(self, texts: Sequence[Sequence[int]]) -> None:
+        """Run these tokens and write no reply, for an engine that keeps features."""
+        no_reply = replace(self.intake.new_request([0], SamplingParams(max_tokens=1)), max_tokens=0)
+        for output in self.complete([replace(no_reply, prompt=tuple(text)) for text in texts]):
+            if output.error:
+                raise UserError(output.error)
 
     def _request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
         tokens = encode(self.tokenizer, prompt) if isinstance(prompt, str) else prompt

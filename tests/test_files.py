@@ -101,7 +101,7 @@ def test_an_export_fills_an_empty_folder_in_place(target, tmp_path, monkeypatch,
     (tmp_path / "link").symlink_to("empty")
     monkeypatch.chdir(tmp_path / "empty")
     export_head(make_head(target=target), "vllm", spelling)
-    assert sorted(os.listdir()) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir()) == ["README.md", "config.json", "model.safetensors"]
     with pytest.raises(UserError, match="already exists"):
         export_head(make_head(target=target), "vllm", spelling)
 

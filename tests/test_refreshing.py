@@ -17,6 +17,7 @@ from drafthead.base.source import ModelSource
 from drafthead.heads import load_head
 from drafthead.heads.formats.checkpoint import save_head
 from drafthead.serve import Engine, SamplingParams
+from drafthead.serve.drafting.feature_keeper import FeatureKeeper
 from drafthead.serve.evaluation.report import CurvePoint
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
@@ -60,6 +61,21 @@ def test_a_run_reads_no_text_twice_and_a_full_disk_changes_no_weight(target, tmp
     with mock.patch.object(features.os, "pwrite", side_effect=OSError("No space left on device")):
         full = train(**quick_recipe(target, tmp_path / "full"))
     torch.testing.assert_close(*(load_head(each.head_path).state_dict() for each in (full, kept)), atol=0, rtol=0)
+
+
+def test_given_replies_are_prefilled_once_and_their_system_prompt_is_shared(target, tmp_path):
+    rows = [{"system": "s" * 100, "prompt": f"q{index}", "completion": f"a{index}"} for index in range(12)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = quick_recipe(target, tmp_path / "kept", data=str(tmp_path / "a.jsonl")) | {"data.regenerate": False}
+    with (
+        mock.patch.object(features, "run_from_start", wraps=features.run_from_start) as alone,
+        mock.patch.object(FeatureKeeper, "prefill", autospec=True, side_effect=FeatureKeeper.prefill) as together,
+    ):
+        kept = train(**settings)
+    assert alone.call_count == 1  # the comparison with transformers
+    assert 12 * 10 < sum(len(call.args[1].tokens) for call in together.call_args_list) < 12 * 50
+    again = train(**settings | {"output": tmp_path / "again", "train.feature_cache_gb": 0})
+    torch.testing.assert_close(*(load_head(each.head_path).state_dict() for each in (again, kept)), atol=0, rtol=0)
 
 
 def test_bfloat16_matmuls_train_nearly_the_same_head(target, tmp_path):

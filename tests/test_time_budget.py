@@ -8,9 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import quick_recipe
+from tiny import make_head, quick_recipe
 
 from drafthead.heads import UserError, load_head
+from drafthead.heads.formats.checkpoint import save_head
 from drafthead.train import budget, ending, loop, run, train
 from drafthead.train.data.journal import Journal
 from drafthead.train.dry_run import describe
@@ -128,4 +129,33 @@ def test_a_dry_run_says_how_long_and_a_budget_fills_its_time(target):
     assert "--time 20m" in text
     timetable = plan(time="20m").timetable()
     assert timetable.seconds == pytest.approx(1200, rel=0.01)
-    assert timetable.steps * 16 / timetable.samples == pytest.approx(3, rel=0.05)
+    assert timetable.steps * 8 / timetable.samples == pytest.approx(3, rel=0.05)
+
+
+def test_a_block_head_warm_starts_on_a_budget_and_resumes_with_the_same_anchors(target, tmp_path, clock):
+    save_head(make_head("dspark", draft_vocab_size=20), tmp_path / "old")
+    (tmp_path / "few.txt").write_text("one\ntwo\nthree\nfour\nfive")
+    more = {"head.init_from": str(tmp_path / "old"), "train.num_anchors": 3, "train.save_every": 10}
+    more |= {"data": str(tmp_path / "few.txt")}
+
+    def a_step(step):
+        if step == 11:
+            shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+        return 35.0
+
+    clock.a_step = a_step
+    whole = load_head(train(**timed(target, tmp_path / "whole", **more)).head_path)
+    clock.a_step = lambda step: 1.0
+    cut = load_head(train(**timed(target, tmp_path / "cut", **more), resume=True).head_path)
+    assert whole.config.head_type == "dspark" and len(whole.token_ids) > 20
+    torch.testing.assert_close(cut.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+def test_a_short_budget_fills_in_only_the_keys_that_nobody_set(target):
+    def settings(**overrides):
+        train = Plan(load_recipe(None, {"target": target} | overrides)).recipe.train
+        return train.batch_size, train.muon_learning_rate
+
+    assert settings() == settings(time="2h") == (16, 0.003)
+    assert settings(time="5m") == (8, 0.008)
+    assert settings(time="5m", train={"batch_size": 16}) == (16, 0.008)

@@ -265,7 +265,7 @@ def test_a_lora_adapter_is_a_target(target, tmp_path):
     assert engine(target).generate([5, 6], params)[0].token_ids != expected
 
 
-def test_wandb_gets_one_offline_run_across_a_resume(target, tmp_path, monkeypatch):
+def test_wandb_gets_one_offline_run_across_a_resume(target, tmp_path, monkeypatch, capfd):
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     for name in ("NETRC", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
@@ -293,8 +293,11 @@ def test_wandb_gets_one_offline_run_across_a_resume(target, tmp_path, monkeypatc
         "train/tokens_per_second",
         "heldout/acceptance_length",
         "eval/passed",
+        "eval/report",
+        "eval/prompts",
     ]
     assert all(key.encode() in logged for key in [*keys, "model.safetensors"])
+    assert "less than the current step" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

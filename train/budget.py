@@ -63,6 +63,7 @@ def plan_time(plan: Plan, target: RunningTarget, accelerator: Any, deadline: flo
     samples = plan.corpus.size
     if plan.chooses_samples:
         expect(0, deadline - time.monotonic())
+        on_main(accelerator, pilot_journal(plan).remove)  # replies that a stopped pilot left would seem to take no time
         count, pilot_seconds = _run_pilot(plan, target, accelerator.is_main_process, guess.samples)
         a_sample = pilot_seconds / count
         if guess.samples > plan.recipe.data.shard_size and plan.sharding != "ranks" and plan.device.type != "cpu":

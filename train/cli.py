@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import shlex
 import time
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
 from ..base.errors import UserError, run_command
 from ..base.version import version
+from ..heads.kinds import HeadType
 from .recipe import load_recipe, shipped_recipes
 
 
@@ -26,7 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
         "words", nargs="*", metavar="RECIPE | section.key=value", help="a recipe's name or YAML file, and overrides"
     )
     parser.add_argument("--target", metavar="MODEL", help="a Hub name, a folder or a LoRA adapter")
-    parser.add_argument("--head-type", choices=["eagle3", "eagle", "medusa", "dflash", "dspark"])
+    parser.add_argument("--head-type", choices=get_args(HeadType))
     parser.add_argument(
         "--data",
         metavar="FILE|FOLDER|HUB_ID",

@@ -16,6 +16,7 @@ from ..serve.hardware import synchronize
 
 USUAL_REPLY = 600  # tokens: replies average limit * 600 / (limit + 600), as SmolLM2's roughly do
 TRANSFORMERS_BATCH = 16
+TIMING_SECONDS = 0.4
 EVALUATION_SHARE = 0.1  # of a time budget
 CURVE_SHARE = 0.1  # what the learning curve adds to training
 
@@ -30,18 +31,18 @@ class Speeds(NamedTuple):
 
 
 # A CPU's were fitted to runs of SmolLM2-135M. A GPU's follow from its data sheet, and have not been measured.
-_ENGINE = {"cpu": Speeds(0.75, 4, 1e-4, 1e-4), "cuda": Speeds(0.5, 200, 1e-4, 5e-5)}
+_ENGINE = {"cpu": Speeds(0.9, 4, 1e-4, 1e-4), "cuda": Speeds(0.5, 200, 1e-4, 5e-5)}
 _TRANSFORMERS = {"cpu": Speeds(0.55, 16, 1e-3, 2e-5), "cuda": Speeds(0.6, 200, 1e-3, 0)}
-_TRAINING = {"cpu": Speeds(0.35, 0, 4e-3, 1e-5), "cuda": Speeds(0.35, 0, 4e-3, 0)}
+_TRAINING = {"cpu": Speeds(0.47, 0, 4e-3, 1e-5), "cuda": Speeds(0.35, 0, 4e-3, 0)}
 _LOADED_PARAMETERS_A_SECOND = 1e8
 
 
 @functools.cache
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Floating-point operations a second."""
+    """Floating-point operations a second: the best of many tries, since a process's first ones run slowly."""
     size = 768 if device.type == "cpu" else 4096
-    matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
-    for _ in range(5):
+    matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), list[float]()
+    while len(seconds) < 3 or sum(seconds) < TIMING_SECONDS:
         started = time.perf_counter()
         matrix @ matrix
         synchronize(device)

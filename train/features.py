@@ -27,6 +27,7 @@ from .teacher import Teacher
 logger = logging.getLogger(__name__)
 DEFAULT_BUDGET = 16  # GiB
 DISK_SHARE = 0.5  # of the free space, whatever the budget: checkpoints come first
+READING = "Reading the target's features"
 LARGEST_ERROR = 0.01  # against transformers, relative to a token's features
 
 

@@ -26,6 +26,7 @@ from .ranks import matmul_dtype
 from .recipe import Recipe
 from .run_folder import RunFolder
 from .run_settings import with_keys
+from .short_runs import with_short_run_defaults
 from .teacher import Sharding
 
 SAMPLED_ROWS = 64  # for estimates
@@ -42,6 +43,7 @@ class Plan:
         self.device = choose_device("auto")
         self.dtype = choose_dtype(recipe.dtype, self.device, self.source.config)
         self.target_config = self.source.text_config
+        self.recipe = recipe = with_short_run_defaults(recipe, self.device, self.target_config.hidden_size)
         self.head_config, self.warm_start = plan_head(recipe.head, self.source)
         self.taps = self.head_config.taps_for(self.target_config.num_hidden_layers)
         self.target_parameters = self.source.skeleton.num_parameters()

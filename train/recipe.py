@@ -237,7 +237,7 @@ def load_recipe(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
 def _superseded_by(changes: dict[str, Any]) -> tuple[str, ...]:
     """A recipe's own idea of how much to train gives way to the user's."""
     if changes.get("time") is not None:
-        return "data.num_samples", "train.max_steps", "eval.num_prompts"
+        return "data.num_samples", "train.epochs", "train.max_steps", "eval.num_prompts"
     return ("time",) if changes.get("train.max_steps") is not None else ()
 
 

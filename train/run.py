@@ -78,7 +78,7 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
         if on_main(accelerator, folder.is_finished):
             logger.info("%s is finished; this is its report.", folder.path)
             return Run(folder.head, Report.load(folder.path / "report.json") if accelerator.is_main_process else None)
-        tracker = Tracker(accelerator, recipe, run_id)
+        tracker = Tracker(accelerator, plan.recipe, run_id)
         cleanup.callback(tracker.finish)
 
         deadline = None if recipe.time is None else started + recipe.time - SECONDS_TO_EXIT
@@ -207,7 +207,7 @@ def _open_batches(target: RunningTarget, accelerator: Any, folder: RunFolder, fr
     should_keep = repeats and accelerator.num_processes == 1 and not folder.head.exists()
     if features is not None:
         if should_keep:
-            batches.prefill_features()
+            target.prefill_features(dataset)
         return batches, free_bytes - plan.footprint().target  # the engine's copy, at most
     spare_bytes = free_bytes - plan.footprint().total(int(batches.lengths.max()))
     if should_keep and batches.feature_bytes() <= min(spare_bytes, (recipe.train.feature_cache_gb or 0) * GIB):

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 from ..base.errors import UnservableError, first_line
+from ..serve.engine import Engine
 from ..serve.hardware import release_memory
 from ..serve.loading import Models
 from .data.endpoint import endpoint_writer
 from .data.generation import Writer, engine_options, engine_writer, transformers_writer
-from .features import EngineFeatures, FeatureFile
+from .features import READING, EngineFeatures, FeatureFile
 from .plan import Plan
+from .progress import stage
 from .teacher import Teacher
 
 logger = logging.getLogger(__name__)
+PREFILL_BATCH = 4  # texts
+PREFILL_PAGE = 4  # tokens; texts share a prefix by whole pages
 
 
 class RunningTarget:
@@ -27,11 +32,11 @@ class RunningTarget:
         self._wants_engine_features = plan.engine_gives_features and both_fit
         self._writer: Writer | None = None
 
-    @cached_property
+    @functools.cached_property
     def teacher(self) -> Teacher:
         return Teacher.load(self.plan.source, self.plan.dtype, self.device, self.plan.sharding)
 
-    @cached_property
+    @functools.cached_property
     def _models(self) -> Models | None:
         """The engine's copy; None if it cannot run the target."""
         if not self.plan.engine_writes:
@@ -46,7 +51,7 @@ class RunningTarget:
         release_memory()
         return None
 
-    @cached_property
+    @functools.cached_property
     def features(self) -> EngineFeatures | None:
         """None if they are to come from the teacher."""
         if not self._wants_engine_features or self._models is None or not self._models.exact:
@@ -72,6 +77,22 @@ class RunningTarget:
         if self.features is None:
             self._models = None
         release_memory()
+
+    def prefill_features(self, dataset: Any) -> None:
+        """Keep those that writing the text did not, as far as there is room. A shared system prompt runs once."""
+        features, models = self.features, self._models
+        assert features is not None and models is not None
+        options = engine_options(self.plan.recipe, self.device, self.plan.max_length)
+        options = replace(options, block_size=PREFILL_PAGE, kv_cache_tokens=PREFILL_BATCH * self.plan.max_length)
+        start_engine = functools.cache(
+            lambda: Engine.keeping_features(models, options, features.taps, features.kept.put)
+        )
+        with stage(READING, len(dataset), "text") as reading:
+            for rows in dataset.iter(PREFILL_BATCH):
+                texts = [text for text in rows["tokens"] if len(text) > 1 and text not in features.kept]
+                if texts and features.has_room_for(sum(map(len, texts))):
+                    start_engine().prefill(texts)
+                reading.update(len(rows["tokens"]))
 
     def checked_features(self, text: list[int]) -> EngineFeatures | None:
         """`features`, if they are the teacher's for `text`."""

@@ -69,9 +69,9 @@ class Tracker:
             self.accelerator.log(metrics, step=step)
 
     def log_report(self, step: int, report: Report) -> None:
+        self.log(step, report.metrics())  # first, since the page and the table close the step
         if self.accelerator.trackers:
             log_report(self.accelerator.get_tracker("wandb", unwrap=True), report)
-        self.log(step, report.metrics())
 
     def upload(self, head: Path) -> None:
         if self.recipe.wandb.artifact and self.accelerator.trackers:

@@ -36,7 +36,7 @@ class EngineLoop:
         self.open: dict[Request, OpenRequest] = {}
         self._deltas: list[Delta] = []  # not yet handed out, which an interrupted step leaves for the next
         self._warned_of_nan = False
-        self.on_finish: Callable[[OpenRequest], None] | None = None  # sees a finished reply while it holds its pages
+        self.on_finish: Callable[[OpenRequest], None] | None = None  # sees a finished request while it holds its pages
 
     @property
     def busy(self) -> bool:
@@ -139,7 +139,7 @@ class EngineLoop:
         for sequence in prefilled:
             if not sequence.request.max_tokens:
                 self._deltas.append(sequence.reply.cut_off("length"))
-                self._close(sequence)
+                self._finish(sequence)
         return [sequence for sequence in prefilled if sequence.request.max_tokens]
 
     def _decode(self, sequences: list[OpenRequest]) -> None:
@@ -157,9 +157,7 @@ class EngineLoop:
             self._deltas.append(delta)
             self._count(delta, credit, plan.shape)
             if delta.finish_reason:
-                if self.on_finish:
-                    self.on_finish(sequence)
-                self._close(sequence)
+                self._finish(sequence)
         self.stats.max_depth = max(self.stats.max_depth, plan.shape.depth)
         if result.broken_drafts and not self._warned_of_nan:
             self._warned_of_nan = True
@@ -191,6 +189,11 @@ class EngineLoop:
         if credit.model_ran and not credit.by_lookup:
             stats.model_rounds += 1
             stats.model_hits += accepted > 0
+
+    def _finish(self, sequence: OpenRequest) -> None:
+        if self.on_finish:
+            self.on_finish(sequence)
+        self._close(sequence)
 
     def _close(self, sequence: OpenRequest) -> None:
         self.scheduler.remove(sequence)

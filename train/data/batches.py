@@ -13,14 +13,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...base.errors import UserError
-from ..features import EngineFeatures
+from ..features import READING, EngineFeatures
 from ..progress import stage
 from ..teacher import Teacher
 from .examples import IGNORED
 
 GROUPED_BATCHES = 32  # batches drawn together and then sorted by length
 INFERENCE_TOKENS = 2048
-READING = "Reading the target's features"
 
 
 @dataclass(frozen=True)
@@ -90,18 +89,6 @@ class Batches:
 
     def feature_bytes(self) -> int:
         return int(self.lengths.sum()) * (len(self.taps) + 1) * self.teacher.weight[0].nbytes
-
-    def prefill_features(self) -> None:
-        """Have the engine make those that writing the text did not leave, as far as there is room to keep them."""
-        engine = self.from_engine
-        assert engine is not None
-        everything = np.union1d(self.training, self.held_out).tolist()
-        with stage(READING, len(everything), "text") as reading:
-            for index in everything:
-                text = self.dataset[index]["tokens"]
-                if text not in engine.kept and engine.has_room_for(len(text)):
-                    engine.of_text(text)
-                reading.update()
 
     def keep_features(self) -> None:
         """Run the teacher once for all epochs, in an order that a resumed run repeats."""
