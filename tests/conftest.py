@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ |= {
@@ -20,6 +21,13 @@ from tiny import make_target, quick_recipe
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """Runs collect garbage as they free each model. Walking all that was ever imported would take 40% of their time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
