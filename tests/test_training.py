@@ -338,6 +338,5 @@ train(**{settings | mode!r}, resume=True)
     )
     assert first and second and not first & second
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=0)
-    assert metrics(tmp_path / "two")[0]["train/loss"] == pytest.approx(
-        metrics(tmp_path / "one")[0]["train/loss"], rel=1e-4
-    )
+    two, one = (metrics(tmp_path / name)[1] for name in ("two", "one"))  # the first row is the curve's step 0
+    assert two["train/loss"] == pytest.approx(one["train/loss"], rel=1e-4)
