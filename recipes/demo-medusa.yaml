@@ -15,7 +15,7 @@ data:
   shard_size: 128
   holdout: 24
 train:
-  epochs: 3
+  epochs: 5
   batch_size: 8
   learning_rate: 0.003
   muon_learning_rate: 0.008
