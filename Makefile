@@ -9,7 +9,7 @@ linked = dir=$$(mktemp -d) && ln -s "$$PWD" "$$dir/drafthead" && trap 'rm -r "$$
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 needs_gpu = $(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no GPU.")'
 
-.PHONY: demo test lint gpu-check gpu-bench
+.PHONY: demo test lint gpu-check gpu-bench refresh-versions test-newest test-lowest
 
 demo: .venv/installed
 	$(BIN)/train-head demo --resume
@@ -30,8 +30,21 @@ gpu-bench:
 	@$(needs_gpu)
 	$(linked) $(GPU_PYTHON) benchmarks/gpu.py
 
-.venv/installed: pyproject.toml constraints.txt
+# torch goes first and alone, so that a CPU build of it is taken where the package index offers one.
+.venv/installed: pyproject.toml tested-versions.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt torch
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -c tested-versions.txt torch
+	$(BIN)/pip install -c tested-versions.txt -e '.[dev]'
 	touch $@
+
+# Moves every dependency to its newest version, except torch, whose version is chosen in constraints.txt.
+refresh-versions: .venv/installed
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-annotate --no-header \
+		--extra dev -c constraints.txt -o tested-versions.txt pyproject.toml
+
+# Opt-in: the tests on the newest versions that pyproject.toml allows, or on the lowest ones that it states.
+test-newest test-lowest: test-%:
+	$(PYTHON) -m venv --clear build/$*
+	$(if $(filter lowest,$*),sed -nE 's/.*"([a-z-]+)>=([0-9.]+)".*/\1==\2/p' pyproject.toml,true) > build/$*/versions.txt
+	build/$*/bin/pip install -c build/$*/versions.txt -e '.[dev]'
+	build/$*/bin/pytest -q -n 2 --dist worksteal

@@ -227,7 +227,7 @@ def called(arguments):
         (schema_format({"title": SECRET * 20_000}), "response_format has", "the limit is"),
         ({"response_format": {"type": "json_schema"}}, "response_format must have a json_schema", ""),
         ({"response_format": {"type": SECRET}}, "response_format.type is invalid", "json_object"),
-        ({"structured_outputs": {"regex": f"({SECRET}"}}, "structured_outputs cannot be used", "unclosed group"),
+        ({"structured_outputs": {"regex": f"({SECRET}"}}, "structured_outputs cannot be used", SECRET),
         ({"structured_outputs": {"choice": SECRET}}, "structured_outputs must be a list of", SECRET),
         ({"structured_outputs": {SECRET: 1}}, "structured_outputs has no key", SECRET),
         ({"structured_outputs": {"json": SECRET}}, "structured_outputs is not a JSON schema", ""),

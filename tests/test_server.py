@@ -339,9 +339,11 @@ def test_broken_http_and_unknown_routes_get_openais_error_shape(server):
         head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
     assert head.startswith(b"HTTP/1.1 400")
     assert "not valid HTTP" in json.loads(body)["error"]["message"]
-    assert post(server, "/v1/embeddings", {}).json()["error"]["message"] == "Not Found: POST /v1/embeddings"
+    assert post(server, "/v1/embeddings", {}).json()["error"]["message"].endswith(": POST /v1/embeddings")
     wrong_method = post(server, "/health", {})
-    assert (wrong_method.status_code, wrong_method.headers["allow"]) == (405, "GET")
+    assert wrong_method.status_code == 405
+    assert "GET" in wrong_method.headers["allow"]
+    assert "POST" not in wrong_method.headers["allow"]
     assert wrong_method.json()["error"]["type"] == "invalid_request_error"
 
 

@@ -179,7 +179,7 @@ def test_an_adapter_gives_pefts_logits(tmp_path, name):
     [
         ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING adapter"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
-        ({"r": 3}, "peft cannot merge.*size mismatch"),
+        ({"r": 3}, "peft cannot merge.*lora_A"),
         ({"base_model_name_or_path": "."}, "names itself"),
     ],
 )

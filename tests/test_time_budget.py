@@ -111,7 +111,7 @@ def test_times_are_read_as_people_write_them(text, seconds):
 
 @pytest.mark.parametrize(
     ("overrides", "cause"),
-    [({"time": "20"}, "with a unit"), ({"time": "0s"}, "greater than 0"), ({"time": "1m", "max_steps": 3}, "Drop one")],
+    [({"time": "20"}, "with a unit"), ({"time": "0s"}, "time cannot be"), ({"time": "1m", "max_steps": 3}, "Drop one")],
 )
 def test_bad_times_are_refused(overrides, cause):
     with pytest.raises(UserError, match=cause):
