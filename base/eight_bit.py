@@ -37,6 +37,11 @@ class EightBit:
     def to(self, device: torch.device) -> EightBit:
         return EightBit(self.values.to(device), self.scales.to(device), self.group, self.dtype)
 
+    def __getitem__(self, index: int | slice | Tensor) -> EightBit:
+        """Select rows, or an expert."""
+        values = self.values.view(torch.uint8)[index].view(self.values.dtype)  # PyTorch can do little with float8
+        return EightBit(values, self.scales[index], self.group, self.dtype)
+
     @staticmethod
     def join(parts: Sequence[EightBit], shape: torch.Size) -> EightBit:
         """One matrix, or stack of them, from the rows of `parts`."""

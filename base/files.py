@@ -44,6 +44,8 @@ def find_folder(name: str | Path, patterns: list[str]) -> Path:
         return path
     if path.is_file():
         raise UserError(f"{name} is a file. Give the folder that holds it and its config.json.")
+    if path.suffix.lower() == ".gguf":
+        raise UserError(f"{name} does not exist. A GGUF file must be on this machine: `hf download` fetches one.")
     if path.is_absolute() or str(name).startswith(".") or len(path.parts) > 2:
         raise UserError(f"{name} does not exist. Give a folder or the name of a model on the Hugging Face Hub.")
     from huggingface_hub import snapshot_download

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,13 @@ from torch import Tensor
 from .adapter import Adapter, is_adapter
 from .architecture import Matrix, auto_class, matrices, text_decoder
 from .chat import tokenizer_fingerprint
-from .eight_bit import EightBit, round_rows
+from .eight_bit import round_rows
 from .errors import UnavailableError, UserError, first_line
 from .files import SHARD_INDEX, find_folder, open_safetensors, read_json, read_tensor, shard_of_tensor
 from .fp8_checkpoint import Fp8Checkpoint, is_fp8
 from .quantized import can_dequantize, dequantizing_options, finish_dequantizing, format_name, quantization_settings
+from .schemes import ROUNDINGS, Quantized, round_blocks
+from .weights import Weight, widened
 
 logger = logging.getLogger(__name__)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -32,23 +34,27 @@ class ModelSource:
     """Construction reads the small files only, so that a wrong model is refused before its weights download."""
 
     def __init__(self, name: str | Path, trust_remote_code: bool = False, quantization: str | None = None) -> None:
-        """With `quantization`, "int8" or "fp8", this is the model with its layers' matrices rounded to that."""
+        """With `quantization`, such as "int8" or "q8_0", this is the model with its matrices rounded to that."""
         self.name = str(name)
         self.trust_remote_code = trust_remote_code
-        patterns = _SMALL_FILES + ["*.py"] * trust_remote_code
-        self.folder = find_folder(name, patterns)
-        self.is_local = Path(name).expanduser().is_dir()
-        self.adapter = Adapter(self.name, self.folder) if is_adapter(self.folder) else None
+        self.adapter: Adapter | None = None
         self.base: ModelSource | None = None  # the model under the adapter
         self.config: Any
-        if self.adapter is None:
-            self.config = self._load_config()
-        else:
-            self.base = ModelSource(self.adapter.base_name, trust_remote_code)
-            self.config = self.adapter.adapt_config(self.base.config)
+        self._open()
         self.text_config = self.config.get_text_config()
         self.stored_quantization = quantization_settings(self.config)
         self.rounding = self._rounding_for(quantization)
+
+    def _open(self) -> None:
+        """Find the model, and read its config."""
+        self.folder = find_folder(self.name, _SMALL_FILES + ["*.py"] * self.trust_remote_code)
+        self.is_local = Path(self.name).expanduser().is_dir()
+        if is_adapter(self.folder):
+            self.adapter = Adapter(self.name, self.folder)
+            self.base = ModelSource(self.adapter.base_name, self.trust_remote_code)
+            self.config = self.adapter.adapt_config(self.base.config)
+        else:
+            self.config = self._load_config()
 
     def _rounding_for(self, asked: str | None) -> str | None:
         stored = self.stored_quantization
@@ -57,6 +63,21 @@ class ModelSource:
         if stored and (is_fp8(stored) or not can_dequantize(stored)):
             raise UserError(f"{self.name} is quantized already ({format_name(stored)}). Drop quantization={asked}.")
         return asked
+
+    @property
+    def uses_schemes(self) -> bool:
+        """Whether some of its matrices are `Quantized`, which a CPU runs on integer arithmetic."""
+        return self.rounding in ROUNDINGS
+
+    @property
+    def can_shard_while_loading(self) -> bool:
+        """Merging an adapter, rounding and dequantizing all need whole tensors."""
+        return not (self.base or self.rounding or self.stored_quantization)
+
+    @property
+    def config_bytes(self) -> bytes:
+        """The config as it is stored, which is JSON. An adapter has its base's."""
+        return ((self.base or self).folder / "config.json").read_bytes()
 
     @cached_property
     def skeleton(self) -> Any:
@@ -75,6 +96,8 @@ class ModelSource:
     def _load_config(self) -> Any:
         from transformers import AutoConfig
 
+        if not (self.folder / "config.json").exists() and (files := sorted(self.folder.glob("*.gguf"))):
+            raise UserError(f"{self.name} is a folder of GGUF files. Name one of them, such as {files[0]}.")
         if read_json(self.folder / "config.json").get("format") == "drafthead":
             raise UserError(f"{self.name} is a head, not a model. Pass it as the head.")
         return self._load("config", AutoConfig, self.folder)
@@ -156,6 +179,11 @@ class ModelSource:
 
         Any rounding follows it, as in "0123456789abcdef+int8".
         """
+        if (weights_hash := self._weights_hash()) is None:
+            return None
+        return weights_hash[:16] + (f"+{self.rounding}" if self.rounding else "")
+
+    def _weights_hash(self) -> str | None:
         if not self._file_of_tensor:
             return None
         files = {path: open_safetensors(path) for path in set(self._file_of_tensor.values())}
@@ -164,9 +192,9 @@ class ModelSource:
             digest.update(name.encode())
             for row in _sample_rows(files[path], name):
                 digest.update(row.float().numpy().tobytes())
-        return digest.hexdigest()[:16] + (f"+{self.rounding}" if self.rounding else "")
+        return digest.hexdigest()
 
-    def weights(self, dtype: torch.dtype) -> dict[str, Callable[[], Tensor]]:
+    def weights(self, dtype: torch.dtype) -> Mapping[str, Callable[[], Tensor | Quantized]]:
         """A loader for each tensor before any rounding, so that only one need be in host memory at a time."""
         # transformers renames tensors, as in a checkpoint of the layers alone, and finds a tied embedding.
         has_usual_names = self.adapter is None and "model.embed_tokens.weight" in self._file_of_tensor
@@ -187,20 +215,47 @@ class ModelSource:
             raise UserError(f"{self.name} is an FP8 checkpoint without model.safetensors. Copy or download it again.")
         return Fp8Checkpoint(self.name, self._file_of_tensor, self.stored_quantization)
 
-    def in_eight_bits(self, weight: Tensor) -> EightBit | None:
-        """One of its layers' matrices, rounded or as the checkpoint stores it; None if it is to stay as it is."""
-        if self.rounding:
-            return round_rows(weight, self.rounding)
-        return None if self._fp8 is None else self._fp8.recognise(weight)
+    def describe_dequantizing(self, dtype: torch.dtype, keeps_schemes: bool) -> str | None:
+        """Say what the engine has to hold in `dtype` although it is quantized, if anything."""
+        if self.rounding not in ROUNDINGS or keeps_schemes:
+            return None
+        return f"{self.name} is rounded to {self.rounding}, but only a CPU's C kernels run it faster or in less memory."
 
-    def round_in_place(self, model: Any) -> Iterator[tuple[Matrix, EightBit]]:
-        """Give the matrices of a model from `load_unrounded` the values of their 8 bits, and yield both."""
-        for matrix in matrices(text_decoder(model)) if self.rounding or self._fp8 else ():
+    def rounded(self, weight: Tensor, by_token: bool = False) -> Weight | None:
+        """A matrix as `rounding` leaves it; None if it stays as it is.
+
+        `by_token` marks the embedding and the output layer. They are more sensitive, and keep at least 8 bits.
+        """
+        if self.rounding in ROUNDINGS:
+            return round_blocks(weight, "q8_0" if by_token else self.rounding)
+        return round_rows(weight, self.rounding) if self.rounding and not by_token else None
+
+    def narrowed(self, weight: Tensor, by_token: bool = False) -> Weight | None:
+        """A matrix that `weights` gave, rounded or in the checkpoint's FP8; None if it stays as it is."""
+        if self.rounding or by_token or self._fp8 is None:
+            return self.rounded(weight, by_token)
+        return self._fp8.recognise(weight)
+
+    def _as_stored(self, weight: Tensor) -> Weight | None:
+        """A matrix of transformers' model in the scheme that the checkpoint has it in, if any."""
+        return None
+
+    def round_in_place(self, model: Any) -> Iterator[tuple[Matrix, Weight]]:
+        """Give the matrices of a model from `load_unrounded` the values of their narrow forms, and yield both."""
+        if not (self.rounding or self._fp8 or self.uses_schemes):
+            return
+        of_tokens = {module.weight for module in (model.get_input_embeddings(), model.get_output_embeddings())}
+        of_layers = [matrix for matrix in matrices(text_decoder(model)) if matrix.parameter not in of_tokens]
+        for matrix in [*of_layers, *(Matrix(parameter, False) for parameter in of_tokens)]:
             if matrix.parameter.is_meta:
                 raise UserError(f"{self.name} does not fit on the GPUs, so it cannot be rounded. Drop quantization.")
-            if bits := self.in_eight_bits(matrix.weight):
-                matrix.weight.copy_(bits.widen())
-                yield matrix, bits
+            narrow = self.narrowed(matrix.weight, by_token=matrix.parameter in of_tokens)
+            if narrow is not None:
+                matrix.weight.copy_(widened(narrow))
+            elif not self.rounding:
+                narrow = self._as_stored(matrix.weight)
+            if narrow is not None:
+                yield matrix, narrow
 
     def load_transformers(self, dtype: torch.dtype, **options: Any) -> Any:
         """The frozen transformers model, with an adapter merged in, and with the values that the engine runs."""

@@ -3,9 +3,9 @@
 python benchmarks/clients.py [HEAD] --prompts FILE [--clients 4 16 64] [--repeats 3]
 python benchmarks/clients.py [HEAD] --prompts FILE --clients 16 --peer-port PORT
 
-Without a peer, every repeat starts both servers afresh, so each burst is the first of its size that they meet. A peer
-is an OpenAI-compatible server that already runs the same model on 127.0.0.1. Prompts can come again, so lookup across
-requests is off.
+Without a peer, every repeat starts both servers afresh, and one client sends them a few requests first. Each burst is
+thus the first of its size that they meet. A peer is an OpenAI-compatible server that already runs the same model on
+127.0.0.1. Prompts can come again, so lookup across requests is off.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from collections import defaultdict
 import harness
 from servers import burst, running_server
 
+LONE_REQUESTS = 3
+
 
 def main() -> None:
     parser = harness.arguments(__doc__)
@@ -28,18 +30,18 @@ def main() -> None:
     parser.add_argument("--peer-port", type=int)
     args = parser.parse_args()
     _, prompts = harness.load(args)
+    model = harness.server_arguments(args)
     random.Random(0).shuffle(prompts)
     upcoming, ratios = itertools.cycle(prompts), defaultdict[int, list[float]](list)
     for repeat in range(args.repeats):
         with contextlib.ExitStack() as stack:
-            ports = {"plain": stack.enter_context(running_server(args.head, "--num-speculative-tokens", 0)).port}
+            ports = {"plain": stack.enter_context(running_server(*model, "--num-speculative-tokens", 0)).port}
             if args.peer_port:
                 ports["peer"] = args.peer_port
             else:
-                ports = {"head": stack.enter_context(running_server(args.head, "--no-shared-lookup")).port} | ports
+                ports = {"head": stack.enter_context(running_server(*model, "--no-shared-lookup")).port} | ports
             arms = {name: functools.partial(burst, port, max_tokens=args.max_tokens) for name, port in ports.items()}
-            if args.peer_port:
-                harness.rates(arms, [[[1, 2, 3]]])
+            harness.rates(arms, [[next(upcoming)] for _ in range(LONE_REQUESTS)])
             for index, clients in enumerate(args.clients):
                 order = list(arms)[:: -1 if (repeat + index) % 2 else 1]
                 rates = harness.rates({name: arms[name] for name in order}, [list(itertools.islice(upcoming, clients))])

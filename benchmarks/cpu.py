@@ -1,58 +1,94 @@
-"""Batch 1 on the CPU in float32: plain decoding, lookup and the head, against the memory's limit and llama.cpp.
+"""Batch 1 on the CPU: plain decoding, lookup and the head, against the memory's limit and llama.cpp.
 
-python benchmarks/cpu.py [HEAD | --target MODEL] [--prompts FILE] [--llama-python PYTHON]
+python benchmarks/cpu.py [HEAD] [--target MODEL] [--prompts FILE] [--llama-python PYTHON] [--context TOKENS]
 
-PYTHON is that of an environment for llama_cpp_peer.py. To measure AVX2 alone on a machine with AVX-512, set
-DRAFTHEAD_CFLAGS="-march=native -mno-avx512f".
+PYTHON is that of an environment for llama_cpp_peer.py, which needs a GGUF file as the target. With --context, it times
+the prefill of that many tokens, and plain decoding after it, instead of whole replies. To measure AVX2 alone on a
+machine with AVX-512, set DRAFTHEAD_CFLAGS="-march=native -mno-avx512f -mno-avxvnni".
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import json
 import statistics
-import subprocess
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections import defaultdict
+from typing import Any
 
 import harness
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from llama_cpp_client import Peer, llama_cpp_peers
 
-from drafthead.base.source import ModelSource
+from drafthead.serve import Engine
 from drafthead.serve.loading import Models
 from drafthead.serve.params import SamplingParams
 from drafthead.serve.targets.families import is_fused
 
-RATIOS = [("plain", "llama.cpp"), ("lookup", "plain"), ("head", "plain"), ("head", "llama.cpp")]
+BEST_PEER = "the faster llama.cpp"
+RATIOS = [("plain", BEST_PEER), ("lookup", "plain"), ("head", "plain"), ("head", BEST_PEER)]
+CONTEXT_REPEATS, TOKENS_AFTER_CONTEXT = 3, 64
 
 
-@contextlib.contextmanager
-def llama_cpp(python: str, source: ModelSource, max_tokens: int) -> Iterator[Callable[[list[int]], list[int]]]:
-    with tempfile.TemporaryDirectory() as folder:
-        source.config.save_pretrained(folder)
-        weights = {name: read().half() for name, read in source.weights(torch.float16).items()}
-        save_file(weights, Path(folder, "model.safetensors"))
-        del weights
-        command = [python, str(Path(__file__).with_name("llama_cpp_peer.py")), folder, str(torch.get_num_threads())]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-            print(peer.stdout.readline(), end="")
+def print_ratios(rates: dict[str, float], peers: dict[str, Peer]) -> None:
+    rates = rates | ({BEST_PEER: max(rates[name] for name in peers)} if peers else {})
+    for fast, slow in RATIOS:
+        if fast in rates and slow in rates:
+            print(f"{fast} / {slow}: {rates[fast] / rates[slow]:.2f}")
 
-            def reply(prompt: list[int]) -> list[int]:
-                print(json.dumps([prompt, max_tokens, sorted(source.eos_token_ids)]), file=peer.stdin, flush=True)
-                return json.loads(peer.stdout.readline())
 
-            yield reply
+def whole_replies(models: Models, peers: dict[str, Peer], prompts: list[list[int]], max_tokens: int) -> None:
+    # Each engine meets each prompt once, so lookup across requests can stay on, as it is by default.
+    engines = {"plain": harness.engine(models, num_speculative_tokens=0)}
+    engines["lookup"] = harness.engine(models, with_model=False, shared_lookup=True)
+    if models.head is not None:
+        engines["head"] = harness.engine(models, shared_lookup=True)
+    replies: dict[str, list[list[int]]] = defaultdict(list)
+
+    def reply(name: str, prompt: list[int]) -> list[int]:
+        if name in engines:
+            return harness.generate(engines[name], [prompt], max_tokens)[0].token_ids
+        return peers[name](prompt=prompt, max_tokens=max_tokens, stop_ids=sorted(models.source.eos_token_ids))["tokens"]
+
+    def count(name: str, prompt: list[int]) -> int:
+        replies[name].append(reply(name, prompt))
+        return len(replies[name][-1])
+
+    for name in (*engines, *peers):
+        reply(name, prompts[0][:8])
+    rates = harness.rates({name: functools.partial(count, name) for name in (*engines, *peers)}, prompts)
+    for name, rate in rates.items():
+        same = sum(reply == plain for reply, plain in zip(replies[name], replies["plain"]))
+        acceptance = f", acceptance length {engines[name].stats.mean_acceptance_length:.2f}" if name in engines else ""
+        print(f"{name:<18}{rate:6.1f} tok/s, {same} of {len(prompts)} replies equal to plain decoding's{acceptance}")
+    print_ratios(rates, peers)
+
+
+def time_stages(engine: Engine, prompt: list[int], max_tokens: int, stop_ids: list[int]) -> dict[str, Any]:
+    """Answers as a llama.cpp peer does: the seconds to the first token, and those for all the others."""
+    stream = engine.stream(prompt, SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True))
+    return {"prefill": harness.timed(lambda: next(stream))[1], "decoding": harness.timed(lambda: list(stream))[1]}
+
+
+def long_context(models: Models, peers: dict[str, Peer], prompts: list[list[int]], context: int) -> None:
+    """The context is the prompts, one after another."""
+    text = [token for prompt in prompts for token in prompt]
+    prompt = (text * -(-context // len(text)))[:context]
+    arms = {"plain": functools.partial(time_stages, harness.engine(models, num_speculative_tokens=0))} | peers
+    runs = defaultdict(list)
+    for length in (8, *[context] * CONTEXT_REPEATS):  # the first warms up
+        for name, arm in arms.items():
+            runs[name].append(arm(prompt=prompt[:length], max_tokens=1 + TOKENS_AFTER_CONTEXT, stop_ids=[]))
+    for stage, tokens in (("prefill", context), ("decoding", TOKENS_AFTER_CONTEXT)):
+        rates = {name: tokens / statistics.median(run[stage] for run in runs[name][1:]) for name in arms}
+        print(f"{stage}:", "; ".join(f"{name} {rate:.1f} tok/s" for name, rate in rates.items()))
+        print_ratios(rates, peers)
 
 
 def share_of_bandwidth(models: Models, prompts: list[list[int]], max_tokens: int) -> str:
     """Whole plain steps, host time included, in turns with merely summing as many bytes on huge pages."""
     target = models.target
     matrices = [matrix for layer in target.layers for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down)]
-    weight_bytes = sum(matrix.panels.nbytes for matrix in [*matrices, target.logits])
+    weight_bytes = sum(matrix.nbytes for matrix in [*matrices, target.logits])
     buffer = torch.from_numpy(np.ones(weight_bytes // 4, np.float32))
     engine, steps, reads = harness.engine(models, num_speculative_tokens=0), [], []
     for prompt in prompts:
@@ -74,36 +110,14 @@ def share_of_bandwidth(models: Models, prompts: list[list[int]], max_tokens: int
 def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("--llama-python")
+    parser.add_argument("--context", type=int)
     args = parser.parse_args()
     models, prompts = harness.load(args, device="cpu")
-    # Each engine meets each prompt once, so lookup across requests can stay on, as it is by default.
-    engines = {"plain": harness.engine(models, num_speculative_tokens=0)}
-    engines["lookup"] = harness.engine(models, with_model=False, shared_lookup=True)
-    if models.head is not None:
-        engines["head"] = harness.engine(models, shared_lookup=True)
-    arms = {
-        name: lambda prompt, engine=engine: harness.generate(engine, [prompt], args.max_tokens)[0].token_ids
-        for name, engine in engines.items()
-    }
-    replies: dict[str, list[list[int]]] = {}
-
-    def count(name: str, prompt: list[int]) -> int:
-        replies.setdefault(name, []).append(arms[name](prompt))
-        return len(replies[name][-1])
-
-    with contextlib.ExitStack() as stack:
-        if args.llama_python:
-            arms["llama.cpp"] = stack.enter_context(llama_cpp(args.llama_python, models.source, args.max_tokens))
-        for arm in arms.values():
-            arm(prompts[0][:8])
-        rates = harness.rates({name: functools.partial(count, name) for name in arms}, prompts)
-    for name, rate in rates.items():
-        same = sum(reply == plain for reply, plain in zip(replies[name], replies["plain"]))
-        acceptance = f", acceptance length {engines[name].stats.mean_acceptance_length:.2f}" if name in engines else ""
-        print(f"{name:<10}{rate:6.1f} tok/s, {same} of {len(prompts)} replies equal to plain decoding's{acceptance}")
-    for fast, slow in RATIOS:
-        if fast in rates and slow in rates:
-            print(f"{fast} / {slow}: {rates[fast] / rates[slow]:.2f}")
+    longest = (args.context or max(map(len, prompts))) + max(args.max_tokens, 1 + TOKENS_AFTER_CONTEXT)
+    with llama_cpp_peers(args.llama_python, models.source, longest) as peers:
+        if args.context:
+            return long_context(models, peers, prompts, args.context)
+        whole_replies(models, peers, prompts, args.max_tokens)
     if is_fused(models.source.config):
         print(share_of_bandwidth(models, prompts[:: -(-len(prompts) // 5)], args.max_tokens))
 

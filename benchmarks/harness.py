@@ -28,11 +28,14 @@ from drafthead.serve.options import EngineOptions
 from drafthead.serve.params import SamplingParams
 from drafthead.serve.request import Output
 
+DEMO_HEAD = "runs/demo/head"
+
 
 def arguments(doc: str | None, num_prompts: int | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("head", nargs="?", default="runs/demo/head")
-    parser.add_argument("--target", help="run this model without a head")
+    parser.add_argument("head", nargs="?", help=f"(default: {DEMO_HEAD}, or none with --target)")
+    parser.add_argument("--target", help="(default: the one that the head records)")
+    parser.add_argument("--quantization", help="round the target at load")
     parser.add_argument("--prompts", help="first turns are used (default: the built-in set)")
     parser.add_argument("--num-prompts", type=int, default=num_prompts, help="spread evenly over the file")
     parser.add_argument("--max-tokens", type=int, default=128)
@@ -40,13 +43,20 @@ def arguments(doc: str | None, num_prompts: int | None = None) -> argparse.Argum
 
 
 def load(args: argparse.Namespace, **options: Any) -> tuple[Models, list[list[int]]]:
-    models = Models(args.target, None if args.target else args.head, None, EngineOptions(**options))
+    args.head = args.head or (None if args.target else DEMO_HEAD)
+    models = Models(args.target, args.head, None, EngineOptions(**{"quantization": args.quantization} | options))
     print_machine(models.device)
     dialogues = load_prompts(args.prompts)
     count = min(args.num_prompts or len(dialogues), len(dialogues))
     return models, [
         Turns(models.source.tokenizer, dialogues[i * len(dialogues) // count]).prompt() for i in range(count)
     ]
+
+
+def server_arguments(args: argparse.Namespace) -> list[str]:
+    """What makes serve-head run the models that `load` opened."""
+    named = {"--target": args.target, "--quantization": args.quantization}
+    return [*filter(None, [args.head]), *(f"{flag}={value}" for flag, value in named.items() if value)]
 
 
 def print_machine(device: torch.device) -> None:

@@ -20,7 +20,9 @@ def main() -> None:
     models, prompts = harness.load(args)
     prompts, engine = list(itertools.islice(itertools.cycle(prompts), CLIENTS)), harness.engine(models)
     forgetful = ("--no-enable-prefix-caching", "--no-shared-lookup")  # as the engine is, since the prompts come again
-    with running_server(args.head, *forgetful, "--kv-cache-tokens", engine.intake.capacity) as server:
+    with running_server(
+        *harness.server_arguments(args), *forgetful, "--kv-cache-tokens", engine.intake.capacity
+    ) as server:
         arms = {
             "engine": lambda limit: harness.count_tokens(harness.generate(engine, prompts, limit)),
             "http": lambda limit: burst(server.port, prompts, limit),

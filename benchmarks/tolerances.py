@@ -1,6 +1,7 @@
-"""How far rounding moves the engine from transformers, and the self-check from the trainer, in each dtype.
+"""How far rounding moves the engine from transformers, and the self-check from the trainer, in each precision.
 
 python benchmarks/tolerances.py [HEAD]
+python benchmarks/tolerances.py --target FILE.gguf
 """
 
 from __future__ import annotations
@@ -13,6 +14,15 @@ import torch
 
 from drafthead.serve.drafting.selfcheck import replay_probe
 from drafthead.serve.loading import Models
+
+PRECISIONS = {
+    "float32": {"dtype": "float32"},
+    "float16": {"dtype": "float16"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "float16 KV": {"dtype": "float32", "kv_cache_dtype": "float16"},
+    "q8_0": {"quantization": "q8_0"},
+    "q4_0": {"quantization": "q4_0"},
+}
 
 
 def self_check_errors(models: Models, **changes: object) -> str:
@@ -27,8 +37,8 @@ def main() -> None:
     parser = harness.arguments(__doc__, 8)
     parser.set_defaults(max_tokens=48)
     args = parser.parse_args()
-    for dtype in ("float32", "float16", "bfloat16"):
-        models, prompts = harness.load(args, dtype=dtype)
+    for name, options in ({args.target: {}} if args.target else PRECISIONS).items():
+        models, prompts = harness.load(args, **options)
         outputs = harness.generate(
             harness.engine(models, num_speculative_tokens=0), prompts, args.max_tokens, logprobs=2
         )
@@ -42,11 +52,13 @@ def main() -> None:
                 shifts.append(abs(float(row[first] - row[second]) - (ours_first - ours_second)))
                 flips += [float(row.max() - row[first])] * (int(row.argmax()) != first)
         print(
-            f"{dtype}: over {len(shifts)} positions, the gap between the two best tokens moved by up to "
+            f"{name}: over {len(shifts)} positions, the gap between the two best tokens moved by up to "
             f"{max(shifts):.2g}; "
-            f"{len(flips) - 1} choices flipped, by up to {max(flips):.2g}. Self-check: {self_check_errors(models)}"
+            f"{len(flips) - 1} choices flipped, by up to {max(flips):.2g}"
         )
-        if dtype == "float32" and (taps := models.head.config.taps):
+        if models.head is not None:
+            print("  self-check:", self_check_errors(models))
+        if name == "q8_0" and (taps := models.head.config.taps):
             rope = models.head.config.rope_parameters
             print("  with every tap one layer off:", self_check_errors(models, taps=[tap - 1 for tap in taps]))
             print(

@@ -39,12 +39,13 @@ def c_kernels() -> Kernels:
     from .cpu import build, decoding, experts, layers, matmul, recurrence
 
     build.library()
-    return Kernels("C", exact=True, capturable=True, **_operations(decoding, experts, layers, matmul, recurrence))
+    operations = _operations(decoding, experts, layers, matmul, recurrence)
+    return Kernels("C", exact=True, capturable=True, rounds_inputs=True, **operations)
 
 
 def kernels_for(device: torch.device, dtype: torch.dtype, choice: str = "auto") -> Kernels:
     """`choice` is "auto" or "reference"."""
-    if choice == "reference" or (device.type == "cpu" and dtype != torch.float32):
+    if choice == "reference" or (device.type == "cpu" and dtype not in (torch.float32, torch.bfloat16)):
         return reference_kernels()
     return _compiled_or_reference(device.type)
 

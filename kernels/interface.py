@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .records import (
@@ -19,6 +20,7 @@ from .records import (
     Sampling,
     Stack,
 )
+from .reference import layers as reference_layers
 from .rows import Lines, Rows, TreeRows
 
 
@@ -48,6 +50,9 @@ class Kernels:
     weighted_sum: Callable[[Tensor, Tensor], Tensor]
     convolve: Callable[[Tensor, Tensor, Tensor, Lines], Tensor]
     delta_rule: Callable[[Tensor, Tensor, Tensor, Tensor, Lines], Tensor]
+    # Whether activations are always float32, and a matmul rounds its inputs to suit bfloat16 or `Quantized` weights.
+    rounds_inputs: bool = False
+    round_for_cache: Callable[[Tensor, torch.dtype], Tensor] = reference_layers.round_for_cache
     fuse_layers: Callable[[Sequence[Layer], Tensor, float], Stack] | None = None
 
     def stack(self, layers: Sequence[Layer], angles: Tensor, eps: float) -> Stack:

@@ -9,12 +9,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..base.eight_bit import EightBit
 from .rows import Rows
 
 NO_TOKEN = -1  # sampled from logits that hold NaN or +inf, or that rule out every token
-
-Weight = Tensor | EightBit
 
 
 @dataclass(frozen=True)
@@ -45,11 +42,17 @@ class Attend(Protocol):
 class Linear(Protocol):
     """A linear layer, with its weights laid out for one backend."""
 
+    @property
+    def outputs(self) -> int: ...
+
+    @property
+    def bias(self) -> Tensor | None: ...
+
     def __call__(self, x: Tensor) -> Tensor:
         """From [T, inputs] to [T, outputs]."""
 
-    def unpack(self) -> tuple[Tensor, Tensor | None]:
-        """The weight [outputs, inputs] that it multiplies by, and the bias."""
+    def look_up(self, outputs: Tensor) -> Tensor:
+        """The weights [T, inputs] of `outputs` [T]. An embedding is a `Linear` that is read in this way."""
 
 
 class ExpertLinear(Protocol):

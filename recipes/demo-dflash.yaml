@@ -3,6 +3,7 @@
 # Command:  train-head demo-dflash
 # Result:   docs/benchmarks.md
 target: HuggingFaceTB/SmolLM2-135M-Instruct
+quantization: q8_0  # for this target only: with --target, the model stays as it is
 output: runs/demo-dflash
 head:
   type: dflash

@@ -3,6 +3,7 @@
 # Command:  train-head demo-dspark
 # Result:   docs/benchmarks.md
 target: HuggingFaceTB/SmolLM2-135M-Instruct
+quantization: q8_0  # for this target only: with --target, the model stays as it is
 output: runs/demo-dspark
 head:
   type: dspark

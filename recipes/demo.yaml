@@ -3,6 +3,7 @@
 # Command:  train-head demo
 # Result:   docs/benchmarks.md
 target: HuggingFaceTB/SmolLM2-135M-Instruct
+quantization: q8_0  # for this target only: with --target, the model stays as it is
 output: runs/demo
 head:
   draft_vocab_size: 4096

@@ -161,7 +161,7 @@ class Engine:
         """Advance every request that has room. Returns the new deltas of those that came through `add`."""
         with self._turnstile:
             pass
-        with self._lock, torch.no_grad(), activated(self._device):
+        with self._lock, torch.no_grad(), activated(self._device, self.exact):
             return self._sort(self._apply_aborts() + self._loop.step() + self._apply_aborts())
 
     def abort(self, requests: Iterable[Request]) -> list[Delta]:

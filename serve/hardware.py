@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
+from ..base.cpu_quota import limit_threads_to_quota
 from ..base.errors import UserError
+from ..kernels.cpu.calls import taking_over_threads
 
 
 def choose_device(name: str) -> torch.device:
@@ -25,6 +27,7 @@ def choose_device(name: str) -> torch.device:
     if device is None or device.type not in ("cpu", "cuda"):
         raise UserError(f"device {name!r} is not supported; use cpu, cuda or cuda:N (ROCm's GPUs are cuda too).")
     if device.type == "cpu":
+        limit_threads_to_quota()
         return device
     if (device.index or 0) >= torch.cuda.device_count():
         raise UserError(
@@ -46,11 +49,11 @@ def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
     )
 
 
-def activated(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """The context in which the engine runs on `device`."""
+def activated(device: torch.device, only_our_kernels: bool = False) -> contextlib.AbstractContextManager[Any]:
+    """The context in which the engine runs on `device`. `only_our_kernels` means that PyTorch does no heavy work."""
     if device.type == "cuda":
         return torch.cuda.device(device)  # Triton launches on the current GPU, whichever the tensors are on
-    return contextlib.nullcontext()
+    return taking_over_threads() if only_our_kernels else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

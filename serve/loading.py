@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..base.errors import UnservableError, UserError, is_out_of_memory
+from ..base.opening import open_model
 from ..base.source import ModelSource
 from ..heads.fit import check_fit
 from ..heads.formats.checkpoint import load_head, recorded_target
@@ -27,6 +28,7 @@ from .options import MAX_DEPTH, EngineOptions
 from .targets.families import check_supported, context_limit, is_fused
 from .targets.general.target import GeneralTarget
 from .targets.llama import LlamaTarget
+from .targets.precision import Precision, check_kv_cache_dtype
 from .targets.protocol import Target
 from .targets.weights import WeightLoader
 
@@ -59,13 +61,15 @@ class Models:
             raise UserError("name a target: the model to run.")
         if isinstance(head, str | Path):
             head = load_head(head, taps=options.taps, rope_theta=options.rope_theta)
-        self.head, self.source = head, ModelSource(target, options.trust_remote_code, options.quantization)
+        self.head, self.source = head, open_model(target, options.trust_remote_code, options.quantization)
         self._may_fuse = options.model_impl == "auto"
         if refuse_early:
             check_supported(self.source)
         _ = self.source.tokenizer  # a missing one should fail before the weights load
         self.dtype = choose_dtype(options.dtype, self.device, self.source.config)
         self.kernels = kernels_for(self.device, self.dtype, options.kernels)
+        check_kv_cache_dtype(options.kv_cache_dtype, self.dtype, self.device)
+        self._kv_cache_dtype = options.kv_cache_dtype
         if options.chat_template is not None:
             self.source.tokenizer.chat_template = _read_template(options.chat_template)
         limit, key = context_limit(self.source.text_config)
@@ -97,7 +101,7 @@ class Models:
         return other
 
     def _open_draft_model(self, name: Name) -> ModelSource:
-        source = ModelSource(name, self.source.trust_remote_code)
+        source = open_model(name, self.source.trust_remote_code)
         check_supported(source)
         if not _same_vocabulary(source.tokenizer, self.source.tokenizer):
             raise UserError(
@@ -108,6 +112,14 @@ class Models:
     @property
     def target(self) -> Target:
         return self._load()[0]
+
+    @property
+    def precision(self) -> Precision:
+        """The target's, which is known before it loads."""
+        return self._precision_of(self.source)
+
+    def _precision_of(self, source: ModelSource) -> Precision:
+        return Precision.choose(self.dtype, self._kv_cache_dtype, self.kernels, source.uses_schemes)
 
     def fall_back(self, cause: str) -> None:
         """Give up the compiled kernels. The weights load again, in the twins' layout."""
@@ -156,14 +168,16 @@ class Models:
 
     def _load_model(self, source: ModelSource) -> Target:
         check_supported(source)
-        kernels, dtype, device = self.kernels, self.dtype, self.device
+        kernels, precision, device = self.kernels, self._precision_of(source), self.device
+        if note := source.describe_dequantizing(self.dtype, keeps_schemes=kernels.rounds_inputs):
+            logger.warning("note: %s", note)
         positions = self.max_model_len + MAX_DEPTH + 1  # drafts may run past the limit before they are cut
         try:
             if not (self._may_fuse and is_fused(source.config)):
-                return GeneralTarget.load(source, kernels, dtype, device, positions)
-            tensors = source.weights(dtype)
-            loader = WeightLoader(source.name, source.config, tensors, kernels, dtype, device, source.in_eight_bits)
-            return LlamaTarget(source.config, loader.load(), kernels, positions)
+                return GeneralTarget.load(source, kernels, precision, device, positions)
+            tensors = source.weights(self.dtype)
+            loader = WeightLoader(source.name, source.config, tensors, kernels, precision, device, source.narrowed)
+            return LlamaTarget(source.config, loader.load(), kernels, precision, positions)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

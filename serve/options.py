@@ -16,8 +16,15 @@ MAX_DEPTH = 16
 MAX_NODES = 128
 MAX_NGRAM = 32
 KERNELS = ("auto", "reference")
-QUANTIZATIONS = ("fp8", "int8")
+QUANTIZATIONS = ("q8_0", "q4_0", "int8", "fp8")
+KV_CACHE_DTYPES = ("auto", "float32", "bfloat16", "float16")
 MODEL_IMPLS = ("auto", "transformers")
+_CHOICES = {
+    "kernels": KERNELS,
+    "quantization": QUANTIZATIONS,
+    "kv_cache_dtype": KV_CACHE_DTYPES,
+    "model_impl": MODEL_IMPLS,
+}
 DTYPES = {"auto": "auto", "float": "float32", "half": "float16"} | {
     name: name for name in ("float32", "bfloat16", "float16", "float64")
 }
@@ -64,9 +71,11 @@ class EngineOptions:
     chat_template: str | None = setting(None, "a Jinja template or the path of one")
     trust_remote_code: Switch = switch(False)
     shared_lookup: Switch = switch(True)
+    kv_cache_dtype: str = setting("auto", "a torch dtype or its name")
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        for name in ("dtype", "kv_cache_dtype"):
+            object.__setattr__(self, name, str(getattr(self, name) or "auto").removeprefix("torch."))
         for item in fields(self):
             object.__setattr__(self, item.name, _plain(getattr(self, item.name), item.default))
         check_fields(self)
@@ -74,7 +83,7 @@ class EngineOptions:
         if not isinstance(depth, str) and not isinstance(nodes, str):
             check_number("tree_nodes, if not 'auto',", nodes, max(depth, 1), MAX_NODES, whole=True)
         check_number("prompt_lookup_max", self.prompt_lookup_max, self.prompt_lookup_min, MAX_NGRAM, whole=True)
-        for name, known in (("kernels", KERNELS), ("quantization", QUANTIZATIONS), ("model_impl", MODEL_IMPLS)):
+        for name, known in _CHOICES.items():
             if (value := getattr(self, name)) not in (None, *known):
                 raise UserError(f"{name} {value!r} is unknown. {suggest(str(value), known)}")
         if self.dtype not in DTYPES:
@@ -111,12 +120,12 @@ def token_count_or_auto(text: str) -> int | None:
 
 
 def name_or_none(text: str) -> str | None:
-    return None if text.lower() == "none" else text
+    return None if text.lower() == "none" else text.lower()
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, head_help: str = "a head's folder or Hub name") -> None:
     parser.add_argument("head", nargs="?", metavar="HEAD", help=head_help)
-    parser.add_argument("--target", "--model", metavar="MODEL", help="the model to run (default: the one HEAD records)")
+    parser.add_argument("--target", "--model", metavar="MODEL", help="a folder, Hub name or GGUF (default: HEAD's own)")
     parser.add_argument("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
     group = parser.add_argument_group("engine options")
 
@@ -138,7 +147,14 @@ def add_engine_flags(parser: argparse.ArgumentParser, head_help: str = "a head's
     flag("dtype", "auto is float32 on a CPU and 16 bits on a GPU", choices=list(DTYPES))
     flag("device", "cpu, cuda or cuda:N")
     flag("kernels", "auto is C on a CPU and Triton on a GPU; reference is their PyTorch twins", choices=KERNELS)
-    flag("quantization", "fp8 or int8: round the layers' weights at load", "-q", type=name_or_none, metavar="FORMAT")
+    flag("kv-cache-dtype", "auto is float16 with integer arithmetic, and else the dtype", choices=KV_CACHE_DTYPES)
+    flag(
+        "quantization",
+        "q8_0, q4_0, int8 or fp8: round the weights at load, which changes the model's output",
+        "-q",
+        type=name_or_none,
+        metavar="FORMAT",
+    )
     flag("model-impl", "transformers runs even a Llama through transformers' modules", choices=MODEL_IMPLS)
     flag(
         "max-model-len",

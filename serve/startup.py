@@ -98,7 +98,8 @@ def _bring_up(
         if executor.pads and layout.shape.depth:
             executor.prepare_preview(layout)
     check_graphs(executor)
-    planner.measure_costs(executor.time_round, executor.time_drafting)
+    with activated(models.device, models.exact):  # as in a step
+        planner.measure_costs(executor.time_round, executor.time_drafting)
     caches_prefixes = bool(options.enable_prefix_caching)
     if caches_prefixes and models.target.recurrent_shape:
         logger.warning("note: prefix caching is off, since the recurrent state is kept only for running requests.")

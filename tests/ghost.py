@@ -44,6 +44,7 @@ from drafthead.serve.options import EngineOptions
 from drafthead.serve.shape import PLAIN, Shape
 from drafthead.serve.targets.general.target import GeneralTarget
 from drafthead.serve.targets.llama import LlamaTarget
+from drafthead.serve.targets.precision import Precision
 from drafthead.serve.targets.recurrence import RecurrentShape
 from drafthead.serve.targets.weights import WeightLoader
 
@@ -121,15 +122,15 @@ def ghost_target(family="llama", dtype=torch.bfloat16, **sizes):
     config = AutoConfig.for_model(family, tie_word_embeddings=False, **sizes)
     with META:
         tensors = {name: x.detach for name, x in AutoModelForCausalLM.from_config(config).state_dict().items()}
-    weights = WeightLoader("ghost", config, tensors, triton_kernels(), dtype, META).load()
-    return LlamaTarget(config, weights, triton_kernels(), config.max_position_embeddings + 17)
+    weights = WeightLoader("ghost", config, tensors, triton_kernels(), Precision.of(dtype), META).load()
+    return LlamaTarget(config, weights, triton_kernels(), Precision.of(dtype), config.max_position_embeddings + 17)
 
 
 def general_target(family, quantization=None):
     model = random_model(family_config(family), dtype=torch.bfloat16).requires_grad_(False)
     rounded = matrices(text_decoder(model)) if quantization else ()
     narrow = {id(matrix.parameter): round_rows(matrix.weight, quantization) for matrix in rounded}
-    return GeneralTarget(family, model, narrow, triton_kernels(), META, 256)
+    return GeneralTarget(family, model, narrow, triton_kernels(), Precision.of(torch.bfloat16), META, 256)
 
 
 def run_family(family, quantization=None):
@@ -219,7 +220,7 @@ def traffic(executor, rounds):
         lengths = [rng.randint(1, rng.choice([3, 40, 680])) for _ in range(rng.randint(1, 3))]
         executor.prefill([PrefillChunk(0, pages + [0] * 50, rng.randrange(40), [0] * (n + 1)) for n in lengths])
         tokens = torch.zeros(rng.randint(1, 64), dtype=torch.long, device=META)
-        executor.runner.logprobs(executor.runner.target.embedding[tokens], tokens)
+        executor.runner.logprobs(executor.runner.target.embed(tokens), tokens)
 
 
 def every_drafter():
@@ -275,7 +276,7 @@ def compile_variants(architecture):
         run_round(executor, layout)
     executor.prefill([PrefillChunk(0, [0] * 128, 0, [0] * 2001)])
     tokens = torch.zeros(1, dtype=torch.long, device=META)
-    executor.runner.logprobs(target.embedding[tokens], tokens)
+    executor.runner.logprobs(target.embed(tokens), tokens)
     windows = {"layer_types": ["sliding_attention"], "sliding_window": 2048, "window_from_anchor": True}
     block_head = block_head_for_8b(**windows, causal=False, draft_vocab_size=32000)
     run_round(ghost_executor(target, block_head), Layout(1, Shape(3, 3), True))

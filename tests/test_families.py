@@ -73,7 +73,8 @@ def test_families_with_unusual_ends_are_served(tmp_path, family, changes):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-4), ("bfloat16", 0.3)])
 def test_the_twins_serve_a_family_too(tmp_path, family, dtype, tolerance):
     target, prompts = make_family(tmp_path, family), random_prompts(2, 9, 20)
-    twins, compiled = (engine(target, make_head(), dtype=each, **PRESSURE) for each in (dtype, "float32"))
+    twins = engine(target, make_head(), dtype=dtype, kernels="reference", **PRESSURE)
+    compiled = engine(target, make_head(), dtype="float32", **PRESSURE)
     found, expected = (each.generate(prompts, PARAMS[0]) for each in (twins, compiled))
     assert not twins.exact
     assert found[0].logprobs[0].logprob == pytest.approx(expected[0].logprobs[0].logprob, abs=tolerance)

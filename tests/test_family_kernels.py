@@ -97,7 +97,7 @@ def test_matmul_in_8_bits(ours, dtype, kind):
     narrow = WEIGHTS[kind](weight)
     linear = ours.pack_linear(narrow, bias)
     close(linear(x), x.double() @ widened(narrow).T + bias)
-    assert torch.equal(linear.unpack()[0].double(), widened(narrow))
+    assert torch.equal(linear.look_up(torch.arange(37)).double(), widened(narrow))
 
 
 @in_every_dtype

@@ -48,17 +48,18 @@ def test_cpu_packing_keeps_float32_accuracy(ours, rows):
     for weight, itemsize in [(full, 4), *narrow]:
         linear, expected = ours.pack_linear(weight, bias), x.double() @ weight.double().T + bias
         assert_close(linear(x).double(), expected, rtol=0, atol=1e-5 * float(weight.max()))
-        assert linear.panels.itemsize == itemsize
+        assert linear.panels[0].itemsize == itemsize
         assert torch.equal(ours.pack_linear(weight)(torch.eye(96)).T, weight)
-        assert torch.equal(linear.unpack()[0], weight)
+        assert torch.equal(linear.look_up(torch.arange(33)), weight)
 
 
 @in_every_dtype
 def test_8_bit_weights(ours, dtype):
-    x, bias = torch.randn(7, 50).to(dtype), torch.randn(37).to(dtype)
+    x, bias = torch.randint(-127, 128, (7, 50)).to(dtype) / 64, torch.randn(37).to(dtype)
+    x[:, ::32] = 127 / 64  # so that the C kernels lose nothing when they round it
     weight = (torch.randn(37, 50) * torch.rand(37, 1) / 4).to(dtype)
     linear = ours.pack_linear(weight, bias, rounded=True)
-    rounded = linear.unpack()[0]
+    rounded = linear.look_up(torch.arange(37))
     assert 0 < ((rounded - weight).abs() / weight.abs().amax(1, keepdim=True)).max() < 1 / 127
     close(linear(x), x.double() @ rounded.double().T + bias)
 

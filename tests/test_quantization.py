@@ -44,7 +44,7 @@ def rewritten(target, folder, change, **config):
 
 def stored_dtypes(served):
     parts = served._loop.executor.runner.target.parts
-    return {matrix.panels.dtype for matrix in [parts.linears[0], *(each.experts[0] for each in parts.experts)]}
+    return {matrix.panels[0].dtype for matrix in [parts.linears[0], *(each.experts[0] for each in parts.experts)]}
 
 
 def test_rounding_by_hand():

@@ -3,12 +3,15 @@
 import functools
 import itertools
 import logging
+import shutil
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from rigs import Constant, Oracle, assert_same, check_ledger, engine, poison, threads
+from safetensors.torch import load_file, save_file
 from tiny import make_head, make_target, random_prompts
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
@@ -249,13 +252,14 @@ def test_a_head_of_nan_warns_and_changes_nothing(target, work, fast_engine, asse
     assert caplog.text.count("drafter produced NaN") == 1
 
 
-def test_nan_logits_fail_that_request_alone(target, work, fast_engine, assert_equal):
+def test_nan_logits_fail_that_request_alone(target, work, fast_engine, assert_equal, tmp_path):
     prompts, params, expected = (items[:8] for items in work)
     unused = min(set(range(3, 263)).difference(*prompts, *(result.token_ids for result in expected)))
-    fast = fast_engine(
-        target, drafter=Constant([unused, 9]), num_speculative_tokens=2
-    )  # so a rejected draft is NaN too
-    fast._loop.executor.runner.target.embedding[unused] = torch.nan
+    broken = Path(shutil.copytree(target, tmp_path / "broken"))
+    tensors = {name: tensor.clone() for name, tensor in load_file(broken / "model.safetensors").items()}
+    tensors["model.embed_tokens.weight"][unused] = torch.nan
+    save_file(tensors, broken / "model.safetensors")
+    fast = fast_engine(broken, drafter=Constant([unused, 9]), num_speculative_tokens=2)  # a rejected draft is NaN too
     *healthy, failed = fast.generate([*prompts, [5, unused, 6]], [*params, SamplingParams()])
     assert_equal(healthy, expected)
     assert (failed.finish_reason, failed.token_ids, fast.stats.failed_requests) == ("error", [], 1)

@@ -58,6 +58,10 @@ def crash(*_, **__):
     raise RuntimeError("out of resource: shared memory")
 
 
+def crashing(linear):
+    return mock.Mock(wraps=linear, side_effect=crash, outputs=linear.outputs, bias=linear.bias)
+
+
 def test_sound_kernels_pass_in_silence(start, caplog):
     fast = start()
     assert (fast.exact, caplog.text) == (True, "")
@@ -69,7 +73,7 @@ def test_sound_kernels_pass_in_silence(start, caplog):
     [
         ({"swiglu": crash}, "kernel swiglu failed (out of resource"),
         ({"swiglu": lambda kernel, x: kernel(x) * 1.01}, "kernel swiglu differs from its twin by 0.01"),
-        ({"pack_linear": lambda kernel, w, *a, **k: mock.Mock(wraps=kernel(w, *a, **k), side_effect=crash)}, "matmul"),
+        ({"pack_linear": lambda kernel, *args, **options: crashing(kernel(*args, **options))}, "kernel matmul failed"),
         ({"sample": lambda kernel, *args: kernel(*args) // 2}, "kernel sample differs"),
         ({"move_slots": lambda *_: None}, "kernel move_slots differs"),
         ({"penalize": lambda *_: None}, "kernel penalize differs"),
@@ -137,7 +141,7 @@ def test_triton_kernels_pass_the_check_in_the_interpreter(tmp_path, family):
     assert compare_paths(*spy.call_args.args).fault is None  # NumPy's matmul promises no bits
 
 
-@pytest.mark.parametrize(("kernels", "dtype"), [("reference", "float32"), ("auto", "bfloat16")])
+@pytest.mark.parametrize(("kernels", "dtype"), [("reference", "float32"), ("auto", "float16")])
 def test_an_inexact_engine_says_so_if_it_drafts(target, caplog, kernels, dtype):
     assert not engine(target, kernels=kernels, dtype=dtype).exact
     assert not caplog.text
@@ -187,18 +191,40 @@ def test_without_a_compiler_one_line_says_so(compiler):
     assert (logged.count("\n"), "install gcc" in logged) == (1, True)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has several instruction sets to try")
-@pytest.mark.parametrize("flags", ["-march=native -mno-avx512f", "-march=x86-64"], ids=["avx2", "portable"])
-def test_narrower_instruction_sets(flags):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        *Path(__file__).parent.glob("test_*kernels.py"),
-        "-k",
-        "not triton",
-    ]
+WITHOUT_AMX = "-march=native -mno-amx-tile -mno-amx-int8 -mno-amx-bf16"
+INSTRUCTION_SETS = {  # the flags, the feature that the CPU needs for them to differ from the others, and the tests
+    "avx2": ("-march=native -mno-avx512f -mno-avxvnni", "avx512bw", "test_*kernels.py"),
+    "portable": ("-march=x86-64", "sse2", "test_*kernels.py"),
+    "avx2-vnni": ("-march=native -mno-avx512f", "avx_vnni", "test_narrow_kernels.py"),
+    "avx512": (f"{WITHOUT_AMX} -mno-avx512vnni -mno-avx512bf16", "avx512bw", "test_narrow_kernels.py"),
+    "vnni-without-bf16": (f"{WITHOUT_AMX} -mno-avx512bf16", "avx512_bf16", "test_narrow_kernels.py"),
+    "vnni-without-amx": (WITHOUT_AMX, "amx_tile", "test_narrow_kernels.py"),
+    "emulated-amx": (
+        f"{WITHOUT_AMX} -include {Path(__file__).with_name('amx_emulation.h')}",
+        "avx512_vnni",
+        "test_narrow_kernels.py",
+    ),
+}
+
+
+on_x86 = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="these instruction sets are x86's"
+)
+
+
+@on_x86
+@pytest.mark.parametrize("cpu", ["x86-64", "haswell", "alderlake", "skylake-avx512", "cascadelake", "sapphirerapids"])
+def test_the_kernels_are_valid_c_for_cpus_that_are_not_at_hand(cpu):
+    build._run(["gcc", "-fsyntax-only", *build.FLAGS, f"-march={cpu}", str(build.SOURCES / "kernels.c")])
+
+
+@on_x86
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_other_instruction_sets(name):
+    flags, feature, files = INSTRUCTION_SETS[name]
+    if feature not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip(f"this CPU has no {feature}")
+    command = [sys.executable, "-m", "pytest", "-q", *Path(__file__).parent.glob(files), "-k", "not triton"]
     result = subprocess.run(command, env=os.environ | {"DRAFTHEAD_CFLAGS": flags}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]
 

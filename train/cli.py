@@ -12,6 +12,7 @@ import yaml
 from ..base.errors import UserError, run_command
 from ..base.version import version
 from ..heads.kinds import HeadType
+from ..serve.options import name_or_none
 from .recipe import load_recipe, shipped_recipes
 
 
@@ -26,7 +27,10 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "words", nargs="*", metavar="RECIPE | section.key=value", help="a recipe's name or YAML file, and overrides"
     )
-    parser.add_argument("--target", metavar="MODEL", help="a Hub name, a folder or a LoRA adapter")
+    parser.add_argument("--target", metavar="MODEL", help="a Hub name, a folder, a GGUF file or a LoRA adapter")
+    parser.add_argument(
+        "--quantization", metavar="FORMAT", help="q8_0, q4_0, int8, fp8 or none: learn from the model rounded to that"
+    )
     parser.add_argument("--head-type", choices=get_args(HeadType))
     parser.add_argument(
         "--data",
@@ -63,6 +67,8 @@ def _run(args: argparse.Namespace) -> int:
             overrides[key] = _value(text)
     flags = ("target", "head_type", "data", "output", "time", "max_steps", "num_samples")
     overrides |= {name: getattr(args, name) for name in flags if getattr(args, name) is not None}
+    if args.quantization is not None:
+        overrides["quantization"] = name_or_none(args.quantization)
     name = names[0] if names else None
     recipe = load_recipe(name, overrides)
 
@@ -82,7 +88,7 @@ def _run(args: argparse.Namespace) -> int:
     if run.report.teacher_forced:
         print(f"Next: export-head {head} --format vllm --output {shlex.quote(str(recipe.folder / 'vllm'))}")
         return 0
-    print(f"Next: serve-head {head}")
+    print(f"Next: serve-head {head}" + (f" --quantization {recipe.quantization}" if recipe.quantization else ""))
     return 0 if run.report.passed else 1
 
 

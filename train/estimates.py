@@ -34,6 +34,7 @@ class Speeds(NamedTuple):
 _ENGINE = {"cpu": Speeds(0.9, 4, 1e-4, 1e-4), "cuda": Speeds(0.5, 200, 1e-4, 5e-5)}
 _TRANSFORMERS = {"cpu": Speeds(0.55, 16, 1e-3, 2e-5), "cuda": Speeds(0.6, 200, 1e-3, 0)}
 _TRAINING = {"cpu": Speeds(0.47, 0, 4e-3, 1e-5), "cuda": Speeds(0.35, 0, 4e-3, 0)}
+_INTEGER_SPEEDUP = 2.0  # roughly, of the engine's arithmetic on a CPU over float32
 _LOADED_PARAMETERS_A_SECOND = 1e8
 
 
@@ -84,6 +85,7 @@ class Workload:
     engine_gives_features: bool
     writing_batch: int
     batch_size: int
+    integer_arithmetic: bool = False  # in the engine
 
     @property
     def tokens(self) -> float:
@@ -94,6 +96,8 @@ class Workload:
         speeds = (_ENGINE if in_engine else _TRANSFORMERS)[self.device.type]
         operations = 2 * (self.target_parameters + logits * self.output_parameters) * max(rows, speeds.free_rows)
         arithmetic = operations / (speeds.efficiency * matmul_rate(self.device, self.target_dtype))
+        if in_engine and self.integer_arithmetic:
+            arithmetic /= _INTEGER_SPEEDUP
         return arithmetic + self.target_layers * speeds.layer_seconds + rows * speeds.row_seconds
 
     def writing(self, samples: int) -> float:

@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 DEFAULT_BUDGET = 16  # GiB
 DISK_SHARE = 0.5  # of the free space, whatever the budget: checkpoints come first
 READING = "Reading the target's features"
-LARGEST_ERROR = 0.01  # against transformers, relative to a token's features
+# Against transformers, and relative to a token's features: in float32, and with inputs rounded to 8 bits.
+LARGEST_ERROR, LARGEST_NARROW_ERROR = 0.01, 0.1
 
 
 class FeatureFile:
@@ -78,7 +79,7 @@ class EngineFeatures:
     def __init__(self, target: Target, head_taps: Sequence[int], kept: FeatureFile) -> None:
         self.target, self.head_taps, self.kept = target, head_taps, kept
         self.taps = list(head_taps) if head_taps[-1] == FINAL else [*head_taps, FINAL]
-        self._hidden_size = target.embedding.shape[1]
+        self._hidden_size = target.hidden_size
 
     def of(self, texts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """As `Teacher.features`: the taps [B, T, taps * H] and the final states [B, T, H], padded with zeros."""
@@ -106,7 +107,7 @@ class EngineFeatures:
         errors = [
             ((one - other).norm(dim=-1) / other.norm(dim=-1))[0, :-1].median() for one, other in zip(ours, theirs)
         ]
-        if max(errors) <= LARGEST_ERROR:
+        if max(errors) <= (LARGEST_NARROW_ERROR if self.target.precision.is_narrow else LARGEST_ERROR):
             return True
         logger.warning("note: the engine's features differ from transformers' by %.0f%%.", 100 * max(errors))
         return False

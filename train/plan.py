@@ -11,7 +11,7 @@ import torch
 from ..base.architecture import first_layer_config
 from ..base.conversations import Dialogue, Dropped
 from ..base.errors import UnservableError, first_line
-from ..base.source import ModelSource
+from ..base.opening import open_model
 from ..serve.evaluation.prompts import load_prompts
 from ..serve.hardware import choose_device, choose_dtype, exceeds
 from ..serve.targets.families import check_supported, context_limit, is_fused, window_of
@@ -39,7 +39,7 @@ class Plan:
         pilot_size = min(recipe.data.max_num_seqs, recipe.data.shard_size)
         self.is_for_a_pilot = recipe.time is not None and recipe.data.num_samples is None
         recipe = with_keys(recipe, {"data.num_samples": pilot_size}) if self.is_for_a_pilot else recipe
-        self.recipe, self.source = recipe, ModelSource(recipe.target, recipe.trust_remote_code, recipe.quantization)
+        self.recipe, self.source = recipe, open_model(recipe.target, recipe.trust_remote_code, recipe.quantization)
         self.device = choose_device("auto")
         self.dtype = choose_dtype(recipe.dtype, self.device, self.source.config)
         self.target_config = self.source.text_config
@@ -151,6 +151,7 @@ class Plan:
             engine_gives_features=self.engine_gives_features,
             writing_batch=min(data.max_num_seqs, data.shard_size),
             batch_size=recipe.train.batch_size,
+            integer_arithmetic=self.source.uses_schemes and self.device.type == "cpu",
         )
 
     def timetable(self, ranks: int = 1) -> Timetable:

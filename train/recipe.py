@@ -169,7 +169,7 @@ class Recipe(Section):
     time: Annotated[PositiveFloat, BeforeValidator(parse_duration)] | None = None  # seconds
     seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    quantization: Literal["fp8", "int8"] | None = None
+    quantization: Literal["fp8", "int8", "q8_0", "q4_0"] | None = None
     trust_remote_code: bool = False
     head: HeadRecipe = HeadRecipe()
     data: DataRecipe = DataRecipe()
@@ -213,6 +213,8 @@ def load_recipe(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
     # A section with nothing under it reads as null.
     written = {key: value for key, value in written.items() if value is not None or "." in key or key == "output"}
     written = {key: value for key, value in written.items() if key not in _superseded_by(changes)}
+    if not Path(name or "").is_file() and changes.get("target", written.get("target")) != written.get("target"):
+        written.pop("quantization", None)  # a shipped recipe may round its own target, but never the user's
     template_kwargs = _template_kwargs([*written.items(), *changes.items()])
     values = {key: value for key, value in (written | changes).items() if not key.startswith(f"{TEMPLATE_KWARGS}.")}
     if not values.get("target"):

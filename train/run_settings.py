@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..base.files import read_json
+from ..base.opening import open_model
 from ..base.source import ModelSource
 from ..serve.hardware import choose_device, choose_dtype
 from .recipe import Recipe
@@ -31,7 +31,7 @@ _NOT_ARCHITECTURE = ("_name_or_path", "transformers_version", "use_cache")  # ke
 
 
 def run_settings(recipe: Recipe, data_key: str, ranks: int) -> dict[str, Any]:
-    source = ModelSource(recipe.target, recipe.trust_remote_code, recipe.quantization)
+    source = open_model(recipe.target, recipe.trust_remote_code, recipe.quantization)
     dtype = choose_dtype(recipe.dtype, choose_device("auto"), source.config)
     return recipe.flat() | {
         _DTYPE: str(dtype).removeprefix("torch."),
@@ -106,7 +106,7 @@ def _meaning(key: str, settings: dict[str, Any]) -> Any:
 
 
 def _target_hash(source: ModelSource) -> str:
-    config = read_json((source.base or source).folder / "config.json")
+    config = json.loads(source.config_bytes)
     architecture = {key: value for key, value in config.items() if key not in _NOT_ARCHITECTURE}
     weights = source.fingerprint or str(source.folder.resolve())
     return hashlib.sha256(json.dumps([weights, architecture], sort_keys=True).encode()).hexdigest()[:16]

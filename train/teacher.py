@@ -81,9 +81,8 @@ def _shard_over_ranks(source: ModelSource, dtype: torch.dtype, device: torch.dev
         "bf16": {"enabled": dtype == torch.bfloat16},
         "fp16": {"enabled": dtype == torch.float16},
     }
-    # While this object lives, transformers splits each tensor as it loads. Merging and rounding need whole tensors.
-    needs_whole = source.base or source.rounding or source.stored_quantization
-    splitting = None if needs_whole else HfDeepSpeedConfig(config)
+    # While this object lives, transformers splits each tensor as it loads.
+    splitting = HfDeepSpeedConfig(config) if source.can_shard_while_loading else None
     try:
         model = source.load_transformers(dtype)
     finally:

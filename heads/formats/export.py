@@ -120,6 +120,6 @@ def _for_another_engine(head: Head, name: str, given_target: str | None, format:
 def _recorded_target(head_name: str, recorded: str | None) -> str:
     if recorded is None:
         raise UserError("the head does not record its target. Name it with --target MODEL.")
-    if os.path.isabs(recorded) and not os.path.isdir(recorded):
+    if os.path.isabs(recorded) and not os.path.exists(recorded):
         raise UserError(f"{head_name} was trained for {recorded}, which is not here. Name it with --target MODEL.")
     return recorded

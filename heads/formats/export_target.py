@@ -6,11 +6,15 @@ import logging
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...base.errors import UnavailableError, UserError
 from ...base.files import SHARD_INDEX, find_folder, open_safetensors, read_json, read_tensor, shard_of_tensor
+from ...base.gguf.source import GgufSource
+from ...base.opening import open_model
 from ...base.source import ModelSource
+from ...base.weights import widened
 from ..config import HeadConfig
 from ..fit import check_fit
 from .commands import ServedModel
@@ -27,7 +31,7 @@ _BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "lora_bias", "layer_replica
 def fitting_source(name: str, head_name: str, head: HeadConfig) -> ModelSource | None:
     """Refuses a target that the head does not fit. None, with a warning, if that cannot be told."""
     try:
-        source = ModelSource(name)
+        source = open_model(name)
         check_fit(head_name, head, source)
     except UnavailableError as error:  # offline, gated, or with code of its own: the head may still be right
         logger.warning("warning: the head was not checked against its target. %s", error)
@@ -45,10 +49,13 @@ class ExportTarget:
             _check_plain_lora(source)
             self.served = ServedModel(source.base.name, name, source.adapter.settings.get("r", 8))
         self.model = self.served.whole
+        self._gguf = source if isinstance(source, GgufSource) else None
 
     @cached_property
     def _config(self) -> dict[str, Any]:
         """Read as plain JSON, which works for models with code of their own too."""
+        if self._gguf is not None:
+            return self._gguf.config.to_dict() | {"architectures": [type(self._gguf.skeleton).__name__]}
         return read_json(find_folder(self.model, ["config.json"]) / "config.json")
 
     def _setting(self, *names: str) -> Any:
@@ -82,6 +89,9 @@ class ExportTarget:
 
     def _read(self, ending: str) -> Tensor | None:
         """Downloads only the shard that holds it."""
+        if self._gguf is not None:
+            readers = self._gguf.weights(torch.float32)
+            return next((widened(read()) for name, read in readers.items() if name.endswith(ending)), None)
         shards = shard_of_tensor(find_folder(self.model, ["config.json", SHARD_INDEX]))
         shard = next((file for name, file in shards.items() if name.endswith(ending)), "model.safetensors")
         path = find_folder(self.model, [shard]) / shard

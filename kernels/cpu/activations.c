@@ -24,9 +24,9 @@ INLINE floats activated(i64 function, floats x) {
     return x;
 }
 
-void activate(i64 function, const float *x, i64 count, float *out) {
-#pragma omp parallel for if (count > 16384)
-    for (i64 at = 0; at < count; at += LANES)
+// `per_task` is a multiple of LANES.
+void activate(i64 task, i64 per_task, i64 function, const float *x, i64 count, float *out) {
+    for (i64 at = task * per_task; at < MIN(count, (task + 1) * per_task); at += LANES)
         store(out + at, count - at, activated(function, load(x + at, count - at, 0)));
 }
 

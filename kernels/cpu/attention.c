@@ -1,142 +1,245 @@
 // Paged attention, straight from the pages: softmax(scores) v.
 //
-// Each query runs its own softmax over its own keys, in tiles fixed by position. Prefill and trees differ only in how
-// a position finds its slot, so a row's bits do not depend on how it came to be computed.
+// A task is a block of rows, some KV heads and one split of the positions. It widens one tile of keys and values at a
+// time into float32, and all its queries that see the tile then use that copy. Each query runs its own softmax over
+// each split, and these are merged in order. Tiles and splits are fixed by position, so a query's bits depend neither
+// on the other queries nor on whether it is part of a prefill or of a tree.
 
-#define KEYS 64  // a tile
+#define SPLIT 512  // positions
+#define ROWS_PER_TASK 32
+#define KEYS_AT_ONCE 6           // one prefetch covers as many bytes as this many keys and values of one head have
+#define BYTES_PER_SLOT 1024      // of keys that one task reads at most, so that the next tile fits in the cache
+#define STATE_BYTES (8LL << 20)  // for the softmaxes of the rows that are attended at once, unless one task needs more
 
-// The Scoring of kernels/records.py.
+// One layer's attention, for the rows from `first_row` to `end_row`. `queries` and `out` are [T, num_q_heads, D].
 typedef struct {
-    const float *scale, *cap, *sinks;  // the last two may be null
-    i64 window, heads_a_slot, window_from_root, two_way;
-} Scoring;
+    const Rows *rows;
+    const Heads *heads;
+    const Scoring *scoring;
+    const float *queries;
+    Cache cache;
+    float *out;
+    i64 rows_per_task, kv_heads_per_task, splits, first_row, end_row;
+    char *states;  // a Softmax for each split, row and query head
+    i64 state_bytes;
+} Attention;
 
-// Finds the keys of the tile that starts at position `first`, and returns how many the row sees. The rest repeat the
-// last of those, since no other slot is safe to read.
-static i64 find_keys(const Rows *rows, i64 row, i64 request, i64 first, const float *cache, i64 slot_size,
-                     const float *keys[KEYS]) {
-    const i64 *table = rows->tables + request * rows->pages;
-    i64 last = rows->positions[row], count = MIN(KEYS, last + 1 - first), prefix = rows->prefix[request];
-    i64 consecutive = rows->ancestors ? MIN(count, prefix - first) : count, key = 0;
-    while (key < consecutive) {  // a page at a time
-        i64 slot = slot_of(table, first + key, rows->page_size);
-        i64 end = MIN(consecutive, key + rows->page_size - slot % rows->page_size);
-        while (key < end) keys[key++] = cache + slot++ * slot_size;
-    }
-    for (; key < count; key++) {
-        i64 ancestor = rows->ancestors[row * rows->line + last - (first + key)];
-        keys[key] = cache + slot_of(table, prefix + ancestor, rows->page_size) * slot_size;
-    }
-    for (; key < KEYS; key++) keys[key] = keys[count - 1];
-    return count;
+INLINE Softmax *state_of(const Attention *job, i64 split, i64 row, i64 head) {
+    i64 index = (split * (job->end_row - job->first_row) + row - job->first_row) * job->heads->num_q_heads + head;
+    return (Softmax *)(job->states + index * job->state_bytes);
 }
 
-// The dot products of `query` with LANES keys.
-INLINE floats dot_products(const i64 size, const float *query, const float *const keys[LANES], i64 offset) {
-    floats sums[LANES];
-    UNROLL for (int key = 0; key < LANES; key++) {
-        const float *channels = keys[key] + offset;
-        floats sum = {0};
-        for (i64 d = 0; d < size; d += LANES)
-            sum = multiply_add(load(query + d, size - d, 0), load(channels + d, size - d, 0), sum);
-        sums[key] = sum;
-    }
-    UNROLL for (int left = LANES / 2; left; left /= 2)
-        UNROLL for (int pair = 0; pair < left; pair++) sums[pair] = add_pairs(sums[2 * pair], sums[2 * pair + 1]);
-    return sums[0];
-}
-
-// out = out * decay + sum of weights[key] * its value, for `width` channels, up to 8 vectors.
-INLINE void add_values(const i64 width, float *out, float decay, const float *weights, const float *const *keys,
-                       i64 offset, i64 count) {
-    floats sums[8] = {0};
-    UNROLL for (int d = 0; d < 8 * LANES; d += LANES)
-        if (d < width) sums[d / LANES] = load(out + d, width - d, 0) * decay;
-    for (i64 key = 0; key < count; key++)
-        UNROLL for (int d = 0; d < 8 * LANES; d += LANES)
-            if (d < width) {
-                floats value = load(keys[key] + offset + d, width - d, 0);
-                sums[d / LANES] = multiply_add(splat(weights[key]), value, sums[d / LANES]);
-            }
-    UNROLL for (int d = 0; d < 8 * LANES; d += LANES) store(out + d, width - d, sums[d / LANES]);
-}
-
+// The part of a task that belongs to one request.
 typedef struct {
-    float top;    // the largest score so far
-    floats mass;  // the sum of exp(score - top), spread over the lanes
-} Softmax;
+    i64 request, first_row, end_row, first_head, end_head, split;
+} Run;
 
-// Continues one query's softmax, and its unnormalised output, over a tile.
-INLINE void fold_tile(const i64 size, const Scoring *scoring, Softmax *state, const float *query, float *out,
-                      const float *const keys[KEYS], i64 count, i64 key_offset, i64 value_offset) {
-    floats scores[KEYS / LANES], top = splat(state->top);
-    i64 vectors = CEIL_DIV(count, LANES);
-    for (i64 at = 0; at < vectors; at++) {
-        scores[at] = dot_products(size, query, keys + at * LANES, key_offset) * *scoring->scale;
-        if (scoring->cap) scores[at] = hyperbolic_tangent(scores[at] / *scoring->cap) * *scoring->cap;
-        top = where(scores[at] > top, scores[at], top);
-    }
-    float new_top = max_of(top), decay = exponential(splat(state->top - new_top))[0];
-    state->top = new_top, state->mass *= decay;
-    for (i64 at = 0; at < vectors; at++) {
-        scores[at] = exponential(scores[at] - new_top);
-        state->mass += load((float *)&scores[at], count - at * LANES, 0);
-    }
-    for (i64 d = 0; d < size; d += 8 * LANES)
-        add_values(MIN(size - d, 8 * LANES), out + d, decay, (float *)scores, keys, value_offset + d, count);
-}
+// What a row sees: the positions from `oldest` to `newest`. In a tree, those past the prefix are the line of `leaf`.
+typedef struct {
+    i64 oldest, newest, leaf;
+} Sight;
 
-// The query heads from `begin` to `end` of one row. `queries` and `out` are the row's, [num_q_heads, D].
-INLINE void attend_row(const i64 size, const Rows *rows, i64 row, const Heads *heads, const Scoring *scoring,
-                       i64 begin, i64 end, const float *queries, const float *cache, float *out) {
-    i64 group = heads->num_q_heads / heads->num_kv_heads, value_offset = scoring->heads_a_slot * size;
-    i64 request = request_of(rows, row);
-    int is_root = rows->ancestors && rows->ancestors[row * rows->line] == 0;  // the first to read its request's KV
-    Softmax states[end];
-    for (i64 head = begin; head < end; head++)
-        states[head] = scoring->sinks ? (Softmax){scoring->sinks[head], {1}} : (Softmax){-1e30f};
-    memset(out + begin * size, 0, sizeof(float) * (end - begin) * size);
+INLINE Sight sight_of(const Attention *job, i64 request, i64 row) {
+    const Rows *rows = job->rows;
+    const Scoring *scoring = job->scoring;
     i64 window_end = scoring->window_from_root ? rows->prefix[request] : rows->positions[row];
-    i64 oldest = scoring->window ? MAX(0, window_end + 1 - scoring->window) : 0;
-    i64 last_row = scoring->two_way ? (request + 1) * (rows->count / rows->requests) - 1 : row;  // of the line it sees
-    for (i64 first = oldest; first <= rows->positions[last_row]; first += KEYS) {
-        const float *keys[KEYS];
-        i64 count = find_keys(rows, last_row, request, first, cache, 2 * value_offset, keys);
-        for (i64 key = 0; is_root && key < count; key++)
-            for (i64 half = 0; half <= value_offset; half += value_offset)
-                for (i64 d = begin / group * size; d < CEIL_DIV(end, group) * size; d += 16)
-                    __builtin_prefetch(keys[key] + half + d, 0, 2);
-        for (i64 head = begin; head < end; head++) {
-            i64 key_offset = head / group * size;
-            fold_tile(size, scoring, &states[head], queries + head * size, out + head * size, keys, count, key_offset,
-                      key_offset + value_offset);
+    i64 leaf = scoring->two_way ? end_of_request(rows, request) - 1 : row;
+    return (Sight){scoring->window ? MAX(0, window_end + 1 - scoring->window) : 0, rows->positions[leaf], leaf};
+}
+
+// The slots that hold a tile's keys from `begin` to `end`.
+typedef struct {
+    i64 begin, end, slots[KEYS];
+} TileSlots;
+
+// Finds the slots of the request's entries from `begin` to `end`, as far as they lie in the tile at `first`.
+static void find_slots(const Rows *rows, i64 request, i64 first, i64 begin, i64 end, TileSlots *found) {
+    found->begin = MAX(begin - first, 0), found->end = MIN(end - first, KEYS);
+    for (i64 at = found->begin; at < found->end;) {  // a page at a time
+        i64 slot = slot_of(rows->tables + request * rows->pages, first + at, rows->page_size);
+        i64 page_end = MIN(found->end, at + rows->page_size - slot % rows->page_size);
+        while (at < page_end) found->slots[at++] = slot++;
+    }
+}
+
+// Finds the slots of the nodes that lead to a row's leaf, as far as they lie in the tile at `first`.
+static void find_ancestors(const Rows *rows, i64 request, i64 first, Sight sight, TileSlots *found) {
+    i64 prefix = rows->prefix[request];
+    found->begin = MAX(prefix - first, 0), found->end = MIN(sight.newest + 1 - first, KEYS);
+    for (i64 at = found->begin; at < found->end; at++) {
+        i64 node = rows->ancestors[sight.leaf * rows->line + sight.newest - (first + at)];
+        found->slots[at] = slot_of(rows->tables + request * rows->pages, prefix + node, rows->page_size);
+    }
+}
+
+// Where one KV head's keys and values lie in slot 0, and how far apart slots are.
+typedef struct {
+    const char *keys, *values;
+    i64 slot_bytes;
+} CachedHead;
+
+INLINE CachedHead cached_head(const Attention *job, i64 head) {
+    i64 size = job->heads->size, half = job->scoring->heads_a_slot * size;
+    return (CachedHead){cache_at(job->cache, head * size), cache_at(job->cache, half + head * size),
+                        2 * half * BYTES(job->cache.format)};
+}
+
+// Plans to prefetch all the run's heads of `source`, while the tile before it is folded for each of them.
+static void plan_prefetch(const Attention *job, const Run *run, const TileSlots *source, Upcoming *upcoming) {
+    CachedHead first = cached_head(job, run->first_head);
+    i64 heads = run->end_head - run->first_head, count = 0;
+    for (i64 at = source->begin, end = source->end; at < end; at++) {
+        upcoming->pieces[count++] = first.keys + source->slots[at] * first.slot_bytes;
+        upcoming->pieces[count++] = first.values + source->slots[at] * first.slot_bytes;
+    }
+    upcoming->count = count, upcoming->done = 0;
+    upcoming->bytes = heads * job->heads->size * BYTES(job->cache.format);
+    upcoming->at_once = CEIL_DIV(KEYS_AT_ONCE * 2, heads);
+}
+
+INLINE void widen_tile(const int format, const i64 size, CachedHead head, const TileSlots *source, KVTile tile) {
+    for (i64 at = source->begin, end = source->end, vectors = CEIL_DIV(size, LANES); at < end; at++) {
+        if (at % 16 == 0) prefetch_more(tile.upcoming);
+        read_cache(format, head.keys + source->slots[at] * head.slot_bytes, size, tile.keys + at * vectors);
+        read_cache(format, head.values + source->slots[at] * head.slot_bytes, size, tile.values + at * vectors);
+    }
+}
+
+// Copies one KV head's keys and values from `source` into the tile. The usual sizes get unrolled copies.
+static void fill_tile(const Attention *job, const TileSlots *source, i64 head, const KVTile *tile) {
+#define SIZE(f, n) \
+    if (job->cache.format == f && tile->size == n) return widen_tile(f, n, cached_head(job, head), source, *tile);
+#define FORMAT(f) SIZE(f, 64) SIZE(f, 128) SIZE(f, tile->size)
+    FORMAT(FLOAT32) FORMAT(FLOAT16) FORMAT(BFLOAT16)
+#undef FORMAT
+#undef SIZE
+}
+
+// Shows the tile at position `first` to every query of the run that uses the KV head `head`. In a tree, each row first
+// fills in the part past the prefix with its own ancestors.
+static void visit_tile(const Attention *job, const Run *run, i64 first, i64 head, const KVTile *tile) {
+    const Rows *rows = job->rows;
+    i64 num_q_heads = job->heads->num_q_heads, group = num_q_heads / job->heads->num_kv_heads;
+    QueryBlock block = {0};
+    for (i64 row = run->first_row; row < run->end_row; row++) {
+        Sight sight = sight_of(job, run->request, row);
+        i64 begin = MAX(sight.oldest - first, 0), end = MIN(sight.newest + 1 - first, KEYS);
+        if (begin >= end) continue;
+        int has_own_keys = rows->ancestors && first + end > rows->prefix[run->request];
+        if (has_own_keys || begin != block.begin || end != block.end) finish_block(&block, tile, job->scoring);
+        if (has_own_keys) {
+            TileSlots ancestors;
+            find_ancestors(rows, run->request, first, sight, &ancestors);
+            fill_tile(job, &ancestors, head, tile);
+        }
+        block.begin = begin, block.end = end;
+        for (i64 query_head = head * group; query_head < (head + 1) * group; query_head++) {
+            block.queries[block.count] = job->queries + (row * num_q_heads + query_head) * tile->size;
+            block.states[block.count] = state_of(job, run->split, row, query_head);
+            if (++block.count == QUERIES) finish_block(&block, tile, job->scoring);
         }
     }
-    for (i64 head = begin; head < end; head++) {
-        float mass = sum_of(states[head].mass);
-        for (i64 d = head * size; d < (head + 1) * size; d++) out[d] /= mass;
+    finish_block(&block, tile, job->scoring);
+}
+
+static void attend_run(const Attention *job, const Run *run) {
+    const Rows *rows = job->rows;
+    i64 begin = INT64_MAX, end = 0;  // the positions of the split that any of the rows sees
+    for (i64 row = run->first_row; row < run->end_row; row++) {
+        Sight sight = sight_of(job, run->request, row);
+        begin = MIN(begin, sight.oldest), end = MAX(end, sight.newest + 1);
+    }
+    begin = MAX(begin, run->split * SPLIT), end = MIN(end, (run->split + 1) * SPLIT);
+    if (begin >= end) return;
+    i64 shared_end = rows->ancestors ? MIN(end, rows->prefix[run->request]) : end;  // all rows have the same keys there
+
+    i64 group = job->heads->num_q_heads / job->heads->num_kv_heads;
+    for (i64 row = run->first_row; row < run->end_row; row++)
+        for (i64 head = run->first_head * group; head < run->end_head * group; head++) {
+            Softmax *state = memset(state_of(job, run->split, row, head), 0, job->state_bytes);
+            state->top = -1e30f;
+        }
+
+    i64 size = job->heads->size, vectors = CEIL_DIV(size, LANES), first = begin - begin % KEYS;
+    _Alignas(64) floats keys[KEYS * vectors], values[KEYS * vectors];
+    Upcoming upcoming;
+    KVTile tile = {keys, values, size, vectors, &upcoming};
+    TileSlots current, next;
+    find_slots(rows, run->request, first, begin, shared_end, &next);
+    plan_prefetch(job, run, &next, &upcoming);
+    for (; first < end; first += KEYS) {
+        while (upcoming.done < upcoming.count) prefetch_more(&upcoming);
+        current = next;
+        find_slots(rows, run->request, first + KEYS, begin, shared_end, &next);
+        plan_prefetch(job, run, &next, &upcoming);
+        for (i64 head = run->first_head; head < run->end_head; head++) {
+            fill_tile(job, &current, head, &tile);
+            visit_tile(job, run, first, head, &tile);
+        }
     }
 }
 
-// Every thread of a team calls this. `queries` and `out` are [T, num_q_heads, D].
-static void attend(const Rows *rows, const Heads *heads, const Scoring *scoring, const float *queries,
-                   const float *cache, float *out) {
-    // A task is a part of one row's heads. Prefill keeps one KV head in the cache at a time. Decoding reads whole
-    // slots, which memory delivers fastest, unless there are too few requests to occupy the threads.
-    i64 threads = omp_get_num_threads(), size = heads->size, all = heads->num_q_heads;
-    i64 parts = rows->starts ? heads->num_kv_heads : rows->requests >= 4 * threads ? 1 : MIN(threads, all);
-    i64 tasks = parts * rows->count;
-#pragma omp for schedule(dynamic, rows->starts ? 8 : rows->count / rows->requests)
-    for (i64 task = 0; task < tasks; task++) {
-        i64 row = task % rows->count, part = task / rows->count, at = row * all * size;
-        i64 begin = all * part / parts, end = all * (part + 1) / parts;
-#define ATTEND(size) attend_row(size, rows, row, heads, scoring, begin, end, queries + at, cache, out + at)
-        size == 64 ? ATTEND(64) : size == 128 ? ATTEND(128) : ATTEND(size);  // the usual sizes get unrolled copies
+static void attend_block(i64 task, const Attention *job, i64 blocks) {
+    i64 first_head = task / blocks / job->splits * job->kv_heads_per_task, split = task / blocks % job->splits;
+    i64 end_head = MIN(first_head + job->kv_heads_per_task, job->heads->num_kv_heads);
+    i64 row = job->first_row + task % blocks * job->rows_per_task;
+    i64 end_row = MIN(row + job->rows_per_task, job->end_row);
+    while (row < end_row) {
+        i64 request = request_of(job->rows, row), run_end = MIN(end_row, end_of_request(job->rows, request));
+        attend_run(job, &(Run){request, row, run_end, first_head, end_head, split});
+        row = run_end;
     }
 }
 
-void run_attention(const Rows *rows, const Heads *heads, const Scoring *scoring, const float *queries,
-                   const float *cache, float *out) {
-#pragma omp parallel
-    attend(rows, heads, scoring, queries, cache, out);
+// Merges the softmaxes of one row's splits, and writes its output. A sink counts as one more key, whose value is zero.
+static void merge_splits(i64 task, const Attention *job) {
+    i64 row = job->first_row + task, size = job->heads->size, num_q_heads = job->heads->num_q_heads;
+    Sight sight = sight_of(job, request_of(job->rows, row), row);
+    i64 first = sight.oldest / SPLIT, last = sight.newest / SPLIT;
+    for (i64 head = 0; head < num_q_heads; head++) {
+        float sink = job->scoring->sinks ? job->scoring->sinks[head] : -INFINITY, top = sink, shares[last + 1 - first];
+        for (i64 split = first; split <= last; split++) top = MAX(top, state_of(job, split, row, head)->top);
+        float mass = job->scoring->sinks ? expf(sink - top) : 0;
+        for (i64 split = first; split <= last; split++) {
+            const Softmax *state = state_of(job, split, row, head);
+            shares[split - first] = state->top == top ? 1 : expf(state->top - top);
+            mass += shares[split - first] * sum_of(state->mass);
+        }
+        for (i64 d = 0; d < size; d += LANES) {
+            floats sum = {0};
+            for (i64 split = first; split <= last; split++)
+                sum += shares[split - first] * state_of(job, split, row, head)->out[d / LANES];
+            store(job->out + (row * num_q_heads + head) * size + d, size - d, sum / mass);
+        }
+    }
+}
+
+// Memory delivers long pieces fastest, so a task takes as many KV heads as still leave every thread a few tasks.
+static i64 choose_kv_heads_per_task(const Attention *job, i64 tasks_per_head) {
+    i64 kv_heads = job->heads->num_kv_heads, most = BYTES_PER_SLOT / (job->heads->size * BYTES(job->cache.format));
+    return MAX(1, MIN(MIN(most, kv_heads), kv_heads * tasks_per_head / (3 * team_size)));
+}
+
+void attend(const Rows *rows, const Heads *heads, const Scoring *scoring, const float *queries, const Cache *cache,
+            float *out) {
+    Attention job = {rows, heads, scoring, queries, *cache, out};
+    job.rows_per_task = MIN(ROWS_PER_TASK, rows->starts ? rows->count : rows->count / rows->requests);
+    job.state_bytes = CEIL_DIV(sizeof(Softmax) + CEIL_DIV(heads->size, LANES) * sizeof(floats), 64) * 64;
+    for (i64 row = 0; row < rows->count; row++) job.splits = MAX(job.splits, rows->positions[row] / SPLIT + 1);
+    i64 row_bytes = job.splits * heads->num_q_heads * job.state_bytes;
+    i64 rows_at_once = MIN(rows->count, MAX(1, STATE_BYTES / row_bytes / job.rows_per_task) * job.rows_per_task);
+    if (!(job.states = aligned_alloc(64, rows_at_once * row_bytes))) {
+        // Without memory, NaN makes the requests fail with an error.
+        for (i64 at = 0; at < rows->count * heads->num_q_heads * heads->size; at++) out[at] = NAN;
+        return;
+    }
+    for (; job.first_row < rows->count; job.first_row = job.end_row) {
+        job.end_row = MIN(rows->count, job.first_row + rows_at_once);
+        i64 blocks = CEIL_DIV(job.end_row - job.first_row, job.rows_per_task);
+        job.kv_heads_per_task = choose_kv_heads_per_task(&job, blocks * job.splits);
+        i64 head_parts = CEIL_DIV(heads->num_kv_heads, job.kv_heads_per_task);
+        FOR_TASKS(blocks * job.splits * head_parts, attend_block, &job, blocks);
+        FOR_TASKS(job.end_row - job.first_row, merge_splits, &job);
+    }
+    free(job.states);
 }

@@ -10,16 +10,13 @@ import platform
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from ...base.errors import first_line
 
 SOURCES = Path(__file__).parent
-# Linking OpenMP by name finds the runtime that PyTorch has loaded, so both use the same threads.
-OPENMP = ["-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-fopenmp"]
-FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC", *OPENMP]
+FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC", "-pthread"]
 
 
 class BuildError(Exception):
@@ -75,5 +72,5 @@ def _run(command: list[str]) -> str:
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:
         cause = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
-        raise BuildError(f"{command[0]} could not compile the kernels ({cause}): install gcc with OpenMP, or set CC.")
+        raise BuildError(f"{command[0]} could not compile the kernels ({cause}): install gcc, or set CC.")
     return result.stdout

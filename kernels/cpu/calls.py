@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from .build import library
 
-CALL_WORDS = 18  # replay.c's Call
+CALL_WORDS = 17  # tasks.c's Call
 
 
 class Struct:
@@ -42,6 +43,7 @@ class Struct:
 
 Member = Tensor | Struct | int | float | None
 recorder: ContextVar[Callable[[Struct], None] | None] = ContextVar("recorder", default=None)  # is shown every call
+_threads: ContextVar[int | None] = ContextVar("threads", default=None)  # set by `taking_over_threads`
 
 
 def make_call(kernel: str, *arguments: Member) -> Struct:
@@ -55,10 +57,37 @@ def call(kernel: str, *arguments: Member) -> None:
     runner([made])()
 
 
+def launch(kernel: str, tasks: int, *arguments: Member) -> None:
+    """Call the kernel once for each task, on whichever threads are free. Its first argument is the task's index."""
+    call("for_tasks", tasks, make_call(kernel, *arguments))
+
+
 def runner(calls: Sequence[Struct]) -> Callable[[], None]:
-    """A function that makes all these calls, on PyTorch's threads, without returning to Python in between."""
+    """A function that makes all these calls, on as many threads as PyTorch has, with no Python in between."""
     run_calls, addresses = library().run_calls, (ctypes.c_int64 * len(calls))(*(each.address for each in calls))
-    return lambda: run_calls(addresses, len(calls), torch.get_num_threads())
+    return lambda: run_calls(addresses, len(calls), _threads.get() or torch.get_num_threads())
+
+
+@contextlib.contextmanager
+def taking_over_threads() -> Iterator[None]:
+    """Within this context, the kernels have all of PyTorch's threads, and PyTorch's own operations run on one.
+
+    After any parallel operation, OpenMP's threads spin for milliseconds, on the cores that the kernels need next.
+    """
+    threads, set_threads = torch.get_num_threads(), _openmp_thread_setter()
+    token = _threads.set(_threads.get() or threads)
+    set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(threads)
+        _threads.reset(token)
+
+
+@functools.cache
+def _openmp_thread_setter() -> Callable[[int], object]:
+    """It affects only the calling thread, unlike `torch.set_num_threads`. PyTorch may be built without OpenMP."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", lambda _: None)
 
 
 @functools.cache

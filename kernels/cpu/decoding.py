@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..records import Candidates, DraftStep, Hints, Penalties, Sampling
 from ..rows import TreeRows
-from .calls import Struct, call
+from .calls import Struct, call, launch
 
 
 def place_tree(tables: Tensor, prefix: Tensor, parents: Tensor, first: int, depth: int, page_size: int) -> TreeRows:
@@ -22,8 +22,8 @@ def place_tree(tables: Tensor, prefix: Tensor, parents: Tensor, first: int, dept
 
 def add_children(candidates: Candidates, step: DraftStep, hints: Hints, sampling: Sampling, prefix: Tensor) -> None:
     requests, beam, columns = step.logits.shape
-    call(
-        "add_children", _candidates_struct(candidates), step.depth, step.expanded, requests,
+    launch(
+        "add_children", requests * beam, _candidates_struct(candidates), step.depth, step.expanded,
         beam, step.fan, step.logits, columns, step.token_ids, _sampling_struct(sampling), prefix,
         hints.tokens, hints.trust, hints.tokens.shape[1], step.hint_depth,
     )  # fmt: skip
@@ -42,18 +42,19 @@ def choose_nodes(candidates: Candidates, depths: range, count: int, first_number
 def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRows) -> None:
     requests, nodes, vocab = logits.shape
     settings = Struct(*vars(penalties).values())
-    call("penalize", logits, requests * nodes, nodes, vocab, settings, tokens, rows.ancestors, rows.ancestors.shape[2])
+    line = rows.ancestors.shape[2]
+    launch("penalize", requests * nodes, logits, nodes, vocab, settings, tokens, rows.ancestors, line)
 
 
 def mask_logits(logits: Tensor, active: Tensor, bits: Tensor) -> None:
     requests, nodes, vocab = logits.shape
-    call("mask_logits", logits, requests * nodes, nodes, vocab, active, bits)
+    launch("mask_logits", requests * nodes, logits, nodes, vocab, active, bits)
 
 
 def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
     requests, nodes, vocab = logits.shape
     tokens = positions.new_empty(requests, nodes)
-    call("sample", logits, requests * nodes, nodes, vocab, _sampling_struct(sampling), positions, tokens)
+    launch("sample", requests * nodes, logits, nodes, vocab, _sampling_struct(sampling), positions, tokens)
     return tokens
 
 

@@ -5,31 +5,22 @@
 void run_experts(const Linear *const *experts, i64 count, const i64 *chosen, i64 pairs, i64 sharing, const float *x,
                  float *y, float *inputs, float *outputs, float *tiled) {
     i64 in = experts[0]->inputs, out = experts[0]->outputs;
-#pragma omp parallel
     for (i64 expert = 0; expert < count; expert++) {
-        i64 rows = 0, last = 0;
+        i64 rows = 0;
         for (i64 pair = 0; pair < pairs; pair++)
-            if (chosen[pair] == expert) rows++, last = pair;
-        if (rows == 1) linear(experts[expert], x + last / sharing * in, y + last * out, 1, tiled);
-        if (rows <= 1) continue;
-#pragma omp single
-        for (i64 pair = 0, row = 0; pair <= last; pair++)
-            if (chosen[pair] == expert) memcpy(inputs + row++ * in, x + pair / sharing * in, sizeof(float) * in);
+            if (chosen[pair] == expert) memcpy(inputs + rows++ * in, x + pair / sharing * in, sizeof(float) * in);
         linear(experts[expert], inputs, outputs, rows, tiled);
-#pragma omp single nowait  // the next expert waits for its inputs before it writes `outputs`
-        for (i64 pair = 0, row = 0; pair <= last; pair++)
+        for (i64 pair = 0, row = 0; row < rows; pair++)
             if (chosen[pair] == expert) memcpy(y + pair * out, outputs + row++ * out, sizeof(float) * out);
     }
 }
 
 // Adds a token's pairs in the order of its choices.
-void weighted_sum(const float *outputs, const float *weights, i64 tokens, i64 top_k, i64 width, float *out) {
-#pragma omp parallel for if (tokens > 8)
-    for (i64 token = 0; token < tokens; token++)
-        for (i64 at = 0; at < width; at += LANES) {
-            floats sum = {0};
-            for (i64 pair = token * top_k; pair < (token + 1) * top_k; pair++)
-                sum = multiply_add(load(outputs + pair * width + at, width - at, 0), splat(weights[pair]), sum);
-            store(out + token * width + at, width - at, sum);
-        }
+void weighted_sum(i64 token, const float *outputs, const float *weights, i64 top_k, i64 width, float *out) {
+    for (i64 at = 0; at < width; at += LANES) {
+        floats sum = {0};
+        for (i64 pair = token * top_k; pair < (token + 1) * top_k; pair++)
+            sum = multiply_add(load(outputs + pair * width + at, width - at, 0), splat(weights[pair]), sum);
+        store(out + token * width + at, width - at, sum);
+    }
 }

@@ -1,11 +1,17 @@
 // One translation unit, in the order of dependence.
-int omp_get_num_threads(void);  // not every compiler that links OpenMP has omp.h
-void omp_set_num_threads(int);
+#define _GNU_SOURCE
 
 #include "vectors.h"
+#include "products.h"
 #include "rows.h"
+#include "tasks.c"
+#include "float_tile.c"
+#include "integer_tile.c"
+#include "amx_tiles.c"
 #include "matmul.c"
 #include "experts.c"
+#include "cache.c"
+#include "attention_tile.c"
 #include "attention.c"
 #include "activations.c"
 #include "layers.c"

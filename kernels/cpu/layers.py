@@ -1,4 +1,4 @@
-"""Decoder layers and their parts, on layers.c, attention.c and activations.c."""
+"""Decoder layers and their parts, on layers.c, attention.c, cache.c and activations.c."""
 
 from __future__ import annotations
 
@@ -10,20 +10,25 @@ from torch import Tensor
 from ..records import USUAL_SCORING, Attend, Layer, Linear, Scoring
 from ..reference.layers import ACTIVATIONS
 from ..rows import CausalRows, Rows, TreeRows
-from .calls import Struct, call
-from .matmul import STRIP, PanelLinear
+from .calls import Struct, call, launch
+from .matmul import FORMATS, PanelLinear
+from .panels import GROUP
+
+VALUES_PER_TASK = 8192
 
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     normed = x.new_empty(x.shape)
     total = x if residual is None else x.new_empty(x.shape)
-    call("add_norm", x, residual, weight, float(eps), *x.shape, normed, None if residual is None else total)
+    rows, width = x.shape
+    launch("add_norm", rows, x, residual, weight, float(eps), width, normed, None if residual is None else total)
     return normed, total
 
 
 def activate(name: str, x: Tensor) -> Tensor:
     out = x.new_empty(x.shape)
-    call("activate", list(ACTIVATIONS).index(name), x, x.numel(), out)
+    tasks = -(-x.numel() // VALUES_PER_TASK)
+    launch("activate", tasks, VALUES_PER_TASK, list(ACTIVATIONS).index(name), x, x.numel(), out)
     return out
 
 
@@ -35,7 +40,7 @@ def row_sum(x: Tensor) -> Tensor:
 
 def swiglu(gate_up: Tensor) -> Tensor:
     out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-    call("swiglu", gate_up, *out.shape, out)
+    launch("swiglu", len(out), gate_up, out.shape[1], out)
     return out
 
 
@@ -45,8 +50,17 @@ def rotate_and_store(
     _, _, num_kv_heads, size = cache.shape
     num_q_heads = qkv.shape[1] // size - 2 * num_kv_heads
     queries, heads = qkv.new_empty(qkv.shape[0], num_q_heads, size), Struct(num_q_heads, num_kv_heads, size)
-    call("rotate_and_store", _rows_struct(rows), heads, qkv, angles, norm, float(eps), queries, cache)
+    destinations = (queries, _cache_struct(cache))
+    launch("rotate_and_store", len(qkv), _rows_struct(rows), heads, qkv, angles, norm, float(eps), *destinations)
     return queries
+
+
+def round_for_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    out = x.new_empty(x.shape, dtype=dtype)
+    call("write_cache", FORMATS.index(dtype), x.float(), x.numel(), out)
+    return out
 
 
 def plan_attention(rows: Rows) -> Attend:
@@ -56,7 +70,7 @@ def plan_attention(rows: Rows) -> Attend:
         _, _, heads_a_slot, size = cache.shape
         heads = Struct(queries.shape[1], scoring.num_kv_heads or heads_a_slot, size)
         out = queries.new_empty(queries.shape)
-        call("run_attention", struct, heads, _scoring_struct(scoring, heads_a_slot, size), queries, cache, out)
+        call("attend", struct, heads, _scoring_struct(scoring, heads_a_slot, size), queries, _cache_struct(cache), out)
         return out.flatten(1)
 
     return attend
@@ -64,7 +78,8 @@ def plan_attention(rows: Rows) -> Attend:
 
 def move_slots(caches: Tensor, sources: Tensor, destinations: Tensor, counts: Tensor) -> None:
     layers, num_slots = caches.shape[:2]
-    call("move_slots", caches, layers, num_slots, caches.stride(1), sources, destinations, counts, *sources.shape)
+    slot_bytes = caches.stride(1) * caches.itemsize
+    launch("move_slots", layers, caches, num_slots, slot_bytes, sources, destinations, counts, *sources.shape)
 
 
 class FusedLayers:
@@ -76,7 +91,7 @@ class FusedLayers:
         matrices = [_panels(linear) for linear in (first.qkv, first.out, first.gate_up, first.down)]
         self.query_size, self.head_size = matrices[1].inputs, angles.shape[-1]
         self.num_kv_heads = (matrices[0].outputs - self.query_size) // (2 * self.head_size)
-        self.widest = max(max(matrix.inputs, matrix.outputs) for matrix in matrices) + STRIP
+        self.widest = max(max(matrix.inputs, matrix.outputs) for matrix in matrices) + GROUP
         self._spans: dict[tuple[int, int], Struct] = {}
 
     def __call__(
@@ -90,7 +105,7 @@ class FusedLayers:
             stream = streams[stop] = stream.clone(memory_format=torch.contiguous_format)
             call(
                 "run_layers", self._span(start, stop), stop - start, rows_struct, heads,
-                self.angles, self.eps, first_input, stream, caches[start], caches.stride(0), *scratch,
+                self.angles, self.eps, first_input, stream, _cache_struct(caches[start]), caches.stride(0), *scratch,
             )  # fmt: skip
             start = stop
         return streams
@@ -113,6 +128,10 @@ fuse_layers = FusedLayers
 def _panels(linear: Linear) -> PanelLinear:
     assert isinstance(linear, PanelLinear)
     return linear
+
+
+def _cache_struct(cache: Tensor) -> Struct:
+    return Struct(cache, FORMATS.index(cache.dtype))
 
 
 def _scoring_struct(scoring: Scoring, heads_a_slot: int, head_size: int) -> Struct:

@@ -2,67 +2,74 @@
 
 from __future__ import annotations
 
-import ctypes
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.eight_bit import EightBit, round_rows
-from ..records import Weight
-from .build import library
-from .calls import Struct, call
-from .memory import HugePages
+from ...base.eight_bit import EightBit
+from ...base.schemes import SCHEMES, Quantized, round_blocks
+from ...base.weights import Segments, Weight
+from .calls import Struct, call, launch
+from .panels import GROUP, float_panels, integer_panels
 
-FORMATS = [torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn]  # matmul.c's enum
+# float_tile.c's enum
+FORMATS = [torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn, "bfloat16 pairs", *SCHEMES]
 FLOAT8_FACTOR = 256  # by which load_float8's results are too small
-STRIP = 16
-_memory = HugePages()
+HEAD_SCHEME = "q8_0"
 
 
 class PanelLinear:
+    """A weight's form decides the arithmetic.
+
+    `Quantized` weights multiply inputs that are rounded to 8 bits, and bfloat16 tensors inputs that are rounded to
+    bfloat16. Any other weight multiplies float32 inputs.
+    """
+
     def __init__(self, weight: Weight, bias: Tensor | None) -> None:
         self.outputs, self.inputs = weight.shape
-        self.bias = bias
-        self.scales, self.group = None, self.inputs
-        if isinstance(weight, Tensor):
-            narrow = _narrowest(weight)
-        else:
-            narrow, self.group = weight.values, weight.group
-            self.scales = weight.scales.T.contiguous() * (1 if narrow.dtype == torch.int8 else FLOAT8_FACTOR)
-        self.panels = _in_panels(narrow)
-        kind = FORMATS.index(narrow.dtype)
-        self.struct = Struct(self.panels, self.scales, bias, kind, self.inputs, self.outputs, self.group)
+        self.bias = None if bias is None else bias.float()
+        parts = weight.parts if isinstance(weight, Segments) else [weight]
+        biases = [None] * len(parts) if self.bias is None else self.bias.split([part.shape[0] for part in parts])
+        self.panels, segments = zip(*map(_pack_segment, parts, biases))
+        self.struct = Struct(self.inputs, self.outputs, len(segments), *segments)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(panels.nbytes for panels in self.panels)
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.shape[0]
-        y, tiled = x.new_empty(rows, self.outputs), x.new_empty(rows, self.inputs + STRIP)
-        call("run_linear", self.struct, x, y, rows, tiled)
+        y, tiles = x.new_empty(rows, self.outputs), x.new_empty(rows, self.inputs + GROUP)
+        call("linear", self.struct, x, y, rows, tiles)
         return y
 
-    def unpack(self) -> tuple[Tensor, Tensor | None]:
-        order = (0, 3, 2, 1) if self.panels.dtype == torch.bfloat16 else (0, 2, 3, 1)
-        values = self.panels.permute(order).flatten(0, 2)[: self.outputs, : self.inputs]
-        if self.scales is None:
-            return values.float(), self.bias
-        scales = self.scales.T / (1 if values.dtype == torch.int8 else FLOAT8_FACTOR)
-        return EightBit(values, scales, self.group, torch.float32).widen(), self.bias
+    def look_up(self, outputs: Tensor) -> Tensor:
+        rows = torch.empty(outputs.shape[0], self.inputs, dtype=torch.float32)
+        launch("look_up", len(rows), self.struct, outputs, rows)
+        return rows
 
 
-def _in_panels(weight: Tensor) -> Tensor:
-    """[panels, inputs, 2, lanes]; bfloat16 swaps the last two, to pair an output from each half in one word."""
+def _pack_segment(weight: Tensor | EightBit | Quantized, bias: Tensor | None) -> tuple[Tensor, Struct]:
+    """Return the panels, and matmul.c's `Segment` for them."""
     outputs, inputs = weight.shape
-    lanes = ctypes.c_int64.in_dll(library(), "vector_lanes").value
-    raw = weight.view(torch.int8) if weight.itemsize == 1 else weight  # PyTorch can do little with float8
-    by_output = F.pad(raw, (0, -inputs % STRIP, 0, -outputs % (2 * lanes))).unflatten(0, (-1, 2, lanes))
-    panels = by_output.permute((0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2))
-    return _memory.empty(panels.shape, panels.dtype).copy_(panels).view(weight.dtype)
+    scales, span = None, inputs
+    form: torch.dtype | str
+    if isinstance(weight, Quantized):
+        panels, form = integer_panels(weight), weight.scheme.name
+    elif isinstance(weight, EightBit):
+        panels, form, span = float_panels(weight.values), weight.values.dtype, weight.group
+        scales = weight.scales.T.contiguous() * (1 if form == torch.int8 else FLOAT8_FACTOR)
+    elif weight.dtype == torch.bfloat16:
+        panels, form = float_panels(weight), "bfloat16 pairs"
+    else:
+        panels = float_panels(_narrowest(weight))
+        form = panels.dtype
+    return panels, Struct(panels, scales, bias, FORMATS.index(form), inputs, outputs, panels[0].nbytes, span)
 
 
 def pack_linear(
     weight: Weight, bias: Tensor | None = None, *, logits: bool = False, rounded: bool = False
 ) -> PanelLinear:
-    return PanelLinear(round_rows(weight) if rounded and isinstance(weight, Tensor) else weight, bias)
+    return PanelLinear(round_blocks(weight, HEAD_SCHEME) if rounded and isinstance(weight, Tensor) else weight, bias)
 
 
 def _narrowest(weight: Tensor) -> Tensor:

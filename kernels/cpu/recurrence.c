@@ -17,24 +17,24 @@ INLINE floats input_at(const Lines *lines, i64 line, i64 step, const float *x, c
 }
 
 // out = silu(sum over j of weight[j] * the input `width - 1 - j` steps back).
-void convolve(const Lines *lines, const float *x, const float *weight, i64 width, i64 channels, float *histories,
-              float *out) {
-#pragma omp parallel for collapse(2)
-    for (i64 line = 0; line < lines->count; line++)
-        for (i64 at = 0; at < channels; at += LANES) {
-            i64 length = lines->lengths[line], left = channels - at;
-            float *now = histories + (lines->request_indices[line] + 1) * (width - 1) * channels;
-            for (i64 step = lines->commits ? 0 : length - 1; step < length; step++) {
-                floats sum = {0};
-                for (i64 j = 0; j < width; j++) {
-                    floats input = input_at(lines, line, step + 1 - width + j, x, now, channels, at);
-                    sum = multiply_add(input, load(weight + j * channels + at, left, 0), sum);
-                }
-                store(out + row_at(lines, line, step) * channels + at, left, silu(sum));
+// A task is `per_task` channels of one line, which is a multiple of LANES.
+void convolve(i64 task, i64 per_task, const Lines *lines, const float *x, const float *weight, i64 width, i64 channels,
+              float *histories, float *out) {
+    i64 line = task % lines->count, first = task / lines->count * per_task, length = lines->lengths[line];
+    float *now = histories + (lines->request_indices[line] + 1) * (width - 1) * channels;
+    for (i64 at = first; at < MIN(channels, first + per_task); at += LANES) {
+        i64 left = channels - at;
+        for (i64 step = lines->commits ? 0 : length - 1; step < length; step++) {
+            floats sum = {0};
+            for (i64 j = 0; j < width; j++) {
+                floats input = input_at(lines, line, step + 1 - width + j, x, now, channels, at);
+                sum = multiply_add(input, load(weight + j * channels + at, left, 0), sum);
             }
-            for (i64 step = 1 - width; lines->commits && step < 0; step++)
-                store(now + step * channels + at, left, input_at(lines, line, length + step, x, now, channels, at));
+            store(out + row_at(lines, line, step) * channels + at, left, silu(sum));
         }
+        for (i64 step = 1 - width; lines->commits && step < 0; step++)
+            store(now + step * channels + at, left, input_at(lines, line, length + step, x, now, channels, at));
+    }
 }
 
 static void unit_vector(const float *x, i64 size, float *out) {
@@ -57,23 +57,21 @@ static void delta_step(float *restrict memory, const float *query, const float *
     for (i64 d = 0; d < value_size; d++) out[d] /= sqrtf(key_size);
 }
 
-void delta_rule(const Lines *lines, const float *qkv, i64 channels, const float *decay, const float *rate,
+// A task is one head of one line.
+void delta_rule(i64 task, const Lines *lines, const float *qkv, i64 channels, const float *decay, const float *rate,
                 float *memories, i64 heads, i64 key_size, i64 value_size, float *out) {
     i64 key_width = (channels - heads * value_size) / 2, group = heads * key_size / key_width;
-#pragma omp parallel for collapse(2) schedule(dynamic)
-    for (i64 line = 0; line < lines->count; line++)
-        for (i64 head = 0; head < heads; head++) {
-            float copy[key_size * value_size], unwanted[value_size];
-            float *committed = memories + (lines->request_indices[line] * heads + head) * key_size * value_size;
-            float *memory = lines->commits ? committed : copy;
-            if (!lines->prefix[line]) memset(memory, 0, sizeof copy);
-            else if (!lines->commits) memcpy(copy, committed, sizeof copy);
-            for (i64 step = 0, length = lines->lengths[line]; step < length; step++) {
-                i64 row = row_at(lines, line, step), at = row * heads + head;
-                const float *query = qkv + row * channels + head / group * key_size;
-                const float *value = qkv + row * channels + 2 * key_width + head * value_size;
-                float *result = lines->commits || step == length - 1 ? out + at * value_size : unwanted;
-                delta_step(memory, query, query + key_width, value, decay[at], rate[at], key_size, value_size, result);
-            }
-        }
+    i64 line = task / heads, head = task % heads;
+    float copy[key_size * value_size], unwanted[value_size];
+    float *committed = memories + (lines->request_indices[line] * heads + head) * key_size * value_size;
+    float *memory = lines->commits ? committed : copy;
+    if (!lines->prefix[line]) memset(memory, 0, sizeof copy);
+    else if (!lines->commits) memcpy(copy, committed, sizeof copy);
+    for (i64 step = 0, length = lines->lengths[line]; step < length; step++) {
+        i64 row = row_at(lines, line, step), at = row * heads + head;
+        const float *query = qkv + row * channels + head / group * key_size;
+        const float *value = qkv + row * channels + 2 * key_width + head * value_size;
+        float *result = lines->commits || step == length - 1 ? out + at * value_size : unwanted;
+        delta_step(memory, query, query + key_width, value, decay[at], rate[at], key_size, value_size, result);
+    }
 }

@@ -1,22 +1,4 @@
-// Runs a recorded list of calls, and the copies and arithmetic that PyTorch would do between kernels.
-
-// Every kernel takes only pointers and int64s, which all our platforms pass alike, and ignores any extra ones.
-#define MAX_ARGUMENTS 17
-typedef void (*Kernel)(i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64);
-
-typedef struct {
-    Kernel kernel;
-    i64 arguments[MAX_ARGUMENTS];
-} Call;
-
-void run_calls(const Call *const *calls, int count, int threads) {
-    omp_set_num_threads(threads);
-    for (int index = 0; index < count; index++) {
-        const i64 *a = calls[index]->arguments;
-        calls[index]->kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13],
-                             a[14], a[15], a[16]);
-    }
-}
+// The copies and arithmetic that PyTorch would do between the kernels of a recorded round.
 
 enum { COPY, GATHER, SCATTER, WHERE, ADD, SUBTRACT, MULTIPLY, MINIMUM, MAXIMUM, LESS, DIVIDE };
 

@@ -20,3 +20,7 @@ static i64 request_of(const Rows *rows, i64 row) {
     while (rows->starts[request + 1] <= row) request++;
     return request;
 }
+
+INLINE i64 end_of_request(const Rows *rows, i64 request) {
+    return rows->starts ? rows->starts[request + 1] : (request + 1) * (rows->count / rows->requests);
+}

@@ -1,4 +1,4 @@
-// The sampler and the verifier. One thread owns a row, and nothing is sorted.
+// The sampler and the verifier. A task is a row, and nothing is sorted.
 
 #define NO_TOKEN -1
 
@@ -100,16 +100,13 @@ static i64 draw(const float *logits, i64 vocab, float top, const Sampling *sampl
     return winner;
 }
 
-void sample(const float *logits, i64 rows, i64 nodes, i64 vocab, const Sampling *sampling,
+void sample(i64 row, const float *logits, i64 nodes, i64 vocab, const Sampling *sampling,
             const i64 *positions, i64 *tokens) {
-#pragma omp parallel for if (rows > 1) schedule(dynamic)
-    for (i64 row = 0; row < rows; row++) {
-        const float *own = logits + row * vocab;
-        float top = find_top(own, vocab);
-        if (isinf(top)) tokens[row] = NO_TOKEN;
-        else if (sampling->temperature[row / nodes] == 0) tokens[row] = find_index(own, vocab, top);
-        else tokens[row] = draw(own, vocab, top, sampling, row / nodes, positions[row]);
-    }
+    const float *own = logits + row * vocab;
+    float top = find_top(own, vocab);
+    if (isinf(top)) tokens[row] = NO_TOKEN;
+    else if (sampling->temperature[row / nodes] == 0) tokens[row] = find_index(own, vocab, top);
+    else tokens[row] = draw(own, vocab, top, sampling, row / nodes, positions[row]);
 }
 
 typedef struct {
@@ -121,39 +118,33 @@ typedef struct {
     const char *in_prompt, *stops;
 } Penalties;
 
-void penalize(float *logits, i64 rows, i64 nodes, i64 vocab, const Penalties *settings, const i64 *tokens,
+void penalize(i64 row, float *logits, i64 nodes, i64 vocab, const Penalties *settings, const i64 *tokens,
               const i64 *ancestors, i64 line) {
-#pragma omp parallel for if (rows > 1)
-    for (i64 row = 0; row < rows; row++) {
-        i64 request = row / nodes, own = settings->request_indices[request] * vocab, depth = 0, drafts[line];
-        if (!settings->active[request]) continue;
-        for (const i64 *node = ancestors + row * line; depth < line && *node; node++)
-            drafts[depth++] = tokens[request * nodes + *node];
-        float repetition = settings->repetition[request], presence = settings->presence[request];
-        float frequency = settings->frequency[request];
-        int too_early = depth < settings->min_tokens_left[request];
-        for (i64 token = 0; token < vocab; token++) {
-            int32_t count = settings->counts[own + token];
-            for (i64 draft = 0; draft < depth; draft++) count += drafts[draft] == token;
-            float x = logits[row * vocab + token] + settings->bias[own + token];
-            if (count || settings->in_prompt[own + token]) x = x > 0 ? x / repetition : x * repetition;
-            if (count) x = x - frequency * count - presence;
-            logits[row * vocab + token] = too_early && settings->stops[own + token] ? -INFINITY : x;
-        }
+    i64 request = row / nodes, own = settings->request_indices[request] * vocab, depth = 0, drafts[line];
+    if (!settings->active[request]) return;
+    for (const i64 *node = ancestors + row * line; depth < line && *node; node++)
+        drafts[depth++] = tokens[request * nodes + *node];
+    float repetition = settings->repetition[request], presence = settings->presence[request];
+    float frequency = settings->frequency[request];
+    int too_early = depth < settings->min_tokens_left[request];
+    for (i64 token = 0; token < vocab; token++) {
+        int32_t count = settings->counts[own + token];
+        for (i64 draft = 0; draft < depth; draft++) count += drafts[draft] == token;
+        float x = logits[row * vocab + token] + settings->bias[own + token];
+        if (count || settings->in_prompt[own + token]) x = x > 0 ? x / repetition : x * repetition;
+        if (count) x = x - frequency * count - presence;
+        logits[row * vocab + token] = too_early && settings->stops[own + token] ? -INFINITY : x;
     }
 }
 
-void mask_logits(float *logits, i64 rows, i64 nodes, i64 vocab, const i64 *active, const uint32_t *bits) {
-#pragma omp parallel for if (rows > 1)
-    for (i64 row = 0; row < rows; row++) {
-        if (!active[row / nodes]) continue;
-        for (i64 first = 0; first < vocab; first += 32) {
-            uint32_t word = bits[row * CEIL_DIV(vocab, 32) + first / 32];
-            float *own = logits + row * vocab + first;
-            if (word == UINT32_MAX) continue;
-            for (int bit = 0, count = MIN(32, vocab - first); bit < count; bit++)
-                own[bit] = word >> bit & 1 ? own[bit] : -INFINITY;
-        }
+void mask_logits(i64 row, float *logits, i64 nodes, i64 vocab, const i64 *active, const uint32_t *bits) {
+    if (!active[row / nodes]) return;
+    for (i64 first = 0; first < vocab; first += 32) {
+        uint32_t word = bits[row * CEIL_DIV(vocab, 32) + first / 32];
+        float *own = logits + row * vocab + first;
+        if (word == UINT32_MAX) continue;
+        for (int bit = 0, count = MIN(32, vocab - first); bit < count; bit++)
+            own[bit] = word >> bit & 1 ? own[bit] : -INFINITY;
     }
 }
 

@@ -31,38 +31,36 @@ static void likeliest_children(float *logits, i64 columns, const i64 *token_ids,
     }
 }
 
-void add_children(const Candidates *pool, i64 depth, const i64 *frontier, i64 requests, i64 beam, i64 fan,
+// A task is a node of the frontier.
+void add_children(i64 row, const Candidates *pool, i64 depth, const i64 *frontier, i64 beam, i64 fan,
                   float *logits, i64 columns, const i64 *token_ids, const Sampling *sampling, const i64 *prefix,
                   const i64 *hints, const float *trusts, i64 hint_size, i64 hint_depth) {
-#pragma omp parallel for if (requests * beam > 2)
-    for (i64 row = 0; row < requests * beam; row++) {
-        i64 request = row / beam, parent = frontier[row], start = request * pool->depths * pool->width;
-        float *chances = pool->chances + start, *own = logits + row * columns;
-        i64 *tokens = pool->tokens + start, *parents = pool->parents + start;
-        float temperature = sampling->temperature[request];
-        for (i64 column = 0; temperature > 0 && column < columns; column++) {
-            float u = uniform(sampling->seed[request], prefix[request] + depth + 1, token_ids[column]);
-            own[column] = own[column] / temperature - logf(-log1pf(-u));
-        }
-        i64 children = (depth + 1) * pool->width + 1 + row % beam * fan;
-        likeliest_children(own, columns, token_ids, fan, chances + children, tokens + children);
+    i64 request = row / beam, parent = frontier[row], start = request * pool->depths * pool->width;
+    float *chances = pool->chances + start, *own = logits + row * columns;
+    i64 *tokens = pool->tokens + start, *parents = pool->parents + start;
+    float temperature = sampling->temperature[request];
+    for (i64 column = 0; temperature > 0 && column < columns; column++) {
+        float u = uniform(sampling->seed[request], prefix[request] + depth + 1, token_ids[column]);
+        own[column] = own[column] / temperature - logf(-log1pf(-u));
+    }
+    i64 children = (depth + 1) * pool->width + 1 + row % beam * fan;
+    likeliest_children(own, columns, token_ids, fan, chances + children, tokens + children);
 
-        const i64 *hint = hints + request * hint_size;
-        const float *trust = trusts + request * hint_size;
-        int on_hint = parent == depth * pool->width;
-        float chance = depth ? chances[parent] : 1, hint_odds = on_hint ? trust[depth] : 0, rest = 1 - hint_odds;
-        for (i64 child = children; child < children + fan; child++) {
-            int is_hint = on_hint && tokens[child] == hint[depth];
-            if (is_hint) hint_odds = fminf(hint_odds + rest * chances[child], 1);
-            chances[child] = is_hint ? 0 : chance * (rest * chances[child]);
-            parents[child] = parent;
-        }
-        for (i64 below = depth + 1; on_hint && below <= hint_depth; below++) {
-            chance *= below == depth + 1 ? hint_odds : trust[below - 1];
-            chances[below * pool->width] = chance;
-            tokens[below * pool->width] = hint[below - 1];
-            parents[below * pool->width] = (below - 1) * pool->width;
-        }
+    const i64 *hint = hints + request * hint_size;
+    const float *trust = trusts + request * hint_size;
+    int on_hint = parent == depth * pool->width;
+    float chance = depth ? chances[parent] : 1, hint_odds = on_hint ? trust[depth] : 0, rest = 1 - hint_odds;
+    for (i64 child = children; child < children + fan; child++) {
+        int is_hint = on_hint && tokens[child] == hint[depth];
+        if (is_hint) hint_odds = fminf(hint_odds + rest * chances[child], 1);
+        chances[child] = is_hint ? 0 : chance * (rest * chances[child]);
+        parents[child] = parent;
+    }
+    for (i64 below = depth + 1; on_hint && below <= hint_depth; below++) {
+        chance *= below == depth + 1 ? hint_odds : trust[below - 1];
+        chances[below * pool->width] = chance;
+        tokens[below * pool->width] = hint[below - 1];
+        parents[below * pool->width] = (below - 1) * pool->width;
     }
 }
 

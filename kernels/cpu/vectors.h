@@ -1,4 +1,5 @@
-// One vector type for AVX-512, AVX2 and everything else. Only this file knows the instruction set.
+// One vector type for AVX-512, AVX2 and everything else. Only this file, products.h and amx_tiles.c know the
+// instruction set.
 //
 // The compiler may neither fuse nor reorder arithmetic (-ffp-contract=off), so a result has the bits that the source
 // spells out, wherever a function is inlined.
@@ -7,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && defined(__AVX512BW__)
 #define LANES 16
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
@@ -37,6 +38,25 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 
 INLINE floats splat(float value) { return value - (floats){0}; }
 
+// The four bytes at `at` in every lane, whatever they mean.
+INLINE words splat_word(const void *at) {
+    uint32_t word;
+    memcpy(&word, at, sizeof word);
+    return word | (words){0};
+}
+
+INLINE ints lane_numbers(void) { return (ints){EVEN_LANES} >> 1; }
+
+INLINE floats where(ints condition, floats a, floats b) {
+    return (floats)((condition & (ints)a) | (~condition & (ints)b));
+}
+
+// Writes the low half of each word.
+INLINE void store_halves(void *at, words values) {
+    shorts halves = __builtin_convertvector(values, shorts);
+    memcpy(at, &halves, sizeof halves);
+}
+
 #ifdef X86
 #include <immintrin.h>
 
@@ -48,9 +68,25 @@ INLINE floats load_float16(const void *at) {
     return X86(cvtph_ps)(halves);
 }
 
-INLINE floats load_int8(const void *at) {
-    __m128i bytes = LANES == 16 ? _mm_loadu_si128(at) : _mm_loadl_epi64(at);
-    return X86(cvtepi32_ps)(X86(cvtepi8_epi32)(bytes));
+INLINE void store_float16(void *at, floats values) {
+    long long __attribute__((vector_size(2 * LANES))) halves = X86(cvtps_ph)(values, _MM_FROUND_TO_NEAREST_INT);
+    memcpy(at, &halves, sizeof halves);
+}
+
+INLINE __m128i load_lane_bytes(const void *at) { return LANES == 16 ? _mm_loadu_si128(at) : _mm_loadl_epi64(at); }
+
+INLINE floats load_int8(const void *at) { return X86(cvtepi32_ps)(X86(cvtepi8_epi32)(load_lane_bytes(at))); }
+
+INLINE ints load_uint8(const void *at) { return (ints)X86(cvtepu8_epi32)(load_lane_bytes(at)); }
+
+INLINE void store_int8(void *at, ints values) {
+#if LANES == 16
+    _mm_storeu_si128(at, _mm512_cvtepi32_epi8((__m512i)values));
+#else
+    __m128i low = _mm256_castsi256_si128((__m256i)values), high = _mm256_extracti128_si256((__m256i)values, 1);
+    __m128i halves = _mm_packs_epi32(low, high);
+    _mm_storel_epi64(at, _mm_packs_epi16(halves, halves));
+#endif
 }
 
 INLINE shorts load_bytes(const void *at) {
@@ -72,7 +108,26 @@ INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 INLINE floats load_float16(const void *at) {
     int16_t half[LANES];
     memcpy(half, at, sizeof half);
-    return (floats)((words){half[0], half[1], half[2], half[3]} << 13 & 0x8fffe000) * 0x1p112f;
+    words moved = (words){half[0], half[1], half[2], half[3]} << 13 & 0x8fffe000;
+    return where((moved & 0x0f800000) == 0x0f800000, (floats)(moved | 0x7f800000), (floats)moved * 0x1p112f);
+}
+
+// Rounds to the nearest, for NaN and for values within float16's range. Adding 0.5 rounds a subnormal one into place.
+INLINE void store_float16(void *at, floats values) {
+    words size = (words)values & 0x7fffffff, sign = (words)values >> 16 & 0x8000;
+    words normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    words subnormal = (words)((floats)size + 0.5f) - (words)splat(0.5f);
+    words finite = (words)where((floats)size < 0x1p-14f, (floats)subnormal, (floats)normal);
+    store_halves(at, sign | finite | ((words)(values != values) & 0x7e00));
+}
+
+INLINE ints load_uint8(const void *at) {
+    const uint8_t *byte = at;
+    return (ints){byte[0], byte[1], byte[2], byte[3]};
+}
+
+INLINE void store_int8(void *at, ints values) {
+    for (int lane = 0; lane < LANES; lane++) ((int8_t *)at)[lane] = values[lane];
 }
 
 INLINE floats load_int8(const void *at) {
@@ -85,6 +140,29 @@ INLINE shorts load_bytes(const void *at) {
     return (shorts){byte[0], byte[1], byte[2], byte[3]};
 }
 #endif
+
+// Keeps the compiler from loading a vector again for each of its uses.
+INLINE floats in_register(floats values) {
+#ifdef X86
+    __asm__("" : "+v"(values));
+#endif
+    return values;
+}
+
+INLINE floats load_bfloat16(const void *at) {
+    shorts halves;
+    memcpy(&halves, at, sizeof halves);
+    return (floats)(__builtin_convertvector(halves, words) << 16);
+}
+
+// Rounds to the nearest, and a tie to the even one.
+INLINE void store_bfloat16(void *at, floats values) {
+    words rounded = (words)values + 0x7fff + ((words)values >> 16 & 1);
+    store_halves(at, (words)where(values == values, (floats)rounded, splat(NAN)) >> 16);
+}
+
+// For sizes below 2^22. Adding the constant leaves no bits for a fraction.
+INLINE floats nearest_integer(floats values) { return values + 0x1.8p23f - 0x1.8p23f; }
 
 // A 256th of each float8_e4m3fn: that is what its bits mean in the same fields of a float16.
 INLINE floats load_float8(const void *at) {
@@ -103,10 +181,6 @@ INLINE floats load(const float *at, i64 left, float filler) {
 INLINE void store(float *at, i64 left, floats values) {
     if (left >= LANES) *(floats *)at = values;
     else if (left > 0) memcpy(at, &values, sizeof(float) * left);
-}
-
-INLINE floats where(ints condition, floats a, floats b) {
-    return (floats)((condition & (ints)a) | (~condition & (ints)b));
 }
 
 #ifdef __clang__

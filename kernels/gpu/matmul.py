@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...base.eight_bit import EightBit, round_rows
-from ..records import Weight
+from ...base.weights import Weight, widened
 
 SMALLEST_SHARED_MEMORY = 64 * 1024  # gfx942
 
@@ -103,8 +103,8 @@ class TritonWeights:
 
     def __init__(self, weight: Weight, bias: Tensor | None) -> None:
         *_, self.outputs, self.inputs = weight.shape
-        if isinstance(weight, Tensor):
-            self.weight: Weight = weight.contiguous()
+        if not isinstance(weight, EightBit):  # GGUF's schemes are dequantized
+            self.weight: Tensor | EightBit = widened(weight).contiguous()
             values, scales, self.group = self.weight, self.weight, 0
         else:
             self.weight = replace(weight, values=weight.values.contiguous(), scales=weight.scales.contiguous())
@@ -122,7 +122,7 @@ class TritonWeights:
         return sizes | {"BM": bm, "BN": bn, "BK": bk, "num_warps": warps, "num_stages": stages}
 
     def unpack(self) -> tuple[Tensor, Tensor | None]:
-        return self.weight.widen() if isinstance(self.weight, EightBit) else self.weight, self.bias
+        return widened(self.weight), self.bias
 
 
 class TritonLinear(TritonWeights):
@@ -136,6 +136,11 @@ class TritonLinear(TritonWeights):
         tiles = triton.cdiv(rows, constants["BM"]) * triton.cdiv(self.outputs, constants["BN"])
         matmul_kernel[(tiles,)](x.contiguous(), *self.pointers, y, rows, **constants)
         return y
+
+    def look_up(self, outputs: Tensor) -> Tensor:
+        if isinstance(self.weight, EightBit):
+            return self.weight[outputs].widen()
+        return self.weight.index_select(0, outputs)
 
 
 def pack_linear(

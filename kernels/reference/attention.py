@@ -47,7 +47,7 @@ class _Group:
     first_draft: int | None = None  # no earlier entry holds a draft
 
     def attend(self, queries: Tensor, cache: Tensor, scoring: Scoring) -> Tensor:
-        gathered = cache[self.slots]  # [B, length, 2, num_kv_heads, D]
+        gathered = cache[self.slots].to(queries.dtype)  # [B, length, 2, num_kv_heads, D]
         if self.first_draft is not None:
             # NaN passes through a mask, so a draft that overflows would take the other nodes with it.
             gathered[:, self.first_draft :].nan_to_num_(0, 0, 0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..records import Weight
+from ...base.weights import Weight, widened
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TorchExperts:
 
 def pack_experts(weight: Weight, bias: Tensor | None = None) -> TorchExperts:
     """y[t, j] = x[t, j] @ weight[chosen[t, j]].T + bias[chosen[t, j]]."""
-    return TorchExperts(weight if isinstance(weight, Tensor) else weight.widen(), bias)
+    return TorchExperts(widened(weight), bias)
 
 
 def weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:

@@ -66,8 +66,15 @@ def rotate_and_store(
     qk = qkv[:, :-num_kv_heads]
     normed = qk if norm is None else torch.rms_norm(qk, (size,), None, eps) * norm
     rotate(normed, angles[rows.positions], out=qk)
-    cache.flatten(1, 2).index_copy_(0, rows.slots, qkv[:, -2 * num_kv_heads :])
+    cache.flatten(1, 2).index_copy_(0, rows.slots, round_for_cache(qkv[:, -2 * num_kv_heads :], cache.dtype))
     return qkv[:, : -2 * num_kv_heads]
+
+
+def round_for_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert keys or values to the KV cache's dtype. Those beyond float16's range become its largest number."""
+    if dtype == torch.float16 and x.dtype != dtype:
+        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)
 
 
 def move_slots(caches: Tensor, sources: Tensor, destinations: Tensor, counts: Tensor) -> None:

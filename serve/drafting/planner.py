@@ -8,12 +8,14 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from ...base.errors import UserError
 from ..grammar.cursor import GrammarCursor
 from ..options import EngineOptions
-from ..shape import MAX_ROWS, Shape
+from ..shape import MAX_ROWS, PLAIN, Shape
 from .costs import CostModel, Timer
 from .hints import NO_HINT, Hint, Hinter, Lookup
 from .lookup import HintBuffer
 from .policy import GOOD_HINTS, Outcome, Policy, shapes_allowed
 from .protocol import Drafter
+
+LONGEST_PAUSE = 8  # rounds
 
 
 class Text(Protocol):
@@ -61,6 +63,7 @@ class DraftPlanner:
         self.policies: list[Policy] = []  # for poor hints, and perhaps another for good ones
         self._lookup = Lookup(options) if self.depth else None
         self._hinters: dict[Text, Hinter] = {}
+        self._paused_rounds = 0  # that will be plain before the policy is asked again
 
     def measure_costs(self, time_round: Timer, time_drafting: Timer) -> None:
         if len(self.shapes) > 1:
@@ -86,14 +89,28 @@ class DraftPlanner:
             self._lookup.replies.clear()
 
     def plan(self, texts: Sequence[T], padded: int) -> DraftPlan[T]:
-        """Also hands the hints to the drafter. `padded` counts the round's requests with their padding."""
+        """Choose the round's shape, and give the drafter its hints. `padded` counts the requests with their padding.
+
+        Building hints takes time for each request. So when drafts do not pay, a large batch decodes plainly for a few
+        rounds without any.
+        """
+        if self._paused_rounds:
+            self._paused_rounds -= 1
+            return self._complete(texts, padded, PLAIN, [], [], self.policies[0])
         hinters, depth = self._hinters, min(self.depth, MAX_ROWS // padded - 1)
         hints = [hinters[text].hint(depth) if text in hinters else NO_HINT for text in texts]
-        shape, grades, policy = self.shapes[0], [], None
-        if self.policies:
-            grades = [hint.grade for hint in hints]
-            policy = self.policies[-1 if sum(grades) >= GOOD_HINTS * len(grades) else 0]
-            shape = policy.choose(grades, padded)
+        if not self.policies:
+            return self._complete(texts, padded, self.shapes[0], hints, [], None)
+        grades = [hint.grade for hint in hints]
+        policy = self.policies[-1 if sum(grades) >= GOOD_HINTS * len(grades) else 0]
+        shape = policy.choose(grades, padded)
+        if shape == PLAIN == policy.best:
+            self._paused_rounds = min(len(texts) // 2, LONGEST_PAUSE)
+        return self._complete(texts, padded, shape, hints, grades, policy)
+
+    def _complete(
+        self, texts: Sequence[T], padded: int, shape: Shape, hints: list[Hint], grades: list[int], policy: Policy | None
+    ) -> DraftPlan[T]:
         if shape.depth:
             self.hint_buffer.write(hints)
         observed = self.drafter.keeps_up(shape)

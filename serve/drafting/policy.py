@@ -77,6 +77,7 @@ class Policy:
     def __init__(self, shapes: list[Shape], costs: CostModel) -> None:
         self.shapes, self.costs = shapes, costs
         self._gains: dict[int, list[Gain]] = defaultdict(self._first_guess)
+        self.best = shapes[0]  # at the last choice, which may have explored another
         self._credit = 0.0  # in rounds
         self._explorations = 0
 
@@ -91,16 +92,18 @@ class Policy:
         """`grades` has an entry for each request, and `padded` counts the requests with their padding."""
         shapes = [shape for shape in self.shapes if padded * shape.nodes <= MAX_ROWS]
         if len(shapes) == 1:
-            return shapes[0]
+            self.best = shapes[0]
+            return self.best
         rates = self._rates(shapes, grades, padded)
         best = rates.index(max(rates))
+        self.best = shapes[best]
         # In turn: the next shape; the one after, since a deeper tree may pay where a wider one does not; and the one
         # before, whose cost may have been overrated.
         trial = max(0, min(best + (1, 2, -1)[self._explorations % 3], len(shapes) - 1))
         price = max(rates[best] / rates[trial] - 1, 4 * EXPLORATION) if trial != best else 0.0
         self._credit += EXPLORATION
         if self._credit < price:
-            return shapes[best]
+            return self.best
         self._credit -= price
         self._explorations += 1
         return shapes[trial]

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ...base.errors import UserError
+from ...base.schemes import ROUNDINGS
 from ...base.source import ModelSource
 from ...heads.modules import Head, Probe
 from ...kernels.rows import CausalRows
@@ -65,7 +66,8 @@ def self_check(name: str, head: Head, target: Target, source: ModelSource) -> No
     if probe is None:
         return
     feature_error, draft_error, agreement = replay_probe(head, probe, target)
-    rough = probe.half_precision or target.dtype.itemsize == 2
+    was_trained_rounded = (config.target_fingerprint or "").endswith(ROUNDINGS)  # and may now draft for the original
+    rough = probe.half_precision or target.precision.is_narrow or was_trained_rounded
     feature_limit, draft_limit = HALF_PRECISION_LIMITS if rough else FULL_PRECISION_LIMITS
     if feature_error <= feature_limit and draft_error <= draft_limit:
         return

@@ -42,16 +42,16 @@ class ServedHead:
         ids = torch.arange(target.vocab_size, device=target.device) if ids is None else ids
         self.token_ids = ids.long().clamp(max=target.vocab_size - 1)
         self.kernels, self.page_size = target.kernels, page_size
-        self.states = target.embedding.new_zeros(requests, head.config.hidden_size)
+        self.states = torch.zeros(requests, head.config.hidden_size, dtype=target.dtype, device=target.device)
         self.taps, self.rounded = head.config.taps_for(target.num_layers), rounded
-        own_embedding = getattr(self.head, "embed_tokens", None)
-        self.embedding = target.embedding if own_embedding is None else own_embedding.weight.data
-        self._lacks_tokens = len(self.embedding) < target.vocab_size
-        self.target_logits = target.logits
+        self._own_embedding = getattr(self.head, "embed_tokens", None)
+        self._target_embed, self.target_logits, self._vocab_size = target.embed, target.logits, target.vocab_size
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        known = tokens.clamp(max=len(self.embedding) - 1) if self._lacks_tokens else tokens
-        return self.embedding.index_select(0, known)
+        if self._own_embedding is None:
+            return self._target_embed(tokens)
+        table = self._own_embedding.weight.data
+        return table.index_select(0, tokens.clamp(max=len(table) - 1) if len(table) < self._vocab_size else tokens)
 
     def _rotary_table(self, target: TargetEnds, length: int) -> Tensor:
         """As long as the engine needs, whatever length the head's config claims."""

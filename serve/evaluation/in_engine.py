@@ -62,7 +62,7 @@ def compare_in_engine(
         "exact": arms.exact,
         "draft_shape": describe_shape(trial.options, models.has_draft_model),
     }
-    tolerance = trial.tolerance_for(models.dtype)
+    tolerance = trial.tolerance_for(models.precision)
     comparison = Comparison(
         report,
         arms,

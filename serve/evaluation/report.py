@@ -237,10 +237,12 @@ class Report:
 
     def findings(self) -> list[str]:
         """The problems, the worst divergences and the warnings, for a terminal."""
-        worst = sorted(self.divergences, key=lambda divergence: divergence.near_tie)
-        lines = self.problems + [f"{each}\n  replay: {each.replay}" for each in worst[:SHOWN_DIVERGENCES]]
-        if len(worst) > SHOWN_DIVERGENCES:
-            lines.append(f"{len(worst) - SHOWN_DIVERGENCES} more divergences are in the JSON and HTML reports.")
+        mismatches = [divergence for divergence in self.divergences if not divergence.near_tie]
+        largest_near_tie = sorted(self.divergences, key=lambda divergence: divergence.gap)[-1:]
+        shown = mismatches[:SHOWN_DIVERGENCES] or largest_near_tie  # with 8-bit inputs, near-ties are routine
+        lines = self.problems + [f"{each}\n  replay: {each.replay}" for each in shown]
+        if len(self.divergences) > len(shown):
+            lines.append(f"{len(self.divergences) - len(shown)} more divergences are in the JSON and HTML reports.")
         return lines + [f"warning: {warning}" for warning in self.warnings]
 
     def __str__(self) -> str:

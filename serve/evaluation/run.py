@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from ...base.errors import UnservableError, UserError, first_line
-from ...base.source import ModelSource
+from ...base.opening import open_model
 from ...heads.formats.checkpoint import recorded_target
 from ...heads.modules import Head
 from .. import startup
@@ -103,7 +103,7 @@ def evaluate(  # type: ignore[misc]
         max_turns=max_turns,
         max_tokens=max_tokens,
         temperature=temperature or 0.0,
-        reference=None if reference is None else ModelSource(reference, options.trust_remote_code),
+        reference=None if reference is None else open_model(reference, options.trust_remote_code),
         tolerance=tolerance,
         injection=injection,
         options=options,

@@ -9,11 +9,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from ...base.endpoint import Endpoint, EndpointRefusal, EndpointReply
 from ...base.errors import UnservableError, first_line
 from ..loading import Models
 from ..params import SamplingParams
 from ..scheduling.detokenizer import Detokenizer
+from ..targets.precision import Precision
 from .acceptance import Acceptance, PromptAcceptance, paired_difference
 from .findings import Reply
 from .judge import NOT_COMPARED, Judge, first_difference
@@ -45,7 +48,8 @@ def compare_server(report: Report, models: Models, trial: Trial, url: str, serve
     with Endpoint(url, served_name, source.tokenizer, source.eos_token_ids) as endpoint:
         report.server, report.settings = endpoint.url, {"server_model": served_name, **trial.settings(models)}
         report.settings["reference_device"] = report.settings.pop("device")
-        tolerance = trial.tolerance_for(_server_dtype(models, trial))
+        precision = replace(Precision.of(_server_dtype(models, trial)), integer_inputs=models.source.uses_schemes)
+        tolerance = trial.tolerance_for(precision)
 
         def replay(prompt: list[int]) -> str:
             return trial.replay_command(models, None, prompt, server=endpoint.url, tolerance=tolerance)
@@ -63,10 +67,10 @@ def compare_server(report: Report, models: Models, trial: Trial, url: str, serve
         _compare_acceptance(report, models, trial, comparison.counts.chain_depth)
 
 
-def _server_dtype(models: Models, trial: Trial) -> str:
+def _server_dtype(models: Models, trial: Trial) -> torch.dtype:
     """The one that was given, or else the checkpoint's, which servers keep by default."""
     stored = dtype_name(getattr(models.source.config, "dtype", None))
-    return stored if trial.options.dtype == "auto" and stored in TOLERANCES else dtype_name(models.dtype)
+    return getattr(torch, stored) if trial.options.dtype == "auto" and stored in TOLERANCES else models.dtype
 
 
 class ServerComparison(Judge):

@@ -29,7 +29,9 @@ class TransformersEnds:
     def __init__(self, model: Any, models: Models) -> None:
         self.kernels, self.dtype, self.device = reference_kernels(), models.dtype, models.device
         self.num_layers, self.max_positions = models.source.text_config.num_hidden_layers, models.max_model_len + CHAIN
-        self.embedding = model.get_input_embeddings().weight.data.to(self.device)
+        embedding = model.get_input_embeddings().weight.data.to(self.device)
+        self.hidden_size = embedding.shape[1]
+        self.embed: Callable[[Tensor], Tensor] = lambda tokens: embedding[tokens.clamp(max=len(embedding) - 1)]
         output = [tensor.data.to(self.device) for tensor in model.get_output_embeddings().parameters()]
         self.logits: Callable[[Tensor], Tensor] = lambda hidden: F.linear(hidden, *output).float()
         self.vocab_size = len(output[0])

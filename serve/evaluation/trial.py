@@ -15,12 +15,15 @@ from ..loading import Models
 from ..options import EngineOptions
 from ..params import SamplingParams
 from ..scheduling.intake import Intake
+from ..targets.precision import Precision
 from .budget import Deadline
 from .reference import AnsweredDialogue, Reference
 
 # The largest gap in logprob that rounding can explain (benchmarks/tolerances.py). transformers computes norms and
 # returns scores in float32 even for a float64 model, so float64 earns no tighter limit.
 TOLERANCES = {"float64": 1e-3, "float32": 1e-3, "float16": 0.125, "bfloat16": 1.0}
+# The reference has the same quantized weights, so what a scheme adds is the rounding of inputs to 8 bits.
+INTEGER_TOLERANCE = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Trial:
     max_tokens: int
     temperature: float  # of the replies that are measured; those compared with the reference are always greedy
     reference: ModelSource | None  # if not the target
-    tolerance: float | None  # None goes by the dtype
+    tolerance: float | None  # None goes by the precision
     injection: bool
     options: EngineOptions
     flags: dict[str, Any]  # the draft model and the engine options, as far as they were given
@@ -47,8 +50,12 @@ class Trial:
             return self.greedy
         return replace(self.greedy, temperature=self.temperature, seed=prompt_number)
 
-    def tolerance_for(self, dtype: object) -> float:
-        return TOLERANCES[dtype_name(dtype)] if self.tolerance is None else self.tolerance
+    def tolerance_for(self, precision: Precision) -> float:
+        """That of the coarsest rounding which the engine does, unless the user chose one."""
+        if self.tolerance is not None:
+            return self.tolerance
+        of_dtypes = max(TOLERANCES[dtype_name(dtype)] for dtype in (precision.weights, precision.kv_cache))
+        return max(of_dtypes, INTEGER_TOLERANCE) if precision.integer_inputs else of_dtypes
 
     def bar(self, items: Any, title: str, **settings: Any) -> Any:
         return tqdm(items, title, unit="prompt", disable=not self.progress, **settings)
@@ -73,6 +80,7 @@ class Trial:
             "device": describe(models.device),
             "dtype": dtype_name(models.dtype),
             **({"quantization": self.options.quantization} if self.options.quantization else {}),
+            **_narrow_settings(models.precision),
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
             **(cutoffs if self.temperature else {}),
@@ -99,6 +107,14 @@ class Trial:
             elif value is not None:
                 words += [f"--{flag}", ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)]
         return shlex.join(words)
+
+
+def _narrow_settings(precision: Precision) -> dict[str, str]:
+    """What is rounded to another format than the dtype."""
+    settings = {"matmul_inputs": "int8"} if precision.integer_inputs else {}
+    if precision.kv_cache != precision.weights:
+        settings["kv_cache_dtype"] = dtype_name(precision.kv_cache)
+    return settings
 
 
 def dtype_name(dtype: object) -> str:

@@ -13,13 +13,13 @@ from ..targets.recurrence import Recurrence
 class KVCache:
     def __init__(self, target: Target, drafter_shape: KVShape, requests: int) -> None:
         """It has no slots yet. `requests` is the number of request indices."""
-        self.kernels, self._shapes = target.kernels, (target.kv_shape, drafter_shape)
-        self._dtype, self._device = target.dtype, target.device
+        self.kernels, self._device = target.kernels, target.device
+        self._layouts = [(target.kv_shape, target.precision.kv_cache), (drafter_shape, target.dtype)]
         self.state = target.recurrent_shape and target.recurrent_shape.empty(requests, target.dtype, target.device)
         self.allocate(0)
 
     def allocate(self, num_slots: int) -> None:
-        self.target, self.drafter = (shape.empty(num_slots, self._dtype, self._device) for shape in self._shapes)
+        self.target, self.drafter = (shape.empty(num_slots, dtype, self._device) for shape, dtype in self._layouts)
 
     def recurrence(self, rows: Rows, request_indices: Tensor) -> Recurrence | None:
         return self.state and Recurrence(self.state, rows, request_indices)

@@ -54,7 +54,7 @@ def warm_up(executor: Executor, prefill_tokens: int) -> int:
 
     def logprobs(rows: int) -> None:
         tokens = torch.zeros(rows, dtype=torch.long, device=device)
-        runner.logprobs(runner.target.embedding[tokens], tokens)
+        runner.logprobs(runner.target.embed(tokens), tokens)
 
     rounds = [functools.partial(run_round, layout) for layout in all_layouts(executor)]
     others = [functools.partial(prefill, tokens) for tokens in _doublings(prefill_tokens)]

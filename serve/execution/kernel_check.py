@@ -22,6 +22,7 @@ from ..targets.recurrence import Recurrence, RecurrentShape, RecurrentState
 PAGE, EPS = 16, 1e-5
 PREFIX = 126  # the nodes then cross a page, a tile and a split
 PARENTS, PATH = [0, 0, 0, 2, 1, 3], [0, 2, 3, 5]
+CHECKED_OUTPUTS = 512  # of a matmul, so that no whole matrix is ever widened
 PREFILL_ROWS = {"cpu": 13, "cuda": 520}  # enough to leave the matmul tiles that decoding uses
 # Relative errors that rounding can explain, by the size of the dtype: in one kernel, and after the whole model.
 KERNEL_LIMITS, MODEL_LIMITS = {2: 0.03, 4: 1e-4}, {2: 0.15, 4: 1e-3}
@@ -41,7 +42,8 @@ def find_faulty_kernel(target: Target) -> str | None:
     try:
         for name, trial in _Inputs(target).trials():
             subject = f"the {ours.name} kernel {name}"
-            if not (error := _relative_error(trial(ours), trial(twins))) <= KERNEL_LIMITS[target.dtype.itemsize]:
+            written = target.precision.kv_cache if name == "rotate_and_store" else target.dtype
+            if not (error := _relative_error(trial(ours), trial(twins))) <= KERNEL_LIMITS[written.itemsize]:
                 return f"{subject} differs from its twin by {error:.2g}"
     except Exception as error:  # a compiler or a driver can raise anything
         if is_out_of_memory(error):
@@ -88,7 +90,7 @@ class _Inputs:
         self.prefill_rows = min(PREFILL_ROWS[target.device.type], target.max_positions - self.prefix)
         pages = (self.prefix + max(self.prefill_rows, len(PARENTS))) // PAGE + 1
         self.tables = self._integers([list(range(pages))[::-1]])
-        self.layer_kv = self._random(pages * PAGE, 2, *target.kv_shape[1:])
+        self.layer_kv = self._random(pages * PAGE, 2, *target.kv_shape[1:], dtype=target.precision.kv_cache)
         self.tree = (self.tables, self._integers([self.prefix]), self._integers([PARENTS]), 0, len(PATH) - 1, PAGE)
         self.tree_rows = reference_kernels().place_tree(*self.tree)
         self.causal_rows = CausalRows.build(self.tables, [self.prefix], [len(PARENTS)], PAGE)
@@ -111,7 +113,7 @@ class _Inputs:
         yield from self._decoding_trials()
 
     def _layer_trials(self) -> Iterator[tuple[str, Trial]]:
-        target, kv, nodes, hidden = self.target, self.layer_kv, len(PARENTS), self.target.embedding.shape[1]
+        target, kv, nodes, hidden = self.target, self.layer_kv, len(PARENTS), self.target.hidden_size
         for linear in target.parts.linears:
             yield "matmul", self._matmul_trial(linear)
         rounded = target.kernels.pack_linear(self._random(2 * PAGE, hidden), rounded=True)
@@ -155,7 +157,7 @@ class _Inputs:
     def _expert_trials(self, experts: ExpertLinear) -> Iterator[tuple[str, Trial]]:
         (weights, biases), nodes = experts.unpack(), len(PARENTS)
         chosen = self._integers([[node, node + 1] for node in range(nodes)]) % len(weights)
-        x, shares = self._random(nodes, 2, weights.shape[2]), self._random(nodes, 2)
+        x, shares = self._matmul_inputs(nodes, 2, weights.shape[2]), self._random(nodes, 2)
 
         def multiply(kernels: Kernels) -> Tensor:
             return (experts if kernels is self.target.kernels else kernels.pack_experts(weights, biases))(x, chosen)
@@ -183,10 +185,21 @@ class _Inputs:
         empty = shape.empty(1, self.target.dtype, self.target.device)
         return RecurrentState(*(0.1 * self._random(*tensor.shape, dtype=tensor.dtype) for tensor in empty))
 
+    def _matmul_inputs(self, *shape: int) -> Tensor:
+        """Random inputs that lose nothing when a kernel rounds them to bfloat16, or to 8 bits in groups of 32."""
+        codes = (32 * self._random(*shape)).round().clamp(-127, 127)
+        codes[..., ::32] = 127
+        return codes / 32
+
     def _matmul_trial(self, linear: Linear) -> Trial:
-        weight, bias = linear.unpack()
-        x = self._random(len(PARENTS), weight.shape[1])
-        return lambda kernels: (linear if kernels is self.target.kernels else kernels.pack_linear(weight, bias))(x)
+        checked = torch.linspace(0, linear.outputs - 1, CHECKED_OUTPUTS, device=self.target.device).long()
+        weight, bias = linear.look_up(checked), None if linear.bias is None else linear.bias[checked]
+        x = self._matmul_inputs(len(PARENTS), weight.shape[1])
+
+        def multiply(kernels: Kernels) -> Tensor:
+            return linear(x)[:, checked] if kernels is self.target.kernels else kernels.pack_linear(weight, bias)(x)
+
+        return multiply
 
     def _decoding_trials(self) -> Iterator[tuple[str, Trial]]:
         vocab, nodes, integers = self.target.vocab_size, len(PARENTS), self._integers

@@ -15,8 +15,8 @@ from ..options import DTYPES
 HARMLESS_VALUES: dict[str, tuple[str, ...] | None] = {
     "tensor-parallel-size": ("1",), "pipeline-parallel-size": ("1",), "data-parallel-size": ("1",),
     "speculative-draft-tensor-parallel-size": ("1",), "api-server-count": ("1",), "num-scheduler-steps": ("1",),
-    "distributed-executor-backend": ("mp", "uni"), "kv-cache-dtype": ("auto",),
-    "load-format": ("auto", "safetensors"), "config-format": ("auto", "hf"), "tokenizer-mode": ("auto", "hf"),
+    "distributed-executor-backend": ("mp", "uni"),
+    "load-format": ("auto", "safetensors", "gguf"), "config-format": ("auto", "hf"), "tokenizer-mode": ("auto", "hf"),
     "generation-config": ("auto",), "revision": ("main",), "tokenizer-revision": ("main",),
     "cpu-offload-gb": ("0",), "seed": ("0",), "max-logprobs": ("20",), "logprobs-mode": ("raw_logprobs",),
     "scheduling-policy": ("fcfs",), "preemption-mode": ("recompute",), "task": ("auto", "generate"),
@@ -163,7 +163,10 @@ def _drafter_settings(args: argparse.Namespace, config: dict[str, Any]) -> dict[
 def _is_head(name: str) -> bool:
     """Whether `name` is a head rather than a whole model or an adapter. Downloads no weights."""
     from ...base.files import find_folder, open_safetensors, read_json
+    from ...base.gguf.file import is_gguf
 
+    if is_gguf(name):
+        return False
     folder = find_folder(name, ["config.json", "adapter_config.json"])
     if (folder / "adapter_config.json").exists():
         return False

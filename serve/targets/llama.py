@@ -14,6 +14,7 @@ from ...kernels.interface import Kernels
 from ...kernels.records import Scoring
 from ...kernels.rows import Rows
 from .families import head_dim
+from .precision import Precision
 from .protocol import AttentionShape, KVShape, Parts
 from .recurrence import Recurrence, RecurrentShape
 from .weights import LlamaWeights
@@ -24,11 +25,14 @@ class LlamaTarget:
 
     recurrent_shape: RecurrentShape | None = None
 
-    def __init__(self, config: Any, weights: LlamaWeights, kernels: Kernels, max_positions: int) -> None:
-        self.kernels, self.max_positions = kernels, max_positions
-        self.embedding, self.layers, self.norm = weights.embedding, weights.layers, weights.norm
+    def __init__(
+        self, config: Any, weights: LlamaWeights, kernels: Kernels, precision: Precision, max_positions: int
+    ) -> None:
+        self.kernels, self.precision, self.max_positions = kernels, precision, max_positions
+        self.layers, self.norm, self.hidden_size = weights.layers, weights.norm, config.hidden_size
+        self.embed: Callable[[Tensor], Tensor] = weights.embedding.look_up
         self.logits: Callable[[Tensor], Tensor] = weights.output
-        self.dtype, self.device = self.embedding.dtype, self.embedding.device
+        self.dtype, self.device = precision.activations, self.norm.device
         self.vocab_size, self.num_layers, self.eps = config.vocab_size, len(self.layers), config.rms_norm_eps
         self.kv_shape = KVShape(len(self.layers), config.num_key_value_heads, head_dim(config))
         angles = rotary_table(config.rope_parameters, head_dim(config), config.max_position_embeddings, max_positions)
@@ -44,7 +48,7 @@ class LlamaTarget:
     def __call__(
         self, tokens: Tensor, rows: Rows, kv: Tensor, taps: Sequence[int] = (), recurrence: Recurrence | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        streams = self.stack(self.embedding.index_select(0, tokens), rows, kv, taps)
+        streams = self.stack(self.embed(tokens), rows, kv, taps)
         streams[FINAL], _ = self.kernels.add_norm(streams[len(self.layers)], None, self.norm, self.eps)
         features = torch.cat([streams[tap] for tap in taps], -1) if taps else None
         return streams[FINAL], features

@@ -12,6 +12,7 @@ from ...kernels.cpu.memory import HugePages
 from ...kernels.interface import Kernels
 from ...kernels.records import ExpertLinear, Linear, Scoring
 from ...kernels.rows import Rows
+from .precision import Precision
 from .recurrence import Recurrence, RecurrentShape
 
 
@@ -47,18 +48,20 @@ class TargetEnds(Protocol):
     """What a head borrows from its target."""
 
     kernels: Kernels
-    dtype: torch.dtype
+    dtype: torch.dtype  # of activations
     device: torch.device
     vocab_size: int
     num_layers: int
     max_positions: int
-    embedding: Tensor  # [V, H]
+    hidden_size: int
+    embed: Callable[[Tensor], Tensor]  # from tokens [T] to their rows of the embedding [T, H]
     logits: Callable[[Tensor], Tensor]  # from final hidden states [T, H] to [T, V], in at least float32
 
 
 class Target(TargetEnds, Protocol):
     """Weights and maths. It keeps no state, so any number of engines can share one."""
 
+    precision: Precision
     kv_shape: KVShape
     recurrent_shape: RecurrentShape | None  # of a hybrid
     parts: Parts
@@ -74,6 +77,6 @@ class Target(TargetEnds, Protocol):
 
 def run_from_start(target: Target, tokens: Tensor, rows: Rows, taps: Sequence[int]) -> tuple[Tensor, Tensor | None]:
     """One text on one page, with caches of its own."""
-    kv = target.kv_shape.empty(rows.page_size, target.dtype, target.device)
+    kv = target.kv_shape.empty(rows.page_size, target.precision.kv_cache, target.device)
     state = target.recurrent_shape and target.recurrent_shape.empty(1, target.dtype, target.device)
     return target(tokens, rows, kv, taps, state and Recurrence(state, rows, tokens.new_zeros(1)))

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.eight_bit import EightBit
 from ...base.errors import UserError
+from ...base.schemes import Quantized
+from ...base.weights import Weight, join_rows, widened
 from ...kernels.interface import Kernels
 from ...kernels.records import Layer, Linear
 from .families import head_dim, window_of
+from .precision import Precision
 
 
 @dataclass(frozen=True)
 class LlamaWeights:
-    embedding: Tensor
+    embedding: Linear  # it is only looked up
     layers: list[Layer]
     norm: Tensor
     output: Linear
@@ -29,27 +31,35 @@ class WeightLoader:
         self,
         name: str,
         config: Any,
-        tensors: Mapping[str, Callable[[], Tensor]],
+        tensors: Mapping[str, Callable[[], Tensor | Quantized]],
         kernels: Kernels,
-        dtype: torch.dtype,
+        precision: Precision,
         device: torch.device,
-        in_eight_bits: Callable[[Tensor], EightBit | None] = lambda _: None,
+        narrowed: Callable[[Tensor, bool], Weight | None] = lambda *_: None,
     ) -> None:
-        """`tensors` has a reader for each name, so that only one matrix need be in host memory at a time."""
+        """`tensors` has a reader for each name, so that only one matrix need be in host memory at a time.
+
+        `narrowed` is a `ModelSource`'s.
+        """
         self.name, self.config, self.tensors = name, config, tensors
-        self.kernels, self.dtype, self.device, self.in_eight_bits = kernels, dtype, device, in_eight_bits
+        self.kernels, self.precision, self.device, self.narrowed = kernels, precision, device, narrowed
         self._unused = {key for key in tensors if not key.endswith("inv_freq")}
 
     def load(self) -> LlamaWeights:
         config = self.config
-        embedding = self._take("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
+        embedding = self._by_token("model.embed_tokens.weight")
         layers = [self._layer(index) for index in range(config.num_hidden_layers)]
         norm = self._take("model.norm.weight", config.hidden_size)
         tied = config.tie_word_embeddings and "lm_head.weight" not in self.tensors
-        output = embedding if tied else self._take("lm_head.weight", *embedding.shape)
+        output = embedding if tied else self._by_token("lm_head.weight")
         if self._unused:
-            raise UserError(f"{self.name} has tensor {min(self._unused)}, which its config.json does not account for.")
-        return LlamaWeights(embedding, layers, norm, self.kernels.pack_linear(output, logits=True))
+            raise UserError(f"{self.name} has tensor {min(self._unused)}, which its config does not account for.")
+        return LlamaWeights(embedding, layers, norm, output)
+
+    def _by_token(self, key: str) -> Linear:
+        """The embedding or the output layer."""
+        weight = self._read(key, self.config.vocab_size, self.config.hidden_size)
+        return self.kernels.pack_linear(self._narrowest(weight, by_token=True), logits=True)
 
     def _layer(self, index: int) -> Layer:
         config, family, prefix = self.config, self.config.model_type, f"model.layers.{index}"
@@ -78,15 +88,22 @@ class WeightLoader:
 
     def _fuse(self, prefix: str, inputs: int, biased: bool, **outputs: int) -> Linear:
         """One matrix for projections that share their input."""
-        weights = [self._take(f"{prefix}.{name}_proj.weight", rows, inputs) for name, rows in outputs.items()]
+        weights = [self._read(f"{prefix}.{name}_proj.weight", rows, inputs) for name, rows in outputs.items()]
         biases = [self._take(f"{prefix}.{name}_proj.bias", rows) for name, rows in outputs.items() if biased]
-        joined = torch.cat(weights)
-        return self.kernels.pack_linear(self.in_eight_bits(joined) or joined, torch.cat(biases) if biased else None)
+        return self.kernels.pack_linear(self._narrowest(join_rows(weights)), torch.cat(biases) if biased else None)
 
-    def _take(self, key: str, *shape: int) -> Tensor:
+    def _narrowest(self, weight: Weight, by_token: bool = False) -> Weight:
+        narrow = self.narrowed(weight, by_token) if isinstance(weight, Tensor) else None
+        return weight if narrow is None else narrow
+
+    def _take(self, key: str, size: int) -> Tensor:
+        """A vector, such as a norm's weights or a bias."""
+        return widened(self._read(key, size)).to(self.precision.activations)
+
+    def _read(self, key: str, *shape: int) -> Tensor | Quantized:
         tensor = self.tensors[key]() if key in self.tensors else None
         if tensor is None or tensor.shape != shape:
             problem = "is missing" if tensor is None else f"has shape {list(tensor.shape)} instead of {list(shape)}"
             raise UserError(f"{self.name} is incomplete: tensor {key} {problem}. Copy or download it again.")
         self._unused.discard(key)
-        return tensor.to(self.device, self.dtype)
+        return tensor.to(self.device, self.precision.weights) if isinstance(tensor, Tensor) else tensor.to(self.device)

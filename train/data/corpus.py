@@ -141,7 +141,7 @@ class Corpus:
             **identity,
             **data.model_dump(include=settings),
             "target": source.fingerprint or source.recorded_name,
-            "target_config": hashlib.sha256(((source.base or source).folder / "config.json").read_bytes()).hexdigest(),
+            "target_config": hashlib.sha256(source.config_bytes).hexdigest(),
             "generator": self._generator,
             "seed": self.recipe.seed,
         }

@@ -36,6 +36,7 @@ def paged_attention(
         if value_size < head_size:  # as in DeepSeek's latent attention
             values = F.pad(values, (0, head_size - value_size))
         for half, new in enumerate((keys, values)):
-            cache[:, half, : scoring.num_kv_heads].index_copy_(0, forward.rows.slots, new[:, :, 0].to(cache.dtype))
-    out = forward.attend(queries[:, :, 0].to(cache.dtype), cache, scoring)
+            rounded = forward.kernels.round_for_cache(new[:, :, 0].to(forward.dtype), cache.dtype)
+            cache[:, half, : scoring.num_kv_heads].index_copy_(0, forward.rows.slots, rounded)
+    out = forward.attend(queries[:, :, 0].to(forward.dtype), cache, scoring)
     return out.view(-1, 1, num_q_heads, head_size)[..., :value_size], None

@@ -21,7 +21,7 @@ from ..recurrence import Recurrence
 PREFIX = 6
 PARENTS, PATHS = [0, 0, 0, 2, 1, 3], ([0, 2, 3, 5], [0, 1, 4])
 ROWS = PREFIX + len(PARENTS)
-LIMITS = {2: 0.15, 4: 1e-3, 8: 1e-3}  # on the relative error, by the size of the dtype; families compute in float32
+LIMIT, NARROW_LIMIT = 1e-3, 0.15  # on the relative error. Families compute in float32 even if the model is float64
 
 
 def stream_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -75,7 +75,7 @@ def first_difference(target: Target, layers: nn.ModuleList, expected: Expected) 
     """In words, the first part of the model that differs by more than rounding can explain."""
     device, tokens = target.device, expected.tokens.to(target.device)
     table, prefix, parents = (torch.tensor(each, device=device) for each in ([[0]], [PREFIX], [PARENTS]))
-    kv = target.kv_shape.empty(ROWS, target.dtype, device)
+    kv = target.kv_shape.empty(ROWS, target.precision.kv_cache, device)
     state = target.recurrent_shape and target.recurrent_shape.empty(1, target.dtype, device)
     passes: list[tuple[slice, Rows]] = [
         (slice(PREFIX), CausalRows.build(table, [0], [PREFIX], ROWS)),
@@ -88,7 +88,7 @@ def first_difference(target: Target, layers: nn.ModuleList, expected: Expected) 
         errors.append(_errors(torch.stack(streams), target.logits(hidden).cpu(), expected, own))
     names = ["the embedding", *(f"layer {at} ({_kinds(layer)})" for at, layer in enumerate(layers)), "the output layer"]
     for name, error in zip(names, torch.stack(errors).amax(0).tolist(), strict=True):
-        if not error <= LIMITS[target.dtype.itemsize]:
+        if not error <= (NARROW_LIMIT if target.precision.is_narrow else LIMIT):
             return f"{name} differs from transformers' own by {error:.2g} in a short tree."
     return None
 

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
+from ....kernels.interface import Kernels
 from ....kernels.records import Attend
 from ....kernels.rows import Rows
 from ..protocol import AttentionShape
@@ -27,6 +29,8 @@ class AttentionCall:
 class ForwardPass:
     rows: Rows
     attend: Attend
+    kernels: Kernels
+    dtype: torch.dtype  # of activations
     kv: Tensor
     recurrence: Recurrence | None
     calls: Sequence[AttentionCall]

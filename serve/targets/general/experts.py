@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ....base.architecture import Matrix, expert_projections
+from ....base.weights import Weight
 from ....kernels.interface import Kernels
-from ....kernels.records import Weight
 
 
 class PackedExperts:

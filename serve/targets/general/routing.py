@@ -26,6 +26,7 @@ class Routing(TorchFunctionMode):
         super().__init__()
         self.kernels, self.linears, self.dtypes = kernels, linears, (dtype, torch.float32)
         self.routes: dict[str, Callable[..., Tensor | None]] = {"linear": self._linear, "addmm": self._addmm}
+        self.routes["embedding"] = self._embedding
         if kernels.exact:
             self.routes |= {name: self._function(name) for name in _PLAIN_FUNCTIONS}
             self.routes |= {"gelu": self._gelu, "sum": self._sum, "mean": self._mean, "softmax": self._softmax}
@@ -33,13 +34,17 @@ class Routing(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, route = kwargs or {}, self.routes.get(getattr(function, "__name__", ""))
-        is_routed = route and args and args[0].dtype in self.dtypes
+        is_routed = route and args and (args[0].dtype in self.dtypes or route == self._embedding)
         result = route(*args, **kwargs) if route and is_routed else None
         return function(*args, **kwargs) if result is None else result
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         packed = self.linears.get(id(weight))
         return None if packed is None else packed(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+
+    def _embedding(self, tokens: Tensor, weight: Tensor, *_: Any, **__: Any) -> Tensor | None:
+        packed = self.linears.get(id(weight))
+        return None if packed is None else packed.look_up(tokens.flatten()).view(*tokens.shape, -1)
 
     def _addmm(self, bias: Tensor, x: Tensor, weight: Tensor, **others: Any) -> Tensor | None:
         return self._linear(x, weight)

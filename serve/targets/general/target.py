@@ -18,13 +18,14 @@ import torch
 from torch import Tensor, nn
 
 from ....base.architecture import FINAL, Matrix, decoder_layers, is_experts, text_decoder
-from ....base.eight_bit import EightBit
 from ....base.errors import UnservableError, UserError, first_line, is_out_of_memory
 from ....base.source import ModelSource
+from ....base.weights import Weight
 from ....kernels.interface import Kernels
-from ....kernels.records import Linear, Weight
+from ....kernels.records import Linear
 from ....kernels.rows import CausalRows, Rows
 from ..families import context_limit
+from ..precision import Precision
 from ..protocol import Parts, run_from_start
 from ..recurrence import Recurrence
 from .attention import kv_shape_for, paged_attention
@@ -44,29 +45,30 @@ logger = logging.getLogger(__name__)
 class GeneralTarget:
     @staticmethod
     def load(
-        source: ModelSource, kernels: Kernels, dtype: torch.dtype, device: torch.device, max_positions: int
+        source: ModelSource, kernels: Kernels, precision: Precision, device: torch.device, max_positions: int
     ) -> GeneralTarget:
-        model = source.load_unrounded(dtype)
+        model = source.load_unrounded(precision.weights)
         narrow = {id(matrix.parameter): bits for matrix, bits in source.round_in_place(model)}
         with _refusing(source.name):
-            return GeneralTarget(source.name, model, narrow, kernels, device, max_positions)
+            return GeneralTarget(source.name, model, narrow, kernels, precision, device, max_positions)
 
     def __init__(
         self,
         name: str,
         model: Any,
-        narrow: dict[int, EightBit],
+        narrow: dict[int, Weight],
         kernels: Kernels,
+        precision: Precision,
         device: torch.device,
         max_positions: int,
     ) -> None:
-        """`model` is on the CPU, and is used up. `narrow` has the 8 bits of some of its parameters, by their ids."""
+        """`model` is on the CPU, and is used up. `narrow` has the narrow forms of some parameters, by their ids."""
         self.name, self.kernels, self.device, self.max_positions = name, kernels, device, max_positions
         self.decoder, self._narrow = text_decoder(model), narrow
         layers, output = decoder_layers(self.decoder), model.get_output_embeddings()
         assert layers is not None
         self.layers, self.num_layers = layers, len(layers)
-        self.vocab_size, self.dtype = len(output.weight), output.weight.dtype
+        self.vocab_size, self.precision, self.dtype = len(output.weight), precision, precision.activations
         self._last_position = context_limit(self.decoder.config)[0] - 1
 
         choose_implementation(self.decoder, "attn", "eager")
@@ -82,13 +84,20 @@ class GeneralTarget:
         self._swap_norms(survey)
         linears = self._pack_linears(survey)
         experts = self._pack_experts()
+        embedding = self.decoder.get_input_embeddings()
+        self.hidden_size = embedding.weight.shape[1]
+        output_linear = self._pack_by_token(embedding, output, linears)
+        self._keep_emptied_parameters(linears)
         self.decoder.to(device)
+        if self.dtype != precision.weights:
+            nn.Module.to(self.decoder, self.dtype)
         self._swap_token_mixers()
         self._add_taps()
         self._routing = Routing(kernels, linears, self.dtype)
-        self.embedding = self.decoder.get_input_embeddings().weight.data
-        output.to(device)
-        output_linear = kernels.pack_linear(output.weight.data, _data(output.bias, device), logits=True)
+        packed = linears.get(id(embedding.weight))
+        self.embed: Callable[[Tensor], Tensor] = (
+            functools.partial(torch.index_select, embedding.weight.data, 0) if packed is None else packed.look_up
+        )
         self.logits: Callable[[Tensor], Tensor] = OutputLayer(kernels, output_linear, scale, cap)
         attentions = {(call.shape[:2], replace(call.shape.scoring, sinks=None)): call.shape for call in self.calls}
         self.parts = Parts(
@@ -99,25 +108,40 @@ class GeneralTarget:
 
     def _take(self, matrix: Matrix) -> Weight:
         """Move a weight out of the model and onto the device, so that no matrix is in memory twice for long."""
-        weight = (self._narrow.pop(id(matrix.parameter), None) or matrix.weight).to(self.device)
-        matrix.parameter.data = matrix.parameter.new_empty(0)
+        weight = self._narrow.pop(id(matrix.parameter), matrix.weight).to(self.device)
+        matrix.parameter.data = matrix.parameter.new_empty(0, dtype=self.dtype)
         return weight
 
     def _pack_linears(self, survey: Survey) -> dict[int, Linear]:
-        """Routing finds them by their emptied parameters, which are kept here so that their ids stay theirs."""
-        self._emptied, self._linear_of_size, linears = [], dict[torch.Size, Linear](), {}
+        """The layers' linears, by the ids of their parameters."""
+        self._linear_of_size, linears = dict[torch.Size, Linear](), {}
         for key, (matrix, bias) in survey.linears.items():
-            if matrix.parameter.dtype == self.dtype:  # some routers stay in float32
+            if matrix.parameter.dtype == self.precision.weights:  # some routers stay in float32
                 weight = self._take(matrix)
                 linears[key] = self.kernels.pack_linear(weight, _data(bias, self.device))
                 self._linear_of_size[weight.shape] = linears[key]
-                self._emptied.append(matrix.parameter)
-        for module in self.decoder.modules():  # as plain attributes, which `to` cannot replace
+        return linears
+
+    def _pack_by_token(self, embedding: Any, output: Any, linears: dict[int, Linear]) -> Linear:
+        """Return the output layer. A quantized embedding is packed too, and joins `linears`."""
+        is_tied, is_quantized = embedding.weight is output.weight, id(embedding.weight) in self._narrow
+        stays_in_use = is_tied and not is_quantized
+        weight = output.weight.data.to(self.device) if stays_in_use else self._take(Matrix(output.weight, False))
+        if stays_in_use and isinstance(weight, Tensor):
+            output.weight.data = weight  # so that a GPU holds it once
+        output_linear = self.kernels.pack_linear(weight, _data(output.bias, self.device), logits=True)
+        if is_quantized:
+            own = None if is_tied else self.kernels.pack_linear(self._take(Matrix(embedding.weight, False)))
+            linears[id(embedding.weight)] = own or output_linear
+        return output_linear
+
+    def _keep_emptied_parameters(self, linears: dict[int, Linear]) -> None:
+        """Routing finds `linears` by their parameters' ids. As plain attributes, `to` cannot replace those."""
+        for module in self.decoder.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if id(parameter) in linears:
                     delattr(module, name)
                     vars(module)[name] = parameter
-        return linears
 
     def _pack_experts(self) -> list[PackedExperts]:
         from transformers.integrations.moe import ExpertsInterface
@@ -131,7 +155,7 @@ class GeneralTarget:
 
     def _swap_norms(self, survey: Survey) -> None:
         for module, width in survey.norm_widths.items():
-            if found := as_rms_norm(module, width, self.dtype):
+            if found := as_rms_norm(module, width, self.precision.weights):
                 module.forward = KernelNorm(self.kernels, found[0].to(self.device), found[1])
 
     def _swap_token_mixers(self) -> None:
@@ -157,7 +181,9 @@ class GeneralTarget:
     def __call__(
         self, tokens: Tensor, rows: Rows, kv: Tensor, taps: Sequence[int] = (), recurrence: Recurrence | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        forward = ForwardPass(rows, self.kernels.plan_attention(rows), kv, recurrence, self.calls, taps)
+        forward = ForwardPass(
+            rows, self.kernels.plan_attention(rows), self.kernels, self.dtype, kv, recurrence, self.calls, taps
+        )
         positions = rows.positions.clamp(0, self._last_position)  # drafts past the limit are cut anyway
         previous = current_pass.set(forward)
         try:
