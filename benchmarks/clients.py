@@ -5,7 +5,7 @@ python benchmarks/clients.py [HEAD] --prompts FILE --clients 16 --peer-port PORT
 
 Without a peer, every repeat starts both servers afresh, and one client sends them a few requests first. Each burst is
 thus the first of its size that they meet. A peer is an OpenAI-compatible server that already runs the same model on
-127.0.0.1. Prompts can come again, so lookup across requests is off.
+127.0.0.1. Our servers run with their defaults, so give enough prompts that none of them meets one twice.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def main() -> None:
             if args.peer_port:
                 ports["peer"] = args.peer_port
             else:
-                ports = {"head": stack.enter_context(running_server(*model, "--no-shared-lookup")).port} | ports
+                ports = {"head": stack.enter_context(running_server(*model)).port} | ports
             arms = {name: functools.partial(burst, port, max_tokens=args.max_tokens) for name, port in ports.items()}
             harness.rates(arms, [[next(upcoming)] for _ in range(LONE_REQUESTS)])
             for index, clients in enumerate(args.clients):

@@ -89,7 +89,7 @@ INLINE WeightGroup find_group(const Scheme scheme, const char *panel, uint64_t g
 
 // The codes of one step, for one half of the panel.
 INLINE words unpack_codes(const Scheme scheme, WeightGroup group, int step, int half) {
-    if (scheme.bits == 8) return group.codes[2 * step + half];
+    if (scheme.bits == 8) return group.codes[2 * step + half] ^ flipped_bits;
     words low = group.codes[step] >> 4 * half & 0x0f0f0f0f;
     if (scheme.bits == 4) return low;
     int high_bits = scheme.bits - 4, first_bit = step * high_bits % 8;

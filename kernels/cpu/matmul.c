@@ -51,6 +51,10 @@ static void place_row(i64 row, const Segment *segment, const Tiles *tiles, const
 // The first span of inputs starts from the bias, and each later one adds to what is there.
 static void store_tile(const Segment *segment, floats sums[][2], i64 rows, i64 span, i64 first_output, float *y,
                        i64 row_stride) {
+    if (!segment->scales && !segment->bias && first_output + PANEL <= segment->outputs) {  // the usual case, quickly
+        for (i64 row = 0; row < rows; row++) memcpy(y + row * row_stride + first_output, sums[row], sizeof sums[row]);
+        return;
+    }
     for (i64 half = 0, output = first_output; half < 2 && output < segment->outputs; half++, output += LANES)
         for (i64 row = 0, left = segment->outputs - output; row < rows; row++) {
             floats result = sums[row][half];
@@ -71,7 +75,7 @@ static void multiply_panel(i64 task, const Segment *segment, const Tiles *tiles,
         // Several tiles each fetch their share of the next panel, so that memory is never idle.
         const char *next = panel + (count == 1 ? PREFETCH_BYTES : segment->panel_bytes + tile * depth * pace);
         i64 rows = MIN(tiles->height, tiles->rows - top);
-        for (i64 k = 0; k < depth && k < segment->inputs; k += span) {
+        for (i64 k = 0, index = 0; k < depth && k < segment->inputs; k += span, index++) {
             _Alignas(64) floats sums[MAX_TILE][2];
             const void *x = (float *)tile_at(tiles, top) + k * rows;
             const char *weights = panel + k * PANEL * BYTES(format);
@@ -80,7 +84,7 @@ static void multiply_panel(i64 task, const Segment *segment, const Tiles *tiles,
                 if (format >= Q8_0) any_integer_tile(format, rows, x, weights, depth, ahead, sums);
                 else any_float_tile(format, rows, x, weights, MIN(span, depth - k), ahead, sums);
             }
-            store_tile(segment, sums, rows, k / span, first_output, y + top * row_stride, row_stride);
+            store_tile(segment, sums, rows, index, first_output, y + top * row_stride, row_stride);
         }
     }
 }

@@ -73,7 +73,7 @@ def _pack_six_bit_factors(factors: Tensor) -> Tensor:
 def _pack_codes(codes: Tensor, scheme: Scheme) -> Tensor:
     """From words of four codes [panels, groups, STEPS, 2, lanes] to [panels, groups, 2 * bits, lanes]."""
     if scheme.bits == 8:
-        return codes
+        return codes ^ ctypes.c_int32.in_dll(library(), "flipped_bits").value
     low = codes & 0x0F0F0F0F
     nibbles = low[:, :, :, 0] | low[:, :, :, 1] << 4
     if scheme.bits == 4:

@@ -15,6 +15,8 @@ typedef struct {
 #endif
 
 #if defined(VNNI) || !defined(X86)
+const uint32_t flipped_bits = 0;  // of 8-bit codes, as they are stored
+
 // What the codes' zero point takes off a sum. `inputs` holds its inputs, added up lane by lane.
 INLINE int32_t zero_point_term(Codes kind, floats inputs) { return -kind.zero * sum_of(inputs); }
 
@@ -30,6 +32,8 @@ INLINE ints add_byte_products(const Codes kind, ints sums, words codes, ints inp
 
 #elif defined(X86)
 typedef long long Register __attribute__((vector_size(4 * LANES)));
+
+const uint32_t flipped_bits = 0x80808080;  // so that the compiler cancels the flip in add_byte_products
 
 INLINE ints add_neighbouring_halves(Register halves) { return (ints)X86(madd_epi16)(halves, X86(set1_epi16)(1)); }
 

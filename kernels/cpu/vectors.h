@@ -189,6 +189,29 @@ INLINE void store(float *at, i64 left, floats values) {
 #define PICK(a, b, lanes) __builtin_shuffle(a, b, (ints){lanes})
 #endif
 
+#if LANES == 8
+// AVX2 is slow to move values between the halves of a vector, so these do that once. The sums keep their order.
+INLINE floats add_pairs_within_halves(floats a, floats b) {
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+}
+
+// (a0 + a1, a2 + a3, ..., b0 + b1, b2 + b3, ...)
+INLINE floats add_pairs(floats a, floats b) {
+    return (floats)_mm256_permute4x64_pd((__m256d)add_pairs_within_halves(a, b), 0xd8);
+}
+
+INLINE float sum_of(floats values) {
+    values = add_pairs_within_halves(values, values);
+    values = add_pairs_within_halves(values, values);
+    return values[0] + values[4];
+}
+
+INLINE float max_of(floats values) {
+    values = _mm256_max_ps(_mm256_permute_ps(values, 0x88), _mm256_permute_ps(values, 0xdd));
+    values = _mm256_max_ps(values, _mm256_permute_ps(values, 0x01));
+    return MAX(values[0], values[4]);
+}
+#else
 // (a0 + a1, a2 + a3, ..., b0 + b1, b2 + b3, ...)
 INLINE floats add_pairs(floats a, floats b) { return PICK(a, b, EVEN_LANES) + PICK(a, b, ODD_LANES); }
 
@@ -204,6 +227,7 @@ INLINE float max_of(floats values) {
     }
     return values[0];
 }
+#endif
 
 // e^x = 2^n * e^r, where n = round(x / ln 2), with e^r from its Taylor series. Underflows to 0; NaN stays NaN.
 INLINE floats exponential(floats x) {

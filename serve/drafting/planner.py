@@ -15,7 +15,7 @@ from .lookup import HintBuffer
 from .policy import GOOD_HINTS, Outcome, Policy, shapes_allowed
 from .protocol import Drafter
 
-LONGEST_PAUSE = 8  # rounds
+LONGEST_PAUSE = 15  # rounds
 
 
 class Text(Protocol):
@@ -91,8 +91,8 @@ class DraftPlanner:
     def plan(self, texts: Sequence[T], padded: int) -> DraftPlan[T]:
         """Choose the round's shape, and give the drafter its hints. `padded` counts the requests with their padding.
 
-        Building hints takes time for each request. So when drafts do not pay, a large batch decodes plainly for a few
-        rounds without any.
+        Building hints takes time for each request. So when drafts do not pay, a batch goes on without any for
+        about as many plain rounds as it has requests.
         """
         if self._paused_rounds:
             self._paused_rounds -= 1
@@ -105,7 +105,7 @@ class DraftPlanner:
         policy = self.policies[-1 if sum(grades) >= GOOD_HINTS * len(grades) else 0]
         shape = policy.choose(grades, padded)
         if shape == PLAIN == policy.best:
-            self._paused_rounds = min(len(texts) // 2, LONGEST_PAUSE)
+            self._paused_rounds = min(len(texts) - 1, LONGEST_PAUSE)
         return self._complete(texts, padded, shape, hints, grades, policy)
 
     def _complete(

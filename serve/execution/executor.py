@@ -26,7 +26,9 @@ from .records import Admission, Logprobs, PrefillChunk, Preview, RoundInput, Rou
 from .runner import RoundTensors, Runner
 
 logger = logging.getLogger(__name__)
-CPU_REPLAY_REQUESTS, CPU_REPLAY_ROWS = 4, 32  # larger rounds dwarf Python's time, and a recording holds its logits
+# A CPU replays rounds of up to 16 rows, or up to 32 for a few requests. Larger rounds dwarf Python's time, and each
+# recording holds its logits.
+CPU_REPLAY_ROWS, CPU_REPLAY_ROWS_OF_FEW, FEW_REQUESTS = 16, 32, 4
 CPU_REPLAY_AFTER = 12  # eager rounds of a layout: by then, they have lost about the time that a recording takes
 LOGPROB_ROWS = 64  # at once
 NAN_CHECK_INTERVAL = 16  # drafted rounds
@@ -150,7 +152,8 @@ class Executor:
         kind = (layout, replays is self.previews)
         self._eager_runs[kind] += 1
         is_due = not if_common or self._eager_runs[kind] > CPU_REPLAY_AFTER
-        is_small = layout.requests <= CPU_REPLAY_REQUESTS and layout.requests * layout.shape.nodes <= CPU_REPLAY_ROWS
+        most_rows = CPU_REPLAY_ROWS_OF_FEW if layout.requests <= FEW_REQUESTS else CPU_REPLAY_ROWS
+        is_small = layout.requests * layout.shape.nodes <= most_rows
         if self.capture is None or not (self.pads or (is_small and is_due)):
             return work
         self.inputs.write_padding(layout)  # a capture may run the round for real
