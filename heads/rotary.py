@@ -1,4 +1,4 @@
-"""Rotary tables, computed by transformers so that every scaling agrees with it."""
+"""Rotary tables. Scaled frequencies come from transformers, so that every scaling agrees with it."""
 
 from __future__ import annotations
 
@@ -43,19 +43,26 @@ def check_rope_values(parameters: dict[str, Any]) -> None:
 
 def rotary_table(parameters: dict[str, Any], head_dim: int, trained_length: int, length: int) -> Tensor:
     """The angles [length, 1, 2, D] that `kernels.reference.layers.rotate` takes, in float32."""
-    from transformers import LlamaConfig
-    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
-
     check_rope(parameters)
     try:
-        config = LlamaConfig(
-            head_dim=head_dim, rope_parameters=dict(parameters), max_position_embeddings=trained_length
-        )
-        rotary = LlamaRotaryEmbedding(config)
+        frequencies, gain = _frequencies(parameters, head_dim, trained_length)
     except Exception as error:  # each type of scaling reads keys of its own, and fails in its own way
         raise UserError(
             f"the rotary settings {parameters} are not valid ({first_line(error)}). Restore them in config.json."
         ) from error
-    cos, sin = rotary(torch.empty(0), torch.arange(length)[None])
-    sin[..., : head_dim // 2] *= -1
-    return torch.stack((cos[0], sin[0]), 1)[:, None]
+    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies).repeat(1, 2)
+    cos, sin = angles.cos() * gain, angles.sin() * gain
+    sin[:, : head_dim // 2] *= -1
+    return torch.stack((cos, sin), 1)[:, None]
+
+
+def _frequencies(parameters: dict[str, Any], head_dim: int, trained_length: int) -> tuple[Tensor, float]:
+    """Also returns the factor for the sines and cosines. Importing a model's own code for this would take 100 MB."""
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    config = LlamaConfig(head_dim=head_dim, rope_parameters=dict(parameters), max_position_embeddings=trained_length)
+    if parameters["rope_type"] != "default":
+        return ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config)
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    return 1.0 / parameters["rope_theta"] ** exponents, 1.0

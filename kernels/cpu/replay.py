@@ -70,6 +70,11 @@ class _Recording(TorchDispatchMode):
         super().__init__()
         self.steps: list[Struct | Callable[[], object]] = []
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise PyTorch imports its compiler to shield this mode from it, which takes 100 MB."""
+        return False
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
         if name in _HOST_READS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
 from ...kernels.records import Penalties
@@ -9,14 +10,19 @@ from ..drafting.tree import Accepted
 from .records import Admission
 
 
+def _zeros(rows: int, columns: int, dtype: type, device: torch.device) -> torch.Tensor:
+    """On a CPU, a row takes memory only once it is written. PyTorch's own zeros would write them all."""
+    return torch.from_numpy(np.zeros((rows, columns), dtype)).to(device)
+
+
 class PenaltyTables:
     """One row a request index, which only counts while a request that changes its logits holds that index."""
 
     def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
-        self.counts = torch.zeros(rows, vocab_size, dtype=torch.int32, device=device)  # in the reply
-        self.bias = torch.zeros(rows, vocab_size, dtype=torch.float32, device=device)
-        self.in_prompt = torch.zeros(rows, vocab_size, dtype=torch.bool, device=device)
-        self.stops = torch.zeros_like(self.in_prompt)
+        self.counts = _zeros(rows, vocab_size, np.int32, device)  # in the reply
+        self.bias = _zeros(rows, vocab_size, np.float32, device)
+        self.in_prompt = _zeros(rows, vocab_size, np.bool_, device)
+        self.stops = _zeros(rows, vocab_size, np.bool_, device)
 
     def admit(self, admission: Admission) -> None:
         row, bias = admission.request_index, admission.params.logit_bias or {}
