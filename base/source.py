@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import logging
 import os
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -68,6 +69,11 @@ class ModelSource:
     def uses_schemes(self) -> bool:
         """Whether some of its matrices are `Quantized`, which a CPU runs on integer arithmetic."""
         return self.rounding in ROUNDINGS
+
+    @property
+    def as_flags(self) -> str:
+        """The flags that name this model in a command, with its rounding."""
+        return shlex.join(["--target", self.name, *(["--quantization", self.rounding] if self.rounding else [])])
 
     @property
     def can_shard_while_loading(self) -> bool:

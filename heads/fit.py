@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
-
 from ..base.errors import UserError
 from ..base.source import ModelSource
 from .config import HeadConfig
@@ -14,7 +12,7 @@ MAX_PADDING = 1024  # rows by which models of one family pad the same tokenizer'
 def check_fit(name: str, head: HeadConfig, source: ModelSource) -> None:
     """What can be told without loading any weights."""
     if problem := _misfit(head, source):
-        raise UserError(f"{name} {problem}.\nTrain one for it: train-head --target {shlex.quote(source.name)}")
+        raise UserError(f"{name} {problem}.\nTrain one for it: train-head {source.as_flags}")
 
 
 def _misfit(head: HeadConfig, source: ModelSource) -> str | None:

@@ -116,3 +116,9 @@ def test_threads_stay_within_the_containers_quota(target, tmp_path, monkeypatch,
     with threads(4):
         Models(target, None, None, EngineOptions(device="cpu"))
         assert torch.get_num_threads() == expected
+
+
+def test_a_suggested_command_trains_for_the_rounded_model(tmp_path):
+    wider = make_target(tmp_path, hidden_size=48)
+    with pytest.raises(UserError, match=f"train-head --target {wider} --quantization q8_0$"):
+        engine(wider, make_head(), quantization="q8_0")

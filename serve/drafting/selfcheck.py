@@ -75,8 +75,8 @@ def self_check(name: str, head: Head, target: Target, source: ModelSource) -> No
         logger.warning(
             "warning: %s was trained on other weights than those of %s. The output is unaffected. On the head's probe, "
             "first-position acceptance is now %.0f%%.\nRefresh it, best with --data and your own prompts: "
-            "train-head --target %s head.init_from=%s --time 20m --output runs/refreshed",
-            name, source.name, 100 * agreement, shlex.quote(source.name), shlex.quote(name),
+            "train-head %s head.init_from=%s --time 20m --output runs/refreshed",
+            name, source.name, 100 * agreement, source.as_flags, shlex.quote(name),
         )  # fmt: skip
         return
     if not feature_error <= feature_limit:
