@@ -16,8 +16,11 @@ from drafthead.heads.formats.checkpoint import load_head, save_head
 from drafthead.serve import SamplingParams
 from drafthead.serve.drafting.costs import CostModel
 from drafthead.serve.drafting.hints import Hint, Hinter
+from drafthead.serve.drafting.lookup import HintBuffer, LookupDrafter
+from drafthead.serve.drafting.planner import DraftPlanner
 from drafthead.serve.drafting.policy import Outcome, Policy, shapes_allowed
 from drafthead.serve.drafting.trust import Trust
+from drafthead.serve.options import EngineOptions
 from drafthead.serve.shape import PLAIN, Shape
 from drafthead.train.objectives import build_objective
 from drafthead.train.recipe import TrainRecipe
@@ -250,6 +253,19 @@ def test_a_shallow_head_still_reaches_wide_trees(lookup):
 def test_a_new_batch_size_costs_nothing_to_learn():
     policy, rng = auto_policy(), random.Random(0)
     assert statistics.harmonic_mean(simulate(policy, 8, requests, 0.4, rng) for requests in range(64, 30, -1)) > 0.98
+
+
+@pytest.mark.parametrize(("requests", "rounds_with_hints"), [(1, 48), (4, 12), (16, 3), (64, 3)])
+def test_a_batch_for_which_drafts_do_not_pay_builds_few_hints(requests, rounds_with_hints):
+    buffer = HintBuffer(requests, torch.device("cpu"))
+    planner = DraftPlanner(LookupDrafter(buffer), buffer, EngineOptions())
+    planner.measure_costs(lambda rows, _: float(rows), lambda *_: 0.0)  # a draft costs as much as a token
+    texts = [mock.Mock(tokens=[1, 2, 3], partition=b"", computed=2, observed=2) for _ in range(requests)]
+    for text in texts:
+        planner.add(text, None)
+    plans = [planner.plan(texts, requests) for _ in range(48)]
+    assert sum(plan.shape == PLAIN for plan in plans) >= 46
+    assert sum(bool(plan.hints) for plan in plans) == rounds_with_hints
 
 
 def test_a_wrong_measurement_is_corrected():
