@@ -24,7 +24,7 @@ lint: .venv/installed
 
 gpu-check:
 	@$(needs_gpu)
-	$(linked) $(GPU_PYTHON) -m pytest -q tests/test_gpu.py tests/test_*kernels.py tests/test_startup.py
+	$(linked) $(GPU_PYTHON) -m pytest -q tests/serve/execution/test_gpu.py tests/kernels tests/serve/test_startup.py
 
 gpu-bench:
 	@$(needs_gpu)

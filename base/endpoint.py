@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from .chat import encode
+from .data.chat import encode
 from .errors import UserError, first_line, suggest
 
 logger = logging.getLogger(__name__)

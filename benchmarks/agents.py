@@ -15,7 +15,7 @@ import random
 
 import harness
 
-from drafthead.base.chat import encode_chat
+from drafthead.base.data.chat import encode_chat
 from drafthead.serve import Engine
 from drafthead.serve.loading import Models
 

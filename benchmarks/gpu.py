@@ -22,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from drafthead.base.source import ModelSource
+from drafthead.base.models.source import ModelSource
 from drafthead.heads.config import HeadConfig, default_block_taps
 from drafthead.heads.modules import Head, build_head
 from drafthead.serve import Engine
@@ -30,7 +30,7 @@ from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.params import SamplingParams
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from tiny import SHAPE, make_tokenizer
 
 LLAMA_8B = {

@@ -15,11 +15,11 @@ from gpu import DEVICE, random_target, show
 
 from drafthead.train.data.batches import Batches
 from drafthead.train.data.examples import REPLY
-from drafthead.train.loop import Trainer
+from drafthead.train.fitting.loop import Trainer
 from drafthead.train.objectives import build_objective
 from drafthead.train.ranks import start_accelerator
 from drafthead.train.recipe import load_recipe
-from drafthead.train.teacher import Teacher
+from drafthead.train.teacher.transformers_model import Teacher
 
 
 def main() -> None:

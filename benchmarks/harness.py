@@ -16,13 +16,13 @@ from typing import Any
 
 import torch
 
-from drafthead.base.turns import Turns
+from drafthead.base.data.turns import Turns
+from drafthead.base.hardware import describe
 from drafthead.serve import Engine
 from drafthead.serve.drafting.tree import Accepted
 from drafthead.serve.evaluation.prompts import load_prompts
 from drafthead.serve.execution.inputs import Layout
 from drafthead.serve.execution.runner import RoundTensors
-from drafthead.serve.hardware import describe
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.params import SamplingParams

@@ -18,8 +18,8 @@ from training_runs import Workshop
 from drafthead.serve import Engine
 from drafthead.serve.loading import Models
 from drafthead.serve.shape import Shape
-from drafthead.train.ending import export
-from drafthead.train.run_folder import Progress
+from drafthead.train.export import export
+from drafthead.train.state.run_folder import Progress
 
 RECIPES = {"eagle3": "demo", **{kind: f"demo-{kind}" for kind in ("eagle", "medusa", "dflash", "dspark")}}
 SHAPES = {"chain": Shape(3, 3), "tree": Shape(3, 16)}

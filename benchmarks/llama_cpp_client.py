@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from drafthead.base.gguf.source import GgufSource
-from drafthead.base.source import ModelSource
+from drafthead.base.models.gguf.source import GgufSource
+from drafthead.base.models.source import ModelSource
 
 Peer = Callable[..., dict[str, Any]]
 

@@ -20,7 +20,7 @@ from drafthead.serve import SamplingParams
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from tiny import make_target, quick_recipe, random_prompts
 
 AS_SERVED = {"num_speculative_tokens": 3, "shared_lookup": True}  # the index's upkeep is part of the host's work

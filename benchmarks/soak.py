@@ -24,9 +24,9 @@ import torch
 from servers import Server, running_server, wait_until
 
 from drafthead.serve import Engine, SamplingParams
-from drafthead.serve.http.bodies import ChatBody, validate
 from drafthead.serve.http.chat.dialect import Dialect
-from drafthead.serve.http.prompts import PromptEncoder
+from drafthead.serve.http.openai.bodies import ChatBody, validate
+from drafthead.serve.http.openai.prompts import PromptEncoder
 
 CLIENTS = 64
 GOOD_OUTCOMES = {"equal", "equal, valid text", "equal, valid calls", "malformed", "disconnected"}
@@ -228,7 +228,7 @@ def main() -> None:
     requests = make_requests(max(parser.parse_args().requests, 200))
     os.environ["OMP_NUM_THREADS"] = "1"  # the clients need a core
     torch.set_num_threads(1)
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
     from tiny import make_target, quick_recipe
 
     from drafthead.train import train

@@ -12,7 +12,7 @@ from dataclasses import replace
 import harness
 import torch
 
-from drafthead.serve.drafting.selfcheck import replay_probe
+from drafthead.serve.drafting.models.self_check import replay_probe
 from drafthead.serve.loading import Models
 
 PRECISIONS = {

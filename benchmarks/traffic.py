@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from drafthead.base.conversations import Dialogue, Dropped, read_dialogues
+from drafthead.base.data.conversations import Dialogue, Dropped, read_dialogues
 
 
 def main() -> None:

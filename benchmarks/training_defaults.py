@@ -11,7 +11,7 @@ import numpy as np
 import yaml
 from training_runs import Workshop
 
-from drafthead.train.heldout import measure_acceptance
+from drafthead.train.fitting.held_out import measure_acceptance
 
 VARIANTS = [
     "",

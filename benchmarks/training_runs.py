@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from drafthead.base.architecture import FINAL
+from drafthead.base.models.architecture import FINAL
 from drafthead.train.data.batches import Batches
 from drafthead.train.data.shards import open_corpus
-from drafthead.train.features import EngineFeatures
-from drafthead.train.loop import Trainer
-from drafthead.train.new_head import new_head
+from drafthead.train.fitting.loop import Trainer
+from drafthead.train.fitting.new_head import new_head
 from drafthead.train.objectives import build_objective
-from drafthead.train.plan import Plan
+from drafthead.train.planning.plan import Plan
 from drafthead.train.ranks import free_memory_per_rank, start_accelerator
 from drafthead.train.recipe import load_recipe
-from drafthead.train.running_target import RunningTarget
+from drafthead.train.teacher.features import EngineFeatures
+from drafthead.train.teacher.running_target import RunningTarget
 
 
 class FinalOnly(EngineFeatures):

@@ -30,13 +30,13 @@ from typing import Any
 
 import harness
 
+from drafthead.base.data.turns import Turns
 from drafthead.base.errors import UserError, run_command
-from drafthead.base.turns import Turns
 from drafthead.heads import export_head, load_head
 from drafthead.heads.modules import BlockHead
 from drafthead.serve import Engine, SamplingParams
-from drafthead.serve.drafting.heads import serve_head
-from drafthead.serve.drafting.models import DraftModel
+from drafthead.serve.drafting.models.heads import serve_head
+from drafthead.serve.drafting.models.protocol import DraftModel
 from drafthead.serve.evaluation.prompts import load_prompts
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
-from ..base.architecture import FINAL
 from ..base.errors import UserError, suggest
+from ..base.models.architecture import FINAL
 from .kinds import MAX_BLOCK_SIZE, HeadType, LayerType
 
 FORMAT_VERSION = 2  # which added block heads. The other kinds are still written as version 1, for older releases

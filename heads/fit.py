@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..base.errors import UserError
-from ..base.source import ModelSource
+from ..base.models.source import ModelSource
 from .config import HeadConfig
 
 MAX_PADDING = 1024  # rows by which models of one family pad the same tokenizer's vocabulary

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.chat import Conversation, encode, encode_chat
+from ..base.data.chat import Conversation, encode, encode_chat
 from ..base.errors import UserError
+from ..base.hardware import activated
+from ..base.stats import Stats
 from ..heads.modules import Head
 from .containers import unpack_prompt, unpack_prompts
 from .drafting.feature_keeper import FeatureKeeper
-from .hardware import activated
 from .loading import Models, Name
 from .options import EngineOptions
 from .params import SamplingParams
 from .request import Delta, Output, Request
 from .scheduling.intake import Intake
 from .scheduling.loop import EngineLoop, OpenRequest
-from .scheduling.stats import Stats
 from .startup import start_loop, swap_drafter
 
 Prompt = str | Sequence[int]

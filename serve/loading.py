@@ -12,18 +12,18 @@ from typing import Any
 import torch
 
 from ..base.errors import UnservableError, UserError, is_out_of_memory
-from ..base.opening import open_model
-from ..base.source import ModelSource
+from ..base.hardware import activated, choose_device, choose_dtype, release_memory, trim_heap
+from ..base.models.opening import open_model
+from ..base.models.source import ModelSource
 from ..heads.fit import check_fit
 from ..heads.formats.checkpoint import load_head, recorded_target
 from ..heads.modules import Head
 from ..kernels.backends import kernels_for, reference_kernels
-from .drafting.draft_model import SmallerModel
-from .drafting.heads import serve_head
-from .drafting.models import DraftModel
-from .drafting.selfcheck import self_check
+from .drafting.models.heads import serve_head
+from .drafting.models.protocol import DraftModel
+from .drafting.models.self_check import self_check
+from .drafting.models.smaller_model import SmallerModel
 from .execution.kernel_check import Verdict, compare_paths, find_faulty_kernel
-from .hardware import activated, choose_device, choose_dtype, release_memory, trim_heap
 from .options import MAX_DEPTH, EngineOptions
 from .targets.families import check_supported, context_limit, is_fused
 from .targets.general.target import GeneralTarget

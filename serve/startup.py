@@ -8,17 +8,17 @@ from collections.abc import Sequence
 import torch
 
 from ..base.errors import UserError, first_line, is_out_of_memory
+from ..base.hardware import activated, release_memory
 from .drafting.costs import DRAFTED_REQUESTS
 from .drafting.feature_keeper import FeatureKeeper
 from .drafting.grow import TreeDrafter
-from .drafting.lookup import HintBuffer, LookupDrafter
+from .drafting.lookup.drafter import HintBuffer, LookupDrafter
 from .drafting.planner import DraftPlanner
 from .drafting.protocol import Drafter
 from .execution.capacity import all_layouts, lone_layouts, measure_capacity, warm_up
 from .execution.executor import Executor
 from .execution.graph_check import check_graphs
 from .execution.runner import Runner
-from .hardware import activated, release_memory
 from .loading import Models
 from .options import EngineOptions
 from .scheduling.loop import EngineLoop, OpenRequest

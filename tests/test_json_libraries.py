@@ -1,4 +1,4 @@
-"""Why base/json_rows.py steps through files itself. When a library reads all of these, it can take over."""
+"""Why base/data/json_rows.py steps through files itself. When a library reads all of these, it can take over."""
 
 import io
 import json
@@ -8,7 +8,7 @@ import json_stream
 import jsonlines
 import pytest
 
-from drafthead.base.readers import read_rows
+from drafthead.base.data.readers import read_rows
 
 LIBRARIES = {
     "jsonlines": lambda text: list(jsonlines.Reader(io.StringIO(text))),

@@ -72,7 +72,7 @@ def _run(args: argparse.Namespace) -> int:
     name = names[0] if names else None
     recipe = load_recipe(name, overrides)
 
-    from .dry_run import describe
+    from .planning.dry_run import describe
     from .run import make_plan, recipe_to_resume, run_recipe
 
     if args.resume:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..base.errors import UserError
-from ..serve.hardware import free_memory
+from ..base.hardware import free_memory
 from .recipe import Recipe
 
 T = TypeVar("T")

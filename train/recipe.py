@@ -23,7 +23,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..base.chat import check_template_kwargs
+from ..base.data.chat import check_template_kwargs
 from ..base.errors import UserError, suggest
 from ..heads.kinds import MAX_BLOCK_SIZE, HeadType, LayerType
 from .durations import parse_duration

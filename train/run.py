@@ -14,26 +14,26 @@ from typing import Any
 
 import torch
 
-from ..base.chat import encode
+from ..base.data.chat import encode
 from ..base.errors import UserError, first_line, is_out_of_memory
+from ..base.hardware import release_memory, without_cudnn_attention
 from ..serve.evaluation.report import Report
-from ..serve.hardware import release_memory, without_cudnn_attention
-from .budget import Pacer, TimePlan, hand_over_pilot, plan_time
 from .data.batches import Batches
 from .data.shards import open_corpus
-from .dry_run import how_long
-from .ending import PROBE_TEXT, Trained, export, held_out_prompts, write_report
-from .loop import Trainer, count_steps
-from .memory import GIB
-from .new_head import new_head
+from .export import PROBE_TEXT, Trained, export, held_out_prompts, write_report
+from .fitting.loop import Trainer, count_steps
+from .fitting.new_head import new_head
 from .objectives import build_objective
-from .plan import Plan
+from .planning.dry_run import how_long
+from .planning.memory import GIB
+from .planning.plan import Plan
+from .planning.schedule import Pacer, TimePlan, hand_over_pilot, plan_time
 from .progress import expect, showing_progress
 from .ranks import free_memory_per_rank, on_main, set_micro_batches, start_accelerator
 from .recipe import SHORTCUTS, Recipe, flatten, load_recipe
-from .run_folder import RunFolder
-from .run_settings import as_started, with_keys
-from .running_target import RunningTarget
+from .state.run_folder import RunFolder
+from .state.run_settings import as_started, with_keys
+from .teacher.running_target import RunningTarget
 from .tracking import Tracker
 
 logger = logging.getLogger(__name__)

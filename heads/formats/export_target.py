@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...base.errors import UnavailableError, UserError
 from ...base.files import SHARD_INDEX, find_folder, open_safetensors, read_json, read_tensor, shard_of_tensor
-from ...base.gguf.source import GgufSource
-from ...base.opening import open_model
-from ...base.source import ModelSource
-from ...base.weights import widened
+from ...base.models.gguf.source import GgufSource
+from ...base.models.opening import open_model
+from ...base.models.source import ModelSource
+from ...base.models.weights import widened
 from ..config import HeadConfig
 from ..fit import check_fit
 from .commands import ServedModel

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...base.weights import Segments, Weight
+from ...base.models.weights import Segments, Weight
 from .calls import Struct, call, launch
 from .matmul import PanelLinear
 from .panels import GROUP

@@ -1,4 +1,4 @@
-// A tile of the matmul in integers, for every scheme of base/schemes.py.
+// A tile of the matmul in integers, for every scheme of base/models/schemes.py.
 //
 // A weight is scale * (code - zero) - minimum. Inputs are rounded to 8 bits in groups of 32, each row on its own. The
 // sum within a group is exact, and the groups are scaled and added in order, so a result depends on no other row.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...base.eight_bit import EightBit
-from ...base.schemes import SCHEMES, Quantized, round_blocks
-from ...base.weights import Segments, Weight
+from ...base.models.eight_bit import EightBit
+from ...base.models.schemes import SCHEMES, Quantized, round_blocks
+from ...base.models.weights import Segments, Weight
 from .calls import Struct, call, launch
 from .panels import GROUP, float_panels, integer_panels
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.schemes import Quantized, Scheme
+from ...base.models.schemes import Quantized, Scheme
 from .build import library
 from .memory import HugePages
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...base.weights import Weight
+from ...base.models.weights import Weight
 from .matmul import TritonWeights, multiply
 
 

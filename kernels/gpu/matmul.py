@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...base.eight_bit import EightBit, round_rows
-from ...base.weights import Weight, widened
+from ...base.models.eight_bit import EightBit, round_rows
+from ...base.models.weights import Weight, widened
 
 SMALLEST_SHARED_MEMORY = 64 * 1024  # gfx942
 

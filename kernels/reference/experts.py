@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.weights import Weight, widened
+from ...base.models.weights import Weight, widened
 
 
 @dataclass(frozen=True)

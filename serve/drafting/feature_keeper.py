@@ -10,7 +10,7 @@ from torch import Tensor
 from ...kernels.rows import slots_of
 from ..batch import DecodeBatch
 from ..targets.protocol import KVShape
-from .lookup import HintBuffer, LookupDrafter
+from .lookup.drafter import HintBuffer, LookupDrafter
 from .protocol import FinalTokens
 from .tree import Accepted, Tree
 

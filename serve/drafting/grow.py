@@ -9,8 +9,8 @@ from ...kernels.interface import Kernels
 from ...kernels.records import Candidates, DraftStep
 from ..batch import DecodeBatch
 from ..shape import Shape
-from .lookup import HintBuffer, LookupDrafter
-from .models import DraftModel, Frontier
+from .lookup.drafter import HintBuffer, LookupDrafter
+from .models.protocol import DraftModel, Frontier
 from .protocol import Drafter, FinalTokens
 from .tree import Accepted, Drafts, Tree
 

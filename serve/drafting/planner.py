@@ -10,8 +10,8 @@ from ..grammar.cursor import GrammarCursor
 from ..options import EngineOptions
 from ..shape import MAX_ROWS, PLAIN, Shape
 from .costs import CostModel, Timer
-from .hints import NO_HINT, Hint, Hinter, Lookup
-from .lookup import HintBuffer
+from .lookup.drafter import HintBuffer
+from .lookup.ngram_drafts import NO_HINT, Hint, Hinter, Lookup
 from .policy import GOOD_HINTS, Outcome, Policy, shapes_allowed
 from .protocol import Drafter
 

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ...base.stats import Stats
 from ..params import SamplingParams
-from ..scheduling.stats import Stats
-from .arms import Arms, Case, Decoded
+from .acceptance.fixed_shape import DecodedDialogue
+from .decoding_modes import Arms, Case, Decoded
 from .findings import Reply
-from .judge import NOT_COMPARED, Judge, first_difference
-from .pinned import DecodedDialogue
-from .reference import AnsweredDialogue, AnsweredTurn
+from .reference.judge import NOT_COMPARED, Judge, first_difference
+from .reference.replies import AnsweredDialogue, AnsweredTurn
 from .report import Report, acceptance_fields
 
 

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from tqdm import tqdm
 
-from ..hardware import release_memory
+from ...base.hardware import release_memory
 from ..loading import Models
-from .arms import Arms
+from .acceptance.fixed_shape import DecodedDialogue, PinnedRun, describe_shape, pinned_options
 from .budget import Deadline
 from .comparison import Comparison, record_rounds, shown_reply
-from .judge import NOT_COMPARED
-from .pinned import DecodedDialogue, PinnedRun, describe_shape, pinned_options
-from .reference import AnsweredDialogue
+from .decoding_modes import Arms
+from .reference.judge import NOT_COMPARED
+from .reference.replies import AnsweredDialogue
 from .report import Report
-from .trial import Trial
+from .settings import Trial
 
 PINNED_SHARE = 0.5  # of the time that is left for decoding; the arms get the rest
 ARMS_STARTUP = 4  # against the pinned engine's: there are several, and they time their shapes

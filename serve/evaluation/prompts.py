@@ -11,12 +11,12 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from ...base.chat import check_template_kwargs
-from ...base.conversations import Dialogue, Dropped, read_dialogues, to_dialogues
-from ...base.data_folders import DEFAULT_SPLIT
+from ...base.data.chat import check_template_kwargs
+from ...base.data.conversations import Dialogue, Dropped, read_dialogues, to_dialogues
+from ...base.data.folders import DEFAULT_SPLIT
+from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
-from ...base.turns import PROBE, Turns
-from .acceptance import counted
+from .acceptance.estimate import counted
 
 logger = logging.getLogger(__name__)
 PromptSource = str | Path | Sequence[Any] | None

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...base.errors import UserError
 from ...base.files import read_json, write_json
-from ..scheduling.stats import Stats
-from .acceptance import Acceptance, counted
+from ...base.stats import Stats
+from .acceptance.estimate import Acceptance, counted
 from .findings import Divergence, Reply
 from .page import Bar, Chart, Headline, Page, ShownReply
 

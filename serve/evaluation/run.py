@@ -12,22 +12,22 @@ from pathlib import Path
 from typing import Any, overload
 
 from ...base.errors import UnservableError, UserError, first_line
-from ...base.opening import open_model
+from ...base.hardware import release_memory
+from ...base.models.opening import open_model
 from ...heads.formats.checkpoint import recorded_target
 from ...heads.modules import Head
 from .. import startup
-from ..hardware import release_memory
 from ..loading import Models, Name
 from ..options import EngineOptions
 from ..params import check_number
+from .acceptance.teacher_forced import teacher_forced_acceptance
 from .budget import Deadline
 from .in_engine import compare_in_engine, measure_acceptance_only
 from .prompts import PromptSource, describe_source, load_prompts, template_kwargs_of_run
-from .reference import AnsweredDialogue
+from .reference.replies import AnsweredDialogue
 from .report import Report
+from .settings import Trial
 from .several_heads import HeadComparison
-from .teacher_forced import teacher_forced_acceptance
-from .trial import Trial
 
 # Each mode, and what it cannot be combined with.
 CONFLICTS = {
@@ -176,7 +176,7 @@ class _EngineEvaluation:
 
 def _evaluate_server(url: str, name: str | None, target: Name | None, head: Name | Head | None, trial: Trial) -> Report:
     """The target is the one that is named, or that the head records, or else the one that the server says it has."""
-    from .server import compare_server, served_model  # a host without httpx can do all the rest
+    from .remote.server import compare_server, served_model  # a host without httpx can do all the rest
 
     if target is None and head is not None:
         target = head.config.target if isinstance(head, Head) else recorded_target(head)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ...base.files import write_json
-from .acceptance import Difference, paired_difference
+from .acceptance.estimate import Difference, paired_difference
 from .page import Page
 from .report import Report
 

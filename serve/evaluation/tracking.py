@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from .acceptance import PromptAcceptance
+from .acceptance.estimate import PromptAcceptance
 from .findings import Reply
 from .report import Report
 

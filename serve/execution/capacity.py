@@ -8,7 +8,7 @@ import logging
 import torch
 
 from ...base.errors import UserError
-from ..hardware import free_memory, peak_memory
+from ...base.hardware import free_memory, peak_memory
 from ..options import EngineOptions
 from ..shape import MAX_ROWS
 from .executor import LOGPROB_ROWS, Executor, padded_size

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ...base.errors import first_line, is_out_of_memory
+from ...base.hardware import synchronize
 from ..batch import DecodeBatch, TreeMasks
-from ..hardware import synchronize
 from ..options import EngineOptions
 from ..shape import MAX_ROWS, Shape
 from .cache import KVCache

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import UserError, first_line
-from ...base.source import ModelSource
+from ...base.models.source import ModelSource
 from .marker import Marker
 from .masks import allows, mask_size, with_tokens
 from .spec import grammar_text, kind_of

@@ -19,7 +19,8 @@ from ...base.errors import UserError
 from ...base.version import version
 from ..request import Request
 from .access_log import AccessLog, entry_of
-from .bodies import (
+from .chat.dialect import Dialect
+from .openai.bodies import (
     B,
     ChatBody,
     CompletionBody,
@@ -30,12 +31,11 @@ from .bodies import (
     read_bytes,
     validate,
 )
-from .chat.dialect import Dialect
-from .errors import AnswerFailures, ApiError, answer_refusal
-from .logprobs import token_bytes_of
-from .parsing import parse_json
-from .prompts import EncodedBody, PromptEncoder
-from .replies import ReplyFormatter
+from .openai.errors import AnswerFailures, ApiError, answer_refusal
+from .openai.logprobs import token_bytes_of
+from .openai.parsing import parse_json
+from .openai.prompts import EncodedBody, PromptEncoder
+from .openai.replies import ReplyFormatter
 from .responses import JobResponse, json_response
 from .worker import Job, Worker
 

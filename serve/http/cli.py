@@ -21,7 +21,7 @@ from .vllm_flags import VllmStyleParser, add_vllm_flags, apply_vllm_flags, check
 from .watching import HeadWatcher
 
 if TYPE_CHECKING:
-    from ...base.source import ModelSource
+    from ...base.models.source import ModelSource
     from ..engine import Engine
     from .worker import Worker
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ...base.stats import Stats
 from ..engine import Engine
 from ..request import Delta, Request
-from ..scheduling.stats import Stats
 
 logger = logging.getLogger(__name__)
 LABELS = ["model_name", "engine"]

@@ -9,7 +9,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from . import access_log
 from .app import Server
-from .errors import ApiError
+from .openai.errors import ApiError
 
 FAILURE_DRAIN_SECONDS = 2  # every open request has its answer by then, unless its client is not reading
 

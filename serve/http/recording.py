@@ -1,4 +1,4 @@
-"""--record: keeping finished requests to train on. base/records.py has the format."""
+"""--record: keeping finished requests to train on. base/data/records.py has the format."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...base.data.records import HEADER, Record, RecordsHeader, records_folder, segments
 from ...base.errors import UserError, first_line
-from ...base.records import HEADER, Record, RecordsHeader, records_folder, segments
-from ...base.source import ModelSource
+from ...base.models.source import ModelSource
 from ..request import Delta, Request
 
 logger = logging.getLogger(__name__)

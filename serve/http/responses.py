@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from ..request import Output
 from .access_log import entry_of
-from .errors import ApiError
-from .replies import Json, ReplyFormatter
+from .openai.errors import ApiError
+from .openai.replies import Json, ReplyFormatter
 from .worker import Job, Worker
 
 logger = logging.getLogger(__name__)

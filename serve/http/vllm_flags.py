@@ -163,7 +163,7 @@ def _drafter_settings(args: argparse.Namespace, config: dict[str, Any]) -> dict[
 def _is_head(name: str) -> bool:
     """Whether `name` is a head rather than a whole model or an adapter. Downloads no weights."""
     from ...base.files import find_folder, open_safetensors, read_json
-    from ...base.gguf.file import is_gguf
+    from ...base.models.gguf.file import is_gguf
 
     if is_gguf(name):
         return False

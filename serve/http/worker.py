@@ -13,8 +13,8 @@ from concurrent.futures import Future
 
 from ..engine import Engine
 from ..request import Delta, Output, Request
-from .errors import ApiError
 from .metrics import Metrics
+from .openai.errors import ApiError
 from .recording import Recorder
 
 logger = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ class Detokenizer:
     decoded with nothing before it would lose its own.
 
     DecodeStream does the work. What is added here covers the ways in which it is wrong for a model's arbitrary
-    output, and tests/test_text.py shows each of them.
+    output, and tests/serve/scheduling/test_text.py shows each of them.
     """
 
     def __init__(self, tokenizer: Any, previous: int | None = None) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 
 from ...base.errors import UserError
-from ...base.source import ModelSource
+from ...base.models.source import ModelSource
 from ..grammar.compiler import GrammarCompiler
 from ..params import SamplingParams
 from ..request import Request

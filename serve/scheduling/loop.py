@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...base.errors import first_line, is_out_of_memory
+from ...base.stats import Stats
 from ..drafting.planner import Credit, DraftPlanner
 from ..execution.executor import Executor
 from ..execution.records import Admission, PrefillChunk, RoundInput, RoundResult
@@ -15,7 +16,6 @@ from ..request import Delta, Request
 from ..shape import Shape
 from .reply import ReplyWriter
 from .scheduler import Chunk, Scheduler, SequenceState
-from .stats import Stats
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from ...base.architecture import decoder_layers, text_decoder
 from ...base.errors import UnservableError
-from ...base.fp8_checkpoint import is_fp8
-from ...base.quantized import can_dequantize, format_name
-from ...base.source import ModelSource
+from ...base.models.architecture import decoder_layers, text_decoder
+from ...base.models.fp8_checkpoint import is_fp8
+from ...base.models.quantized import can_dequantize, format_name
+from ...base.models.source import ModelSource
 from ...heads.rotary import ROPE_TYPES, check_rope
 from .general.delta_net import is_delta_net
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.architecture import FINAL
+from ...base.models.architecture import FINAL
 from ...heads.rotary import rotary_table
 from ...kernels.interface import Kernels
 from ...kernels.records import Scoring

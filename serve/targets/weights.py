@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...base.errors import UserError
-from ...base.schemes import Quantized
-from ...base.weights import Weight, join_rows, widened
+from ...base.models.schemes import Quantized
+from ...base.models.weights import Weight, join_rows, widened
 from ...kernels.interface import Kernels
 from ...kernels.records import Layer, Linear
 from .families import head_dim, window_of

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...base.errors import UserError
-from ..features import READING, EngineFeatures
 from ..progress import stage
-from ..teacher import Teacher
+from ..teacher.features import READING, EngineFeatures
+from ..teacher.transformers_model import Teacher
 from .examples import IGNORED
 
 GROUPED_BATCHES = 32  # batches drawn together and then sorted by length

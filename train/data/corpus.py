@@ -12,17 +12,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ...base.chat import encode
-from ...base.conversations import Dialogue, Dropped, Unusable, read_dialogues
+from ...base.data.chat import encode
+from ...base.data.conversations import Dialogue, Dropped, Unusable, read_dialogues
+from ...base.data.records import records_folder
 from ...base.endpoint import server_root
 from ...base.errors import UserError
 from ...base.files import read_json, write_json
-from ...base.records import records_folder
-from ...base.source import ModelSource
+from ...base.models.source import ModelSource
 from ..progress import Stage, stage
 from ..recipe import Recipe
-from ..run_folder import TEXT_RULES, RunFolder
-from ..run_settings import DATA_KEY
+from ..state.run_folder import TEXT_RULES, RunFolder
+from ..state.run_settings import DATA_KEY
 from . import first_rules
 from .examples import Encoder, Example
 from .generation import Writer

@@ -9,10 +9,10 @@ from multiprocessing.pool import ThreadPool
 from pathlib import PurePath
 from typing import Any
 
-from ...base.chat import encode
+from ...base.data.chat import encode
 from ...base.endpoint import Endpoint
 from ...base.errors import UserError
-from ...base.source import ModelSource
+from ...base.models.source import ModelSource
 from ..recipe import Recipe
 from .generation import Keep, Writer
 

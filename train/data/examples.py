@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...base.chat import encode, encode_continuation, encode_document, render_chat
-from ...base.conversations import Dialogue, Unusable
+from ...base.data.chat import encode, encode_continuation, encode_document, render_chat
+from ...base.data.conversations import Dialogue, Unusable
+from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
-from ...base.source import ModelSource
-from ...base.turns import PROBE, Turns
+from ...base.models.source import ModelSource
 from .replies import Note, note_unseen_context, note_unseen_tool_calls, shared_length, written_reply
 
 IGNORED, PROMPT, REPLY = 0, 1, 2

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ...base.chat import encode
-from ...base.conversations import (
+from ...base.data.chat import encode
+from ...base.data.conversations import (
     Dialogue,
     Fields,
     Message,
@@ -23,14 +23,14 @@ from ...base.conversations import (
     role_and_content,
     row_fields,
 )
-from ...base.data_folders import SUFFIXES, data_suffix
+from ...base.data.folders import SUFFIXES, data_suffix
+from ...base.data.readers import file_rows, read_rows
+from ...base.data.text_files import Row
+from ...base.data.tool_data import from_json_text
+from ...base.data.turns import Turns
 from ...base.errors import UserError
 from ...base.files import read_json
-from ...base.readers import file_rows, read_rows
-from ...base.source import ModelSource
-from ...base.text_files import Row
-from ...base.tool_data import from_json_text
-from ...base.turns import Turns
+from ...base.models.source import ModelSource
 from ..recipe import DataRecipe
 from .examples import Encoder
 

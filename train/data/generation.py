@@ -18,9 +18,9 @@ from ...serve.loading import Models
 from ...serve.options import EngineOptions
 from ...serve.params import SamplingParams
 from ...serve.request import Delta
-from ..features import EngineFeatures
 from ..recipe import Recipe
-from ..teacher import Teacher
+from ..teacher.features import EngineFeatures
+from ..teacher.transformers_model import Teacher
 
 Keep = Callable[[int, list[int]], Any]  # takes a prompt's index and its continuation
 CPU_DRAFTING_BATCH = 2

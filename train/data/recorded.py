@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...base.conversations import Dialogue, Dropped
+from ...base.data.conversations import Dialogue, Dropped
+from ...base.data.records import Record, RecordsHeader, check_no_selection, read_records
 from ...base.errors import UserError
-from ...base.records import Record, RecordsHeader, check_no_selection, read_records
-from ...base.source import ModelSource
+from ...base.models.source import ModelSource
 from ..recipe import DataRecipe
 from .examples import REPLY
 

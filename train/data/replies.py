@@ -17,10 +17,10 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ...base.chat import REASONING_FIELDS
-from ...base.conversations import Message, Unusable
+from ...base.data.chat import REASONING_FIELDS
+from ...base.data.conversations import Message, Unusable
+from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
-from ...base.turns import PROBE, Turns
 
 Note = Callable[[Unusable], None]  # counts a part of a row that is left out
 _NO_PLACE_FOR_CALL = "with a tool call that the chat template has no place for"

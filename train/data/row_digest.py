@@ -6,8 +6,8 @@ import hashlib
 import json
 from typing import Any
 
-from ...base.chat import REASONING_FIELDS
-from ...base.conversations import Dialogue, Message
+from ...base.data.chat import REASONING_FIELDS
+from ...base.data.conversations import Dialogue, Message
 from .examples import Encoder
 
 _ALWAYS_HASHED = ("role", "content", "tool_calls", *REASONING_FIELDS)

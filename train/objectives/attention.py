@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...base.hardware import without_cudnn_attention
 from ...kernels.reference.layers import rotate
-from ...serve.hardware import without_cudnn_attention
 
 SPARE_CHANNELS = 8  # three are used, and fused attention wants head sizes in multiples of 8
 

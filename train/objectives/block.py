@@ -17,7 +17,7 @@ from ...heads.kinds import LayerType
 from ...heads.modules import BlockHead
 from ..data.batches import TrainBatch
 from ..recipe import HeadRecipe, TrainRecipe
-from ..teacher import Teacher
+from ..teacher.transformers_model import Teacher
 from .anchors import sample_anchors
 from .block_attention import AnchoredAttention
 from .layered import LayeredObjective, checked_taps

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ...base.hardware import without_cudnn_attention
 from ...heads.config import BlockView
 from ...kernels.reference.layers import rotate
-from ...serve.hardware import without_cudnn_attention
 
 MASK_CELLS = 2**24  # at once; on a CPU, an eighth of that
 FEWEST_ROWS = 128  # a chunk, where memory allows

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...heads.config import HeadConfig
 from ...heads.modules import EagleHead
 from ..recipe import HeadRecipe
-from ..teacher import Teacher
+from ..teacher.transformers_model import Teacher
 from .autoregressive import AutoregressiveObjective
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...heads.config import NORM_FLAGS, HeadConfig
 from ...heads.modules import Eagle3Head
 from ..recipe import HeadRecipe
-from ..teacher import Teacher
+from ..teacher.transformers_model import Teacher
 from .autoregressive import AutoregressiveObjective
 from .layered import checked_taps
 from .objective import copy_target_output_rows

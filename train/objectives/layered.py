@@ -11,7 +11,7 @@ from ...heads.config import HeadConfig
 from ...heads.modules import BlockHead, EagleHead
 from ...heads.rotary import ROPE_TYPES, rotary_table
 from ..recipe import HeadRecipe, TrainRecipe
-from ..teacher import Teacher
+from ..teacher.transformers_model import Teacher
 from .objective import Objective
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...heads.config import HeadConfig
 from ...heads.modules import MedusaHead
 from ..recipe import HeadRecipe, TrainRecipe
-from ..teacher import Teacher
+from ..teacher.transformers_model import Teacher
 from .objective import Objective, copy_target_output_rows
 
 

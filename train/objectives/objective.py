@@ -21,7 +21,7 @@ from ...heads.config import HeadConfig
 from ...heads.modules import Head
 from ..data.batches import TrainBatch
 from ..recipe import HeadRecipe, TrainRecipe
-from ..teacher import Teacher
+from ..teacher.transformers_model import Teacher
 from .losses import ChunkedLoss, cross_entropy, lk_loss, rows_per_chunk
 
 

@@ -6,7 +6,7 @@ import logging
 import re
 from typing import Any, NamedTuple
 
-from ....base.chat import REASONING_FIELDS, render_chat
+from ....base.data.chat import REASONING_FIELDS, render_chat
 from ....base.errors import UserError
 from . import forms
 from .calls import read_calls

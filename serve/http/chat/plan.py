@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ....base.chat import render_chat
+from ....base.data.chat import render_chat
 from ....base.errors import UserError
 from .calls import Schemas
 from .dialect import Dialect
 from .grammars import Reasoning, ReplyGrammar, Spec
 from .histories import fit_to_template
-from .outlines import outline_of_forms, outline_of_response_template
 from .parser import Outline
+from .response_templates import outline_of_forms, outline_of_response_template
 
 Json = dict[str, Any]
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..protocol import KVShape
-from .current import AttentionCall, current_pass
+from .forward_context import AttentionCall, current_pass
 
 
 def kv_shape_for(calls: list[AttentionCall]) -> KVShape:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ....kernels.interface import Kernels
 from ..recurrence import RecurrentShape
-from .current import current_pass
+from .forward_context import current_pass
 
 _PARTS = ("conv1d", "A_log", "dt_bias", "num_v_heads", "head_k_dim", "head_v_dim", "norm", "out_proj")
 

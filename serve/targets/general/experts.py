@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ....base.architecture import Matrix, expert_projections
-from ....base.weights import Weight
+from ....base.models.architecture import Matrix, expert_projections
+from ....base.models.weights import Weight
 from ....kernels.interface import Kernels
 
 

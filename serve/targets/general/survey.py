@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ....base.architecture import Matrix
+from ....base.models.architecture import Matrix
 from ....kernels.records import Scoring
 from ..protocol import AttentionShape
-from .current import AttentionCall
+from .forward_context import AttentionCall
 
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 

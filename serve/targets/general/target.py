@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....base.architecture import FINAL, Matrix, decoder_layers, is_experts, text_decoder
 from ....base.errors import UnservableError, UserError, first_line, is_out_of_memory
-from ....base.source import ModelSource
-from ....base.weights import Weight
+from ....base.models.architecture import FINAL, Matrix, decoder_layers, is_experts, text_decoder
+from ....base.models.source import ModelSource
+from ....base.models.weights import Weight
 from ....kernels.interface import Kernels
 from ....kernels.records import Linear
 from ....kernels.rows import CausalRows, Rows
@@ -31,9 +31,9 @@ from ..recurrence import Recurrence
 from .attention import kv_shape_for, paged_attention
 from .audit import Arithmetic, HostReads
 from .check import Expected, first_difference, stream_in, stream_out
-from .current import ForwardPass, current_pass
 from .delta_net import DeltaNet, is_delta_net, recurrent_shape_of
 from .experts import PackedExperts, run_experts
+from .forward_context import ForwardPass, current_pass
 from .norms import KernelNorm, as_rms_norm
 from .output import OutputLayer, measure_input_scale, measure_scale_and_cap
 from .routing import Routing

@@ -1,0 +1,1 @@
+"""Users' data: file readers, logs, records, and conversations rendered to tokens."""

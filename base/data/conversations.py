@@ -1,0 +1,282 @@
+"""Recognising the many shapes in which people store prompts and conversations."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+from .batch_files import BatchJoin
+from .chat import check_template_kwargs
+from .dropped import Dropped as Dropped
+from .dropped import Unusable as Unusable
+from .folders import DEFAULT_SPLIT
+from .logs import LOG_COLUMNS, lowered, unwrap
+from .logs import Fields as Fields
+from .readers import read_rows
+from .records import Record, RecordsHeader, check_no_selection, read_records, records_folder
+from .text_files import Row, column_key
+from .tool_data import from_json_text, read_tool_call, read_tools, unpadded
+
+MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
+TEXT_COLUMNS = ("instruction", "prompt", "question", "text")
+PROMPT_COLUMNS = (*MESSAGE_COLUMNS, "turns", *TEXT_COLUMNS)
+REPLY_COLUMNS = ("completion", "output", "response", "answer")
+ID_COLUMNS = ("custom_id", "id", "question_id", "request_id", "prompt_id", "task_id", "conversation_id", "uid", "uuid")
+OTHER_COLUMNS = (
+    *REPLY_COLUMNS, *ID_COLUMNS, *LOG_COLUMNS,
+    "input", "context", "instances", "system", "tools", "functions", "category", "chat_template_kwargs",
+)  # fmt: skip
+ROLES = {
+    "system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool", "function": "tool",
+    "observation": "tool", "assistant": "assistant", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant",
+    "model": "assistant", "function_call": "assistant",
+}  # fmt: skip
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """OpenAI-style messages. None stands for an assistant's turn that the data leaves open."""
+
+    messages: list[Message | None]
+    tools: list[Any] | None = None
+    category: str | None = None
+    is_text: bool = False  # it came as bare text, which can also be trained on as it is
+    token_ids: list[int] | None = None  # the whole prompt, if it came as tokens
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    bare_prompt: str | None = None  # the prompt, if it came as one string; a template may have rendered it already
+    id: str | None = field(default=None, compare=False)  # the row's own, for reports; no text depends on it
+    reply_ids: list[int] | None = None  # what a server answered to `token_ids`
+    recorded_in: RecordsHeader | None = None  # which says whose tokens those are
+
+    @classmethod
+    def of_record(cls, record: Record, header: RecordsHeader) -> Dialogue:
+        prompt, reply = list(record.tokens[: record.reply_start]), list(record.tokens[record.reply_start :])
+        messages: list[Message | None] = [{"role": "user", "content": ""}, None]
+        return cls(messages, token_ids=prompt, reply_ids=reply, id=record.id, recorded_in=header)
+
+    def with_template_defaults(self, defaults: Mapping[str, Any] | None) -> Dialogue:
+        """The row's own chat_template_kwargs override `defaults`."""
+        return replace(self, template_kwargs={**(defaults or {}), **self.template_kwargs})
+
+
+def prompt_columns(column: str | None) -> tuple[str, ...]:
+    return PROMPT_COLUMNS if column is None else (column_key(column),)
+
+
+def read_dialogues(
+    name: str | Path,
+    dropped: Dropped,
+    column: str | None = None,
+    split: str = DEFAULT_SPLIT,
+    subset: str | None = None,
+    stream: bool = False,
+) -> Iterator[tuple[str, Dialogue]]:
+    """Rows in their order, or a server's records from the newest back."""
+    if folder := records_folder(name):
+        check_no_selection(folder, column, split, subset)
+        header = RecordsHeader.read(folder)
+        records = sorted(read_records(folder, dropped), key=lambda found: found[1].time, reverse=True)
+        return ((where, Dialogue.of_record(record, header)) for where, record in records)
+    path_roots = [] if column is None else [column_key(column).partition(".")[0]]
+    columns = list(dict.fromkeys([*prompt_columns(column), *path_roots]))
+
+    def rows_of(part: str) -> Iterator[Row]:
+        return read_rows(name, columns, part, subset, other_columns=OTHER_COLUMNS, stream=stream)
+
+    unsliced = "+".join(dict.fromkeys(re.sub(r"\[.*?\]", "", split).split("+")))
+    return to_dialogues(BatchJoin(lambda: rows_of(unsliced), dropped).joined(rows_of(split)), dropped, column)
+
+
+def to_dialogues(rows: Iterable[Row], dropped: Dropped, column: str | None = None) -> Iterator[tuple[str, Dialogue]]:
+    recognised = False
+    for where, row in rows:
+        stored, columns = row_fields(row, column)
+        fields = {name: _none_if_nan(value) for name, value in stored.items()}
+        try:
+            if isinstance(row, Mapping):
+                fields, columns = unwrap(fields, columns, column)
+            if not columns and not recognised:
+                raise UserError(
+                    f"{where}: no column is named {' or '.join(prompt_columns(column))}; the row has "
+                    f"{', '.join(fields)[:200] or 'none'}. Give the prompt's column (data.column, or --column)."
+                )
+            yield where, _dialogue(fields, columns)
+        except Unusable as reason:
+            dropped.note(reason, where)
+        except RecursionError:
+            dropped.note("that are nested too deeply", where)
+        recognised = True
+
+
+def row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
+    """A row's fields, and those of them that may hold its prompt."""
+    if not isinstance(row, Mapping):
+        name = "text" if isinstance(row, str) else "messages"
+        return {name: row}, [name]
+    fields = lowered(row)
+    return fields, [name for name in prompt_columns(column) if name in fields]
+
+
+def _dialogue(fields: Fields, columns: list[str]) -> Dialogue:
+    tools = _tools(fields)
+    dialogue = arrange(fields, columns, lambda turn: _message(turn, tools))
+    return replace(dialogue, tools=tools, template_kwargs=_template_kwargs(fields), id=row_id(fields))
+
+
+def row_id(fields: Fields) -> str | None:
+    """Half an emoji becomes a question mark, so that any report can hold the id."""
+    values = (unpadded(fields.get(name)) for name in ID_COLUMNS)
+    found = next((value for value in values if type(value) in (str, int) and value != ""), None)
+    return None if found is None else str(found).encode(errors="replace").decode()
+
+
+def arrange(fields: Fields, columns: list[str], read_message: Callable[[Fields], Message]) -> Dialogue:
+    """Put the row's system text, prompts and replies in order. The first of `columns` that is filled has the prompt."""
+    column = next((name for name in columns if fields[name] not in (None, "", [])), None)
+    if column is None:
+        raise Unusable("with no prompt")
+    value = fields[column]
+    if column not in TEXT_COLUMNS and isinstance(listed := from_json_text(value), list):
+        value = listed
+    if column in MESSAGE_COLUMNS and not isinstance(value, list):
+        raise Unusable("that are not a list of messages")
+    turns = value if isinstance(value, list) else [value]
+    if not turns:
+        raise Unusable("with no prompt")
+    if isinstance(value, list) and all(type(item) is int for item in value):
+        return Dialogue([{"role": "user", "content": ""}, None], token_ids=value)
+    if column == "instruction" and isinstance(value, str):
+        fields = _first_instance(fields) | fields
+        task_input = _text(fields.get("input") or fields.get("context"))
+        turns = ["\n\n".join(filter(None, (value, task_input)))]
+
+    reply = next((fields[name] for name in REPLY_COLUMNS if fields.get(name) not in (None, "")), None)
+    messages = _messages(turns if reply is None else _with_reply(turns, reply), read_message)
+    if fields.get("system") and messages[0] and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _text(fields["system"])})
+    category = fields.get("category")
+    return Dialogue(
+        messages,
+        category=None if category in (None, "") else str(category),
+        is_text=column == "text" and reply is None,
+        bare_prompt=turns[0] if isinstance(value, str) else None,
+    )
+
+
+def _none_if_nan(value: Any) -> Any:
+    """pandas has NaN in an empty cell, where Parquet has null."""
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _first_instance(fields: Fields) -> Fields:
+    """Self-Instruct keeps input and output one level down."""
+    instances = fields.get("instances")
+    if isinstance(instances, list) and instances and isinstance(instances[0], Mapping):
+        return lowered(instances[0])
+    return {}
+
+
+def _with_reply(turns: list[Any], reply: Any) -> list[Any]:
+    """Add a reply column's text or messages, unless the conversation already ends with a reply."""
+    if isinstance(turns[-1], Mapping) and ROLES.get(_stored_role(_filled(turns[-1]))) == "assistant":
+        return turns
+    if isinstance(reply, list) and all(isinstance(item, Mapping) and "role" in item for item in reply):
+        return [*turns, *reply]
+    return [*turns, {"role": "assistant", "content": reply}]
+
+
+def _messages(turns: list[Any], read_message: Callable[[Fields], Message]) -> list[Message | None]:
+    """A bare string is a user's turn, so ["a", "b"] becomes [user a, None, user b, None]."""
+    messages: list[Message | None] = []
+    for turn in turns:
+        if isinstance(turn, Mapping):
+            messages.append(read_message(_filled(turn)))
+            continue
+        if messages:
+            messages.append(None)
+        messages.append({"role": "user", "content": _text(turn)})
+    given = [message for message in messages if message]
+    if not any(message["role"] == "user" and message["content"].strip() for message in given):
+        raise Unusable("with no prompt")
+    return messages if given[-1]["role"] == "assistant" else [*messages, None]
+
+
+def _filled(turn: Mapping[Any, Any]) -> Fields:
+    return {name: value for name, value in lowered(turn).items() if value is not None}
+
+
+def _stored_role(turn: Fields) -> str:
+    return column_key(turn.get("role", turn.get("from")))
+
+
+def role_and_content(turn: Fields) -> Message:
+    role = _stored_role(turn)
+    if role not in ROLES:
+        raise Unusable(f"with the unknown role {role[:30]!r}")
+    return {"role": ROLES[role], "content": _text(turn.get("content", turn.get("value")))}
+
+
+def _message(turn: Fields, tools: list[Any] | None) -> Message:
+    """Every other field goes along, since only the template knows which it has a place for."""
+    turn = {name: value for name, value in turn.items() if _none_if_nan(value) is not None}
+    message = role_and_content(turn)
+    for name in sorted(turn.keys() - {"role", "from", "content", "value", "tool_calls", "function_call"}):
+        if turn[name] not in ("", []):
+            message[name] = unpadded(turn[name])
+    if calls := turn.get("tool_calls"):
+        is_list = isinstance(calls, list)
+        message["tool_calls"] = [read_tool_call(call, tools) for call in calls] if is_list else from_json_text(calls)
+    elif older_call := read_tool_call(turn.get("function_call"), tools):
+        message["tool_calls"] = [{"type": "function", "function": older_call}]
+    elif _stored_role(turn) == "function_call" and (functions := _sharegpt_functions(message["content"])):
+        message |= {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
+    return message
+
+
+def _sharegpt_functions(content: str) -> list[Any]:
+    """ShareGPT has a turn's calls as JSON in its text: {"name": ..., "arguments": ...}, or a list of those."""
+    parsed = from_json_text(content)
+    functions = parsed if isinstance(parsed, list) else [parsed]
+    return functions if all(isinstance(each, Mapping) and "name" in each for each in functions) else []
+
+
+def _tools(fields: Fields) -> list[Any] | None:
+    column = "tools" if fields.get("tools") else "functions"  # the older name
+    tools = read_tools(fields.get(column))
+    tools = [tools] if tools and isinstance(tools, Mapping) else tools
+    if column == "functions":
+        is_schemas = isinstance(tools, list) and all(isinstance(each, Mapping) and "name" in each for each in tools)
+        tools = [{"type": "function", "function": each} for each in tools] if is_schemas else None
+    if tools and not isinstance(tools, list) and str(tools).strip().lower() not in ("", "null", "none"):
+        raise Unusable("with tools that are not a JSON list")
+    return tools if tools and isinstance(tools, list) else None
+
+
+def _template_kwargs(fields: Fields) -> dict[str, Any]:
+    options = unpadded(from_json_text(fields.get("chat_template_kwargs"))) or {}
+    try:
+        check_template_kwargs(options)
+    except UserError as error:
+        raise Unusable("with bad chat_template_kwargs", str(error)) from None
+    return options
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        parts = [lowered(part).get("text") if isinstance(part, Mapping) else part for part in content]
+        if all(isinstance(part, str) for part in parts):
+            return "\n".join(map(_text, parts))
+    if isinstance(content, list | Mapping):
+        raise Unusable("with content that is not text")
+    text = "" if content is None else str(content)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Unusable("with invalid Unicode") from None
+    return text

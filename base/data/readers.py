@@ -1,0 +1,146 @@
+"""Rows from users' data, one at a time. Shared by training and evaluation.
+
+Text formats do not go through `datasets`, which cannot name a bad line or hold a column whose type varies between
+rows.
+"""
+
+from __future__ import annotations
+
+import glob
+import gzip
+import itertools
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError, first_line
+from .folders import DEFAULT_SPLIT, SUFFIXES, data_suffix, split_files
+from .json_rows import json_rows
+from .table_rows import table_rows
+from .text_files import MAX_ROW_CHARS as MAX_ROW_CHARS
+from .text_files import Row, check_row_size, column_key, open_text, read_lines
+
+_SLICED_SPLIT = re.compile(r"(?P<split>[^\[\]]+)(\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
+_PARQUET_BATCH_ROWS = 256
+
+
+def read_rows(
+    name: str | Path,
+    columns: Collection[str],
+    split: str = DEFAULT_SPLIT,
+    subset: str | None = None,
+    *,
+    other_columns: Collection[str] | None = None,
+    stream: bool = False,
+) -> Iterator[Row]:
+    """Rows of a file, a folder of files, a `save_to_disk` folder or a Hub dataset.
+
+    One of `columns` holds the prompt. If `other_columns` names the rest that are of use, a format that stores columns
+    apart reads no more. `stream` is for callers that stop early: a Hub dataset is then not downloaded whole.
+    """
+    path = Path(name).expanduser()
+    if path.exists():
+        for part in split.split("+"):
+            yield from _sliced_rows(
+                part.strip(),
+                lambda whole: itertools.chain.from_iterable(
+                    file_rows(file, columns, other_columns) for file in split_files(path, whole, subset)
+                ),
+            )
+    elif data_suffix(path) in SUFFIXES or path.is_absolute() or str(name).startswith(".") or len(path.parts) > 2:
+        raise UserError(f"{name} does not exist. Give a file, a folder or the name of a dataset on the Hub.")
+    else:
+        import datasets
+
+        # A stream cannot be sliced or joined.
+        options = {"streaming": True} if stream and not set(split) & set("[+") else {}
+        yield from _dataset_rows(
+            name,
+            lambda: _narrowed(datasets.load_dataset(str(name), subset, split=split, **options), columns, other_columns),
+            "is not a file or folder, and the Hub did not provide it",
+        )
+
+
+def file_rows(path: Path, columns: Collection[str], other_columns: Collection[str] | None = None) -> Iterator[Row]:
+    """Rows of one file, or of one split that `save_to_disk` wrote."""
+    if path.is_dir():
+        import datasets
+
+        return _dataset_rows(path, lambda: _narrowed(datasets.load_from_disk(str(path)), columns, other_columns))
+    if data_suffix(path) == ".parquet":
+        return _dataset_rows(path, lambda: _open_parquet(path, columns, other_columns))
+    if data_suffix(path) in SUFFIXES:
+        return _text_rows(path, columns)
+    raise UserError(f"{path} is not a kind of file that can be read. Save it as one of {', '.join(SUFFIXES)}.")
+
+
+def _sliced_rows(split: str, rows_of: Callable[[str], Iterator[Row]]) -> Iterator[Row]:
+    """A split, or a part of one as the Hub spells it: train[:100], train[-10%:]."""
+    asked = _SLICED_SPLIT.fullmatch(split)
+    if asked is None:
+        raise UserError(f"{split!r} is not a split. Write it like train, train[:100] or train[:10%]+test.")
+    needs_total = any(bound and not bound.isdigit() for bound in (asked["start"], asked["stop"]))
+    total = sum(1 for _ in rows_of(asked["split"])) if needs_total else 0
+
+    def position(bound: str | None) -> int | None:
+        if bound is None:
+            return None
+        count = round(int(bound[:-1]) * total / 100) if bound.endswith("%") else int(bound)
+        return max(total + count, 0) if bound.startswith("-") else count
+
+    return itertools.islice(rows_of(asked["split"]), position(asked["start"]), position(asked["stop"]))
+
+
+def _useful_columns(
+    names: list[str] | None, columns: Collection[str], other_columns: Collection[str] | None
+) -> list[str] | None:
+    """None for all. With no prompt among `names`, all are read, so that the error can list them."""
+    if names is None or other_columns is None or not any(column_key(name) in columns for name in names):
+        return None
+    return [name for name in names if column_key(name) in (*columns, *other_columns)]
+
+
+def _narrowed(dataset: Any, columns: Collection[str], other_columns: Collection[str] | None) -> Any:
+    useful = _useful_columns(getattr(dataset, "column_names", None), columns, other_columns)
+    dataset = dataset if useful is None else dataset.select_columns(useful)
+    # save_to_disk remembers set_format(), which would turn lists into tensors.
+    return dataset.with_format(None) if hasattr(dataset, "with_format") else dataset
+
+
+def _open_parquet(path: Path, columns: Collection[str], other_columns: Collection[str] | None) -> Any:
+    import datasets
+    import pyarrow.parquet
+
+    useful = _useful_columns(pyarrow.parquet.read_schema(path).names, columns, other_columns)
+    return datasets.IterableDataset.from_parquet(glob.escape(str(path)), columns=useful, batch_size=_PARQUET_BATCH_ROWS)
+
+
+def _dataset_rows(name: str | Path, load: Callable[[], Any], failure: str = "cannot be read") -> Iterator[Row]:
+    try:
+        for number, row in enumerate(load(), 1):
+            where = f"{name}, row {number}"
+            check_row_size(where, len(str(row)))
+            yield where, row
+    except UserError:
+        raise
+    except Exception as error:  # from the Hub client, Arrow or the system
+        raise UserError(f"{name} {failure}: {first_line(error)}") from error
+
+
+def _text_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
+    suffix = data_suffix(path)
+    try:
+        with open_text(path) as file:
+            if suffix in (".csv", ".tsv"):
+                yield from table_rows(path, read_lines(path, file), columns)
+            elif suffix == ".txt":
+                lines = enumerate(read_lines(path, file), 1)
+                yield from ((f"{path}, line {number}", line.strip()) for number, line in lines if line.strip())
+            else:
+                yield from json_rows(path, file, is_json_lines=suffix != ".json")
+    except UnicodeError as error:
+        raise UserError(f"{path} is cut short or damaged ({error}). Save it again as UTF-8.") from error
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise UserError(f"{path} is cut short or damaged ({error}). Copy or compress it again.") from error

@@ -1,0 +1,131 @@
+"""Choosing a device and a dtype, and measuring free memory."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import os
+import platform
+import resource
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..kernels.cpu.calls import taking_over_threads
+from .cpu_quota import limit_threads_to_quota
+from .errors import UserError
+
+
+def choose_device(name: str) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise UserError(f"device {name!r} is not supported; use cpu, cuda or cuda:N (ROCm's GPUs are cuda too).")
+    if device.type == "cpu":
+        limit_threads_to_quota()
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(
+            f"device {name} was asked for, but torch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+        )
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
+    if name == "float64" and device.type != "cpu":
+        raise UserError("float64 runs on the CPU only. Add --device cpu.")
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cpu":
+        return torch.float32
+    wants_half = getattr(config, "dtype", None) == torch.float16
+    return (
+        torch.float16 if wants_half or not torch.cuda.is_bf16_supported(including_emulation=False) else torch.bfloat16
+    )
+
+
+def activated(device: torch.device, only_our_kernels: bool = False) -> contextlib.AbstractContextManager[Any]:
+    """The context in which the engine runs on `device`. `only_our_kernels` means that PyTorch does no heavy work."""
+    if device.type == "cuda":
+        return torch.cuda.device(device)  # Triton launches on the current GPU, whichever the tensors are on
+    return taking_over_threads() if only_our_kernels else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN's attention plans anew for every shape, and nearly every batch here has another."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def release_memory() -> None:
+    """Hand back what is no longer referenced, reference cycles included."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def trim_heap() -> None:
+    """glibc keeps the gaps in its heap, and converting weights leaves hundreds of megabytes of them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def peak_memory(device: torch.device, work: Callable[[], object]) -> int:
+    """The most bytes of a GPU that `work` holds at once."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    work()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def free_memory(device: torch.device, gpu_share: float = 1.0) -> int:
+    """Bytes that can still be allocated, while this process stays within `gpu_share` of a GPU."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        return int(min(free * 0.97, total * gpu_share - torch.cuda.memory_reserved(device)))
+    try:
+        free = _proc_bytes("meminfo", "MemAvailable")
+    except (OSError, IndexError):
+        return total_memory(device) // 2
+    with contextlib.suppress(OSError, ValueError, KeyError):  # a container's limit, where there is one
+        cgroup = Path("/sys/fs/cgroup")
+        usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        free = min(free, int((cgroup / "memory.max").read_text()) - int(usage["anon"]))
+    for limit, usage_key in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):  # ulimit -v and -d
+        if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            free = min(free, allowed - _proc_bytes("self/status", usage_key))
+    return free
+
+
+def _proc_bytes(file: str, key: str) -> int:
+    return int(Path("/proc", file).read_text().split(f"{key}:")[1].split()[0]) * 1024
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+
+
+def exceeds(weight_bytes: int, device: torch.device) -> bool:
+    """Whether such weights would leave the device too little to work with."""
+    return weight_bytes > 0.85 * total_memory(device)
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

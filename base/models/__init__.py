@@ -1,0 +1,1 @@
+"""Models as users have them: folders, Hub names, adapters, GGUF files and quantized checkpoints."""

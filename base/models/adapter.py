@@ -1,0 +1,119 @@
+"""A peft adapter, as the model that it makes of its base."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import UserError, first_line
+from ..files import find_folder, open_safetensors, read_json, read_tensors
+
+CONFIG_FILE = "adapter_config.json"
+# These learn virtual tokens or extra attention, which no change of the base's weights can stand for.
+_NOT_MERGEABLE = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "ADAPTION_PROMPT", "CPT")
+_VOCABULARY_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings"}
+
+
+def is_adapter(folder: Path) -> bool:
+    """A merged model may still have its adapter's files beside it."""
+    return (folder / CONFIG_FILE).exists() and not any(folder.glob("model*.safetensors*"))
+
+
+class Adapter:
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.settings = name, read_json(folder / CONFIG_FILE)
+        self.base_name: str = self.settings.get("base_model_name_or_path") or ""
+        if not self.base_name:
+            raise UserError(f"{name} is an adapter, but its {CONFIG_FILE} has no base_model_name_or_path.")
+        if Path(self.base_name).resolve() == folder.resolve() or self.base_name == name:
+            raise UserError(f"{name} names itself as its base. Correct base_model_name_or_path in its {CONFIG_FILE}.")
+        if (kind := self.settings.get("peft_type")) in _NOT_MERGEABLE:
+            raise UserError(f"{name} is a {kind} adapter, which cannot be merged into its base model.")
+        if self.settings.get("alora_invocation_tokens"):
+            raise UserError(f"{name} is on only after its alora_invocation_tokens, so it cannot be merged.")
+
+    @cached_property
+    def weights_folder(self) -> Path:
+        return find_folder(self.name, [CONFIG_FILE, "adapter_model.*"])
+
+    def adapt_config(self, base_config: Any) -> Any:
+        """The merged model's config. An adapter may add tokens and repeat layers."""
+        config = copy.deepcopy(base_config)
+        text = config.get_text_config()
+        text.vocab_size = self._vocab_size(text.vocab_size)
+        if ranges := self.settings.get("layer_replication"):
+            layers = [layer for first, end in ranges for layer in range(first, end)]
+            text.num_hidden_layers = len(layers)
+            if getattr(text, "layer_types", None):
+                text.layer_types = [text.layer_types[layer] for layer in layers]
+        return config
+
+    def _vocab_size(self, base_size: int) -> int:
+        """No setting records a resized vocabulary. It shows in the saved embedding, or in the ids that were trained."""
+        for name, shape in self._shapes().items():
+            parts = name.split(".")
+            is_whole_matrix = parts[-1] == "weight" and parts[-2] in ("base_layer", *_VOCABULARY_LAYERS)
+            if is_whole_matrix and _VOCABULARY_LAYERS.intersection(parts):
+                return shape[0]
+        trained = self.settings.get("trainable_token_indices") or []
+        ids = [token for tokens in trained.values() for token in tokens] if isinstance(trained, dict) else trained
+        return max(base_size, max(ids, default=0) + 1)
+
+    def _shapes(self) -> dict[str, list[int]]:
+        if (path := self.weights_folder / "adapter_model.safetensors").exists():
+            file = open_safetensors(path)
+            return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        if (path := self.weights_folder / "adapter_model.bin").exists():
+            return {name: list(tensor.shape) for name, tensor in read_tensors(path).items()}
+        return {}
+
+    def merge_into(self, model: Any, vocab_size: int) -> Any:
+        """A plain transformers model that computes what peft's does. `model` is used up."""
+        try:
+            from peft import PeftModel
+        except ImportError:
+            raise UserError(f"{self.name} is a LoRA adapter, which needs peft: pip install peft") from None
+        if not any(self.weights_folder.glob("adapter_model.*")):
+            raise UserError(f"{self.name} has no adapter_model.safetensors. Copy or download it again.")
+        _resize_vocabulary(model, vocab_size)
+        embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
+        try:
+            adapted = PeftModel.from_pretrained(model, self.weights_folder, torch_device="cpu")
+            # A merge into a shared weight would change every layer that shares it.
+            if model.get_input_embeddings() is not embedding or model.get_output_embeddings() is not output:
+                _unshare_weights([embedding, output])
+                model.config.tie_word_embeddings = False
+            if self.settings.get("layer_replication"):
+                _unshare_weights(module for module in model.modules() if module is not output)
+            with warnings.catch_warnings(action="ignore"):  # they are about saving the result
+                return adapted.merge_and_unload()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # peft raises many kinds for an adapter that does not match its base
+            raise UserError(f"peft cannot merge {self.name} into {self.base_name}: {first_line(error)}") from error
+
+
+def _unshare_weights(modules: Iterable[nn.Module]) -> None:
+    seen = set()
+    for module in modules:
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in seen:
+                setattr(module, name, nn.Parameter(parameter.detach().clone()))
+            seen.add(parameter)
+
+
+@torch.no_grad()
+def _resize_vocabulary(model: Any, size: int) -> None:
+    """New rows that the adapter does not fill get the mean row, so that every load gives the same model."""
+    old_size = len(model.get_input_embeddings().weight)
+    if size != old_size:
+        model.resize_token_embeddings(size, mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight[old_size:] = layer.weight[:old_size].mean(0)

@@ -1,0 +1,148 @@
+"""A GGUF file as a `ModelSource`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import hashlib
+import io
+import json
+import math
+import os
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import UserError
+from ..architecture import auto_class
+from ..schemes import SCHEMES, Quantized
+from ..source import ModelSource
+from ..weights import Weight
+from .config import ROPE_FACTORS, read_config, read_generation_config
+from .file import FLOAT_TYPES, LINK_NAME, GgufFile, StoredTensor
+from .matching import MatrixFinder
+from .tokenizer import read_tokenizer
+
+# The fused decoder's tensors, from their names in the file to their names in transformers.
+_OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_LAYER_NAMES = {
+    "attn_norm": "input_layernorm", "attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj", "attn_output": "self_attn.o_proj", "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm", "ffn_norm": "post_attention_layernorm", "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj",
+}  # fmt: skip
+
+
+class GgufSource(ModelSource):
+    def _open(self) -> None:
+        self.file = GgufFile(Path(self.name).expanduser())
+        self.folder, self.is_local = self.file.path.parent, True
+        self.config = read_config(self.file)
+        self._quantized_types = sorted({tensor.type for tensor in self.file.tensors.values()} - FLOAT_TYPES.keys())
+        self._finders: dict[torch.dtype, MatrixFinder] = {}
+
+    def _rounding_for(self, asked: str | None) -> str | None:
+        if asked is None or not self._quantized_types:
+            return asked
+        if self._quantized_types != [asked.upper()]:
+            types = ", ".join(self._quantized_types)
+            raise UserError(f"{self.name} is quantized already ({types}). Drop quantization={asked}.")
+        return None
+
+    @property
+    def uses_schemes(self) -> bool:
+        return super().uses_schemes or any(name in SCHEMES for name in self._quantized_types)
+
+    @property
+    def can_shard_while_loading(self) -> bool:
+        return False
+
+    @property
+    def recorded_name(self) -> str:
+        return os.path.abspath(self.file.path)
+
+    @property
+    def config_bytes(self) -> bytes:
+        """The architecture's settings as the file states them, which no transformers release can change."""
+        prefix = f"{self.file.architecture}."
+        settings = {key: value for key, value in self.file.metadata.items() if key.startswith(prefix)}
+        return json.dumps(settings, sort_keys=True).encode()
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return "tokenizer.ggml.tokens" in self.file.metadata
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return read_tokenizer(self.file)
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return read_generation_config(self.file)
+
+    def _weights_hash(self) -> str:
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.file.tensors.items()):
+            digest.update(f"{name} {tensor.type}".encode())
+            for row in (0, tensor.rows // 2, tensor.rows - 1):
+                digest.update(tensor.raw(range(row, row + 1)).numpy().tobytes())
+        return digest.hexdigest()
+
+    def weights(self, dtype: torch.dtype) -> dict[str, Callable[[], Tensor | Quantized]]:
+        self._read_what_is_needed_later()
+        tensors = (tensor for tensor in self.file.tensors.values() if tensor.name != ROPE_FACTORS)
+        return {_name_in_transformers(tensor.name): partial(self._read, tensor, dtype) for tensor in tensors}
+
+    def _read(self, tensor: StoredTensor, dtype: torch.dtype) -> Tensor | Quantized:
+        """llama.cpp rotates a Llama's neighbouring channels, so its converter interleaves the halves of each head."""
+        weight, size = tensor.read(dtype), getattr(self.config, "head_dim", 0)
+        is_interleaved = self.file.architecture == "llama" and tensor.name.split(".")[-2:-1] in (["attn_q"], ["attn_k"])
+        if not is_interleaved or weight.shape[0] % size:  # the loader reports a wrong shape
+            return weight
+        return weight[torch.arange(weight.shape[0]).view(-1, size // 2, 2).mT.flatten()]
+
+    def describe_dequantizing(self, dtype: torch.dtype, keeps_schemes: bool) -> str | None:
+        kept = FLOAT_TYPES.keys() | (SCHEMES.keys() if keeps_schemes else set())
+        tensors = [tensor for tensor in self.file.tensors.values() if tensor.type not in kept]
+        if not tensors:
+            return super().describe_dequantizing(dtype, keeps_schemes)
+        types = ", ".join(sorted({tensor.type for tensor in tensors}))
+        stored = sum(tensor.nbytes for tensor in tensors) / 2**20
+        widened = sum(math.prod(tensor.shape) for tensor in tensors) * dtype.itemsize / 2**20
+        return (
+            f"the {types} tensors of {self.name} are dequantized, so every step reads {widened:,.0f} MiB of them "
+            f"instead of {stored:,.0f} MiB. Only {', '.join(SCHEMES)} stay quantized, on a CPU's C kernels."
+        )
+
+    def _as_stored(self, weight: Tensor) -> Weight | None:
+        if weight.dtype not in self._finders:
+            self._finders[weight.dtype] = MatrixFinder(self.file, weight.dtype)
+        return self._finders[weight.dtype].find(weight)
+
+    def _load_whole_model(self, dtype: torch.dtype, **options: Any) -> Any:
+        from transformers import GgufConfig
+
+        if getattr(self.config, "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # the default one leaves the cap out
+        options |= {"config": copy.deepcopy(self.config), "quantization_config": GgufConfig(dequantize=True)}
+        options |= {"gguf_file": LINK_NAME, "dtype": dtype, "output_loading_info": True}
+        hide_progress_bar = contextlib.redirect_stderr(io.StringIO())  # transformers has no switch for this one
+        with self.file.alone_in_a_folder(with_all_tensors=True) as folder, hide_progress_bar:
+            model, report = self._load("weights", auto_class(self.config), folder, **options)
+        if report["missing_keys"]:  # transformers would leave them random
+            raise UserError(f"transformers finds no tensor {min(report['missing_keys'])} in the GGUF file {self.name}.")
+        return model
+
+
+def _name_in_transformers(name: str) -> str:
+    """An unknown name stays as it is, for the loader to refuse."""
+    match name.split("."):
+        case ["blk", layer, part, kind] if part in _LAYER_NAMES:
+            return f"model.layers.{layer}.{_LAYER_NAMES[part]}.{kind}"
+        case [part, kind] if part in _OUTER_NAMES:
+            return f"{_OUTER_NAMES[part]}.{kind}"
+    return name

@@ -1,0 +1,1 @@
+"""Drafts from n-grams that have occurred before, which need no model."""

@@ -1,0 +1,1 @@
+"""Drafts from a trained head or a smaller model."""

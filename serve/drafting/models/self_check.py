@@ -1,0 +1,90 @@
+"""Does this head fit this target? The target corrects bad drafts, so the output would never tell."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ....base.errors import UserError
+from ....base.models.schemes import ROUNDINGS
+from ....base.models.source import ModelSource
+from ....heads.modules import Head, Probe
+from ....kernels.rows import CausalRows
+from ...targets.protocol import Target, run_from_start
+from .heads import serve_head
+from .on_known_text import DraftingAlone
+
+logger = logging.getLogger(__name__)
+
+# Limits on the features' relative error and on the drafts' mean error in logprob (benchmarks/tolerances.py).
+FULL_PRECISION_LIMITS = (0.005, 0.005)
+HALF_PRECISION_LIMITS = (0.1, 0.1)
+
+
+class ProbeErrors(NamedTuple):
+    features: float
+    drafts: float  # at the worst depth
+    agreement: float  # how often the first draft is the target's choice
+
+
+def replay_probe(head: Head, probe: Probe, target: Target) -> ProbeErrors:
+    """Run the probe's text through the engine's own target and head, the latter before its weights are rounded."""
+    text = probe.tokens.long().clamp(0, target.vocab_size - 1)
+    tokens = text[: target.max_positions].to(target.device)
+    count, page_size = len(tokens) - 1, len(tokens) + head.config.block_size  # one page holds it all
+    model = serve_head(head, target, page_size, 1, rounded=False)
+    rows = CausalRows.build(tokens.new_zeros(1, 1), [0], [len(tokens)], page_size)
+    hidden, features = run_from_start(target, tokens, rows, model.taps)
+    assert features is not None
+    drafting = DraftingAlone(model, tokens, features, page_size)
+    ids, logprobs = (x.view(len(x), -1, x.shape[-1]).cpu() for x in (probe.draft_ids, probe.draft_logprobs))
+    depth = min(ids.shape[1], model.max_depth)
+    draft_errors, first_drafts = [], []
+    for root in range(1, len(tokens)):
+        path = text.roll(-root - 1)[torch.arange(depth - 1) % len(text)].tolist()  # it wraps, as the trainer's does
+        drafted = drafting.logits_along(root, path).float().log_softmax(-1)
+        probed = drafted.gather(1, ids[root - 1, :depth].to(target.device)).cpu()
+        draft_errors.append(probed - logprobs[root - 1, :depth])
+        first_drafts.append(drafted[0].argmax())
+    worst_depth = torch.stack(draft_errors).abs().mean((0, 2)).max()
+
+    expected = probe.features[:count].float()  # [T, taps, the first few channels]
+    found = features[:count].unflatten(1, (len(model.taps), -1))[:, :, : expected.shape[2]].float().cpu()
+    relative_errors = F.pairwise_distance(found, expected) / expected.norm(dim=2)
+    agrees = model.token_ids[torch.stack(first_drafts)] == target.logits(hidden[1:]).argmax(1)
+    worst_tap = relative_errors.nanmedian(0).values.max()
+    return ProbeErrors(float(worst_tap), float(worst_depth), float(agrees.float().mean()))
+
+
+def self_check(name: str, head: Head, target: Target, source: ModelSource) -> None:
+    """Heads from other tools have no probe, and pass."""
+    config, probe = head.config, head.probe
+    if probe is None:
+        return
+    feature_error, draft_error, agreement = replay_probe(head, probe, target)
+    was_trained_rounded = (config.target_fingerprint or "").endswith(ROUNDINGS)  # and may now draft for the original
+    rough = probe.half_precision or target.precision.is_narrow or was_trained_rounded
+    feature_limit, draft_limit = HALF_PRECISION_LIMITS if rough else FULL_PRECISION_LIMITS
+    if feature_error <= feature_limit and draft_error <= draft_limit:
+        return
+    if source.fingerprint is None or config.target_fingerprint != source.fingerprint:
+        logger.warning(
+            "warning: %s was trained on other weights than those of %s. The output is unaffected. On the head's probe, "
+            "first-position acceptance is now %.0f%%.\nRefresh it, best with --data and your own prompts: "
+            "train-head %s head.init_from=%s --time 20m --output runs/refreshed",
+            name, source.name, 100 * agreement, source.as_flags, shlex.quote(name),
+        )  # fmt: skip
+        return
+    if not feature_error <= feature_limit:
+        taps = config.taps_for(target.num_layers)
+        cause = f"the features differ by {feature_error:.0%}, so the taps {taps} or the target's config"
+    else:
+        cause = f"its logprobs differ by {draft_error:.3f}, so its rotary settings, norm flags, weights or dtype"
+    raise UserError(
+        f"{name} failed its self-check: {cause} are not those it was trained with.\n"
+        "Drop --taps and --rope-theta, and restore any config.json that was edited."
+    )

@@ -1,0 +1,84 @@
+"""What every served head does: copy its weights to the target's device, and run them on the target's kernels."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ....heads.modules import Head
+from ....heads.rotary import rotary_table
+from ....kernels.records import Linear
+from ...options import MAX_DEPTH
+from ...targets.protocol import TargetEnds
+from ..protocol import NO_KV
+
+
+class OnKernels(nn.Module):
+    """Stands in for one of a head's linear layers or norms."""
+
+    def __init__(self, forward: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = forward
+
+    def __call__(self, x: Tensor) -> Tensor:  # skips nn.Module's hooks, which cost as much as a small kernel
+        return self.forward(x)
+
+
+class ServedHead:
+    """In `states`, EAGLE and Medusa keep their input at the token before each request's root."""
+
+    taps: Sequence[int]
+    kv_shape = NO_KV
+    max_depth = MAX_DEPTH
+    lookahead = 0
+
+    def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
+        """`rounded` keeps 8 bits of each weight. Drafts need no exactness, and a step then reads half as much."""
+        self.head = copy.deepcopy(head).to(target.device, target.dtype).requires_grad_(False)
+        ids = self.head.token_ids
+        ids = torch.arange(target.vocab_size, device=target.device) if ids is None else ids
+        self.token_ids = ids.long().clamp(max=target.vocab_size - 1)
+        self.kernels, self.page_size = target.kernels, page_size
+        self.states = torch.zeros(requests, head.config.hidden_size, dtype=target.dtype, device=target.device)
+        self.taps, self.rounded = head.config.taps_for(target.num_layers), rounded
+        self._own_embedding = getattr(self.head, "embed_tokens", None)
+        self._target_embed, self.target_logits, self._vocab_size = target.embed, target.logits, target.vocab_size
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        if self._own_embedding is None:
+            return self._target_embed(tokens)
+        table = self._own_embedding.weight.data
+        return table.index_select(0, tokens.clamp(max=len(table) - 1) if len(table) < self._vocab_size else tokens)
+
+    def _rotary_table(self, target: TargetEnds, length: int) -> Tensor:
+        """As long as the engine needs, whatever length the head's config claims."""
+        config = self.head.config
+        angles = rotary_table(config.rope_parameters, config.head_dim, config.max_position_embeddings, length)
+        return angles.to(target.device, target.dtype)
+
+    def _pack(self, *layers: nn.Linear, logits: bool = False, rounded: bool = True) -> Linear:
+        """One matrix for layers that share their input."""
+        weight = torch.cat([layer.weight for layer in layers])
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        return self.kernels.pack_linear(weight, bias, logits=logits, rounded=self.rounded and rounded)
+
+    def _move_onto_kernels(self, unrounded: Sequence[str] = ()) -> None:
+        """Replace the head's linear layers and norms, so that its own `forward` runs on the kernels."""
+        add_norm = self.kernels.add_norm
+
+        def norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
+            return lambda x: add_norm(x, None, weight, eps)[0]
+
+        for name, module in list(self.head.named_modules()):
+            if isinstance(module, nn.Linear):
+                linear = self._pack(module, logits=name.startswith("lm_head"), rounded=name not in unrounded)
+                self.head.set_submodule(name, OnKernels(linear))
+            elif isinstance(module, nn.RMSNorm):
+                self.head.set_submodule(name, OnKernels(norm(module.weight.data, module.eps or 0.0)))
+
+    def _logits(self, readout: Tensor, depth: int) -> Tensor:
+        own_layer = self.head.output_layer(depth)
+        return self.target_logits(readout) if own_layer is None else own_layer(readout)

@@ -1,0 +1,1 @@
+"""Measuring a head's acceptance length."""

@@ -1,0 +1,1 @@
+"""The replies that transformers generates, and how other replies are compared with them."""

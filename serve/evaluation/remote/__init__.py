@@ -1,0 +1,1 @@
+"""Evaluating a running OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""The request bodies and replies of OpenAI's API."""

@@ -1,0 +1,279 @@
+"""Request bodies: bounded, then checked field by field."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from fastapi import Request as HttpRequest
+from pydantic import Field, ValidationError, field_validator
+from starlette.requests import ClientDisconnect
+
+from ...params import MAX_LOGPROBS, SamplingParams
+from ..chat.plan import Toolset
+from .chat_fields import ChatMessage, NamedToolChoice, ResponseFormat, ToolDefinition
+from .errors import ApiError
+from .strict import Items, Strict, without_nulls
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_CHOICES = 128  # prompts times n
+MAX_MESSAGES = 10_000
+MAX_STOPS, MAX_STOP_CHARS = 16, 256
+MAX_IDS = 1024  # in logit_bias and in stop_token_ids
+MAX_TEXT_TOKENS = 2**18  # for /tokenize and /detokenize, unless the context is longer
+MAX_TOOLS = 512
+MAX_SALT_CHARS = 1024
+# vLLM's options within structured_outputs, which ask for nothing when they are false.
+_GRAMMAR_SWITCHES = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
+
+
+class Body(Strict):
+    inert = frozenset({
+        "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
+        "parallel_tool_calls", "prediction", "request_id",
+    })  # fmt: skip
+    neutral: ClassVar[dict[str, list[Any]]] = {
+        "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
+        "response_format": [{"type": "text"}], "modalities": [["text"]], "verbosity": ["medium"], "echo": [False],
+        "suffix": [""], "best_of": [1], "use_beam_search": [False], "early_stopping": [False], "length_penalty": [1],
+        "skip_special_tokens": [True], "spaces_between_special_tokens": [True], "include_stop_str_in_output": [False],
+        "include_reasoning": [True], "return_token_ids": [False], "return_tokens_as_token_ids": [False],
+        "return_token_strs": [False], "priority": [0], "bad_words": [[]], "logits_processors": [[]], "documents": [[]],
+        "mm_processor_kwargs": [{}], "kv_transfer_params": [{}], "vllm_xargs": [{}], "extra_body": [{}],
+    }  # fmt: skip
+
+    model: str | None = None
+
+
+class StreamOptions(Strict):
+    neutral: ClassVar[dict[str, list[Any]]] = {"include_obfuscation": [False]}
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(Body):
+    """SamplingParams checks the ranges."""
+
+    default_max_tokens: ClassVar[int | None] = None
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_sources: bool = False
+    return_token_ids: bool = False
+    echo: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = Field(None, max_length=16)
+    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_CHARS)
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
+    min_tokens: int = 0
+    stop: Items[Annotated[str, Field(max_length=MAX_STOP_CHARS)]] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: Items[int] = Field([], max_length=MAX_IDS)
+    ignore_eos: bool = False
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[str, float] = Field({})
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _stop_as_list(cls, stop: Any) -> Any:
+        if isinstance(stop, str):
+            return [stop] if stop else []
+        if not isinstance(stop, list):
+            raise ValueError("must be a string or a list of strings")
+        return stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _check_biased_ids(cls, biases: Any) -> Any:
+        if not isinstance(biases, dict):
+            raise ValueError("must be an object from token ids to numbers")
+        biases = {key: bias for key, bias in biases.items() if bias is not None}
+        if len(biases) > MAX_IDS:
+            raise ValueError(f"has {len(biases)} entries, and the limit is {MAX_IDS}")
+        for key, bias in biases.items():
+            if not (len(key) < 10 and key.isascii() and key.isdigit()):
+                raise ValueError(f"has a wrong key, since its keys are token ids: {key[:40]!r}")
+            if not isinstance(bias, int | float):
+                raise ValueError(f"must have a number for token {key}")
+        return biases
+
+    def alternatives(self) -> int | None:
+        raise NotImplementedError
+
+    def prompt_alternatives(self) -> int | None:
+        """None if the prompt need not be scored."""
+        return self.prompt_logprobs
+
+    def answer_constraint(self) -> dict[str, Any] | None:
+        """response_format or structured_outputs, as a value of the latter."""
+        by_format = self.response_format.as_structured_outputs() if self.response_format else None
+        if self.structured_outputs is None:
+            return by_format
+        if by_format is not None:
+            raise ApiError(400, "response_format cannot go with structured_outputs. Drop one.", "response_format")
+        return {
+            key: value
+            for key, value in self.structured_outputs.items()
+            if value is not None and not (key in _GRAMMAR_SWITCHES and value is False)
+        }
+
+    def sampling_params(self, cache_salt: str | None) -> SamplingParams:
+        if self.stream and self.prompt_logprobs is not None:
+            raise ApiError(400, "prompt_logprobs cannot be streamed. Drop it or stream.", "prompt_logprobs")
+        values = {item.name: getattr(self, item.name) for item in fields(SamplingParams)}
+        values["structured_outputs"], values["prompt_logprobs"] = self.answer_constraint(), self.prompt_alternatives()
+        values["max_tokens"], values["cache_salt"] = self._max_tokens(), cache_salt
+        values["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        values["logprobs"], values["stop"] = self.alternatives(), self.stop or None
+        return SamplingParams(**values)
+
+    def asked_tokens(self) -> int | None:
+        """The client's own limit on the reply, under either of its names."""
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def _max_tokens(self) -> int | None:
+        if self.asked_tokens() is None and self.default_max_tokens is not None:
+            return max(self.default_max_tokens, self.min_tokens)
+        return self.asked_tokens()
+
+
+class MessagesBody(Body):
+    messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    tools: Items[ToolDefinition] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    _drop_nulls = field_validator("chat_template_kwargs", mode="before")(without_nulls)
+
+    def template_options(self) -> dict[str, Any]:
+        """Most templates have a switch in place of an effort. As in vLLM, the effort sets that too."""
+        options: dict[str, Any] = {"continue_final_message": self.continue_final_message}
+        if self.reasoning_effort is not None:
+            options |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+        return options | self.chat_template_kwargs
+
+    def toolset(self) -> Toolset:
+        choice, functions = self.tool_choice, {tool.function.name: tool.function for tool in self.tools}
+        if len(functions) < len(self.tools):
+            raise ApiError(400, "tools has two functions of the same name. Rename one.", "tools")
+        if choice == "none" or (choice == "auto" and not functions):
+            return Toolset()
+        if not functions:
+            raise ApiError(400, "tool_choice demands a call, but the request has no tools.", "tool_choice")
+        if isinstance(choice, NamedToolChoice):
+            if (name := choice.function.name) not in functions:
+                raise ApiError(400, f"tool_choice names a function that is not in tools: {name!r:.140}", "tool_choice")
+            functions = {name: functions[name]}
+        return Toolset(
+            shown=[tool.for_template() for tool in self.tools],
+            schemas={name: function.arguments_schema for name, function in functions.items()},
+            strict=frozenset(name for name, function in functions.items() if function.strict),
+            required=choice != "auto",
+            parallel=self.parallel_tool_calls and not isinstance(choice, NamedToolChoice),
+        )
+
+
+class ChatBody(GenerationBody, MessagesBody):
+    include_reasoning: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+
+    def alternatives(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        return self.top_logprobs if self.logprobs else None
+
+
+class CompletionBody(GenerationBody):
+    default_max_tokens = 16  # OpenAI's
+
+    prompt: str | Items[int] | Items[str] | Items[Items[int]] = Field(union_mode="left_to_right")
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    add_special_tokens: bool = True
+
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    def prompt_alternatives(self) -> int | None:
+        """The engine takes max_tokens=0 only from a request that scores its prompt."""
+        counts = [self.prompt_logprobs]
+        if self.echo:
+            counts += [self.logprobs, 0 if self.max_tokens == 0 else None]
+        return max((count for count in counts if count is not None), default=None)
+
+    def prompts(self) -> list[Any]:
+        """Each is a text or a list of token ids."""
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+
+class TokenizeBody(Body):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: Items[int]
+
+
+async def read_bytes(request: HttpRequest) -> bytes:
+    too_large = f"the request body is larger than the limit of {MAX_BODY_BYTES} bytes."
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise ApiError(413, too_large)
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise ApiError(413, too_large)
+    except ClientDisconnect:
+        raise ApiError(400, "the connection closed before the request body ended.") from None
+    return bytes(body)
+
+
+B = TypeVar("B", bound=Body)
+
+
+def validate(kind: type[B], values: dict[str, Any]) -> B:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors(include_input=False, include_url=False)[0]
+    path = [str(part) for part in problem["loc"]]
+    if path[:1] == ["tool_choice"]:  # the first problem is only that it is none of the words
+        path = ["tool_choice"]
+        cause = 'must be none, auto, required, or {"type": "function", "function": {"name": ...}}'
+    elif problem["type"] == "unsupported":
+        key = problem["ctx"]["key"]
+        if not re.fullmatch(r"[\w-]{1,40}", key, re.ASCII):  # it may be a user's text, which the log must not show
+            owner = ".".join(path) or "the body"
+            raise ApiError(400, f"{owner} has a key that is not supported: {key!r}. Leave it out.", [*path, key][0])
+        path.append(key)
+        cause = "is not supported by this server. Leave it out"
+    elif problem["type"] == "missing":
+        cause = "is missing"
+    elif problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"])
+    elif kind is CompletionBody and path[0] == "prompt":  # the first problem is only that it is not a string
+        path, cause = ["prompt"], "must be a string, a list of token ids, or a list of either"
+    elif "arguments" in path:
+        path, cause = path[: path.index("arguments") + 1], "must be a JSON object, or a string that holds one"
+    else:
+        cause = f"is invalid: {problem['msg']}"
+    raise ApiError(400, f"{'.'.join(path)} {cause}.", path[0])

@@ -1,0 +1,158 @@
+"""The kernels that targets outside the Llama family add, each against its twin."""
+
+import pytest
+import torch
+from kernel_rigs import (
+    chain,
+    close,
+    compiled,
+    in_every_dtype,
+    paged_cache,
+    random_parents,
+    twin,
+    where_bits_are_promised,
+)
+
+from drafthead.base.models.eight_bit import EightBit, round_rows
+from drafthead.kernels.records import Scoring
+from drafthead.kernels.rows import CausalRows, Lines
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy sees masked lanes
+FUNCTIONS = ("silu", "sigmoid", "tanh", "exp", "softplus", "log", "cos", "sin", "gelu", "gelu_tanh")
+
+
+def scoring_of(kind):
+    return {
+        "narrow window": Scoring(window=3),
+        "wide window": Scoring(scale=0.1, window=70),
+        "cap": Scoring(cap=1.5, num_kv_heads=1),
+        "sinks": Scoring(window=9, sinks=torch.randn(6) + 2),
+    }[kind]
+
+
+@in_every_dtype
+@pytest.mark.parametrize("kind", ["narrow window", "wide window", "cap", "sinks"])
+def test_scoring(ours, dtype, kind):
+    prefix, scoring = [0, 62, 570], scoring_of(kind)
+    tables, cache = paged_cache([length + 7 for length in prefix], dtype, 24)
+    tree = twin.place_tree(tables, torch.tensor(prefix), random_parents(3, 7, 4), 0, 4, 4)
+    q = torch.randn(21, 6, 24).to(dtype)
+    for rows in (tree, CausalRows.build(tables, prefix, [7] * 3, 4)):
+        expected = twin.plan_attention(rows)(q.double(), cache.double(), scoring)
+        close(ours.plan_attention(rows)(q, cache, scoring), expected)
+        assert not torch.allclose(expected, twin.plan_attention(rows)(q.double(), cache.double()), atol=0.05)
+
+
+@where_bits_are_promised
+@pytest.mark.parametrize("kind", ["narrow window", "wide window", "cap", "sinks"])
+@pytest.mark.parametrize("prefix", [1, 120, 570])
+def test_scoring_has_the_same_bits_on_every_path(ours, dtype, kind, prefix):
+    (tables, cache), scoring = paged_cache([prefix + 20], dtype, 64), scoring_of(kind)
+    q = torch.randn(20, 6, 64).to(dtype)
+    prefill = ours.plan_attention(CausalRows.build(tables, [prefix], [20], 4))(q, cache, scoring)
+    for rows in (chain(tables, torch.tensor([prefix]), 20), chain(tables.expand(20, -1), prefix + torch.arange(20), 1)):
+        assert torch.equal(prefill, ours.plan_attention(rows)(q, cache, scoring))
+
+
+@in_every_dtype
+def test_functions_and_sums(ours, dtype):
+    x = (3 * torch.randn(5, 301)).clamp(-9, 9).to(dtype)
+    for name in FUNCTIONS:
+        given = x.abs() + 0.1 if name == "log" else x
+        close(ours.activate(name, given), twin.activate(name, given.double()))
+    close(ours.row_sum(x / 8), (x / 8).double().sum(1).view_as(twin.row_sum(x)))
+
+
+@compiled
+def test_functions_at_the_extremes(ours):
+    x = torch.tensor([[-1e4, -100, -1e-6, 0, 1e-6, 100, 1e4, -torch.inf]])
+    for name in ("sigmoid", "tanh", "softplus"):
+        close(ours.activate(name, x), twin.activate(name, x))
+    close(ours.activate("exp", -x.abs()), (-x.abs()).exp())
+
+
+def in_blocks(weight):
+    """FP8, with a scale for each 32 inputs. The last group is cut short."""
+    scales = torch.rand(*weight.shape[:-1], -(-weight.shape[-1] // 32)) / 300
+    return EightBit((weight.float() * 600).clamp(-448, 448).to(torch.float8_e4m3fn), scales, 32, weight.dtype)
+
+
+WEIGHTS = {
+    "plain": lambda weight: weight,
+    "int8": round_rows,
+    "fp8": lambda w: round_rows(w, "fp8"),
+    "blocks": in_blocks,
+}
+
+
+def widened(weight):
+    return weight.double() if isinstance(weight, torch.Tensor) else weight.widen().double()
+
+
+@in_every_dtype
+@pytest.mark.parametrize("kind", ["int8", "fp8", "blocks"])
+def test_matmul_in_8_bits(ours, dtype, kind):
+    x, bias, weight = torch.randn(19, 80).to(dtype), torch.randn(37).to(dtype), torch.randn(37, 80).to(dtype) / 9
+    weight[0, :4] = torch.tensor([1e-6, -2e-6, 3e-6, 0])  # subnormal in FP8
+    narrow = WEIGHTS[kind](weight)
+    linear = ours.pack_linear(narrow, bias)
+    close(linear(x), x.double() @ widened(narrow).T + bias)
+    assert torch.equal(linear.look_up(torch.arange(37)).double(), widened(narrow))
+
+
+@in_every_dtype
+@pytest.mark.parametrize(("kind", "rows"), [("plain", 1), ("plain", 40), ("int8", 5), ("blocks", 5)])
+def test_experts(ours, dtype, kind, rows):
+    weight, bias = WEIGHTS[kind](torch.randn(6, 37, 80).to(dtype) / 9), torch.randn(6, 37).to(dtype)
+    chosen, shares = torch.rand(rows, 5).topk(3).indices, torch.rand(rows, 3).to(dtype)  # none chooses the last
+    for x in (torch.randn(rows, 1, 80).to(dtype), torch.randn(rows, 3, 80).to(dtype)):
+        found = ours.pack_experts(weight, bias)(x, chosen)
+        close(found, twin.pack_experts(widened(weight), bias.double())(x.double(), chosen))
+    close(ours.weighted_sum(found, shares), twin.weighted_sum(found.double(), shares.double()))
+
+
+@where_bits_are_promised
+def test_experts_have_the_same_bits_for_any_row_count(ours, dtype):
+    experts, x = ours.pack_experts(torch.randn(5, 70, 96).to(dtype)), torch.randn(90, 1, 96).to(dtype)
+    chosen = torch.rand(90, 5).topk(2).indices
+    whole = experts(x, chosen)
+    assert all(torch.equal(experts(x[:rows], chosen[:rows]), whole[:rows]) for rows in (1, 2, 7, 33))
+
+
+class DeltaNet:
+    """Both recurrent kernels, on the state of three request indices."""
+
+    def __init__(self, kernels, dtype):
+        torch.manual_seed(1)
+        self.kernels, self.weight = kernels, torch.randn(4, 64).to(dtype)
+        self.histories, self.memories = torch.randn(3, 3, 64), torch.randn(3, 4, 10, 6)
+
+    def __call__(self, x, gates, rows, request_indices):
+        lines = Lines.of(rows, torch.tensor(request_indices))
+        convolved = self.kernels.convolve(x, self.weight, self.histories, lines)
+        return self.kernels.delta_rule(convolved, gates[0], gates[1], self.memories, lines)
+
+
+@in_every_dtype
+def test_delta_net(ours, dtype):
+    nets, tables = [DeltaNet(kernels, dtype) for kernels in (ours, twin)], torch.zeros(2, 9, dtype=torch.long)
+    x, gates = torch.randn(14, 64).to(dtype), torch.rand(2, 14, 4)
+    tree = twin.place_tree(tables, torch.tensor([0, 5]), random_parents(2, 7, 4), 0, 4, 4)
+    for rows in (tree, CausalRows.build(tables, [0, 5], [12, 2], 4), tree):
+        before = nets[0].memories.clone()
+        close(*(net(x, gates, rows, [2, 0]) for net in nets))
+        for state in ("histories", "memories"):
+            close(getattr(nets[0], state).to(dtype), getattr(nets[1], state))
+        assert torch.equal(nets[0].memories, before) == (rows is tree)
+
+
+@where_bits_are_promised
+def test_delta_net_has_the_same_bits_on_every_path(ours, dtype):
+    whole, in_a_tree, by_token = (DeltaNet(ours, dtype) for _ in range(3))
+    x, gates, table = torch.randn(9, 64).to(dtype), torch.rand(2, 9, 4), torch.zeros(1, 9, dtype=torch.long)
+    prefill = whole(x, gates, CausalRows.build(table, [3], [9], 4), [1])
+    assert torch.equal(prefill, in_a_tree(x, gates, chain(table, torch.tensor([3]), 9), [1]))
+    for at in range(9):
+        rows = chain(table, torch.tensor([3 + at]), 1)
+        assert torch.equal(prefill[at], by_token(x[at, None], gates[:, at, None], rows, [1])[0])
+    assert torch.equal(whole.memories, by_token.memories)

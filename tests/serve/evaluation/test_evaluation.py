@@ -1,0 +1,187 @@
+import json
+import shlex
+import subprocess
+import sys
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import make_target
+
+from drafthead.heads import UserError
+from drafthead.kernels.reference import trees
+from drafthead.serve import Report, evaluate
+from drafthead.serve.evaluation.reference.replies import Reference
+from drafthead.serve.evaluation.report import CurvePoint, LearningCurve
+from drafthead.serve.targets.weights import WeightLoader
+
+PROMPTS = ["Hello there", "one two one two"]
+MARKUP = "<script>document.title='x'</script><img src=x> $verdict"
+DRAFTING = {"num_speculative_tokens": 3, "tree_nodes": 8}
+
+
+def changed_target(folder, change, **settings):
+    make_target(folder, **settings)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def report(target, trained):
+    prompts = [
+        {"turns": ["Hello", "And then?"], "category": "chat"},
+        {"prompt": MARKUP, "category": MARKUP},
+        [{"role": "user", "content": "Hello!"}],
+    ]
+    return evaluate(target, trained().head_path, prompts, 24, stress=True, batch_sizes=[2], block_size=4, **DRAFTING)
+
+
+def test_a_sound_head_passes(report, tmp_path):
+    assert (report.passed, report.num_prompts, report.identical, report.identical_to_plain) == (True, 3, 3, 3)
+    assert [(reply.prompt, reply.turn) for reply in report.replies] == [(1, 1), (1, 2), (2, 1), (3, 1)]
+    assert report.compared_tokens == sum(len(reply.sources) for reply in report.replies)
+    assert report.mean_acceptance_length == pytest.approx(1 + sum(report.acceptance_by_position))
+    assert report.mean_acceptance_length > 1.1
+    assert set(report.by_category) == {"chat", MARKUP}
+    assert list(report.tokens_per_second) == ["transformers", "plain", "lookup", "speculative"]
+    assert report.checks["stress"]["passed"]
+    assert report.checks["sampling"]["summary"].startswith("4 of 4")
+    assert [row["batch_size"] for row in report.batch_sweep] == [2]
+    report.save_json(tmp_path / "report.json")
+    assert json.loads((tmp_path / "report.json").read_text())["identical"] == 3
+    assert Report.load(tmp_path / "report.json") == report
+    assert (report.acceptance.shape, report.acceptance.num_prompts) == ("tree of 8 drafts, 3 deep, no lookup", 3)
+    assert report.settings["draft_shape"] == "tree of 8 drafts, 3 deep, with lookup"
+
+
+def test_the_stress_pass_preempts(target, trained):
+    stress = evaluate(target, trained().head_path, list("abcdef"), 40, stress=True, **DRAFTING).checks["stress"]
+    assert stress["passed"]
+    assert stress["preemptions"] > 1
+
+
+@pytest.mark.parametrize(("max_tokens", "passed"), [(12, True), (1, False)])
+def test_the_stress_pass_fails_unless_it_preempted(target, max_tokens, passed):
+    stress = evaluate(target, None, ["a"], max_tokens, stress=True).checks["stress"]
+    assert (stress["passed"], stress["preemptions"]) == (passed, int(passed))
+
+
+def test_the_reference_is_gone_before_the_engine_loads(target, monkeypatch):
+    references, alive, answer, load = [], [], Reference.answer, WeightLoader.load
+    monkeypatch.setattr(Reference, "answer", lambda r, *a: references.append(weakref.ref(r.model)) or answer(r, *a))
+    monkeypatch.setattr(WeightLoader, "load", lambda self: alive.append(references[0]() is not None) or load(self))
+    assert evaluate(target, None, ["a"], 4, stress=True).passed
+    assert alive == [False]
+
+
+def test_text_stays_text_in_the_page(report, tmp_path, browser_page):
+    replies = [replace(report.replies[0], id=MARKUP, pieces=[MARKUP], sources=["head"]), *report.replies[1:]]
+    learning = LearningCurve([CurvePoint(0, 1.0, 1.0), CurvePoint(5, 1.4, 1.9), CurvePoint(9, 1.5, 2.6)], MARKUP)
+    texts = {"target": MARKUP, "prompt_source": MARKUP, "problems": [MARKUP], "warnings": [MARKUP]}
+    replace(report, replies=replies, learning=learning, **texts).save_html(tmp_path / "report.html")
+    with browser_page() as page:
+        page.goto((tmp_path / "report.html").as_uri())
+        assert page.locator("script, img").count() == 0
+        assert page.inner_text("h1") == page.locator("article span.head").first.inner_text() == MARKUP
+        assert page.locator("figure").count() == 5
+        assert page.inner_text(".chart p") == MARKUP
+        held_out, training = (page.locator(f".line{line} circle").last.bounding_box() for line in (0, 1))
+        assert held_out["x"] == training["x"]
+        assert held_out["y"] > training["y"] > page.locator("svg").bounding_box()["y"]
+
+
+def test_generation_config_does_not_set_the_arms_apart(tmp_path):
+    settings = {
+        "repetition_penalty": 1.4,
+        "eos_token_id": list(range(2, 12)),
+        "do_sample": True,
+        "no_repeat_ngram_size": 1,
+        "num_beams": 2,
+    }
+    result = evaluate(make_target(tmp_path, generation=settings), None, list("abcd"), 60)
+    assert result.identical == 4
+    assert result.compared_tokens < 240
+    assert (result.settings["repetition_penalty"], len(result.settings["eos_token_ids"])) == (1.4, 10)
+
+
+def shifted_positions(rows):
+    return replace(rows, positions=rows.positions + (rows.ancestors[:, :, 0].flatten() > 0))
+
+
+def parents_hidden(rows):
+    ancestors = rows.ancestors.clone()
+    ancestors[:, :, 1:] = 0
+    return replace(rows, ancestors=ancestors)
+
+
+@pytest.mark.parametrize("fault", [shifted_positions, parents_hidden])
+def test_planted_faults_are_mismatches(tmp_path, monkeypatch, fault):
+    place_tree = trees.place_tree
+    monkeypatch.setattr(trees, "place_tree", lambda *args: fault(place_tree(*args)))
+    target = make_target(tmp_path, mixing=0.25)
+    result = evaluate(
+        target, None, PROMPTS, 40, draft_model=target, lookup=False, num_speculative_tokens=4, kernels="reference"
+    )
+    assert (result.passed, result.mismatches, result.near_ties) == (False, 2, 0)
+    assert not any(divergence.near_tie for divergence in result.divergences)
+
+
+def test_perturbed_weights_fail_and_replay(target, tmp_path, monkeypatch):
+    other = changed_target(tmp_path, lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].mul_(8))
+    result = evaluate(target, None, PROMPTS, 40, other)
+    assert (result.passed, result.mismatches) == (False, 2)
+    assert result.compared_tokens == evaluate(other, None, PROMPTS, 40).compared_tokens
+    assert result.injections == len(result.divergences) > 2
+    assert result.largest_gap == max(divergence.gap for divergence in result.divergences)
+    first = result.divergences[0]
+    assert first.reference_probability > first.probability
+
+    command = [str(Path(sys.executable).with_name("eval-head")), *shlex.split(first.replay)[1:], "--wandb", "tests"]
+    replayed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert replayed.returncode == 1, replayed.stderr
+    assert f"position {first.position}: reference {first.reference_text!r}" in replayed.stdout
+    assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    (table,), (page,) = (
+        list(tmp_path.glob(f"wandb/offline-run-*/files/media/{kind}/*/*")) for kind in ("table", "html")
+    )
+    (row,) = json.loads(table.read_text())["data"]
+    assert {"Hello there", "mismatch"} <= set(row)
+    assert "FAILED" in page.read_text()
+
+    monkeypatch.setenv("DRAFTHEAD_INJECTION", "0")
+    stopped = evaluate(target, None, PROMPTS[:1], 40, other)
+    assert (stopped.passed, stopped.injections, stopped.compared_tokens) == (False, 0, first.position + 1)
+    monkeypatch.setenv("DRAFTHEAD_TOLERANCE", "50")
+    assert evaluate(target, None, PROMPTS, 40, other).near_ties == 2
+
+
+def test_a_near_tie_is_excused_and_the_comparison_goes_on(tmp_path):
+    def twin_rows(sign):
+        return lambda tensors: tensors["lm_head.weight"][131:262].copy_(
+            tensors["lm_head.weight"][:131] * (1 + sign * 1e-5)
+        )
+
+    target, other = (changed_target(tmp_path / str(sign), twin_rows(sign), eos_token_id=262) for sign in (1, -1))
+    result = evaluate(target, None, PROMPTS, 12, other)
+    assert (result.passed, result.near_ties, result.compared_tokens) == (True, 2, 24)
+    assert not evaluate(target, None, PROMPTS, 12, other, tolerance=0).passed
+
+
+def test_a_reference_with_more_tokens_is_refused(target, tmp_path):
+    with pytest.raises(UserError, match="the reference's reply holds"):
+        evaluate(target, None, ["Hi"], 8, make_target(tmp_path, vocab_size=3000))
+
+
+def test_empty_and_truncated_comparisons_fail(target, tmp_path):
+    assert not evaluate(target, None, []).passed
+    too_long = evaluate(target, None, ["Hi", "x" * 300], 4)
+    assert (too_long.passed, too_long.identical, too_long.mismatches) == (False, 1, 1)
+    broken = changed_target(tmp_path, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))
+    assert "truncated" in evaluate(broken, None, ["Hi"], 4, target).problems[0]
+    with pytest.raises(UserError, match="Did you mean tree_nodes"):
+        evaluate(target, tree_node=3)

@@ -1,0 +1,52 @@
+"""What can be told of the GPU path without a GPU. ghost.py does the work, in a process with no Triton interpreter."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from families import FAMILIES
+from paths import ROOT, SUPPORT
+
+pytest.importorskip("triton")
+
+
+def ghost(*arguments, **environment):
+    command, settings = (
+        [sys.executable, SUPPORT / "meta_device.py", *arguments],
+        {"TRITON_INTERPRET": "0"} | environment,
+    )
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return json.loads(result.stdout)
+
+
+def test_ceilings_at_the_8b_shape():
+    figures = ghost("count")
+    launches, memory = figures["launches"], figures["GiB"]
+    assert figures["drafters' rounds"] == 26
+    assert 300 < launches["plain"] <= 360
+    assert launches["chain of 3"] - launches["plain"] <= 110
+    assert launches["32 nodes"] - launches["plain"] <= 160
+    assert launches["block"] - launches["plain"] <= 130
+    assert 50 < figures["graphs"] <= 110
+    assert 20 < figures["variants"] <= 80
+    assert figures["under traffic"] == 0
+    assert 0.5 < memory["working"] <= 1.6
+    assert memory["working, 128 nodes"] <= 1.6
+    assert memory["loaded"] > 15
+    assert figures["KV tokens"] >= 16384
+
+
+def test_no_family_reads_a_tensor_on_the_host():
+    assert ghost("families") == dict.fromkeys([*FAMILIES, "fp8"], True)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "gfx942"])
+def test_every_kernel_compiles(architecture, tmp_path):
+    compiled = ghost("compile", architecture, TRITON_CACHE_DIR=str(tmp_path))
+    source = "".join(path.read_text() for path in (ROOT / "kernels/gpu").glob("*.py"))
+    assert set(compiled["kernels"]) == set(re.findall(r"def (\w+_kernel)\(", source))
+    assert compiled["bias apart"]

@@ -1,0 +1,273 @@
+"""Tools and reasoning in each family's spelling: the prompt and the parsed reply. No model runs."""
+
+import itertools
+import json
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from tiny import EOS, make_tokenizer
+from tool_styles import (
+    ANALYSIS,
+    FAMILIES,
+    HELLO,
+    OSLO,
+    OSLO_JSON,
+    THREE,
+    THREE_JSON,
+    TOOLS,
+    answer,
+    encoded,
+    hermes,
+    prompt_of,
+    tokenizer_of,
+    tokens_of,
+    tool,
+)
+
+from drafthead.serve.http.chat.dialect import Dialect
+from drafthead.serve.http.openai.bodies import ChatBody, validate
+from drafthead.serve.http.openai.prompts import PromptEncoder
+from drafthead.serve.http.openai.replies import ReplyFormatter
+from drafthead.serve.request import Output, Request
+from drafthead.serve.scheduling.reply import ReplyWriter
+
+
+def tagged(name, **arguments):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return hermes(f"<function={name}>\n{parameters}</function>")
+
+
+QUOTING = '<tool_call>{"a": 1}</tool_call> 丸🙂'
+REPLIES = [
+    ("hermes", hermes(OSLO_JSON, THREE_JSON), "", "", [OSLO, THREE]),
+    ("hermes", f"One moment.\n\n{hermes(OSLO_JSON)}\n", "", "One moment.", [OSLO]),
+    ("hermes", f"<tool_call>[{OSLO_JSON}, {THREE_JSON}]", "", "", [OSLO, THREE]),
+    (
+        "hermes",
+        hermes('{"arguments": "{\\"days\\": 3}", "name": "wait"}', '{"name": "wait"}'),
+        "",
+        "",
+        [THREE, ("wait", {})],
+    ),
+    (
+        "hermes",
+        hermes(json.dumps({"name": "weather", "arguments": {"city": QUOTING}})),
+        "",
+        "",
+        [("weather", {"city": QUOTING})],
+    ),
+    ("hermes", f"{hermes(OSLO_JSON)}<tool_call>{{oops", "", "<tool_call>{oops", [OSLO]),
+    ("qwen3", f"<think>\nHm.\n\nYes.\n</think>\n\n{hermes(OSLO_JSON)}", "Hm.\n\nYes.", "", [OSLO]),
+    ("qwen3", "\n<think>\nHm.\n</think>\n\n  code\n", "Hm.", "  code\n", []),
+    ("qwen3", f"<think>Maybe {hermes(OSLO_JSON)}</think>No.", f"Maybe {hermes(OSLO_JSON)}", "No.", []),
+    ("qwen3", "<think>Never ending", "Never ending", "", []),
+    (
+        "qwen3.5",
+        f"Hm.\n</think>\n\n{tagged('weather', city='Oslo')}\n{tagged('wait', days=3)}",
+        "Hm.",
+        "",
+        [OSLO, THREE],
+    ),
+    (
+        "qwen3.5",
+        f"</think>{tagged('weather', city=' 12', more=[1], on=True)}",
+        "",
+        "",
+        [("weather", {"city": " 12", "more": [1], "on": True})],
+    ),
+    ("llama3", '{"name": "weather", "parameters": {"city": "Oslo"}}', "", "", [OSLO]),
+    ("llama3", f"<|python_tag|>{OSLO_JSON}; {THREE_JSON}", "", "", [OSLO, THREE]),
+    ("mistral", f'[TOOL_CALLS] [{OSLO_JSON[:-1]}, "id": "abcdefghi"}}, {THREE_JSON}]', "", "", [OSLO, THREE]),
+    (
+        "magistral",
+        '[THINK]Hm.[/THINK]Wait.[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]wait{"days": 3}',
+        "Hm.",
+        "Wait.",
+        [OSLO, THREE],
+    ),
+    ("granite", f"<|tool_call|>[{OSLO_JSON}, {THREE_JSON}]", "", "", [OSLO, THREE]),
+    ("granite", f"<tool_call>[{OSLO_JSON}]", "", "", [OSLO]),
+    ("granite", '[{"arguments": {"days": 3}, "name": "wait"}]', "", "", [THREE]),
+    ("gpt-oss", f"{ANALYSIS}<|channel|>final<|message|>Go to Oslo", "Hm.", "Go to Oslo", []),
+    (
+        "gpt-oss",
+        f'{ANALYSIS}<|channel|>commentary to=functions.wait <|constrain|>json<|message|>{{"days": 3}}',
+        "Hm.",
+        "",
+        [THREE],
+    ),
+    (
+        "gpt-oss",
+        "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+        ' to=functions.wait<|channel|>commentary json<|message|>{"days": 3}',
+        "",
+        "Wait.",
+        [THREE],
+    ),
+    (
+        "own template",
+        "<|muse|>Hm.<|/muse|>Wait.<|use|>weather\ncity: Oslo<|/use|><|use|>wait\ndays: 3<|/use|>",
+        "Hm.",
+        "Wait.",
+        [OSLO, THREE],
+    ),
+]
+NO_CALLS = [
+    ("hermes", hermes('{"name": "weather", "arguments": {"city": }}', OSLO_JSON)),
+    ("hermes", hermes('{"name": "launch", "arguments": {}}')),
+    ("hermes", hermes('{"name": "wait", "arguments": [3]}')),
+    ("hermes", hermes('{"name": "wait", "arguments": {"days": NaN}}')),
+    ("hermes", hermes('{"name": "wait", "days": 3}')),
+    ("hermes", hermes('{"name": ["wait"]}')),
+    ("hermes", hermes("[]")),
+    ("hermes", "<tool_call>" + "[" * 2000),
+    ("hermes", "\n Write <tool_call> and then <think>, or <tool_ \n"),
+    ("qwen3", "Write <think> and </think>.\n"),
+    ("qwen3", "<tool_call><function=wait><parameter=days>3</function></tool_call>"),
+    ("llama3", '{"name": "Ada", "age": 36}'),
+    ("llama3", f"You could send {OSLO_JSON}"),
+    ("mistral", "[TOOL_CALLS][{'name': 'wait'}]"),
+    ("granite", '<|tool_call|>[{"name": "wait", "arguments": {"days": 3}'),
+    ("own template", "Well. <|use|>launch\nat: once<|/use|>"),
+    ("plain", hermes(OSLO_JSON)),
+]
+
+
+@pytest.mark.parametrize(("family", "text", "reasoning", "content", "calls"), REPLIES)
+def test_replies_are_split_into_their_parts(family, text, reasoning, content, calls):
+    tokens, expected = tokens_of(family, text), (reasoning, content, calls, "tool_calls" if calls else "stop")
+    assert answer(family, tokens) == answer(family, tokens, cuts=range(len(tokens))) == expected
+
+
+@pytest.mark.parametrize(("family", "text"), NO_CALLS, ids=range(len(NO_CALLS)))
+def test_what_is_no_whole_call_comes_back_as_it_was_written(family, text):
+    assert answer(family, tokens_of(family, text)) == ("", text, [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("qwen3", '<think>¦H¦</think>¦\n¦丸<tool_call>¦{"name": "wait"}¦</tool_call>¦'),
+        ("hermes", 'A¦ <tool¦_call>¦{"name": "wait"¦}</tool_¦call><tool_call¦>{¦'),
+    ],
+)
+def test_all_combinations_of_cuts_around_markers_give_one_message(family, text):
+    """Rounds may end wherever the text has a ¦."""
+    fragments = [tokens_of(family, fragment)[:-1] for fragment in text.split("¦")]
+    tokens, places = [*itertools.chain(*fragments), EOS], list(itertools.accumulate(map(len, fragments[:-1])))
+    whole = answer(family, tokens)
+    assert whole[2:] == ([("wait", {})], "tool_calls")
+    for is_cut in itertools.product((False, True), repeat=len(places)):
+        assert answer(family, tokens, list(itertools.compress(places, is_cut))) == whole
+
+
+@seed(0)
+@settings(max_examples=400, deadline=None, database=None)
+@given(st.sampled_from(REPLIES), st.data())
+def test_every_cut_into_rounds_streams_the_whole_message(reply, data):
+    """The reply is also damaged, cut short or stopped by a string, at any point."""
+    family, text = reply[:2]
+    tokens = tokens_of(family, text)
+    places = st.integers(0, len(tokens) - 1)
+    for place in data.draw(st.lists(places, max_size=2)):
+        tokens[place] = data.draw(st.sampled_from(tokens) | st.integers(0, len(tokenizer_of(family)) - 1))
+    stops = st.builds(lambda start, length: text[start : start + length] or "}", places, st.integers(1, 12))
+    fields = {"stop": data.draw(st.lists(stops | stops.map(lambda stop: stop + "~"), max_size=2))}
+    tokens = tokens[: data.draw(st.just(len(tokens)) | places.map(lambda place: place + 1))]
+    cuts = data.draw(st.sets(st.integers(0, len(tokens))))
+    assert answer(family, tokens, cuts, **fields) == answer(family, tokens, **fields)
+
+
+def test_content_and_reasoning_are_not_held_back():
+    chat, tokenizer = encoded("qwen3", stream=True), tokenizer_of("qwen3")
+    request = Request(tuple(chat.prompts[0]), chat.params, 99, 0, frozenset())
+    writer, formatter = ReplyWriter(request, tokenizer), ReplyFormatter(chat, [request], "model", "id", None)
+
+    def sent(text):
+        delta = Output().extend(writer.take(tokenizer.encode(text), None, 0))
+        return formatter.chunks(0, delta)[-1]["choices"][0]["delta"]
+
+    assert sent("<think>Hm") == {"content": "", "reasoning": "Hm", "reasoning_content": "Hm"}
+    assert [sent(text) for text in ("</think>\n\nA <to", "p>")] == [{"content": "A"}, {"content": " <top>"}]
+
+
+def test_the_request_decides_what_is_parsed():
+    text = f"<think>Hm.</think>{hermes(OSLO_JSON, THREE_JSON)}"
+    tokens, as_text = tokens_of("qwen3", text), hermes(OSLO_JSON, THREE_JSON)
+    assert answer("qwen3", tokens, parallel_tool_calls=False) == ("Hm.", "", [OSLO], "tool_calls")
+    assert answer("qwen3", tokens, include_reasoning=False) == ("", "", [OSLO, THREE], "tool_calls")
+    assert (
+        answer("qwen3", tokens, tool_choice="none") == answer("qwen3", tokens, tools=[]) == ("Hm.", as_text, [], "stop")
+    )
+    assert answer("qwen3", tokens, tools=[], flags={"reasoning_parser": "none"}) == ("", text, [], "stop")
+    assert answer("qwen3", tokens, tools=[], reasoning_effort="none") == ("", text, [], "stop")
+    assert answer("qwen3", tokens[:-1]) == ("Hm.", "", [OSLO, THREE], "length")
+    assert answer("qwen3", tokens, stop='"wait"') == ("Hm.", '<tool_call>\n{"name":', [OSLO], "tool_calls")
+    flags = {"tool_call_parser": "hermes", "reasoning_parser": "deepseek_r1"}
+    assert answer("plain", tokens_of("plain", text), flags=flags) == ("Hm.", "", [OSLO, THREE], "tool_calls")
+
+
+@pytest.mark.parametrize(("begun", "expected"), [("<think>So", (" yes", "No")), ("So", ("", " yes</think>No"))])
+def test_a_continued_message_goes_on_where_it_was(begun, expected):
+    fields = {"messages": [*HELLO, {"role": "assistant", "content": begun}], "continue_final_message": True}
+    assert answer("qwen3", tokens_of("qwen3", " yes</think>No"), **fields)[:2] == expected
+
+
+def test_arguments_keep_their_spelling():
+    arguments = '{"days":1e999, "more": 0.10000000000000000001}'
+    chat, text = encoded("hermes"), hermes(f'{{"name": "wait", "arguments": {arguments}}}')
+    assert chat.outline.read_calls(text) == ([("wait", arguments)], "")
+
+
+def history(ids=("call_for_the_weather", "call_to_wait")):
+    calls = [
+        {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+        for call_id, (name, arguments) in zip(ids, [("weather", {"city": "Oslo"}), ("wait", {"days": 7})])
+    ]
+    results = [
+        {"role": "tool", "tool_call_id": call_id, "content": text} for call_id, text in zip(ids, ("Snow", "Done"))
+    ]
+    return [*HELLO, {"role": "assistant", "content": "Well.", "reasoning": "Hm.", "tool_calls": calls}, *results]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tools_calls_and_results_reach_every_model(family):
+    prompt = prompt_of(family, messages=history(), tool_choice="required")
+    one_at_a_time = family in ("llama3", "gpt-oss")
+    in_order = ["maxLength", "Hello", "Well.", "Oslo", *(["Snow", "7"] if one_at_a_time else ["7", "Snow"]), "Done"]
+    position = 0
+    for text in in_order:
+        position = prompt.index(text, position)
+    assert prompt.count("maxLength") == prompt.count("Oslo") == prompt.count("Snow") == 1
+
+
+def test_results_follow_their_own_calls():
+    *before, snow, done = history()
+    in_order = prompt_of("llama3", messages=history())
+    assert prompt_of("llama3", messages=[*before, done, snow]) == in_order
+    assert prompt_of("llama3", messages=history(ids=("", ""))) == in_order
+
+
+def test_a_model_that_knows_no_tools_simply_answers():
+    strict = [tool("weather", strict=True)]
+    with_tools, without = encoded("plain", tools=strict), encoded("plain", tools=[])
+    assert with_tools[1:] == without[1:]
+    assert "weather" in prompt_of("plain", flags={"enable_auto_tool_choice": True})
+    assert "<|im_start|>user\n<tool_response>\nSnow\n</tool_response>\n<tool_response>" in prompt_of(
+        "plain", messages=history()
+    )
+    assert prompt_of("qwen3", tool_choice="none") == prompt_of("qwen3", tools=[]) != prompt_of("qwen3")
+
+
+def test_a_template_without_a_system_turn_gets_the_tools_from_the_user():
+    tokenizer = make_tokenizer(
+        "{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}{{ reasoning_effort }}"
+    )
+    encoder = PromptEncoder(
+        SimpleNamespace(source=SimpleNamespace(tokenizer=tokenizer), max_model_len=9), Dialect(tokenizer)
+    )
+    body = validate(ChatBody, {"messages": HELLO, "tools": TOOLS, "tool_choice": "required", "reasoning_effort": "low"})
+    prompt = encoder.render(body, body.toolset())
+    assert prompt.startswith("[You can call") and prompt.endswith("\n\nHello]low")

@@ -1,0 +1,135 @@
+"""One request never harms another, and the Python API takes prompts as people hold them."""
+
+import array
+import resource
+import threading
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from rigs import check_ledger, engine
+from tiny import make_head, make_target, random_prompts
+
+from drafthead.base.hardware import free_memory
+from drafthead.heads import UserError
+from drafthead.kernels.backends import reference_kernels
+from drafthead.kernels.rows import CausalRows
+from drafthead.serve import SamplingParams
+
+GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, presence_penalty=0.5)
+REFUSED = "DefaultCPUAllocator: can't allocate memory: you tried to allocate 1 bytes"
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    return engine(target, dtype="float32")
+
+
+@pytest.mark.parametrize("stage", ["prefill", "run_round"])
+def test_a_failed_allocation_fails_its_request_alone(target, plain, stage):
+    prompts, long = random_prompts(3, 2, 9), [7] * 100
+    fast = engine(target, make_head(), dtype="float32", num_speculative_tokens=2)
+    executor = fast._loop.executor
+    real = getattr(executor, stage)
+
+    def short_of_memory(work, *more):
+        result = real(work, *more)  # so that state is left half updated
+        if max(map(len, work.pages if stage == "run_round" else [chunk.pages for chunk in work])) > 20:
+            raise RuntimeError(REFUSED)
+        return result
+
+    setattr(executor, stage, short_of_memory)
+    first, failed, *rest = fast.generate([prompts[0], long, *prompts[1:]], GREEDY)
+    assert [first, *rest] == plain.generate(prompts, GREEDY)
+    assert (failed.finish_reason, fast.stats.failed_requests) == ("error", 1)
+    assert "out of memory for this request of 100 tokens" in failed.error
+    check_ledger(fast._loop.scheduler)
+    assert not fast.busy
+
+
+def test_a_stream_may_be_closed_in_the_middle_of_a_step(target, plain):
+    """As the garbage collector does."""
+    fast, prompts = engine(target, dtype="float32"), random_prompts(3)
+    stream = fast.stream("x", SamplingParams(max_tokens=200, ignore_eos=True))
+    next(stream)
+    run_round = fast._loop.executor.run_round
+    fast._loop.executor.run_round = lambda work: stream.close() or run_round(work)
+    assert fast.generate(prompts, GREEDY) == plain.generate(prompts, GREEDY)
+    assert not fast.busy
+    assert not fast._loop.scheduler.pool.holders
+
+
+def test_threads_may_share_an_engine(plain):
+    prompts, results = random_prompts(6), {}
+    workers = [
+        threading.Thread(target=lambda p=p: results.update({tuple(p): plain.generate(p, GREEDY)[0]})) for p in prompts
+    ]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, workers))
+    assert [results[tuple(prompt)] for prompt in prompts] == plain.generate(prompts, GREEDY)
+
+
+def test_on_a_cpu_a_long_prompt_leaves_room_for_replies(tmp_path):
+    fast = engine(make_target(tmp_path, max_position_embeddings=2048), dtype="float32")
+    stream = fast.stream("x", SamplingParams(max_tokens=200, ignore_eos=True))
+    next(stream)
+    fast.generate([5 + n % 200 for n in range(1281)], SamplingParams(max_tokens=1))
+    assert fast.stats.rounds == 1 + 10 + 1
+
+
+def test_the_twins_build_no_large_mask():
+    rows, sizes = CausalRows.build(torch.arange(1024)[None], [14000], [2048], 16), []
+
+    def attention(queries, keys, values, mask, **_):
+        sizes.append(mask.numel())
+        return queries
+
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", attention):
+        out = reference_kernels().plan_attention(rows)(torch.zeros(2048, 14, 2), torch.zeros(16384, 2, 2, 2))
+    assert len(out) == 2048
+    assert max(sizes) <= 2**22
+
+
+@pytest.mark.parametrize("limit", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+def test_free_memory_follows_ulimit(monkeypatch, limit):
+    usage = psutil.Process().memory_info()
+    allowed = (usage.vms if limit == resource.RLIMIT_AS else usage.data) + 2**28
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (allowed if kind == limit else resource.RLIM_INFINITY,) * 2)
+    assert free_memory(torch.device("cpu")) == pytest.approx(2**28, rel=0.1)
+
+
+def test_token_ids_in_any_container(plain):
+    tokenizer = plain.tokenizer
+    ids, (expected, other) = tokenizer.encode("Hello"), plain.generate(["Hello", "Hi"], GREEDY)
+    for one in (
+        tuple(ids), np.array(ids), torch.tensor(ids), torch.tensor([ids]), array.array("i", ids), list(np.array(ids)),
+        list(torch.tensor(ids)), tokenizer("Hello"), tokenizer("Hello", return_tensors="pt"),
+        {"prompt_token_ids": ids}, {"prompt": "Hello"},
+    ):  # fmt: skip
+        assert plain.generate(one, GREEDY) == plain.generate([one], GREEDY) == [expected]
+        assert [token for delta in plain.stream(one, GREEDY) for token in delta.token_ids] == expected.token_ids
+    padded = {"input_ids": torch.tensor([ids, [0] * 3 + tokenizer.encode("Hi")])}
+    padded["attention_mask"] = padded["input_ids"] > 0
+    for several in (padded, tokenizer(["Hello", "Hi"]), np.array(["Hello", "Hi"]), iter(["Hello", "Hi"])):
+        assert plain.generate(several, GREEDY) == [expected, other]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"question": "Hi"}, "keys .'question'."),
+        ([{"role": "user", "content": "Hi"}], "chat"),
+        (b"Hi", "not a prompt"),
+        ({5, 6}, "not a prompt"),
+        (None, "not a prompt"),
+        (torch.tensor(5), "not a prompt"),
+        (np.array([5.0, 6.0]), "token ids are integers"),
+        ([["a", "b"]], "not one prompt"),
+        ({"input_ids": [5, 6], "attention_mask": [1]}, "differ in shape"),
+    ],
+)
+def test_anything_else_is_refused(plain, given, cause):
+    with pytest.raises(UserError, match=cause):
+        plain.generate(given, GREEDY)

@@ -1,0 +1,117 @@
+"""Ways to put the engine under stress: scripted drafters, poisoned KV, and an account of every page."""
+
+import contextlib
+from collections import Counter
+from unittest import mock
+
+import torch
+
+from drafthead.serve import Engine
+from drafthead.serve.drafting.lookup.drafter import LookupDrafter
+from drafthead.serve.drafting.protocol import Drafter
+from drafthead.serve.drafting.tree import Drafts
+from drafthead.serve.options import EngineOptions
+
+SMALL = {"dtype": "float64", "device": "cpu", "block_size": 4, "kv_cache_tokens": 4096, "lookup": False}
+
+
+def drafting_with(drafter):
+    return mock.patch("drafthead.serve.startup.LookupDrafter", (lambda hints: drafter) if drafter else LookupDrafter)
+
+
+def engine(target, *args, drafter=None, **options):
+    with drafting_with(drafter):
+        return Engine(target, *args, **SMALL | options)
+
+
+def engine_on(models, drafter=None, **options):
+    with drafting_with(drafter):
+        return Engine.on(models, EngineOptions(**SMALL | options), with_model=drafter is None)
+
+
+class Oracle(Drafter):
+    """Knows the text of the request with seed i, and errs at depth `wrong_at`, or never.
+
+    In a tree, the first nodes are wrong children of the root, so that accepted KV has to move.
+    """
+
+    branches = True
+
+    def __init__(self, texts, wrong_at=None, device="cpu"):
+        width = max(map(len, texts)) + 20
+        self.texts = torch.tensor([text + [0] * (width - len(text)) for text in texts], device=device)
+        self.wrong_at = wrong_at
+
+    def propose(self, batch, kv):
+        depth, decoys = batch.shape.depth, batch.shape.drafts - batch.shape.depth
+        steps = torch.arange(depth, device=self.texts.device)
+        texts = self.texts[batch.sampling.seed.clamp(max=len(self.texts) - 1)]  # start-up checks have seeds too
+        right = texts.gather(1, batch.prefix[:, None] + 1 + steps)
+        wrong = right[:, :1] ^ (1 + torch.arange(decoys, device=steps.device))
+        chain = right if self.wrong_at is None else right ^ (steps == self.wrong_at)
+        parents = torch.cat((steps.new_zeros(decoys), (steps + decoys) * (steps > 0)))
+        return Drafts(torch.cat((wrong, chain), 1), parents.expand(len(right), -1))
+
+
+class Constant(Drafter):
+    branches = True
+
+    def __init__(self, tokens, parents=None):
+        self.tokens, self.parents = torch.tensor(tokens), torch.tensor(parents or range(len(tokens)))
+
+    def propose(self, batch, kv):
+        return Drafts(*(x.expand(len(batch), -1) for x in (self.tokens, self.parents)))
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def check_ledger(scheduler):
+    pool = scheduler.pool
+    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    assert held == pool.holders
+    assert sorted([*pool.free, *pool.cached, *held]) == list(range(1, pool.num_pages + 1))
+    assert set(pool.cached) <= set(pool.key_of) <= {*pool.cached, *held}
+    assert {page: key for key, page in pool.page_of.items()} == pool.key_of
+    assert not any(sequence.pages for sequence in scheduler.waiting)
+    indices = [*scheduler.free_indices, *(sequence.request_index for sequence in scheduler.running)]
+    assert sorted(indices) == list(range(len(indices)))
+
+
+def poison(engine):
+    """Before every step, check the ledger and fill with NaN every slot that holds no final KV."""
+    loop, step = engine._loop, engine._loop.step
+    size = loop.scheduler.page_size
+
+    def poisoned_step():
+        check_ledger(loop.scheduler)
+        for index, cache in enumerate((loop.executor.cache.target, loop.executor.cache.drafter)):
+            dead = torch.ones(cache.shape[1] // size, size, dtype=torch.bool)
+            dead[list(loop.scheduler.pool.key_of)] = False
+            for request in loop.scheduler.running:
+                entries = torch.arange(request.observed if index else request.computed)
+                dead[torch.tensor(request.pages)[entries // size], entries % size] = False
+            cache[:, dead.flatten()] = torch.nan
+        return step()
+
+    loop.step = poisoned_step
+    return engine
+
+
+def assert_same(results, expected, tolerance=1e-9):
+    """Whole results, with logprobs equal to float64 rounding."""
+    assert len(results) == len(expected)
+    for ours, theirs in zip(results, expected):
+        assert (ours.token_ids, ours.text, ours.finish_reason) == (theirs.token_ids, theirs.text, theirs.finish_reason)
+        assert (ours.logprobs is None) == (theirs.logprobs is None)
+        for one, other in zip(ours.logprobs or (), theirs.logprobs or (), strict=True):
+            assert (one.token_id, list(one.top)) == (other.token_id, list(other.top))
+            pairs = zip([one.logprob, *one.top.values()], [other.logprob, *other.top.values()])
+            assert all(abs(a - b) <= tolerance for a, b in pairs)

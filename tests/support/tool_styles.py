@@ -1,0 +1,179 @@
+"""Small chat templates and tokenizers in each model family's style, and the server's handling of a chat in them."""
+
+import functools
+import itertools
+import json
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from tiny import CHATML, EOS, make_tokenizer
+
+from drafthead.serve.http.chat.dialect import Dialect
+from drafthead.serve.http.openai.bodies import ChatBody, validate
+from drafthead.serve.http.openai.prompts import PromptEncoder
+from drafthead.serve.http.openai.replies import ReplyFormatter
+from drafthead.serve.request import Output, Request
+from drafthead.serve.scheduling.reply import ReplyWriter
+
+SHOW_TOOLS = "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}"
+OPEN = "<|im_start|>assistant\n"
+ONE_CALL = "{% if m.tool_calls | length > 1 %}{{ raise_exception('One call at a time') }}{% endif %}"
+
+
+def _template(calls, generation=OPEN, before="<|im_start|>{{ m.role }}\n{{ m.content }}", tools=SHOW_TOOLS):
+    turns = "{% for m in messages %}" + before + "{% if m.tool_calls %}" + calls + "{% endif %}<|im_end|>{% endfor %}"
+    return tools + turns + "{% if add_generation_prompt %}" + generation + "{% endif %}"
+
+
+def _each(call, between=""):
+    loop = "{% for c in m.tool_calls %}{% set f = c.function %}"
+    return loop + call + "{% if not loop.last %}" + between + "{% endif %}{% endfor %}"
+
+
+def _nine(call_id):
+    return "{% if " + call_id + " | length != 9 %}{{ raise_exception('Ids have nine characters') }}{% endif %}"
+
+
+class Family(NamedTuple):
+    template: str
+    special: tuple[str, ...] = ()
+    added: tuple[str, ...] = ()  # tokens that are not special, and so stay in the engine's text
+    response_template: dict | None = None
+
+
+HERMES_CALLS = _each("<tool_call>\n{{ f | tojson }}\n</tool_call>")
+QWEN_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+THINKING_OFF = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+PARAMETERS = "{% for key, value in f.arguments.items() %}<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}"
+MISTRAL_TURN = "{% if m.role == 'tool' %}" + _nine("m.tool_call_id") + "{{ m.tool_call_id }}{% endif %}{{ m.content }}"
+OWN_RESPONSE_TEMPLATE = {
+    "start_anchor": OPEN,
+    "fields": {
+        "thinking": {"open": "<|muse|>", "close": "<|/muse|>"},
+        "tool_calls": {
+            "open_pattern": r"<\|use\|>(?P<name>\w+)\n",
+            "close": "<|/use|>",
+            "repeats": True,
+            "content": "kv-lines",
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {"close": "<|im_end|>"},
+    },
+}
+FAMILIES = {
+    "plain": Family(CHATML),
+    "hermes": Family(_template(HERMES_CALLS)),
+    "qwen3": Family(_template(HERMES_CALLS, OPEN + THINKING_OFF), added=QWEN_TOKENS),
+    "qwen3.5": Family(
+        _template(
+            _each("<tool_call>\n<function={{ f.name }}>\n" + PARAMETERS + "</function>\n</tool_call>"),
+            OPEN + "{{ '<think>\n' }}",
+        ),
+        added=QWEN_TOKENS,
+    ),
+    "llama3": Family(
+        _template(ONE_CALL + _each("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}")), ("<|python_tag|>",)
+    ),
+    "mistral": Family(
+        _template("[TOOL_CALLS][" + _each(_nine("c.id") + "{{ f | tojson }}", ", ") + "]", "", MISTRAL_TURN),
+        ("[TOOL_CALLS]",),
+    ),
+    "magistral": Family(
+        _template(_each(_nine("c.id") + "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"), "", MISTRAL_TURN),
+        ("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"),
+    ),
+    # Tells the model how to call, but drops the calls of a history.
+    "granite": Family(
+        _template("", tools="{% if tools %}Begin with <|tool_call|>.{% endif %}" + SHOW_TOOLS), ("<|tool_call|>",)
+    ),
+    # Shows only a message's first call.
+    "gpt-oss": Family(
+        _template(
+            "{% if m.content and m.thinking %}{{ raise_exception('Not both') }}{% endif %}{{ m.thinking }}"
+            "{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
+            "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}",
+            "<|start|>assistant",
+        ),
+        ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    ),
+    "own template": Family(
+        _template(
+            _each("<|use|>{{ f.name }}\n{% for k, v in f.arguments.items() %}{{ k }}: {{ v }}{% endfor %}<|/use|>")
+        ),
+        ("<|muse|>", "<|/muse|>", "<|use|>", "<|/use|>"),
+        response_template=OWN_RESPONSE_TEMPLATE,
+    ),
+}
+
+
+@functools.cache
+def tokenizer_of(name):
+    family = FAMILIES[name]
+    tokenizer = make_tokenizer(family.template)
+    tokenizer.add_tokens(list(family.special), special_tokens=True)
+    tokenizer.add_tokens(list(family.added))
+    if family.response_template:
+        tokenizer.response_template = family.response_template
+    return tokenizer
+
+
+def tool(name, strict=False, **properties):
+    parameters = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
+
+
+HELLO = [{"role": "user", "content": "Hello"}]
+WEATHER = tool("weather", city={"type": "string", "maxLength": 20})
+WAIT = tool("wait", days={"type": "integer", "minimum": 1, "maximum": 9})
+TOOLS = [WEATHER, WAIT]
+OSLO, THREE = ("weather", {"city": "Oslo"}), ("wait", {"days": 3})
+OSLO_JSON = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+THREE_JSON = '{"name": "wait", "arguments": {"days": 3}}'
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@functools.cache
+def encoder_of(family, **flags):
+    tokenizer = tokenizer_of(family)
+    intake = SimpleNamespace(source=SimpleNamespace(tokenizer=tokenizer), max_model_len=10_000)
+    return PromptEncoder(intake, Dialect(tokenizer, **flags))
+
+
+def encoded(family, flags=None, **fields):
+    body = validate(ChatBody, {"messages": HELLO, "tools": TOOLS} | fields)
+    return encoder_of(family, **flags or {}).encode_body(body, None)
+
+
+def prompt_of(family, **fields):
+    return tokenizer_of(family).decode(encoded(family, **fields).prompts[0])
+
+
+def tokens_of(family, text):
+    return [*tokenizer_of(family).encode(text, add_special_tokens=False), EOS]
+
+
+def answer(family, tokens, cuts=None, **fields):
+    """(reasoning, content, calls, finish_reason) of a reply: whole, or streamed in rounds that end at `cuts`."""
+    chat = encoded(family, stream=cuts is not None, **fields)
+    request = Request(tuple(chat.prompts[0]), chat.params, len(tokens), 0, frozenset([EOS]))
+    writer, outputs = ReplyWriter(request, tokenizer_of(family)), []
+    for start, end in itertools.pairwise(sorted({0, *(cuts or ()), len(tokens)})):
+        if not outputs or not outputs[-1].finish_reason:
+            outputs.append(Output().extend(writer.take(tokens[start:end], None, 0)))
+    formatter = ReplyFormatter(chat, [request], "model", "id", None)
+    if cuts is None:
+        choices = formatter.whole(outputs)["choices"]
+    else:
+        choices = [chunk["choices"][0] for output in outputs for chunk in formatter.chunks(0, output)]
+    messages = [choice.get("message") or choice["delta"] for choice in choices]
+    functions = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+    return (
+        "".join(message.get("reasoning", "") for message in messages),
+        "".join(message["content"] or "" for message in messages),
+        [(function["name"], json.loads(function["arguments"])) for function in functions],
+        choices[-1]["finish_reason"],
+    )
+
+
+def hermes(*calls):
+    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)

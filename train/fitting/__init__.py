@@ -1,0 +1,1 @@
+"""The training loop, and the head that it starts from."""

@@ -1,0 +1,77 @@
+"""Muon for the head's inner matrices, AdamW for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...heads.modules import Head
+from ..recipe import Recipe
+
+OUTPUT_LAYERS = ("lm_head", "markov_head", "confidence_head")
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, orthogonalised, and scaled to the size of an AdamW step.
+
+    torch.optim.Muon always orthogonalises in bfloat16, which is some 50 times slower than float32 on most CPUs.
+    """
+
+    MOMENTUM = 0.95
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        """`dtype` is that of its matmuls."""
+        self.dtype = dtype
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for matrix in group["params"]:
+                velocity = self.state[matrix].setdefault("velocity", torch.zeros_like(matrix))
+                velocity.lerp_(matrix.grad, 1 - self.MOMENTUM)
+                direction = _orthogonalise(matrix.grad.lerp(velocity, self.MOMENTUM), self.dtype)
+                matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                matrix.add_(direction, alpha=-group["lr"] * 0.2 * max(matrix.shape) ** 0.5)
+
+
+def _orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Five Newton-Schulz steps push every singular value towards 1."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = (x / x.norm().clamp(min=1e-12)).to(dtype)
+    for _ in range(5):
+        gram = x @ x.T
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.addmm(x, polynomial, x, beta=3.4445)  # each singular value s becomes 3.4445 s - 4.775 s³ + 2.0315 s⁵
+    return x.T if tall else x
+
+
+def build_optimizers(head: Head, recipe: Recipe, dtype: torch.dtype) -> list[tuple[torch.optim.Optimizer, float]]:
+    """Each optimizer with its peak learning rate."""
+    train = recipe.train
+    trained = {name: parameter for name, parameter in head.named_parameters() if parameter.requires_grad}
+    for_muon: list[Tensor] = []
+    for_adamw: list[Tensor] = []
+    for name, parameter in trained.items():
+        is_inner_matrix = parameter.ndim == 2 and not name.startswith(OUTPUT_LAYERS)
+        (for_muon if recipe.uses_muon and is_inner_matrix else for_adamw).append(parameter)
+    optimizers: list[tuple[torch.optim.Optimizer, float]] = []
+    if for_adamw:
+        adamw = torch.optim.AdamW(
+            for_adamw, train.learning_rate, betas=(0.9, 0.95), weight_decay=0, fused=not recipe.deepspeed.stage
+        )
+        optimizers.append((adamw, train.learning_rate))
+    if for_muon:
+        muon = Muon(for_muon, train.muon_learning_rate, train.weight_decay, dtype)
+        optimizers.append((muon, train.muon_learning_rate))
+    return optimizers
+
+
+def schedule(step: int, total: int, warmup: int) -> float:
+    """The share of the peak rate at `step`, counted from 0: linear warm-up, then linear decay."""
+    warmup = max(1, min(warmup, total // 4))
+    return min((step + 1) / warmup, 1 - step / total)

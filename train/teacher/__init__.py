@@ -1,0 +1,1 @@
+"""The target as a source of text, features and logits."""
