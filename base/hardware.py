@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from ..kernels.cpu.calls import taking_over_threads
 from .cpu_quota import limit_threads_to_quota
 from .errors import UserError
 
@@ -47,13 +46,6 @@ def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
     return (
         torch.float16 if wants_half or not torch.cuda.is_bf16_supported(including_emulation=False) else torch.bfloat16
     )
-
-
-def activated(device: torch.device, only_our_kernels: bool = False) -> contextlib.AbstractContextManager[Any]:
-    """The context in which the engine runs on `device`. `only_our_kernels` means that PyTorch does no heavy work."""
-    if device.type == "cuda":
-        return torch.cuda.device(device)  # Triton launches on the current GPU, whichever the tensors are on
-    return taking_over_threads() if only_our_kernels else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

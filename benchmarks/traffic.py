@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from drafthead.base.data.conversations import Dialogue, Dropped, read_dialogues
+from drafthead.base.data.conversations import Dialogue, read_dialogues
+from drafthead.base.data.dropped import Dropped
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 from types import ModuleType
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from .cpu.build import BuildError
+from .cpu.calls import taking_over_threads
 from .interface import Kernels
 from .reference import attention, experts, layers, matmul, recurrence, sampling, trees
 
@@ -62,3 +64,10 @@ def _compiled_or_reference(device_type: str) -> Kernels:
     except BuildError as error:
         logger.warning("warning: %s Running the slower PyTorch kernels instead.", error)
         return reference_kernels()
+
+
+def activated(device: torch.device, only_our_kernels: bool = False) -> contextlib.AbstractContextManager[Any]:
+    """The context in which the engine runs on `device`. `only_our_kernels` means that PyTorch does no heavy work."""
+    if device.type == "cuda":
+        return torch.cuda.device(device)  # Triton launches on the current GPU, whichever the tensors are on
+    return taking_over_threads() if only_our_kernels else contextlib.nullcontext()

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..base.data.chat import Conversation, encode, encode_chat
 from ..base.errors import UserError
-from ..base.hardware import activated
 from ..base.stats import Stats
 from ..heads.modules import Head
+from ..kernels.backends import activated
 from .containers import unpack_prompt, unpack_prompts
 from .drafting.feature_keeper import FeatureKeeper
 from .loading import Models, Name

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from ..base.errors import UnservableError, UserError, is_out_of_memory
-from ..base.hardware import activated, choose_device, choose_dtype, release_memory, trim_heap
+from ..base.hardware import choose_device, choose_dtype, release_memory, trim_heap
 from ..base.models.opening import open_model
 from ..base.models.source import ModelSource
 from ..heads.fit import check_fit
 from ..heads.formats.checkpoint import load_head, recorded_target
 from ..heads.modules import Head
-from ..kernels.backends import kernels_for, reference_kernels
+from ..kernels.backends import activated, kernels_for, reference_kernels
 from .drafting.models.heads import serve_head
 from .drafting.models.protocol import DraftModel
 from .drafting.models.self_check import self_check

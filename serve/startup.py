@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from ..base.errors import UserError, first_line, is_out_of_memory
-from ..base.hardware import activated, release_memory
+from ..base.hardware import release_memory
+from ..kernels.backends import activated
 from .drafting.costs import DRAFTED_REQUESTS
 from .drafting.feature_keeper import FeatureKeeper
 from .drafting.grow import TreeDrafter

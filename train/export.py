@@ -20,7 +20,7 @@ from ..serve.evaluation.run import evaluate
 from .data.batches import Batches
 from .data.examples import PROMPT, REPLY
 from .fitting.curve import learning_curve
-from .fitting.held_out import PROBE_TOKENS, make_probe
+from .fitting.probe import PROBE_TOKENS, make_probe
 from .objectives import build_objective
 from .planning.plan import EVALUATED_PROMPTS, Plan
 from .progress import stage

@@ -12,11 +12,9 @@ from typing import Any
 from ..errors import UserError
 from .batch_files import BatchJoin
 from .chat import check_template_kwargs
-from .dropped import Dropped as Dropped
-from .dropped import Unusable as Unusable
+from .dropped import Dropped, Unusable
 from .folders import DEFAULT_SPLIT
-from .logs import LOG_COLUMNS, lowered, unwrap
-from .logs import Fields as Fields
+from .logs import LOG_COLUMNS, Fields, lowered, unwrap
 from .readers import read_rows
 from .records import Record, RecordsHeader, check_no_selection, read_records, records_folder
 from .text_files import Row, column_key

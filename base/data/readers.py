@@ -19,7 +19,6 @@ from ..errors import UserError, first_line
 from .folders import DEFAULT_SPLIT, SUFFIXES, data_suffix, split_files
 from .json_rows import json_rows
 from .table_rows import table_rows
-from .text_files import MAX_ROW_CHARS as MAX_ROW_CHARS
 from .text_files import Row, check_row_size, column_key, open_text, read_lines
 
 _SLICED_SPLIT = re.compile(r"(?P<split>[^\[\]]+)(\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")

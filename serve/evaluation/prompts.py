@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ...base.data.chat import check_template_kwargs
-from ...base.data.conversations import Dialogue, Dropped, read_dialogues, to_dialogues
+from ...base.data.conversations import Dialogue, read_dialogues, to_dialogues
+from ...base.data.dropped import Dropped
 from ...base.data.folders import DEFAULT_SPLIT
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ...base.data.chat import encode
-from ...base.data.conversations import Dialogue, Dropped, Unusable, read_dialogues
+from ...base.data.conversations import Dialogue, read_dialogues
+from ...base.data.dropped import Dropped, Unusable
 from ...base.data.records import records_folder
 from ...base.endpoint import server_root
 from ...base.errors import UserError
@@ -30,8 +31,7 @@ from .journal import Journal
 from .recorded import RecordedRows, checked_header
 from .replies import Note
 from .row_digest import RowDigest
-from .shards import FORMAT_VERSION, save_shard
-from .shards import open_corpus as open_corpus
+from .shards import FORMAT_VERSION, open_corpus, save_shard
 
 logger = logging.getLogger(__name__)
 SELF_PROMPTED_SAMPLES = 8192

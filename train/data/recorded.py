@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...base.data.conversations import Dialogue, Dropped
+from ...base.data.conversations import Dialogue
+from ...base.data.dropped import Dropped
 from ...base.data.records import Record, RecordsHeader, check_no_selection, read_records
 from ...base.errors import UserError
 from ...base.models.source import ModelSource

@@ -18,7 +18,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ...base.data.chat import REASONING_FIELDS
-from ...base.data.conversations import Message, Unusable
+from ...base.data.conversations import Message
+from ...base.data.dropped import Unusable
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
 

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 
 from ...base.stats import Stats
-from ...heads.modules import Probe
 from ..data.batches import Batches, TrainBatch
 from ..data.examples import REPLY
 from ..objectives import Objective
 from ..teacher.transformers_model import Teacher
 
 CHAIN = 3
-PROBE_TOKENS = 96
 Choices = dict[tuple[int, ...], Tensor]  # for a group of examples, the target's likeliest tokens
 
 
@@ -80,17 +78,3 @@ def _count_accepted(drafts: Tensor, batch: TrainBatch, choices: Tensor) -> Tenso
         accepted += unbroken
         unbroken &= drafted == batch.tokens.roll(-ahead, 1)  # deeper drafts were fed the text's token
     return accepted
-
-
-@torch.no_grad()
-def make_probe(objective: Objective, tokens: Tensor, features: Tensor, num_taps: int) -> Probe:
-    """`tokens` [T + 1] must not be users' data: the probe ships with the head."""
-    config, tops = objective.head.config, []
-    slots = config.block_drafts if config.is_block else 1
-    for depth, readouts in enumerate(objective.unroll(tokens[None], features[None], slots)):
-        logprobs = objective.draft_logits(readouts[0, :-1], depth).float().log_softmax(-1)
-        tops.append(logprobs.topk(min(4, logprobs.shape[1])))
-    top_logprobs, top_ids = (torch.stack(by_slot, 1).squeeze(1) for by_slot in zip(*tops))
-    first_channels = features[:-1].unflatten(1, (num_taps, -1))[:, :, :8].float()
-    half_precision = torch.tensor(features.dtype.itemsize == 2)
-    return Probe(tokens, first_channels, top_ids, top_logprobs, half_precision)

@@ -1,7 +1,7 @@
 """How much of one rank's device a training step needs, and so how many examples may run at once.
 
-These are estimates from shapes, made before any weights load. tests/train/planning/test_memory.py holds them against the
-tensors that a step really allocates.
+These are estimates from shapes, made before any weights load. tests/train/planning/test_memory.py holds them against
+the tensors that a step really allocates.
 """
 
 from __future__ import annotations

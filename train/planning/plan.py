@@ -8,7 +8,8 @@ from functools import cached_property
 
 import torch
 
-from ...base.data.conversations import Dialogue, Dropped
+from ...base.data.conversations import Dialogue
+from ...base.data.dropped import Dropped
 from ...base.errors import UnservableError, first_line
 from ...base.hardware import choose_device, choose_dtype, exceeds
 from ...base.models.architecture import first_layer_config

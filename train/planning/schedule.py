@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...base.data.conversations import Dropped
+from ...base.data.dropped import Dropped
 from ...base.errors import UserError
 from ...base.files import write_json
 from ..data.journal import Journal

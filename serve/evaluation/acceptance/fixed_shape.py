@@ -10,8 +10,8 @@ import torch
 from ....base.data.conversations import Dialogue
 from ....base.data.turns import Turns
 from ....base.errors import UserError
-from ....base.hardware import activated
 from ....base.stats import Stats
+from ....kernels.backends import activated
 from ...engine import Engine
 from ...loading import Models
 from ...options import MAX_DEPTH, EngineOptions

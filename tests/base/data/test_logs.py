@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from drafthead.base.data.conversations import Dropped, read_dialogues, to_dialogues
+from drafthead.base.data.conversations import read_dialogues, to_dialogues
+from drafthead.base.data.dropped import Dropped
 from drafthead.heads import UserError
 
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain in Oban?"}]

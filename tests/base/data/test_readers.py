@@ -9,8 +9,9 @@ import torch
 from tiny import CHATML, make_target, make_tokenizer
 
 from drafthead.base.data.chat import encode_chat
-from drafthead.base.data.conversations import Dropped, read_dialogues, to_dialogues
-from drafthead.base.data.readers import MAX_ROW_CHARS
+from drafthead.base.data.conversations import read_dialogues, to_dialogues
+from drafthead.base.data.dropped import Dropped
+from drafthead.base.data.text_files import MAX_ROW_CHARS
 from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError
 from drafthead.train import train

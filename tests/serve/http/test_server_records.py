@@ -13,7 +13,7 @@ from paths import STORED
 from rigs import engine
 from tiny import make_head, make_target, make_tokenizer, quick_recipe, random_prompts
 
-from drafthead.base.data.conversations import Dropped
+from drafthead.base.data.dropped import Dropped
 from drafthead.base.data.records import Record, read_records, segments
 from drafthead.base.data.turns import Turns
 from drafthead.base.models.source import ModelSource
@@ -30,8 +30,9 @@ from drafthead.serve.http.worker import Job
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.request import Delta, Request
 from drafthead.train import cli as train_cli
-from drafthead.train.data.corpus import Corpus, open_corpus
+from drafthead.train.data.corpus import Corpus
 from drafthead.train.data.examples import REPLY
+from drafthead.train.data.shards import open_corpus
 from drafthead.train.recipe import load_recipe
 from drafthead.train.state.run_folder import RunFolder
 

@@ -18,7 +18,7 @@ from drafthead.serve import evaluate
 from drafthead.serve.evaluation.cli import build_parser
 from drafthead.train import train
 from drafthead.train.data import generation
-from drafthead.train.data.corpus import open_corpus
+from drafthead.train.data.shards import open_corpus
 from drafthead.train.planning.plan import Plan
 from drafthead.train.recipe import load_recipe
 from drafthead.train.state.run_folder import RunFolder

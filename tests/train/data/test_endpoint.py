@@ -18,8 +18,9 @@ from drafthead.serve.http import cli
 from drafthead.serve.http.app import Server
 from drafthead.serve.http.worker import Worker
 from drafthead.serve.options import EngineOptions
-from drafthead.train.data.corpus import Corpus, open_corpus
+from drafthead.train.data.corpus import Corpus
 from drafthead.train.data.endpoint import endpoint_writer
+from drafthead.train.data.shards import open_corpus
 from drafthead.train.recipe import load_recipe
 
 URL, KEY = "http://127.0.0.1:1/v1", "sk-sesame"

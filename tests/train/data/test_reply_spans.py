@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drafthead.base.data.chat import encode, encode_chat, render_chat
-from drafthead.base.data.conversations import Dropped, Unusable, to_dialogues
+from drafthead.base.data.conversations import to_dialogues
+from drafthead.base.data.dropped import Dropped, Unusable
 from drafthead.heads import UserError
 from drafthead.train.data.examples import REPLY, Encoder
 

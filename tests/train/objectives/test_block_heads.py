@@ -23,8 +23,8 @@ from drafthead.serve import SamplingParams
 from drafthead.serve.drafting.models.self_check import replay_probe
 from drafthead.train.data.batches import TrainBatch
 from drafthead.train.data.examples import IGNORED, PROMPT, REPLY
-from drafthead.train.fitting.held_out import make_probe
 from drafthead.train.fitting.new_head import plan_head
+from drafthead.train.fitting.probe import make_probe
 from drafthead.train.objectives import block_attention, build_objective
 from drafthead.train.objectives.anchors import sample_anchors
 from drafthead.train.recipe import TrainRecipe, load_recipe
