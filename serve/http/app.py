@@ -20,6 +20,7 @@ from ...base.version import version
 from ..request import Request
 from .access_log import AccessLog, entry_of
 from .chat.dialect import Dialect
+from .job_response import JobResponse, json_response
 from .openai.bodies import (
     B,
     ChatBody,
@@ -36,7 +37,6 @@ from .openai.logprobs import token_bytes_of
 from .openai.parsing import parse_json
 from .openai.prompts import EncodedBody, PromptEncoder
 from .openai.replies import ReplyFormatter
-from .responses import JobResponse, json_response
 from .worker import Job, Worker
 
 T = TypeVar("T")

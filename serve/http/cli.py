@@ -17,8 +17,8 @@ from ..options import EngineOptions, add_engine_flags, engine_arguments, token_c
 from ..params import check_number
 from .advice import RefreshAdvice
 from .chat.forms import REASONING_PARSERS, TOOL_CALL_PARSERS
+from .head_watcher import HeadWatcher
 from .vllm_flags import VllmStyleParser, add_vllm_flags, apply_vllm_flags, check_loaded
-from .watching import HeadWatcher
 
 if TYPE_CHECKING:
     from ...base.models.source import ModelSource
@@ -140,7 +140,7 @@ def _load(
 def _start_worker(
     args: argparse.Namespace, engine: dict[str, Any], options: EngineOptions, speculative: dict[str, Any]
 ) -> Worker:
-    from .recording import Recorder, RecordStore
+    from .recorder import Recorder, RecordStore
     from .worker import Worker
 
     recorder = None

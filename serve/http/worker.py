@@ -15,7 +15,7 @@ from ..engine import Engine
 from ..request import Delta, Output, Request
 from .metrics import Metrics
 from .openai.errors import ApiError
-from .recording import Recorder
+from .recorder import Recorder
 
 logger = logging.getLogger(__name__)
 MAX_UNREAD_BYTES = 32 * 2**20  # of one stream

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from tiny import make_target, make_tokenizer
 
-from drafthead.serve.http import access_log, cli, responses, worker
+from drafthead.serve.http import access_log, cli, job_response, worker
 from drafthead.serve.http.app import Server
 from drafthead.serve.http.openai import prompts
 from drafthead.serve.http.openai.bodies import MAX_TEXT_TOKENS, Body, ChatBody, ChatMessage, CompletionBody
@@ -334,7 +334,7 @@ def test_a_panic_in_a_library_gets_openais_error_shape(rig):
 
 
 def test_a_bug_gets_openais_error_shape_and_spares_the_server(rig):
-    with mock.patch.object(responses.ReplyFormatter, "_choice", side_effect=KeyError("private")):
+    with mock.patch.object(job_response.ReplyFormatter, "_choice", side_effect=KeyError("private")):
         status, whole = asyncio.run(rig.call(COMPLETIONS, VALID[COMPLETIONS]))
         _, stream = asyncio.run(rig.call(COMPLETIONS, VALID[COMPLETIONS] | {"stream": True}))
     assert (status, json.loads(whole)["error"]["type"]) == (500, "server_error")
@@ -381,7 +381,7 @@ def test_a_stream_that_falls_far_behind_is_aborted(rig, monkeypatch):
 
 
 def test_a_client_that_stops_reading_loses_its_place(rig, monkeypatch, caplog):
-    monkeypatch.setattr(responses, "STALL_SECONDS", 0.01)
+    monkeypatch.setattr(job_response, "STALL_SECONDS", 0.01)
     body = {"prompt": "a", "n": ROOM, "max_tokens": 1000, "ignore_eos": True, "stream": True}
     _, answer = asyncio.run(rig.call(COMPLETIONS, body, reading=asyncio.Event()))
     assert b"[DONE]" not in answer

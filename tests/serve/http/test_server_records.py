@@ -21,11 +21,11 @@ from drafthead.heads import UserError
 from drafthead.heads.formats.checkpoint import save_head
 from drafthead.serve import SamplingParams
 from drafthead.serve.evaluation.prompts import load_prompts
-from drafthead.serve.http import cli, recording
+from drafthead.serve.http import cli
 from drafthead.serve.http.advice import RefreshAdvice
+from drafthead.serve.http.head_watcher import HeadWatcher
 from drafthead.serve.http.metrics import Metrics
-from drafthead.serve.http.recording import Recorder, RecordStore
-from drafthead.serve.http.watching import HeadWatcher
+from drafthead.serve.http.recorder import Recorder, RecordStore
 from drafthead.serve.http.worker import Job
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.request import Delta, Request
@@ -126,7 +126,7 @@ def test_a_full_disk_or_a_kill_spares_earlier_records(source, tmp_path):
 
 
 def test_a_stuck_or_failing_disk_costs_only_records(source, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(recording, "MAX_QUEUED_TOKENS", 12)
+    monkeypatch.setattr("drafthead.serve.http.recorder.MAX_QUEUED_TOKENS", 12)
     store, began, unstuck = RecordStore(tmp_path, 10**6, source), threading.Event(), threading.Event()
 
     def fail_slowly(lines):
