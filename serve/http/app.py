@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import signal
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from typing import Any, TypeVar
 
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi import Request as HttpRequest
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from ...base.errors import UserError
 from ...base.version import version
 from ..request import Request
+from . import access_log
 from .access_log import AccessLog, entry_of
 from .chat.dialect import Dialect
 from .job_response import JobResponse, json_response
@@ -29,20 +33,20 @@ from .openai.bodies import (
     GenerationBody,
     MessagesBody,
     TokenizeBody,
-    read_bytes,
     validate,
 )
 from .openai.errors import AnswerFailures, ApiError, answer_refusal
 from .openai.logprobs import token_bytes_of
-from .openai.parsing import parse_json
 from .openai.prompts import EncodedBody, PromptEncoder
 from .openai.replies import ReplyFormatter
+from .openai.validation import parse_json, read_body
 from .worker import Job, Worker
 
 T = TypeVar("T")
 QUICK_BODY_BYTES = 4096  # smaller bodies are handled sooner than a thread could be woken
 LARGE_BODY_BYTES = 2**18  # larger ones take turns, so that their memory does not add up and others need not wait
 GRAMMAR_THREADS = 2  # their own, so that slow schemas hold up only other schemas
+FAILURE_DRAIN_SECONDS = 2
 PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
 
 
@@ -175,7 +179,7 @@ class Server:
             self._compiling -= 1
 
     async def _with_json(self, request: HttpRequest, work: Callable[[dict[str, Any]], T]) -> T:
-        body = await read_bytes(request)
+        body = await read_body(request)
         if len(body) <= QUICK_BODY_BYTES:
             return work(parse_json(body))
         executor = self._large_body_thread if len(body) > LARGE_BODY_BYTES else None
@@ -212,3 +216,43 @@ class Server:
     def _check_room(self, choices: int) -> None:
         if (held := self.worker.open_choices + self._compiling) + choices > self.room:
             raise ApiError(429, f"the server already holds {held} requests, and its queue is full. Try again shortly.")
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, server: Server, shutdown_timeout: int, log_level: str, logs_access: bool) -> None:
+        config = uvicorn.Config(
+            server.app(logs_probes=log_level in ("info", "debug", "trace")),
+            http=_Protocol,
+            ws="none",
+            lifespan="off",
+            log_level=log_level,
+            access_log=False,
+            timeout_graceful_shutdown=shutdown_timeout,
+        )
+        super().__init__(config)
+        access_log.logger.disabled = not logs_access  # only now, since making the config enables every logger
+        self._worker = server.worker
+
+    def stop_on_signals(self) -> None:
+        """Uvicorn raises a signal again once it has drained, and the default handler would then kill the process."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(self, "should_exit", True))
+
+    async def on_tick(self, counter: int) -> bool:
+        """Whether to stop. A dead engine ends the process, so that whatever supervises it starts a new one."""
+        if self._worker.failure is not None:
+            self.config.timeout_graceful_shutdown = FAILURE_DRAIN_SECONDS
+            return True
+        return await super().on_tick(counter)
+
+
+class _Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    def send_400_response(self, msg: str) -> None:
+        """Uvicorn's answer to bytes that it cannot read as a request."""
+        message, entry = "the request is not valid HTTP/1.1, or its headers are too long.", access_log.AccessEntry()
+        entry.note_failure(message)
+        entry.write(client=self.client and self.client[0], status=400)
+        body = ApiError(400, message).response().body
+        head = "HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
+        self.transport.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
+        self.transport.close()

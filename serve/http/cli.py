@@ -180,9 +180,8 @@ def _run(args: argparse.Namespace, unknown: list[str]) -> int:
     if not all(keys):
         raise UserError("--api-key is empty. Give a key, or leave the option out.")
     with _bind(args.host, args.port) as listener:
-        from .app import Server
+        from .app import HttpServer, Server
         from .chat.dialect import Dialect
-        from .process import HttpServer
 
         worker = _start_worker(args, engine, options, speculative)
         tokenizer = worker.engine.tokenizer

@@ -6,17 +6,14 @@ import re
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from fastapi import Request as HttpRequest
 from pydantic import Field, ValidationError, field_validator
-from starlette.requests import ClientDisconnect
 
 from ...params import MAX_LOGPROBS, SamplingParams
 from ..chat.plan import Toolset
 from .chat_fields import ChatMessage, NamedToolChoice, ResponseFormat, ToolDefinition
 from .errors import ApiError
-from .strict import Items, Strict, without_nulls
+from .validation import Items, StrictModel, without_nulls
 
-MAX_BODY_BYTES = 8 * 2**20
 MAX_CHOICES = 128  # prompts times n
 MAX_MESSAGES = 10_000
 MAX_STOPS, MAX_STOP_CHARS = 16, 256
@@ -28,12 +25,12 @@ MAX_SALT_CHARS = 1024
 _GRAMMAR_SWITCHES = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
 
 
-class Body(Strict):
-    inert = frozenset({
+class Body(StrictModel):
+    ignored_keys = frozenset({
         "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
         "parallel_tool_calls", "prediction", "request_id",
     })  # fmt: skip
-    neutral: ClassVar[dict[str, list[Any]]] = {
+    harmless_values: ClassVar[dict[str, list[Any]]] = {
         "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
         "response_format": [{"type": "text"}], "modalities": [["text"]], "verbosity": ["medium"], "echo": [False],
         "suffix": [""], "best_of": [1], "use_beam_search": [False], "early_stopping": [False], "length_penalty": [1],
@@ -46,8 +43,8 @@ class Body(Strict):
     model: str | None = None
 
 
-class StreamOptions(Strict):
-    neutral: ClassVar[dict[str, list[Any]]] = {"include_obfuscation": [False]}
+class StreamOptions(StrictModel):
+    harmless_values: ClassVar[dict[str, list[Any]]] = {"include_obfuscation": [False]}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -230,21 +227,6 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     tokens: Items[int]
-
-
-async def read_bytes(request: HttpRequest) -> bytes:
-    too_large = f"the request body is larger than the limit of {MAX_BODY_BYTES} bytes."
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise ApiError(413, too_large)
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise ApiError(413, too_large)
-    except ClientDisconnect:
-        raise ApiError(400, "the connection closed before the request body ended.") from None
-    return bytes(body)
 
 
 B = TypeVar("B", bound=Body)

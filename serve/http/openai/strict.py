@@ -1,3 +1,4 @@
+# TEMPORARY
 """The base of every object in a request body. A field is honoured or refused, never ignored.
 
 Pydantic reports every mistake in a body, at about 1 KB each. So that a refusal stays cheap, every list in a body stops

@@ -18,7 +18,7 @@ from drafthead.heads import UserError
 from drafthead.serve import SamplingParams
 from drafthead.serve.http import cli
 from drafthead.serve.http.metrics import Metrics
-from drafthead.serve.http.openai.bodies import MAX_BODY_BYTES
+from drafthead.serve.http.openai.validation import MAX_BODY_BYTES
 from drafthead.serve.http.vllm_flags import apply_vllm_flags
 from drafthead.serve.options import engine_arguments
 

@@ -13,12 +13,11 @@ from hypothesis import strategies as st
 from tiny import make_target, make_tokenizer
 
 from drafthead.serve.http import access_log, cli, job_response, worker
-from drafthead.serve.http.app import Server
+from drafthead.serve.http.app import HttpServer, Server
 from drafthead.serve.http.openai import prompts
 from drafthead.serve.http.openai.bodies import MAX_TEXT_TOKENS, Body, ChatBody, ChatMessage, CompletionBody
 from drafthead.serve.http.openai.errors import ApiError
-from drafthead.serve.http.openai.parsing import MAX_NESTING, parse_json
-from drafthead.serve.http.process import HttpServer
+from drafthead.serve.http.openai.validation import MAX_NESTING, parse_json
 from drafthead.serve.options import EngineOptions
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -200,7 +199,7 @@ def test_nesting_is_measured_outside_strings(text, depth):
 KEYS = st.sampled_from(
     sorted({*ChatBody.model_fields, *CompletionBody.model_fields, *ChatMessage.model_fields, "tokens", "type", "text"})
 )
-ANY_KEY = KEYS | st.sampled_from(sorted({*Body.neutral, *Body.inert, "self", "5"})) | st.text(max_size=4)
+ANY_KEY = KEYS | st.sampled_from(sorted({*Body.harmless_values, *Body.ignored_keys, "self", "5"})) | st.text(max_size=4)
 EDGES = [0, 1, 2, -1, 0.5, 1e-320, 1e-40, 1e308, 2**31, 2**63, 2**64, 10**400, "user", "text", "tiny", "\ud800", "\0"]
 SCALARS = st.sampled_from(EDGES) | st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
 JSON = st.recursive(
