@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tiny import CHATML, EOS, make_tokenizer
 
-from drafthead.serve.http.chat.dialect import Dialect
+from drafthead.base.data.dialect import Dialect
 from drafthead.serve.http.openai.bodies import ChatBody, validate
 from drafthead.serve.http.openai.prompts import PromptEncoder
 from drafthead.serve.http.openai.replies import ReplyFormatter

@@ -18,10 +18,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from ....base.data.call_forms import GAP, TOOL_NAME, as_json
+from ....base.data.call_parsing import Schemas
+from ....base.data.dialect import Dialect
 from ...grammar.spec import grammar_text
-from .calls import Schemas
-from .dialect import Dialect
-from .forms import GAP, TOOL_NAME, as_json
 
 Spec = Mapping[str, Any]  # a value of SamplingParams.structured_outputs
 Reasoning = Literal["may begin", "has begun", "is over"]  # at the end of the prompt

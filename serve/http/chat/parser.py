@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ....base.data.call_forms import Call
 from ...request import Output
-from .forms import Call
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ....base.data.call_parsing import Schemas
 from ....base.data.chat import render_chat
+from ....base.data.dialect import Dialect
+from ....base.data.histories import fit_to_template
 from ....base.errors import UserError
-from .calls import Schemas
-from .dialect import Dialect
 from .grammars import Reasoning, ReplyGrammar, Spec
-from .histories import fit_to_template
 from .parser import Outline
 from .response_templates import outline_of_forms, outline_of_response_template
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from ....base.data.call_forms import GAP, Call, CallForm
+from ....base.data.call_parsing import Schemas, calls_in_message, read_calls
 from ....base.data.chat import REASONING_FIELDS
-from .calls import Schemas, calls_in_message, read_calls
-from .dialect import Dialect, spelled_out
-from .forms import GAP, Call, CallForm
+from ....base.data.dialect import Dialect, spelled_out
 from .grammars import Reasoning
 from .parser import Outline
 

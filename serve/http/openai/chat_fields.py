@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from ..chat.forms import TOOL_NAME
+from ....base.data.call_forms import TOOL_NAME
 from .strict import Items, Strict
 
 Json = dict[str, Any]

@@ -12,12 +12,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ....base.data.chat import encode
+from ....base.data.dialect import Dialect
 from ....base.errors import UserError
 from ...params import SamplingParams
 from ...request import Request
 from ...scheduling.detokenizer import Detokenizer
 from ...scheduling.intake import Intake
-from ..chat.dialect import Dialect
 from ..chat.grammars import Spec, with_tool_named
 from ..chat.parser import Outline
 from ..chat.plan import Toolset, plan_reply, render_prompt

@@ -26,7 +26,7 @@ from tool_styles import (
     tool,
 )
 
-from drafthead.serve.http.chat.dialect import Dialect
+from drafthead.base.data.dialect import Dialect
 from drafthead.serve.http.openai.bodies import ChatBody, validate
 from drafthead.serve.http.openai.prompts import PromptEncoder
 from drafthead.serve.http.openai.replies import ReplyFormatter

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from .forms import Call, CallForm
+from .call_forms import Call, CallForm
 
 Schemas = Mapping[str, Mapping[str, Any]]  # the parameters of each tool that may be called, by its name
 _ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from . import forms
+from . import call_forms as forms
+from .call_forms import Call, as_json
 from .dialect import Dialect
-from .forms import Call, as_json
 
 Json = dict[str, Any]
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")

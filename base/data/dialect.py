@@ -6,11 +6,11 @@ import logging
 import re
 from typing import Any, NamedTuple
 
-from ....base.data.chat import REASONING_FIELDS, render_chat
-from ....base.errors import UserError
-from . import forms
-from .calls import read_calls
-from .forms import CallForm, ReasoningForm
+from ..errors import UserError
+from . import call_forms as forms
+from .call_forms import CallForm, ReasoningForm
+from .call_parsing import read_calls
+from .chat import REASONING_FIELDS, render_chat
 
 logger = logging.getLogger(__name__)
 Json = dict[str, Any]
