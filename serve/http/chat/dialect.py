@@ -1,0 +1,1 @@
+from ....base.data.dialect import Dialect  # noqa: F401  # TEMPORARY
