@@ -67,6 +67,7 @@ def evaluate(  # type: ignore[misc]
     server_model: str | None = None,
     time_limit: float | None = None,
     progress: bool = False,
+    prompt_source: str | None = None,
     **engine_options: Any,
 ) -> Report | HeadComparison:
     """Decode `prompts` in every arm and compare the tokens. docs/evaluation.md explains the arguments.
@@ -117,7 +118,7 @@ def evaluate(  # type: ignore[misc]
         else:
             reports = [_evaluate_server(server, server_model, target, heads[0], trial)]
     for report in reports:
-        report.prompt_source = describe_source(prompts, len(trial.dialogues))
+        report.prompt_source = prompt_source or describe_source(prompts, len(trial.dialogues))
         report.conclude(min_acceptance, min_speedup)
     return HeadComparison(reports) if isinstance(head, list | tuple) else reports[0]
 
