@@ -1,9 +1,9 @@
-"""From loaded models to a loop that is ready for traffic: nothing is compiled or captured on a GPU after this."""
+"""Building the engine's loop from loaded models. On a GPU, nothing is compiled or captured after this."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from ..base.errors import UserError, first_line, is_out_of_memory
 from ..base.hardware import release_memory
 from ..kernels.backends import activated
 from .drafting.costs import DRAFTED_REQUESTS
-from .drafting.feature_keeper import FeatureKeeper
+from .drafting.feature_keeper import FeatureKeeper, KeepFeatures
 from .drafting.grow import TreeDrafter
 from .drafting.lookup.drafter import HintBuffer, LookupDrafter
 from .drafting.planner import DraftPlanner
@@ -27,19 +27,38 @@ from .scheduling.pages import PagePool
 from .scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
-CPU_PREFILL_BESIDE_REPLIES = 128  # tokens a step: enough to keep the cores busy, and about ten rounds' time
+CPU_PREFILL_BESIDE_REPLIES = 128  # tokens per step, which keep the cores busy and take about as long as ten rounds
+
+# An engine is given a function that makes its drafter, because the drafter is made again if the kernels are replaced.
+MakeDrafter = Callable[[Models, EngineOptions, HintBuffer], Drafter]
 
 
-def start_loop(
-    models: Models, options: EngineOptions, with_model: bool, kept_taps: Sequence[int] = ()
-) -> tuple[EngineLoop, int]:
-    """The loop, and the tokens that its KV pool holds.
+def model_drafter(models: Models, options: EngineOptions, hints: HintBuffer) -> Drafter:
+    """Draft with the head or the draft model if there is one, and otherwise by lookup alone."""
+    page_size, request_indices = options.block_size, options.max_num_seqs + 1  # padding has an index of its own
+    model = models.draft_model(page_size, request_indices) if options.num_speculative_tokens != 0 else None
+    return LookupDrafter(hints) if model is None else TreeDrafter(model, hints, models.target.kernels, page_size)
 
-    `with_model=False` leaves the head or draft model out. With `kept_taps`, a `FeatureKeeper` takes its place.
-    """
+
+def lookup_only(models: Models, options: EngineOptions, hints: HintBuffer) -> Drafter:
+    """Draft by lookup alone, even if `models` holds a head or a draft model. This gives a baseline."""
+    return LookupDrafter(hints)
+
+
+def keeping_features(taps: Sequence[int], keep: KeepFeatures) -> MakeDrafter:
+    """Draft by lookup alone, and pass each finished request's tokens and features to `keep`."""
+
+    def make(models: Models, options: EngineOptions, hints: HintBuffer) -> Drafter:
+        return FeatureKeeper(hints, taps, models.source.text_config.hidden_size, options.block_size, keep)
+
+    return make
+
+
+def start_loop(models: Models, options: EngineOptions, make_drafter: MakeDrafter) -> tuple[EngineLoop, int]:
+    """Return a loop that is ready for requests, and the number of tokens that its KV cache holds."""
     try:
         with torch.no_grad(), activated(models.device):
-            loop, capacity = _start_or_fall_back(models, options, with_model, kept_taps)
+            loop, capacity = _start_or_fall_back(models, options, make_drafter)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -53,42 +72,45 @@ def start_loop(
     return loop, capacity
 
 
-def swap_drafter(loop: EngineLoop, old: Models, new: Models, options: EngineOptions) -> None:
-    """Have `loop` draft with the head of `new`. If that fails, it goes on as it was, with `old`.
+def swap_drafter(loop: EngineLoop, old: Models, old_drafter: MakeDrafter, new: Models, options: EngineOptions) -> None:
+    """Make `loop` draft with the head of `new`. If that fails, the loop continues with its old models and drafter.
 
-    Running requests are prefilled again: the new head's KV is made from features, which only the target's pass has.
+    Running requests are prefilled again, because the new head makes its KV from features, which only a pass of the
+    target produces.
     """
     try:
-        sides = assemble(new, options, with_model=True)  # what it refuses leaves the loop untouched
-        loop.release_device()  # there may be room for one KV pool only
+        planner, executor = assemble(new, options)  # an error here leaves the loop untouched
+        loop.release_device()  # there may be room for only one KV cache
         try:
-            loop.take_over(_bring_up(*sides, new, options)[0])
+            loop.take_over(_bring_up(planner, executor, new, options)[0])
         except BaseException:
-            sides[1].allocate(0)
-            loop.take_over(_bring_up(*assemble(old, options, with_model=True), old, options)[0])
+            executor.allocate(0)
+            loop.take_over(_bring_up(*assemble(old, options, old_drafter), old, options)[0])
             raise
     except (RuntimeError, MemoryError) as error:
         raise UserError(f"{new.head_name} could not be started ({first_line(error)}).") from error
 
 
-def _start_or_fall_back(
-    models: Models, options: EngineOptions, with_model: bool, kept_taps: Sequence[int]
-) -> tuple[EngineLoop, int]:
-    """The kernels' own check tries one size of each, and a kernel may yet fail to compile or launch at another."""
+def _start_or_fall_back(models: Models, options: EngineOptions, make_drafter: MakeDrafter) -> tuple[EngineLoop, int]:
+    """Start the loop, and try again on the reference kernels if a compiled kernel fails.
+
+    The start-up check tries each kernel at one size, so a kernel can still fail to compile or launch at another.
+    """
     kernels = models.target.kernels
     try:
-        return _bring_up(*assemble(models, options, with_model, kept_taps), models, options)
+        return _bring_up(*assemble(models, options, make_drafter), models, options)
     except Exception as error:
         if not kernels.exact or isinstance(error, UserError) or is_out_of_memory(error):
             raise
         models.fall_back(f"the {kernels.name} kernels failed while warming up ({first_line(error)})")
     release_memory()
-    return _bring_up(*assemble(models, options, with_model, kept_taps), models, options)
+    return _bring_up(*assemble(models, options, make_drafter), models, options)
 
 
 def _bring_up(
     planner: DraftPlanner, executor: Executor, models: Models, options: EngineOptions
 ) -> tuple[EngineLoop, int]:
+    """Allocate the KV cache, capture and check the graphs, and measure what rounds cost."""
     on_gpu = models.device.type != "cpu"
     working_memory = warm_up(executor, options.max_num_batched_tokens) if on_gpu else 0
     capacity = options.kv_cache_tokens or measure_capacity(executor, options, models.max_model_len, working_memory)
@@ -118,15 +140,11 @@ def _bring_up(
 
 
 def assemble(
-    models: Models, options: EngineOptions, with_model: bool, kept_taps: Sequence[int] = ()
+    models: Models, options: EngineOptions, make_drafter: MakeDrafter = model_drafter
 ) -> tuple[DraftPlanner, Executor]:
-    """The two sides of drafting, joined by their hints, around the target. Nothing has run yet."""
-    target, page_size = models.target, options.block_size
+    """Build the host's planner and the device's executor around one drafter, without running anything."""
+    target = models.target
     hints = HintBuffer(max(options.max_num_seqs, *DRAFTED_REQUESTS), target.device)
-    drafts = with_model and options.num_speculative_tokens != 0
-    model = models.draft_model(page_size, options.max_num_seqs + 1) if drafts else None  # one more index for padding
-    drafter: Drafter = LookupDrafter(hints) if model is None else TreeDrafter(model, hints, target.kernels, page_size)
-    if kept_taps:
-        drafter = FeatureKeeper(hints, kept_taps, models.source.text_config.hidden_size, page_size)
+    drafter = make_drafter(models, options, hints)
     planner = DraftPlanner(drafter, hints, options)
-    return planner, Executor(Runner(target, drafter, page_size), planner.shapes, options)
+    return planner, Executor(Runner(target, drafter, options.block_size), planner.shapes, options)

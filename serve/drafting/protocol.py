@@ -58,3 +58,9 @@ class Drafter(ABC):
     def keeps_up(self, shape: Shape) -> bool:
         """Whether its KV is current after a round of this shape. If not, it is caught up before it drafts again."""
         return True
+
+    def finish(self, tokens: list[int], pages: Sequence[int], count: int, kv: Tensor) -> None:  # noqa: B027
+        """See a finished request while it still holds its `pages`. The first `count` of its tokens have KV.
+
+        This runs outside a round, so it may read tensors on the host.
+        """

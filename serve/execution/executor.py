@@ -90,6 +90,10 @@ class Executor:
         if admission.params.adjusts_logits:
             self.penalties.admit(admission)
 
+    def finish(self, tokens: list[int], pages: Sequence[int], count: int) -> None:
+        """Show the drafter a finished request, before its pages are released."""
+        self.runner.drafter.finish(tokens, pages, count, self.cache.drafter)
+
     def prefill(self, chunks: Sequence[PrefillChunk], drafter_only: bool = False) -> list[list[Logprobs]]:
         """Returns, for each chunk, the logprobs at its scored positions."""
         hidden = self.runner.prefill(chunks, self.cache, drafter_only)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
 from ...base.errors import first_line, is_out_of_memory
@@ -36,7 +35,6 @@ class EngineLoop:
         self.open: dict[Request, OpenRequest] = {}
         self._deltas: list[Delta] = []  # not yet handed out, which an interrupted step leaves for the next
         self._warned_of_nan = False
-        self.on_finish: Callable[[OpenRequest], None] | None = None  # sees a finished request while it holds its pages
 
     @property
     def busy(self) -> bool:
@@ -191,8 +189,7 @@ class EngineLoop:
             stats.model_hits += accepted > 0
 
     def _finish(self, sequence: OpenRequest) -> None:
-        if self.on_finish:
-            self.on_finish(sequence)
+        self.executor.finish(sequence.tokens, sequence.pages, sequence.computed)
         self._close(sequence)
 
     def _close(self, sequence: OpenRequest) -> None:

@@ -189,7 +189,7 @@ def block_head_for_8b(**settings):
 def ghost_executor(target, head=None, smaller=None, **options):
     models = Models.__new__(Models)
     models.head, models._loaded = head, (target, smaller)
-    return startup.assemble(models, EngineOptions(**options), with_model=True)[1]
+    return startup.assemble(models, EngineOptions(**options))[1]
 
 
 def run_round(executor, layout):

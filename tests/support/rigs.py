@@ -1,38 +1,69 @@
-"""Ways to put the engine under stress: scripted drafters, poisoned KV, and an account of every page."""
+"""Engines for tests, and ways to put them under stress: scripted drafters, poisoned KV and a ledger of every page.
+
+This is the only test file that reaches inside an engine.
+"""
 
 import contextlib
+import itertools
 from collections import Counter
 from unittest import mock
 
 import torch
 
 from drafthead.serve import Engine
-from drafthead.serve.drafting.lookup.drafter import LookupDrafter
 from drafthead.serve.drafting.protocol import Drafter
 from drafthead.serve.drafting.tree import Drafts
-from drafthead.serve.options import EngineOptions
 
 SMALL = {"dtype": "float64", "device": "cpu", "block_size": 4, "kv_cache_tokens": 4096, "lookup": False}
 
 
-def drafting_with(drafter):
-    return mock.patch("drafthead.serve.startup.LookupDrafter", (lambda hints: drafter) if drafter else LookupDrafter)
-
-
 def engine(target, *args, drafter=None, **options):
-    with drafting_with(drafter):
-        return Engine(target, *args, **SMALL | options)
+    """Start a small engine on a model's folder or on loaded `Models`. `drafter` is a scripted one, such as `Oracle`."""
+    if drafter:
+        options["drafter"] = lambda *_: drafter
+    return Engine(target, *args, **SMALL | options)
 
 
-def engine_on(models, drafter=None, **options):
-    with drafting_with(drafter):
-        return Engine.on(models, EngineOptions(**SMALL | options), with_model=drafter is None)
+def engine_on(models, drafter=None, **options):  # TEMPORARY
+    return engine(models, drafter=drafter, **options)
+
+
+def executor_of(engine):
+    """Return the device side of the engine. Its `graphs` maps each recorded layout to its replay."""
+    return engine._loop.executor
+
+
+def scheduler_of(engine):
+    return engine._loop.scheduler
+
+
+def target_of(engine):
+    return executor_of(engine).runner.target
+
+
+def drafter_of(engine):
+    return executor_of(engine).runner.drafter
+
+
+def force_shapes(engine, shapes=None):
+    """Make the rounds cycle through `shapes`, which by default are all the shapes that the options allow."""
+    planner = engine._loop.planner
+    cycle = itertools.cycle(shapes or planner.shapes)
+    planner.policies = [mock.Mock(choose=lambda *_: next(cycle))]
+
+
+def record_rounds(engine):
+    """Return a list that receives the `RoundInput` of every round from here on."""
+    executor, rounds = executor_of(engine), []
+    run_round = executor.run_round
+    executor.run_round = lambda round_input: rounds.append(round_input) or run_round(round_input)
+    return rounds
 
 
 class Oracle(Drafter):
-    """Knows the text of the request with seed i, and errs at depth `wrong_at`, or never.
+    """Drafts `texts[i]` for the request with seed i. Its drafts are right, except at depth `wrong_at`.
 
-    In a tree, the first nodes are wrong children of the root, so that accepted KV has to move.
+    In a tree, the first nodes are wrong children of the root, so that the accepted nodes' KV has to move.
     """
 
     branches = True
@@ -54,6 +85,8 @@ class Oracle(Drafter):
 
 
 class Constant(Drafter):
+    """Drafts the same tokens in every round."""
+
     branches = True
 
     def __init__(self, tokens, parents=None):
@@ -74,6 +107,7 @@ def threads(count):
 
 
 def check_ledger(scheduler):
+    """Assert that every page and every request index is accounted for exactly once."""
     pool = scheduler.pool
     held = Counter(page for sequence in scheduler.running for page in sequence.pages)
     assert held == pool.holders
@@ -106,7 +140,7 @@ def poison(engine):
 
 
 def assert_same(results, expected, tolerance=1e-9):
-    """Whole results, with logprobs equal to float64 rounding."""
+    """Assert that the results are equal. By default, logprobs may differ by float64's rounding error."""
     assert len(results) == len(expected)
     for ours, theirs in zip(results, expected):
         assert (ours.token_ids, ours.text, ours.finish_reason) == (theirs.token_ids, theirs.text, theirs.finish_reason)

@@ -11,8 +11,6 @@ from tiny import make_head, random_prompts
 from drafthead.serve import SamplingParams
 from drafthead.serve.drafting.lookup.ngram_drafts import NO_HINT, Hint, Hinter, Lookup
 from drafthead.serve.drafting.lookup.ngrams import FOLLOWERS, INDEXED_A_ROUND, Match, Ngrams, SharedIndex
-from drafthead.serve.evaluation.decoding_modes import Arms, Case
-from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions, add_engine_flags, engine_arguments
 
 SAMPLED = SamplingParams(temperature=100, seed=0, max_tokens=40, ignore_eos=True)  # so that a reply hardly repeats
@@ -166,16 +164,3 @@ def test_either_flag_turns_sharing_off(target, flag):
     options = {"lookup": True} | engine_arguments(parser.parse_args(["--target", target, flag]))
     fast = engine(**options | {"head": make_head()}, num_speculative_tokens=4)
     assert [drafted(fast), drafted(fast)] == [0, 0]
-
-
-def test_an_evaluation_never_finds_a_prompts_own_reply(target):
-    """Not after the warm-up, nor when a prompt comes twice, nor when a sweep's batch has to repeat it."""
-    options = EngineOptions(device="cpu", num_speculative_tokens=4, max_num_seqs=1, kv_cache_tokens=256)
-    arms = Arms(Models(target, None, None, options), options, SAMPLED)
-    fast = arms.engines["speculative"]
-    arms.warm_up([PROMPT])
-    arms.run(fast, [PROMPT])
-    arms.run(fast, [PROMPT])
-    arms.sweep([Case(PROMPT, [], set())], batch_size=3)
-    assert fast.stats.generated_tokens == 12 * SAMPLED.max_tokens
-    assert fast.stats.accepted_tokens == 0
