@@ -27,7 +27,7 @@ CPU_DRAFTING_BATCH = 2
 _UNFILTERED: dict[str, Any] = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-class Writer(Protocol):
+class TextGenerator(Protocol):
     def __call__(
         self,
         prompts: list[list[int]],
@@ -74,7 +74,7 @@ def engine_writer(
     max_length: int,
     models: Models | None = None,
     features: EngineFeatures | None = None,
-) -> Writer:
+) -> TextGenerator:
     """`features` keeps those of each text as it is written."""
     options = engine_options(recipe, device, max_length)
     engine = _start_engine(recipe, options, models or Models(recipe.target, None, None, options), features)
@@ -119,7 +119,7 @@ def engine_writer(
     return write
 
 
-def transformers_writer(teacher: Teacher, eos: frozenset[int], batch_size: int = 16) -> Writer:
+def transformers_writer(teacher: Teacher, eos: frozenset[int], batch_size: int = 16) -> TextGenerator:
     def write(
         prompts: list[list[int]],
         seeds: list[int],
@@ -188,3 +188,6 @@ def _failure(cause: str) -> UserError:
         f"the target could not write a reply: {cause} The replies so far are kept. "
         "Mend the cause (for an overflow, set dtype=bfloat16 or float32) and add --resume."
     )
+
+
+Writer = TextGenerator  # TEMPORARY

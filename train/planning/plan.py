@@ -182,3 +182,6 @@ class Plan:
         """The budget: on disk for the engine's features, and in the device's memory for the teacher's."""
         gigabytes, default = self.recipe.train.feature_cache_gb, DEFAULT_BUDGET if self.engine_gives_features else 0
         return int((default if gigabytes is None else gigabytes) * GIB)
+
+
+make_plan = Plan  # TEMPORARY

@@ -19,7 +19,7 @@ from ...base.models.source import ModelSource
 Sharding = Literal["ranks", "devices"] | None
 
 
-class Teacher:
+class TeacherModel:
     def __init__(self, model: Any, device: torch.device, gathered: Any = contextlib.nullcontext) -> None:
         """`gathered(parameters)` is a context in which sharded parameters are whole."""
         self.model, self.device = model, device
@@ -44,13 +44,13 @@ class Teacher:
         return float((ours * theirs).sum() / ours.square().sum())
 
     @staticmethod
-    def load(source: ModelSource, dtype: torch.dtype, device: torch.device, sharding: Sharding = None) -> Teacher:
+    def load(source: ModelSource, dtype: torch.dtype, device: torch.device, sharding: Sharding = None) -> TeacherModel:
         if sharding == "ranks":
             return _shard_over_ranks(source, dtype, device)
         if sharding == "devices":
-            return Teacher(source.load_transformers(dtype, device_map="auto"), device)
+            return TeacherModel(source.load_transformers(dtype, device_map="auto"), device)
         try:
-            return Teacher(source.load_transformers(dtype, device_map={"": device}), device)
+            return TeacherModel(source.load_transformers(dtype, device_map={"": device}), device)
         except torch.OutOfMemoryError:
             raise UserError(f"{source.name} does not fit on {device}. Set train.shard_target=true.") from None
 
@@ -70,7 +70,7 @@ class Teacher:
         return self.weight[token_ids], None if self.bias is None else self.bias[token_ids]
 
 
-def _shard_over_ranks(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Teacher:
+def _shard_over_ranks(source: ModelSource, dtype: torch.dtype, device: torch.device) -> TeacherModel:
     """The teacher gets a ZeRO-3 engine of its own, whichever stage trains the head."""
     import deepspeed
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
@@ -89,4 +89,7 @@ def _shard_over_ranks(source: ModelSource, dtype: torch.dtype, device: torch.dev
         del splitting
         unset_hf_deepspeed_config()
     engine = deepspeed.initialize(model=model, config=config)[0]
-    return Teacher(engine.module.eval(), device, deepspeed.zero.GatheredParameters)
+    return TeacherModel(engine.module.eval(), device, deepspeed.zero.GatheredParameters)
+
+
+Teacher = TeacherModel  # TEMPORARY
