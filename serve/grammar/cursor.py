@@ -1,4 +1,4 @@
-"""One reply's place in its grammar, and what the grammar allows after any drafts."""
+"""A reply's position in its grammar, and the tokens that the grammar allows after any sequence of drafts."""
 
 from __future__ import annotations
 
@@ -8,97 +8,102 @@ from typing import NamedTuple
 from .compiler import FORCES_TOO_MUCH, MAX_FORCED_TOKENS, Grammar, describe_error
 from .masks import allows, with_tokens, without_tokens
 
-Path = tuple[int, ...]  # drafts that follow the reply so far
+Path = tuple[int, ...]  # A path is a sequence of draft tokens that follows the reply so far.
 
 
-class _Place(NamedTuple):
-    """Where a path leads."""
+class _Position(NamedTuple):
+    """The position in the grammar that a path leads to."""
 
-    progress: int | None  # through the marker, while the text is still free
-    parsed: Path  # the end of the path that the grammar applies to
+    progress: int | None  # This is the progress through the marker, or None once the grammar applies.
+    parsed: Path  # These are the path's last tokens, to which the grammar applies.
 
 
 class _Options(NamedTuple):
+    """What may come next at some position."""
+
     mask: bytes
-    forced: int | None  # the next token, if the grammar leaves no choice
+    forced: int | None  # This is the next token if the grammar leaves no choice.
     error: str | None = None
 
 
 class GrammarCursor:
-    """A mask depends only on the tokens before it, so it is the same whether they are drafts or final.
+    """The state of one reply in its grammar.
 
-    A stop token may come only where the grammar is complete, unless it is also text that the grammar allows.
-    `min_tokens` and `ignore_eos` hold stop tokens back for as long as the grammar has anything else to offer.
+    A mask depends only on the tokens before it, so it is the same whether those tokens are drafts or final.
+
+    A stop token is allowed only where the grammar is complete, unless it is also text that the grammar allows.
+    `min_tokens` and `ignore_eos` suppress stop tokens for as long as the grammar allows any other token.
     """
 
     def __init__(self, grammar: Grammar, stop_ids: frozenset[int], min_tokens: int, ignore_eos: bool) -> None:
         self._grammar, self._stop_ids, self._min_tokens = grammar, stop_ids, min_tokens
-        self._always_held = grammar.eos_ids if ignore_eos else frozenset()
+        self._always_suppressed = grammar.eos_ids if ignore_eos else frozenset()
         self._no_token = bytes(len(grammar.every_token))
         self._matcher = grammar.matcher.deep_copy()
         self._generated = 0
         self._progress = None if grammar.marker is None else 0
-        self._final: list[int] = []  # the reply's tokens that the grammar applies to
-        self._consumed = 0  # how many of them the matcher has taken
-        self._ahead: Path = ()  # what it has taken after those
-        self._options: dict[Path, _Options] = {}  # since the reply last grew
+        self._final: list[int] = []  # These are the reply's tokens to which the grammar applies.
+        self._consumed = 0  # The matcher has consumed this many of them.
+        self._ahead: Path = ()  # It has consumed these drafts after them.
+        self._options: dict[Path, _Options] = {}  # This cache is cleared whenever the reply grows.
 
     def advance(self, tokens: Sequence[int]) -> None:
-        """`tokens` have become final."""
-        self._progress, parsed = self._place(tuple(tokens))
+        """Move past `tokens`, which have become part of the reply."""
+        self._progress, parsed = self._position_after(tuple(tokens))
         self._final += parsed
         self._generated += len(tokens)
         self._options.clear()
 
     def allows(self, path: Path, token: int) -> bool:
-        """Whether the reply can go on through `token`, and so whether that is worth drafting."""
+        """Return whether the reply can continue past `token` after `path`. Only such a token is worth drafting."""
         return allows(self._options_after(path).mask, token) and token not in self._stop_ids
 
     def forced(self, path: Path) -> int | None:
+        """Return the token that must follow `path`, or None if the grammar leaves a choice."""
         return self._options_after(path).forced
 
     def error(self, path: Sequence[int]) -> str | None:
-        """Why nothing may follow `path`, if that is so."""
+        """Return the reason why no token can follow `path`, or None if one can."""
         return self._options_after(tuple(path)).error
 
     def tree_masks(self, tokens: Sequence[int], parents: Sequence[int]) -> list[bytes | None]:
-        """The mask of each node, from its own ancestors; None for a node that the reply cannot go on through."""
+        """Return the mask that follows each node of a draft tree, or None where the reply cannot continue past it."""
         paths: list[Path | None] = [()]
         for token, parent in zip(tokens[1:], parents[1:]):
-            above = paths[parent]
-            paths.append((*above, token) if above is not None and self.allows(above, token) else None)
+            parent_path = paths[parent]
+            paths.append((*parent_path, token) if parent_path is not None and self.allows(parent_path, token) else None)
         return [None if path is None else self._options_after(path).mask for path in paths]
 
     def _options_after(self, path: Path) -> _Options:
         if path not in self._options:
-            options = self._grammar_options(self._place(path))
-            held = self._stop_ids if self._generated + len(path) < self._min_tokens else self._always_held
-            if held and (others := without_tokens(options.mask, held)) != self._no_token:
+            options = self._grammar_options(self._position_after(path))
+            suppressed = self._stop_ids if self._generated + len(path) < self._min_tokens else self._always_suppressed
+            if suppressed and (others := without_tokens(options.mask, suppressed)) != self._no_token:
                 options = options._replace(mask=others)
             self._options[path] = options
         return self._options[path]
 
-    def _place(self, path: Path) -> _Place:
+    def _position_after(self, path: Path) -> _Position:
         marker, progress = self._grammar.marker, self._progress
         if marker is None or progress is None:
-            return _Place(None, path)
+            return _Position(None, path)
         for count, token in enumerate(path, 1):
             progress = marker.progress_after(progress, token)
             if progress == marker.length:
-                return _Place(None, path[count:])
-        return _Place(progress, ())
+                return _Position(None, path[count:])
+        return _Position(progress, ())
 
-    def _grammar_options(self, place: _Place) -> _Options:
-        if self._grammar.marker and place.progress is not None:
-            return _Options(self._grammar.marker.mask(place.progress), None)
+    def _grammar_options(self, position: _Position) -> _Options:
+        if self._grammar.marker and position.progress is not None:
+            return _Options(self._grammar.marker.mask(position.progress), None)
         matcher = self._matcher
-        self._move_matcher(place.parsed)
+        self._move_matcher(position.parsed)
         forced = matcher.compute_ff_tokens()
         if len(forced) > MAX_FORCED_TOKENS:
             return _Options(self._no_token, None, f"the grammar failed: {FORCES_TOO_MUCH}")
         mask = matcher.compute_bitmask()[: len(self._no_token)]
         if matcher.is_error():
-            # A matcher never leaves an error, but this path may be a draft that the reply does not take.
+            # A matcher cannot recover from an error. Start a new one, since the reply may not take this path.
             self._matcher, self._consumed, self._ahead = self._grammar.matcher.deep_copy(), 0, ()
             return _Options(self._no_token, None, f"the grammar failed: {describe_error(matcher)}")
         if matcher.is_accepting():
@@ -106,7 +111,7 @@ class GrammarCursor:
         return _Options(mask, forced[0] if forced else None)
 
     def _move_matcher(self, parsed: Path) -> None:
-        """To the end of the final tokens and then `parsed`, going back only as far as it has strayed from those."""
+        """Move the matcher to the end of the final tokens followed by `parsed`, rolling back as little as possible."""
         wanted, shared = (*self._final[self._consumed :], *parsed), 0
         while shared < min(len(wanted), len(self._ahead)) and wanted[shared] == self._ahead[shared]:
             shared += 1

@@ -1,4 +1,4 @@
-"""A mask is a set of tokens, as bytes: token t is bit t % 8 of byte t // 8. It is padded to whole 32-bit words."""
+"""Token masks. A mask is a set of tokens stored as bytes, in which token t is bit t % 8 of byte t // 8."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 def mask_size(vocab_size: int) -> int:
-    """In bytes."""
+    """Return the size of a mask in bytes. Masks are padded to whole 32-bit words."""
     return 4 * -(-vocab_size // 32)
 
 

@@ -1,4 +1,4 @@
-"""What `structured_outputs` may hold, and the llguidance grammar that it stands for."""
+"""The checks of a request's `structured_outputs`, and its translation into an llguidance grammar."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from ...base.errors import UserError, first_line, suggest
 KINDS = ("json", "regex", "choice", "json_object", "grammar")
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 MAX_MARKER_BYTES = 128
-# Between the parts of a JSON value: one space, or one line break with its indentation. A model cannot loop on that.
+# The parts of a JSON value may be separated by one space, or by one line break and its indentation. With unlimited
+# white space, a model could generate it forever.
 JSON_WHITESPACE = r"\x20|\x0A[\x20\x09]{0,20}"
-_STRICT = {"lenient": False, "coerce_one_of": False}  # either would let replies through that break the schema
+# Turning on either of these options would allow replies that break the schema.
+_STRICT = {"lenient": False, "coerce_one_of": False}
 
 
 def check_spec(spec: Mapping[str, Any]) -> None:
@@ -23,7 +25,7 @@ def check_spec(spec: Mapping[str, Any]) -> None:
     kind = kind_of(spec)
     value, marker = spec[kind], spec.get("after")
     expected, is_valid = {
-        "json": ("a JSON schema or a pydantic class", isinstance(value, str | Mapping) or _is_model(value)),
+        "json": ("a JSON schema or a pydantic class", isinstance(value, str | Mapping) or _is_pydantic_class(value)),
         "regex": ("a string", isinstance(value, str)),
         "choice": ("a list of one or more strings", _is_list_of_strings(value)),
         "json_object": ("True", value is True),
@@ -45,7 +47,7 @@ def kind_of(spec: Mapping[str, Any]) -> str:
 
 
 def grammar_text(spec: Mapping[str, Any]) -> str:
-    """In llguidance's dialect of Lark. It has not been compiled, so it may yet be refused."""
+    """Return the grammar in llguidance's dialect of Lark. It has not been compiled, so it may still be refused."""
     import llguidance
 
     kind = kind_of(spec)
@@ -57,19 +59,20 @@ def grammar_text(spec: Mapping[str, Any]) -> str:
     if kind == "choice":
         return "start: " + _within_limit(kind, " | ".join(json.dumps(item, ensure_ascii=False) for item in value))
     schema = _schema_text({"type": "object"} if kind == "json_object" else value)
-    after_marker = "" if spec.get("after") is None else r"/[\x20\x0A]{1,4}/? "  # models like a blank line there
+    # Models tend to put a blank line after a marker, so a little white space is allowed there.
+    after_marker = "" if spec.get("after") is None else r"/[\x20\x0A]{1,4}/? "
     return f"start: {after_marker}%json {schema}"
 
 
 def _schema_text(given: Any) -> str:
-    """The schema as JSON, with our options in it."""
+    """Return the schema as JSON text, with our options for llguidance added."""
     try:
         if isinstance(given, str):
             schema = json.loads(_within_limit("json", given))
         else:
-            schema = given.model_json_schema() if _is_model(given) else given
+            schema = given.model_json_schema() if _is_pydantic_class(given) else given
         if not isinstance(schema, Mapping):
-            raise TypeError(f"it is {schema!r:.40}, and not an object")
+            raise TypeError(f"it must be an object, but is {schema!r:.40}")
         _within_limit("json", json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":")))
         options = {**schema.get("x-guidance", {}), **_STRICT}
         if "whitespace_flexible" not in options:
@@ -77,14 +80,14 @@ def _schema_text(given: Any) -> str:
         return json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
     except UserError:
         raise
-    except (ValueError, TypeError, RuntimeError) as error:  # the last for deep nesting, and from pydantic
+    except (ValueError, TypeError, RuntimeError) as error:  # Deep nesting and pydantic both raise a RuntimeError.
         raise UserError(f"structured_outputs['json'] is not a JSON schema: {first_line(error)}") from None
 
 
 def _within_limit(kind: str, text: str) -> str:
     if len(text) > MAX_GRAMMAR_CHARACTERS:
         raise UserError(
-            f"structured_outputs[{kind!r}] has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}."
+            f"structured_outputs[{kind!r}] has {len(text)} characters, but the limit is {MAX_GRAMMAR_CHARACTERS}."
         )
     _utf8(text)
     return text
@@ -94,10 +97,10 @@ def _utf8(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:
-        raise UserError("structured_outputs holds a lone surrogate, which is not text.") from None
+        raise UserError("structured_outputs holds a lone surrogate, which is not valid Unicode.") from None
 
 
-def _is_model(value: Any) -> bool:
+def _is_pydantic_class(value: Any) -> bool:
     return isinstance(value, type) and hasattr(value, "model_json_schema")
 
 

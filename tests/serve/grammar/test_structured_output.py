@@ -1,20 +1,18 @@
 """A constrained reply obeys its grammar, and equals plain constrained decoding whatever was drafted."""
 
-import itertools
 import json
 import re
 from dataclasses import replace
-from unittest import mock
 
 import pydantic
 import pytest
-from rigs import Oracle, assert_same, engine, poison
+from rigs import Oracle, assert_same, engine, force_shapes, poison
 from tiny import EOS, make_head, random_prompts
 
 from drafthead.heads import UserError
 from drafthead.serve import SamplingParams
 from drafthead.serve.grammar import compiler, cursor
-from drafthead.serve.grammar.marker import Marker
+from drafthead.serve.grammar.compiler import Marker
 from drafthead.serve.grammar.masks import allows, with_tokens
 
 SCHEMA = {
@@ -26,7 +24,7 @@ SCHEMA = {
     },
     "required": ["name", "size", "marks"],
     "additionalProperties": False,
-    "x-guidance": {"whitespace_pattern": " "},  # a random model would use all that it may
+    "x-guidance": {"whitespace_pattern": " "},  # A random model would use all the white space that is allowed.
 }
 
 
@@ -36,7 +34,7 @@ def fits_schema(text):
     return is_right and list(found) == SCHEMA["required"]
 
 
-SPECS = [  # each with a check of the reply's text
+SPECS = [  # Each comes with a function that checks the reply's text.
     ({"json": SCHEMA}, fits_schema),
     ({"regex": r"[a-f]{3,9}-\d{2} (on|off)"}, re.compile(r"[a-f]{3,9}-[0-9]{2} (on|off)").fullmatch),
     ({"choice": ["yes, é", 'a "no"', "yes"]}, {"yes, é", 'a "no"', "yes"}.__contains__),
@@ -51,7 +49,7 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["float64", "float32"], ids=["twins", "c"])
+@pytest.fixture(scope="module", params=["float64", "float32"], ids=["reference", "c"])
 def work(request, target):
     prompts = random_prompts(20)
     params = [
@@ -71,8 +69,8 @@ def test_replies_obey_their_grammars(work):
         assert spec is None or (result.finish_reason, result.token_ids[-1]) == ("stop", EOS)
 
 
-class Fickle(Oracle):
-    """Every other proposal is wrong, so it never proposes twice what it proposed once."""
+class Alternating(Oracle):
+    """A drafter whose every second proposal is wrong, so that asking it twice gives different drafts."""
 
     calls = 0
 
@@ -82,22 +80,21 @@ class Fickle(Oracle):
         return super().propose(batch, kv)
 
 
-@pytest.mark.parametrize("kind", ["tree", "chain", "fickle", "head", "lookup", "auto"])
+@pytest.mark.parametrize("kind", ["tree", "chain", "alternating", "head", "lookup", "auto"])
 def test_speculation_changes_nothing(target, work, kind):
     dtype, prompts, params, expected = work
     texts = [prompt + result.token_ids for prompt, result in zip(prompts, expected)]
     options = {
         "tree": {"drafter": Oracle(texts), "tree_nodes": 9},
         "chain": {"drafter": Oracle(texts, wrong_at=2)},
-        "fickle": {"drafter": Fickle(texts), "enforce_eager": True},
+        "alternating": {"drafter": Alternating(texts), "enforce_eager": True},
         "head": {"head": make_head(), "tree_nodes": 6, "lookup": True},
         "lookup": {"lookup": True},
         "auto": {"head": make_head(), "lookup": True, "num_speculative_tokens": "auto"},
     }[kind]
     fast = poison(engine(target, dtype=dtype, kv_cache_tokens=200, **{"num_speculative_tokens": 4} | options))
-    if kind == "auto":  # every shape in turn, whatever this machine's costs
-        shapes = itertools.cycle(fast._loop.planner.shapes)
-        fast._loop.planner.policies = [mock.Mock(choose=lambda *_: next(shapes))]
+    if kind == "auto":  # Use every shape in turn, whatever the costs on this machine are.
+        force_shapes(fast)
     assert_same(fast.generate(prompts, params), expected, tolerance=1e-9 if dtype == "float64" else 0)
     assert fast.stats.preemptions > 0
     assert fast.stats.accepted_tokens > 20
@@ -169,7 +166,7 @@ def test_json_object_gives_an_object(plain):
     [
         ({"logit_bias": {EOS: 100}}, "a", "stop"),
         ({"logit_bias": {EOS: 100}, "min_tokens": 3}, "aaa", "stop"),
-        ({"logit_bias": {EOS: 100}, "min_tokens": 9}, "aaaaa", "stop"),  # the grammar has nothing else to offer
+        ({"logit_bias": {EOS: 100}, "min_tokens": 9}, "aaaaa", "stop"),  # The grammar allows no sixth letter.
         ({"logit_bias": {EOS: 100}, "ignore_eos": True}, "aaaaa", "stop"),
         ({"logit_bias": {EOS: -100}, "max_tokens": 2}, "aa", "length"),
     ],
@@ -233,5 +230,5 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_reply(target, monkeypatch
     free = SamplingParams(seed=0, max_tokens=20, ignore_eos=True)
     failed, neighbour = fast.generate([[5], [6]], [constrained({"regex": "ab[xy]c{20}"}), free])
     assert (failed.text[:2], len(failed.text), failed.finish_reason) == ("ab", 3, "error")
-    assert "the grammar failed: it dictates" in failed.error
+    assert "the grammar failed: it forces" in failed.error
     assert [neighbour] == engine(target, dtype=dtype).generate([[6]], free)
