@@ -1,4 +1,4 @@
-"""Small runs on real models, which are downloaded."""
+"""Short end-to-end runs on real models, which these tests download."""
 
 import json
 
@@ -28,10 +28,12 @@ def test_train_export_serve_and_evaluate(tmp_path):
 
 
 def test_a_real_models_logits_have_the_same_bits():
-    """Drafts, a batch, chunks, prefix hits, preemption and another thread count, all at once."""
+    """Drafting, batching, chunked prefill, prefix hits, preemption and another thread count together change no bit."""
     base = "One, two, three, four. One, two, three, four. One, two,"
     prompts = [base, base + " and so", "The capital of France is"]
-    params = [SamplingParams(temperature=heat, seed=1, max_tokens=16, logprobs=20) for heat in (0, 0, 0.8)]
+    params = [
+        SamplingParams(temperature=temperature, seed=1, max_tokens=16, logprobs=20) for temperature in (0, 0, 0.8)
+    ]
     with Engine(SMOLLM, num_speculative_tokens=0, enable_prefix_caching=False, device="cpu") as plain:
         expected = [plain.generate(prompt, each)[0] for prompt, each in zip(prompts, params)]
     tight = {"kv_cache_tokens": 44, "block_size": 4, "max_num_batched_tokens": 7, "device": "cpu"}

@@ -1,4 +1,4 @@
-"""One line a request, with its id and the cause of a refusal. Prompts and replies stay out of it."""
+"""The access log: one line per request, with its id and the cause of any failure, but never a prompt or a reply."""
 
 from __future__ import annotations
 
@@ -13,17 +13,19 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 logger = logging.getLogger(__name__)
-PROBES = ("/health", "/metrics")  # monitors ask every few seconds, so their successes are logged only on request
+# Monitors call these every few seconds, so successful calls are not logged by default.
+MONITORING_PATHS = ("/health", "/metrics")
 MAX_VALUE_CHARS = 300
 _ID_HEADER = b"x-request-id"
-_GOOD_ID = re.compile(rb"[\w.:-]{1,128}")
+_VALID_ID = re.compile(rb"[\w.:-]{1,128}")
 _NEEDS_NO_QUOTES = re.compile(r"[\w./:-]+", re.ASCII)
-# Every message here quotes a request only after a colon, or in the quotes or brackets of a repr.
+# An error message may quote the request only after a colon, or inside the quotes or brackets of a repr. The log cuts
+# the message off there, which keeps users' text out of it.
 _QUOTATION = re.compile(r"""(: |(?<!\w)['"\[{]).*""", re.DOTALL)
 
 
 class AccessEntry:
-    """What is known of one request. Whatever answers it adds to `fields`."""
+    """One request's line in the log. The code that answers the request adds to `fields`."""
 
     def __init__(self, request_id: str | None = None) -> None:
         self.id = request_id or uuid.uuid4().hex
@@ -33,7 +35,7 @@ class AccessEntry:
         self.fields |= {"code": code, "cause": _QUOTATION.sub("", message).rstrip(", ")}
 
     def write(self, **first_fields: Any) -> None:
-        """In logfmt. Any value but a plain word is a JSON string in ASCII, so it cannot forge a field or a line."""
+        """Log the line in logfmt. A value that is not a plain word is quoted, so it cannot forge a field or a line."""
         words = [datetime.now(UTC).isoformat(timespec="milliseconds"), f"id={self.id}"]
         for name, value in (first_fields | self.fields).items():
             if value is not None:
@@ -49,12 +51,13 @@ def entry_of(scope: Scope) -> AccessEntry:
 class AccessLog:
     """Middleware that gives each request an id, sends it back as X-Request-Id, and logs the request when it ends."""
 
-    def __init__(self, app: ASGIApp, logs_probes: bool) -> None:
-        self.app, self.logs_probes = app, logs_probes
+    def __init__(self, app: ASGIApp, logs_monitoring: bool) -> None:
+        self.app, self.logs_monitoring = app, logs_monitoring
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = dict(scope["headers"]).get(_ID_HEADER, b"")
-        entry = scope["drafthead.access"] = AccessEntry(given.decode() if _GOOD_ID.fullmatch(given) else None)
+        client_id = dict(scope["headers"]).get(_ID_HEADER, b"")
+        entry = AccessEntry(client_id.decode() if _VALID_ID.fullmatch(client_id) else None)
+        scope["drafthead.access"] = entry
         started, status = time.monotonic(), None
 
         async def send_with_id(message: Message) -> None:
@@ -67,7 +70,7 @@ class AccessLog:
         try:
             await self.app(scope, receive, send_with_id)
         finally:
-            if self.logs_probes or status != 200 or scope["path"] not in PROBES:
+            if self.logs_monitoring or status != 200 or scope["path"] not in MONITORING_PATHS:
                 client, _port = scope.get("client") or (None, None)
                 milliseconds = round(1000 * (time.monotonic() - started))
                 entry.write(client=client, method=scope["method"], path=scope["path"], status=status, ms=milliseconds)

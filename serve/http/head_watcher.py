@@ -1,6 +1,6 @@
-"""--watch: swapping in a head when its folder changes.
+"""The watcher behind --watch, which loads a head again when its folder changes.
 
-It polls, because file system events do not reach across network mounts or follow a link that is repointed.
+It polls, because file system events do not cross network mounts and do not follow a symbolic link to a new folder.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ FolderState = dict[Path, tuple[int, ...]]
 
 class HeadWatcher:
     def __init__(self, head: str | None) -> None:
-        """Make it before the head first loads, so that a change during start-up is not missed."""
+        """Create the watcher before the head first loads, so that it notices a change during start-up."""
         if head is None or not Path(head).expanduser().is_dir():
-            raise UserError("--watch needs a head in a folder. Name one, such as runs/demo/head.")
+            raise UserError("--watch needs a head in a folder on this machine. Name one, such as runs/demo/head.")
         self._folder = Path(head).expanduser()
         self._tried = self._seen = self._state()
         self._stopping = threading.Event()
@@ -38,13 +38,13 @@ class HeadWatcher:
         self._thread.start()
 
     def stop(self) -> None:
-        """Waits for a swap that has begun."""
+        """Stop polling. If a head is being loaded, wait until that is done."""
         self._stopping.set()
         if self._thread is not None:
             self._thread.join()
 
     def poll(self, load_head: Callable[[Path], None]) -> None:
-        """Try the folder once it is as at the last poll, and not as at the last try."""
+        """Load the head if its files have stopped changing and have not been tried yet."""
         previous, self._seen = self._seen, self._state()
         if self._seen != previous or self._seen == self._tried:
             return
@@ -53,13 +53,19 @@ class HeadWatcher:
             # A thread that has used torch keeps an OpenMP pool for as long as it lives, which slows the engine's.
             with ThreadPoolExecutor(1) as short_lived:
                 short_lived.submit(load_head, self._folder.absolute()).result()
-        except Exception as error:  # whatever is wrong with the new head, the server goes on
-            logger.warning("warning: %s changed, but the old head stays: %s", self._folder, first_line(error))
+        except Exception as error:  # The server keeps running, whatever is wrong with the new head.
+            cause = first_line(error)
+            logger.warning(
+                "warning: %s changed, but the new head did not load, so the old head stays: %s", self._folder, cause
+            )
         else:
             logger.info("Now drafting with the new head in %s.", self._folder)
 
     def _state(self) -> FolderState:
-        """Hidden files are left out, since rsync and train-head write to those first. Empty if it cannot be read."""
+        """Return the identity, size and times of each of the head's files, or nothing if the folder cannot be read.
+
+        Hidden files are left out, because rsync and train-head write to those first and rename them when they are done.
+        """
         try:
             files = [file for file in self._folder.iterdir() if file.suffix in _HEAD_SUFFIXES]
             stats = {file.resolve(): file.stat() for file in files if not file.name.startswith(".")}

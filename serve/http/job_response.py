@@ -1,4 +1,4 @@
-"""Sending answers: JSON, and a job's reply for as long as its client stays."""
+"""The HTTP response that runs a job and sends its reply, either whole or as a stream of server-sent events."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from .worker import Job, Worker
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-STALL_SECONDS = 60.0  # a client that takes nothing for this long loses its place in the queue
+STALL_SECONDS = 60.0  # A client that reads nothing for this long loses its place in the queue.
 SLICE_BYTES = 2**16
-QUICK_TOKENS = 512  # an answer with more of them is formatted off the event loop
+QUICK_TOKENS = 512  # A reply with more tokens than this is formatted on a thread, to keep the event loop free.
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -31,22 +31,24 @@ def json_response(value: Any, status: int = 200, headers: dict[str, str] | None 
 
 
 class JobResponse(Response):
-    """Runs a job for as long as its client stays connected."""
+    """A response that runs its job for as long as the client stays connected."""
 
     def __init__(self, worker: Worker, job: Job, formatter: ReplyFormatter) -> None:
         super().__init__()
         self.worker, self.job, self.formatter = worker, job, formatter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        entry, watcher = entry_of(scope), asyncio.create_task(self._abort_on_disconnect(scope, receive))
+        entry = entry_of(scope)
+        disconnect_watcher = asyncio.create_task(self._abort_on_disconnect(scope, receive))
+        send_reply = self._send_stream if self.job.streaming else self._send_whole
         try:
             with self.worker.running(self.job):
-                await (self._send_stream if self.job.streaming else self._send_whole)(scope, send)
+                await send_reply(scope, send)
         except TimeoutError:
             logger.warning("warning: dropped a client that read nothing for %g seconds.", STALL_SECONDS)
             entry.note_failure("the client stopped reading")
         finally:
-            watcher.cancel()
+            disconnect_watcher.cancel()
             usage = self.formatter.usage()
             entry.fields = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")} | entry.fields
 
@@ -62,7 +64,7 @@ class JobResponse(Response):
             by_index = {index: output async for index, output in self.job.deltas()}
             outputs = [by_index.pop(index) for index in sorted(by_index)]
             response = await _formatted(outputs, lambda: json_response(self.formatter.whole(outputs)))
-            outputs.clear()  # the client may take long to read
+            outputs.clear()  # Free them before sending, since the client may be slow to read.
         except ApiError as error:
             error.note(scope)
             response = error.response()
@@ -84,9 +86,9 @@ class JobResponse(Response):
         return _events(self.formatter.chunks(index, delta))
 
 
-async def _formatted(outputs: list[Output], format_them: Callable[[], T]) -> T:
+async def _formatted(outputs: list[Output], format_outputs: Callable[[], T]) -> T:
     tokens = sum(len(output.token_ids) + len(output.prompt_logprobs or ()) for output in outputs)
-    return format_them() if tokens <= QUICK_TOKENS else await asyncio.to_thread(format_them)
+    return format_outputs() if tokens <= QUICK_TOKENS else await asyncio.to_thread(format_outputs)
 
 
 def _events(chunks: list[Json]) -> bytes:
@@ -94,9 +96,10 @@ def _events(chunks: list[Json]) -> bytes:
 
 
 async def _send_body(send: Send, data: bytes, is_last: bool = False) -> None:
-    """Returns once the client has taken nearly all of `data`. Raises TimeoutError if it stops reading.
+    """Send `data`, and return once the client has read nearly all of it. Raise TimeoutError if it stops reading.
 
-    Uvicorn buffers whatever one call gives it, and waits for the client only between calls: hence the slices.
+    The data goes in slices, because uvicorn buffers all that one call gives it and waits for the client only between
+    calls.
     """
     for start in range(0, len(data), SLICE_BYTES):
         end = start + SLICE_BYTES

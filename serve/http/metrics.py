@@ -1,16 +1,18 @@
-"""Prometheus metrics under vLLM's names, and the periodic log line."""
+"""Prometheus metrics under vLLM's names, the periodic statistics line, and the warning about a poor head."""
 
 from __future__ import annotations
 
 import logging
+import shlex
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...base.stats import Stats
-from ..engine import Engine
+from ..core import EngineCore
 from ..request import Delta, Request
 
 logger = logging.getLogger(__name__)
@@ -18,23 +20,50 @@ LABELS = ["model_name", "engine"]
 _SECONDS = [scale * step for scale in (0.001, 0.01, 0.1, 1, 10, 100) for step in (1, 2.5, 5, 7.5)]
 _TOKENS = [scale * step for scale in (1, 10, 100, 1000, 10_000, 100_000) for step in (1, 2, 5)]
 _HISTOGRAMS = {
-    "time_to_first_token_seconds": "From arrival to the first token.",
-    "inter_token_latency_seconds": "Between rounds of one request.",
-    "request_time_per_output_token_seconds": "A request's mean time a token, after the first round.",
-    "request_queue_time_seconds": "From arrival to admission.",
-    "request_prefill_time_seconds": "From admission to the first token.",
-    "request_decode_time_seconds": "From the first token to the last.",
-    "e2e_request_latency_seconds": "From arrival to the last token.",
-    "request_prompt_tokens": "Tokens a prompt.",
-    "request_generation_tokens": "Tokens a reply.",
+    "time_to_first_token_seconds": "Time from a request's arrival to its first token.",
+    "inter_token_latency_seconds": "Time between two rounds of the same request.",
+    "request_time_per_output_token_seconds": "A request's mean time per token, after its first round.",
+    "request_queue_time_seconds": "Time that a request waited in the queue.",
+    "request_prefill_time_seconds": "Time from leaving the queue to the first token.",
+    "request_decode_time_seconds": "Time from a request's first token to its last.",
+    "e2e_request_latency_seconds": "Time from a request's arrival to its last token.",
+    "request_prompt_tokens": "Number of tokens per prompt.",
+    "request_generation_tokens": "Number of tokens per reply.",
 }
-DRAFTS_TO_JUDGE = 500
+ROUNDS_PER_ACCEPTANCE_CHECK = 500
+
+
+@dataclass(frozen=True)
+class RetrainingAdvice:
+    """The end of the warning about a poor head: a command that trains the head on this server's traffic."""
+
+    target: str
+    head: str
+    records: str | None = None
+    is_watched: bool = False
+    quantization: str | None = None
+    trust_remote_code: bool = False
+
+    def __str__(self) -> str:
+        # The name is new each time, because train-head refuses a folder that already holds a run.
+        output = time.strftime("runs/refreshed-%Y%m%d-%H%M%S")
+        records = self.records or "records"
+        words = ["train-head", "--target", self.target, "--data", records, "--time", "10m", "--output", output]
+        words += [f"head.init_from={self.head}"]
+        words += [f"quantization={self.quantization}"] if self.quantization else []
+        words += ["trust_remote_code=true"] if self.trust_remote_code else []
+        command = shlex.join(words)
+        if self.is_watched:
+            command += " && " + shlex.join(["cp", "-R", f"{output}/head/.", self.head])
+        first = "Train it on this traffic" if self.records else "Serve with --record records for a while, then train it"
+        then = "" if self.is_watched else f", and serve {output}/head"
+        return f"{first}{then}:\n  {command}"
 
 
 class Metrics:
-    """The engine's thread writes; scrapes read the snapshot that `refresh` leaves."""
+    """The server's metrics. The engine's thread updates them, and a scrape reads the snapshot that `refresh` took."""
 
-    def __init__(self, engine: Engine, model_name: str, log_interval: float) -> None:
+    def __init__(self, engine: EngineCore, model_name: str, log_interval: float) -> None:
         self.engine, self.model_name, self.log_interval = engine, model_name, log_interval
         self._labels = [model_name, "0"]
         self.registry = CollectorRegistry()
@@ -47,10 +76,11 @@ class Metrics:
         self._finished = Counter(
             "vllm:request_success", "Finished requests.", [*LABELS, "finished_reason"], registry=self.registry
         )
-        self.advice: object = "Train it on yours, with train-head --data."  # for a head that does poorly
-        self._judged_head = engine.head_config
-        self._token_times: dict[Request, tuple[float, float]] = {}  # the first and the latest
-        self._logged_at, self._logged, self._judged = time.monotonic(), Stats(), Stats()
+        self.advice: RetrainingAdvice | str = "Train it on your traffic with train-head --data."
+        # This holds the times of each open request's first and latest token.
+        self._token_times: dict[Request, tuple[float, float]] = {}
+        self._logged_at, self._stats_at_log = time.monotonic(), Stats()
+        self._checked_head, self._stats_at_check = engine.head_config, Stats()
         self.refresh()
         self.registry.register(self)  # type: ignore[arg-type]
         ProcessCollector(registry=self.registry)
@@ -67,10 +97,8 @@ class Metrics:
         if delta.finish_reason:
             self._finished.labels(*self._labels, delta.finish_reason).inc()
             values["e2e_request_latency_seconds"] = now - request.arrived_at
-            values["request_prompt_tokens"], values["request_generation_tokens"] = (
-                len(request.prompt),
-                delta.generated,
-            )
+            values["request_prompt_tokens"] = len(request.prompt)
+            values["request_generation_tokens"] = delta.generated
             if latest is not None:
                 values["request_decode_time_seconds"] = now - first
                 values["request_time_per_output_token_seconds"] = (now - first) / max(delta.generated - 1, 1)
@@ -80,62 +108,62 @@ class Metrics:
             self._histograms[name].observe(value)
 
     def refresh(self) -> None:
+        """Take a snapshot of the engine's statistics, and log the statistics line or the warning if one is due."""
         self.running, self.waiting, self.kv_usage = self.engine.load
         self.stats = self.engine.stats.copy()
         self.stats.max_depth = self.engine.max_depth
         if (elapsed := time.monotonic() - self._logged_at) >= self.log_interval:
-            self._log(self.stats.since(self._logged), elapsed)
-            self._logged_at, self._logged = time.monotonic(), self.stats
-        if self.engine.head_config is not self._judged_head:  # a new head does not answer for the old one's rounds
-            self._judged_head, self._judged = self.engine.head_config, self.stats
-        if self.stats.model_rounds - self._judged.model_rounds >= DRAFTS_TO_JUDGE:
-            self._judge(self.stats.since(self._judged))
-            self._judged = self.stats
+            self._log_statistics(self.stats.since(self._stats_at_log), elapsed)
+            self._logged_at, self._stats_at_log = time.monotonic(), self.stats
+        if self.engine.head_config is not self._checked_head:  # A new head is not blamed for the old head's rounds.
+            self._checked_head, self._stats_at_check = self.engine.head_config, self.stats
+        if self.stats.model_rounds - self._stats_at_check.model_rounds >= ROUNDS_PER_ACCEPTANCE_CHECK:
+            self._warn_of_low_acceptance(self.stats.since(self._stats_at_check))
+            self._stats_at_check = self.stats
 
-    def _log(self, recent: Stats, seconds: float) -> None:
+    def _log_statistics(self, recent: Stats, seconds: float) -> None:
         if recent.rounds:
             logger.info(
-                "%.1f tok/s, %d running, %d waiting, KV %.0f%% | draft acceptance rate %.1f%%, mean "
-                "acceptance length %.2f, "
-                "accepted %d of %d drafted, by position %s",
+                "%.1f tok/s, %d running, %d waiting, KV %.0f%% | draft acceptance rate %.1f%%, "
+                "mean acceptance length %.2f, accepted %d of %d drafted, by position %s",
                 recent.generated_tokens / seconds, self.running, self.waiting, 100 * self.kv_usage,
                 100 * recent.accepted_tokens / max(recent.draft_tokens, 1), recent.mean_acceptance_length,
                 recent.accepted_tokens, recent.draft_tokens,
                 " ".join(f"{rate:.2f}" for rate in recent.acceptance_by_position),
             )  # fmt: skip
 
-    def _judge(self, recent: Stats) -> None:
-        """Compares first drafts only, because "auto" may rightly draft less deep than the head was measured.
+    def _warn_of_low_acceptance(self, recent: Stats) -> None:
+        """Warn if the head's first draft token is accepted less than half as often as it was after training.
 
-        Rounds that lookup foretold are left out, since its hits would hide a useless head.
+        Only the first position counts, because "auto" may rightly draft less deeply than the evaluation did. Rounds
+        won by an n-gram draft are left out, because their hits would hide a useless head.
         """
-        head = self._judged_head
+        head = self._checked_head
         if head is None or head.acceptance_length is None:
             return
-        recorded, seen = head.acceptance_length, recent.model_hits / recent.model_rounds
-        expected = min(
-            (rate / 100 for rate in range(101)), key=lambda rate: abs(1 + rate + rate**2 + rate**3 - recorded)
-        )
-        if seen < expected / 2:
+        observed_rate = recent.model_hits / recent.model_rounds
+        expected_rate = _implied_acceptance_rate(head.acceptance_length)
+        if observed_rate < expected_rate / 2:
             logger.warning(
-                "warning: %.0f%% of the last %d first drafts were accepted, where the head's recorded acceptance "
-                "length (%.2f) implies about %.0f%%. This traffic may be unlike its training data. %s",
-                100 * seen, recent.model_rounds, recorded, 100 * expected, self.advice,
+                "warning: only %.0f%% of the head's last %d first drafts were accepted, although its recorded "
+                "acceptance length (%.2f) implies about %.0f%%. This traffic may be unlike its training data. %s",
+                100 * observed_rate, recent.model_rounds, head.acceptance_length, 100 * expected_rate, self.advice,
             )  # fmt: skip
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the gauges and counters. The Prometheus registry calls this on every scrape."""
         stats = self.stats
         values = [
             (GaugeMetricFamily, "num_requests_running", "Requests that hold KV pages.", self.running),
             (GaugeMetricFamily, "num_requests_waiting", "Requests in the queue.", self.waiting),
-            (GaugeMetricFamily, "kv_cache_usage_perc", "Share of KV pages held, from 0 to 1.", self.kv_usage),
+            (GaugeMetricFamily, "kv_cache_usage_perc", "Share of KV pages in use, from 0 to 1.", self.kv_usage),
             (GaugeMetricFamily, "gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", self.kv_usage),
-            (CounterMetricFamily, "prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens),
-            (CounterMetricFamily, "generation_tokens", "Tokens emitted.", stats.generated_tokens),
+            (CounterMetricFamily, "prompt_tokens", "Prompt tokens received.", stats.prompt_tokens),
+            (CounterMetricFamily, "generation_tokens", "Tokens generated.", stats.generated_tokens),
             (CounterMetricFamily, "prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.prompt_tokens),
             (CounterMetricFamily, "prefix_cache_hits", "Tokens found in the prefix cache.", stats.cached_tokens),
             (CounterMetricFamily, "num_preemptions", "Requests sent back to the queue.", stats.preemptions),
-            (CounterMetricFamily, "corrupted_requests", "Requests failed for NaN logits.", stats.failed_requests),
+            (CounterMetricFamily, "corrupted_requests", "Requests that ended in an error.", stats.failed_requests),
             (CounterMetricFamily, "spec_decode_num_drafts", "Rounds that had a draft.", stats.drafts),
             (CounterMetricFamily, "spec_decode_num_draft_tokens", "Draft tokens verified.", stats.draft_tokens),
             (CounterMetricFamily, "spec_decode_num_accepted_tokens", "Draft tokens accepted.", stats.accepted_tokens),
@@ -145,8 +173,16 @@ class Metrics:
             family.add_metric(self._labels, value)
             yield family
         family = CounterMetricFamily(
-            "vllm:spec_decode_num_accepted_tokens_per_pos", "Drafts accepted, by depth.", labels=[*LABELS, "position"]
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens accepted at each position.",
+            labels=[*LABELS, "position"],
         )
         for position, count in enumerate(stats.accepted_by_position):
             family.add_metric([*self._labels, str(position)], count)
         yield family
+
+
+def _implied_acceptance_rate(acceptance_length: float) -> float:
+    """Return the acceptance rate per token, to the nearest 1%, at which a chain of 3 has this acceptance length."""
+    rates = (percent / 100 for percent in range(101))
+    return min(rates, key=lambda rate: abs(1 + rate + rate**2 + rate**3 - acceptance_length))

@@ -1,9 +1,8 @@
-"""--record: keeping finished requests to train on. base/data/records.py has the format."""
+"""The recorder behind --record, which saves finished requests for training. base/data/records.py has the format."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import logging
 import math
 import os
@@ -14,26 +13,31 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from filelock import FileLock
+
 from ...base.data.records import HEADER, Record, RecordsHeader, records_folder, segments
 from ...base.errors import UserError, first_line
 from ...base.models.source import ModelSource
 from ..request import Delta, Request
 
 logger = logging.getLogger(__name__)
-MAX_QUEUED_TOKENS = 4_000_000  # past that, a slow disk costs records rather than memory or speed
-SEGMENTS = 32  # of a full folder: making room deletes about this share of it
+# Records beyond this are dropped, so that a slow disk costs neither memory nor speed.
+MAX_QUEUED_TOKENS = 4_000_000
+# A full folder has about this many segments. The oldest segment is deleted whole to make room.
+SEGMENTS = 32
+LOCK_FILE = ".lock"
 SECONDS_BETWEEN_WARNINGS = 60
 CLOSING_SECONDS = 10
 
 
 class Recorder:
-    """The engine's thread calls `observe`, which never waits. A thread of the recorder's own does all the writing."""
+    """A queue of finished requests and a thread that writes them, so that the engine never waits for the disk."""
 
     def __init__(self, store: RecordStore) -> None:
         self._store = store
         self._replies: dict[Request, list[int]] = {}
         self._queue: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
-        self._tokens_put = self._tokens_done = 0  # each has one thread that writes it
+        self._tokens_put = self._tokens_done = 0  # These need no lock, since only one thread changes each.
         self.lost, self._warned_at, self._loss_lock = 0, -math.inf, threading.Lock()
         self._thread = threading.Thread(target=self._main, name="recorder", daemon=True)
         self._thread.start()
@@ -52,7 +56,7 @@ class Recorder:
         self._queue.put(Record(secrets.token_hex(8), time.time(), (*prompt, *reply), len(prompt)))
 
     def close(self) -> None:
-        """Write what is queued, unless the disk hangs."""
+        """Write the queued records, but give up after a while if the disk hangs."""
         self._queue.put(None)
         self._thread.join(CLOSING_SECONDS)
 
@@ -66,7 +70,7 @@ class Recorder:
                 except (OSError, UserError) as error:
                     self._lose(len(lines), first_line(error))
             self._tokens_done += sum(len(record.tokens) for record in records)
-            if len(records) < len(taken):
+            if None in taken:  # `close` was called.
                 return
 
     def _lose(self, count: int, cause: str) -> None:
@@ -75,14 +79,16 @@ class Recorder:
             if time.monotonic() - self._warned_at < SECONDS_BETWEEN_WARNINGS:
                 return
             self._warned_at = time.monotonic()
-        logger.warning("warning: not recorded in %s: %d requests so far (%s).", self._store.folder, self.lost, cause)
+        logger.warning(
+            "warning: %d requests so far were not recorded in %s (%s).", self.lost, self._store.folder, cause
+        )
 
 
-def _in_groups(lines: list[bytes], most_bytes: int) -> Iterator[list[bytes]]:
-    """A longer line is a group of its own."""
+def _in_groups(lines: list[bytes], max_bytes: int) -> Iterator[list[bytes]]:
+    """Yield groups of lines of up to `max_bytes` each. A line that is longer than that gets a group of its own."""
     group, size = list[bytes](), 0
     for line in lines:
-        if group and size + len(line) > most_bytes:
+        if group and size + len(line) > max_bytes:
             yield group
             group, size = [], 0
         group.append(line)
@@ -92,10 +98,13 @@ def _in_groups(lines: list[bytes], most_bytes: int) -> Iterator[list[bytes]]:
 
 
 class RecordStore:
-    """One server's share of a folder. It appends only to segments that it began, and deletes anyone's oldest."""
+    """One server's access to a folder of records, which other servers may share.
+
+    It appends only to segments that it created itself. To make room it deletes the oldest ones, whoever wrote them.
+    """
 
     def __init__(self, folder: Path, max_bytes: int, source: ModelSource) -> None:
-        """Refuses a folder that holds other files or another model's records. Needs none of the weights in memory."""
+        """Open the folder, and refuse it if it holds other files or another model's records. No weights are loaded."""
         self.folder, self._max_bytes, self.segment_bytes = folder, max_bytes, max_bytes // SEGMENTS
         self._header = RecordsHeader(
             secrets.token_hex(8), source.recorded_name, source.fingerprint, source.tokenizer_fingerprint
@@ -109,9 +118,9 @@ class RecordStore:
             raise UserError(f"cannot record in {folder}: {error.strerror}. Give --record another folder.") from None
 
     def append(self, lines: bytes) -> None:
-        """All of `lines`, or none."""
+        """Append all of `lines`. If that fails, none of them are kept."""
         with self._locked():
-            self._claim()  # someone may have emptied the folder
+            self._claim()  # Someone may have emptied the folder since the last call.
             sizes = self._make_room(len(lines))
             if self._segment not in sizes or sizes[self._segment] + len(lines) > self.segment_bytes:
                 began = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
@@ -122,27 +131,26 @@ class RecordStore:
                 with open(segment, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                     file.write(lines)
             except OSError:
-                self._segment = None  # nothing may follow half a line, should it stay
+                self._segment = None  # Start a new segment, in case the partial line cannot be removed from this one.
                 with contextlib.suppress(OSError):
-                    os.truncate(segment, sizes[segment]) if segment in sizes else segment.unlink()
+                    if segment in sizes:
+                        os.truncate(segment, sizes[segment])
+                    else:
+                        segment.unlink()
                 raise
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Against other servers, so that together they keep to the cap. Readers take no lock."""
+    def _locked(self) -> FileLock:
+        """Return the lock that servers share so that together they stay within the size limit. Readers take no lock."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
+        # This check comes first, so that a folder that is refused is not left with a lock file in it.
+        has_files = any(not name.startswith(".") and name != "lost+found" for name in os.listdir(self.folder))
+        if has_files and records_folder(self.folder) is None:
+            raise UserError(f"{self.folder} holds files that are not records. Give --record a new or empty folder.")
+        return FileLock(self.folder / LOCK_FILE, mode=0o600)
 
     def _claim(self) -> None:
+        """Write the header if the folder has none, and check that the header describes this server's model."""
         if records_folder(self.folder) is None:
-            if any(not name.startswith(".") and name != "lost+found" for name in os.listdir(self.folder)):
-                raise UserError(f"{self.folder} holds other files than records. Give --record a new or empty folder.")
             self.folder.chmod(0o700)
             self._header.write(self.folder)
         found = RecordsHeader.read(self.folder)
@@ -154,7 +162,7 @@ class RecordStore:
         self._header = found
 
     def _make_room(self, needed: int) -> dict[Path | None, int]:
-        """Returns the size of each segment that stays."""
+        """Delete the oldest segments until `needed` more bytes fit, and return the size of each remaining segment."""
         room = self._max_bytes - (self.folder / HEADER).stat().st_size - needed
         if room < 0:
             raise UserError("a request is larger than --record-max-size")

@@ -1,4 +1,4 @@
-"""vLLM's command line: what translates, what is harmless, and what is refused."""
+"""Support for command lines written for `vllm serve`. Each flag is translated, accepted as harmless, or refused."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any
 from ...base.errors import UserError, suggest
 from ..options import DTYPES
 
-# The values at which an option asks for what this server does anyway. None: any value.
+# Each of these options is accepted with the listed values, which ask for what this server does anyway. None means that
+# any value is accepted.
 HARMLESS_VALUES: dict[str, tuple[str, ...] | None] = {
     "tensor-parallel-size": ("1",), "pipeline-parallel-size": ("1",), "data-parallel-size": ("1",),
     "speculative-draft-tensor-parallel-size": ("1",), "api-server-count": ("1",), "num-scheduler-steps": ("1",),
@@ -23,7 +24,7 @@ HARMLESS_VALUES: dict[str, tuple[str, ...] | None] = {
     "runner": ("auto", "generate"), "response-role": ("assistant",), "chat-template-content-format": ("auto", "string"),
     "swap-space": None, "max-log-len": None, "max-seq-len-to-capture": None,
 }  # fmt: skip
-# Switches that ask for what this server does anyway, or that tune a part of vLLM and change no reply.
+# These switches ask for what this server does anyway, or they tune a part of vLLM that changes no reply.
 HARMLESS_SWITCHES = (
     "enable-chunked-prefill", "no-enable-chunked-prefill", "async-scheduling", "no-async-scheduling",
     "disable-custom-all-reduce", "no-disable-custom-all-reduce", "disable-cascade-attn", "no-disable-cascade-attn",
@@ -31,33 +32,36 @@ HARMLESS_SWITCHES = (
     "disable-frontend-multiprocessing", "disable-async-output-proc", "use-v2-block-manager", "no-enable-lora",
     "no-enable-expert-parallel", "enable-prompt-tokens-details",
 )  # fmt: skip
-_SHORT = {
-    "tensor-parallel-size": "-tp", "pipeline-parallel-size": "-pp", "data-parallel-size": "-dp",
-}  # fmt: skip
+_SHORT_FLAGS = {"tensor-parallel-size": "-tp", "pipeline-parallel-size": "-pp", "data-parallel-size": "-dp"}
 _CONFIG_FLAGS = ("--speculative-config", "-sc")
-# Flags from before --speculative-config, with the key that each became and its type.
+# These flags are older than --speculative-config. Each maps to the key that replaced it, and to the type of its value.
 _OLDER_FLAGS = {
     "speculative-model": ("model", str),
     "ngram-prompt-lookup-min": ("prompt_lookup_min", int),
     "ngram-prompt-lookup-max": ("prompt_lookup_max", int),
 }
 _NGRAM = ("ngram", "[ngram]")
-_MODEL_ROLES = {"eagle3": "head", "eagle": "head", "medusa": "head", "draft_model": "draft_model"}  # by method
+# For each method, this is the argument of `Engine` that takes the config's model.
+_MODEL_ROLES = {"eagle3": "head", "eagle": "head", "medusa": "head", "draft_model": "draft_model"}
 _COPIED_KEYS = ("num_speculative_tokens", "tree_nodes", "prompt_lookup_min", "prompt_lookup_max")
+_CONFIG_KEYS = ("method", "model", "dtype", *_COPIED_KEYS)
 _HARMLESS_ENTRIES = (("draft_tensor_parallel_size", 1), ("revision", "main"))
-# Keys that only a head's config.json has.
+# Only a head's config.json has these keys.
 _HEAD_KEYS = {"speculators_model_type", "speculators_config", "medusa_num_heads", "draft_vocab_size", "eagle_config"}
 
 
 class VllmStyleParser(argparse.ArgumentParser):
-    """Also reads the spellings that vLLM allows: underscores in a flag, and dotted keys of --speculative-config."""
+    """A parser that also accepts vLLM's spellings: underscores in flags, and dotted keys of --speculative-config."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         return super().parse_known_args(_respell(sys.argv[1:] if args is None else args), namespace)
 
 
 def _respell(arguments: Sequence[str]) -> list[str]:
-    """`--max_model_len=9 -sc.method ngram` becomes `--max-model-len=9 --speculative-config {"method": "ngram"}`."""
+    """Rewrite vLLM's spellings in the form that argparse knows.
+
+    `--max_model_len=9 -sc.method ngram` becomes `--max-model-len=9 -sc {"method": "ngram"}`.
+    """
     respelled: list[str] = []
     rest = iter(arguments)
     for argument in rest:
@@ -84,26 +88,26 @@ def _json_or_text(text: str) -> Any:
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
-    keys = ", ".join(("method", "model", "dtype", *_COPIED_KEYS))
-    parser.add_argument(*_CONFIG_FLAGS, action="append", default=[], metavar="JSON", help=f"vLLM's: {keys}")
+    text = f"Configure drafting in vLLM's way, with a JSON object. Its keys may be {', '.join(_CONFIG_KEYS)}."
+    parser.add_argument(*_CONFIG_FLAGS, action="append", default=[], metavar="JSON", help=text)
     for name, (_, kind) in _OLDER_FLAGS.items():
         parser.add_argument(f"--{name}", type=kind, help=argparse.SUPPRESS)
     for name in HARMLESS_VALUES:
-        short = [_SHORT[name]] if name in _SHORT else []
+        short = [_SHORT_FLAGS[name]] if name in _SHORT_FLAGS else []
         parser.add_argument(f"--{name}", *short, help=argparse.SUPPRESS)
     for name in HARMLESS_SWITCHES:
         parser.add_argument(f"--{name}", action="store_true", help=argparse.SUPPRESS)
 
 
 def apply_vllm_flags(args: argparse.Namespace) -> dict[str, Any]:
-    """Fold vLLM's flags into `args`. Returns the speculative config, for the checks that need the models loaded."""
+    """Translate vLLM's flags into our own in `args`. Return the speculative config, for `check_speculative_config`."""
     for name, values in HARMLESS_VALUES.items():
         if values and _value_of(args, name) not in (None, *values):
             raise UserError(f"--{name} is supported only as {' or '.join(values)}. Leave it out.")
     config = _speculative_config(args)
     if args.head and args.target is None:
         names_a_drafter = "model" in config or config.get("method") == "ngram"
-        if names_a_drafter or not _is_head(args.head):  # as in `vllm serve MODEL`
+        if names_a_drafter or not _is_head(args.head):  # The name is the target, as in `vllm serve MODEL`.
             args.target, args.head = args.head, None
     settings = {key: config[key] for key in _COPIED_KEYS if key in config} | _drafter_settings(args, config)
     for key, value in settings.items():
@@ -118,7 +122,7 @@ def _value_of(args: argparse.Namespace, flag: str) -> Any:
 
 
 def _speculative_config(args: argparse.Namespace) -> dict[str, Any]:
-    """Every --speculative-config and the older flags as one object, with only the entries that ask for something."""
+    """Merge every --speculative-config and the older flags into one object, and drop entries that change nothing."""
     config: dict[str, Any] = {}
     for text in args.speculative_config:
         try:
@@ -133,9 +137,8 @@ def _speculative_config(args: argparse.Namespace) -> dict[str, Any]:
         if value is not None and config.setdefault(key, value) != value:
             raise UserError(f"--{flag} is {value}, but --speculative-config's {key} is {config[key]}. Drop one.")
     config = {key: value for key, value in config.items() if (key, value) not in _HARMLESS_ENTRIES}
-    known = ("method", "model", "dtype", *_COPIED_KEYS)
-    for key in config.keys() - known:
-        raise UserError(f"--speculative-config does not support {key}. {suggest(key, known)}")
+    for key in config.keys() - _CONFIG_KEYS:
+        raise UserError(f"--speculative-config does not support {key}. {suggest(key, _CONFIG_KEYS)}")
     if config.get("model") in _NGRAM:
         config.setdefault("method", "ngram")
     methods = (*_MODEL_ROLES, "ngram")
@@ -145,7 +148,7 @@ def _speculative_config(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _drafter_settings(args: argparse.Namespace, config: dict[str, Any]) -> dict[str, Any]:
-    """What the config's method and model ask for, in the names of our own flags."""
+    """Return the values of our own flags that the config's method and model stand for."""
     method, model = config.get("method"), config.get("model")
     if method == "ngram":
         if args.head or args.draft_model or model not in (None, *_NGRAM):
@@ -153,7 +156,7 @@ def _drafter_settings(args: argparse.Namespace, config: dict[str, Any]) -> dict[
         return {"lookup": True}
     if model is None:
         if method and not getattr(args, _MODEL_ROLES[method]):
-            raise UserError(f"--speculative-config's method {method} needs a model.")
+            raise UserError(f"--speculative-config's method {method} needs a model. Give one as the key model.")
         return {}
     if method:
         return {_MODEL_ROLES[method]: str(model)}
@@ -161,7 +164,7 @@ def _drafter_settings(args: argparse.Namespace, config: dict[str, Any]) -> dict[
 
 
 def _is_head(name: str) -> bool:
-    """Whether `name` is a head rather than a whole model or an adapter. Downloads no weights."""
+    """Return whether `name` is a head rather than a whole model or an adapter. This downloads no weights."""
     from ...base.files import find_folder, open_safetensors, read_json
     from ...base.models.gguf.file import is_gguf
 
@@ -171,7 +174,7 @@ def _is_head(name: str) -> bool:
     if (folder / "adapter_config.json").exists():
         return False
     if not (folder / "config.json").exists():
-        return True  # the head's loader says best what is missing
+        return True  # The head's loader gives the best message about what is missing.
     saved = read_json(folder / "config.json")
     kind = f"{saved.get('model_type')} {saved.get('architectures')}".lower()
     if saved.get("format") == "drafthead" or saved.keys() & _HEAD_KEYS or "eagle" in kind or "medusa" in kind:
@@ -184,7 +187,8 @@ def _is_head(name: str) -> bool:
     return "model.embed_tokens.weight" not in tensors or any(tensor.endswith("fc.weight") for tensor in tensors)
 
 
-def check_loaded(config: dict[str, Any], head_type: str | None, dtype: str) -> None:
+def check_speculative_config(config: dict[str, Any], head_type: str | None, dtype: str) -> None:
+    """Refuse a config whose method or dtype does not match the head and the target that were opened."""
     if head_type and config.get("method", head_type) != head_type:
         raise UserError(
             f"--speculative-config's method is {config['method']}, but the head's type is {head_type}. Correct it."

@@ -1,4 +1,4 @@
-"""The engine's thread. It loads and drives the engine, so the event loop never waits for the device."""
+"""The thread that loads and drives the engine, so that the event loop never waits for the device."""
 
 from __future__ import annotations
 
@@ -10,31 +10,33 @@ import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
+from typing import NamedTuple
 
-from ..engine import Engine
+from ..core import EngineCore
 from ..request import Delta, Output, Request
 from .metrics import Metrics
 from .openai.errors import ApiError
 from .recorder import Recorder
 
 logger = logging.getLogger(__name__)
-MAX_UNREAD_BYTES = 32 * 2**20  # of one stream
-TOKEN_BYTES, ALTERNATIVE_BYTES = 1000, 100  # roughly what a delta holds for a token, and for each of its top logprobs
-IDLE_SECONDS = 1.0  # between refreshes of the metrics when there is no work
+MAX_UNREAD_BYTES = 32 * 2**20  # A stream whose client falls further behind than this is aborted.
+# These estimate the memory that a delta takes per token, and per entry of its top logprobs.
+TOKEN_BYTES, ALTERNATIVE_BYTES = 1000, 100
+IDLE_SECONDS = 1.0  # An idle worker refreshes the metrics this often.
 
 
 class Job:
-    """The choices of one HTTP request. Deltas queue up here, so a slow reader holds up nobody else.
+    """The engine's requests for one HTTP request, one per choice.
 
-    Only the event loop calls its methods.
+    Their deltas queue up here, so a slow reader delays nobody else. Only the event loop may call the methods.
     """
 
     def __init__(self, requests: list[Request], streaming: bool) -> None:
         self.requests, self.streaming = requests, streaming
         self.loop = asyncio.get_running_loop()
         self.failed = False
-        self.unsent = [Output() for _ in requests]  # only the engine's thread touches these
-        self.unfinished = len(requests)  # choices whose last delta has not been delivered
+        self.unsent = [Output() for _ in requests]  # Only the engine's thread touches these.
+        self.unfinished = len(requests)  # This counts the choices whose last delta has not been delivered.
         self._unread_bytes = 0
         self._queue: asyncio.Queue[tuple[int, Output] | ApiError] = asyncio.Queue()
 
@@ -53,13 +55,13 @@ class Job:
             self.fail(ApiError(408, message, code="stream_not_read"))
 
     def fail(self, error: ApiError) -> None:
-        """End the job with `error`, behind the deltas that it already has."""
+        """End the job with `error`. The reader still gets the deltas that are already queued."""
         if not self.failed:
             self.failed = True
             self._queue.put_nowait(error)
 
     async def deltas(self) -> AsyncIterator[tuple[int, Output]]:
-        """Each delta with the index of its choice. Raises ApiError if the job fails."""
+        """Yield each delta with the index of its choice. Raise ApiError if the job fails."""
         unfinished = len(self.requests)
         while unfinished:
             item = await self._queue.get()
@@ -76,14 +78,25 @@ def _size_of(delta: Output) -> int:
     return TOKEN_BYTES * len(delta.token_ids) + ALTERNATIVE_BYTES * alternatives
 
 
+class _Delivery(NamedTuple):
+    """New output for one choice of a job, on its way from the engine's thread to the event loop."""
+
+    job: Job
+    choice: int
+    output: Output
+
+
 class Worker:
-    def __init__(self, load: Callable[[], Engine], model_name: str | None, log_interval: float) -> None:
-        self.failure: str | None = None  # set once, when the engine dies
-        self.recorder: Recorder | None = None  # set before the first job, if at all
-        self.open_choices = 0  # of the open jobs; only the event loop touches it
+    """The owner of the engine's thread. Jobs reach that thread through an inbox, and their output is sent back."""
+
+    def __init__(self, load: Callable[[], EngineCore], model_name: str | None, log_interval: float) -> None:
+        """Start the thread, and wait until `load` has returned the engine on it."""
+        self.failure: str | None = None  # This is set once, when the engine fails.
+        self.recorder: Recorder | None = None  # To record traffic, set this before the first job.
+        self.open_choices = 0  # This counts the choices of all open jobs. Only the event loop touches it.
         self._open_jobs: set[Job] = set()
         self._inbox: queue.SimpleQueue[tuple[Callable[[Job], None], Job] | None] = queue.SimpleQueue()
-        self._owners: dict[Request, tuple[Job, int]] = {}  # only the engine's thread touches it
+        self._owners: dict[Request, tuple[Job, int]] = {}  # Only the engine's thread touches this.
         self._idle_seconds = min(log_interval, IDLE_SECONDS)
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, args=(load, model_name, log_interval, loaded), daemon=True)
@@ -92,14 +105,14 @@ class Worker:
 
     @contextlib.contextmanager
     def running(self, job: Job) -> Iterator[None]:
-        """Run `job`, and abort what is left of it at the end.
+        """Run `job` during the `with` block, and abort whatever is left of it at the end.
 
-        It counts against the queue limit throughout, since output that waits for its reader takes memory too.
+        The job counts against the queue limit for the whole block, because unread output takes memory too.
         """
         self._open_jobs.add(job)
         self.open_choices += len(job.requests)
         self._inbox.put((self._add, job))
-        if self.failure is not None:  # the engine's thread may have told the open jobs before this was one
+        if self.failure is not None:  # The engine may have failed just before this job was added to the open ones.
             job.fail(ApiError(503, self.failure))
         try:
             yield
@@ -119,9 +132,10 @@ class Worker:
             self.recorder.close()
 
     def _main(
-        self, load: Callable[[], Engine], model_name: str | None, log_interval: float, loaded: Future[None]
+        self, load: Callable[[], EngineCore], model_name: str | None, log_interval: float, loaded: Future[None]
     ) -> None:
-        # Loading happens here too: a second thread that used torch would start a second OpenMP pool, and slow both.
+        # The engine loads on this thread too. A second thread that used torch would start a second OpenMP pool, and
+        # the two pools would slow each other down.
         try:
             self.engine = load()
             self.target_name = self.engine.intake.source.name
@@ -134,14 +148,14 @@ class Worker:
             while self._read_inbox():
                 self._send(self.engine.step() if self.engine.busy else [])
                 self.metrics.refresh()
-        except BaseException as error:  # a panic in a Rust library is no Exception
-            self.failure = f"the engine failed ({type(error).__name__}), and the server is stopping; see its log."
+        except BaseException as error:  # A panic in a Rust library is not an Exception.
+            self.failure = f"the engine failed ({type(error).__name__}), and the server is stopping. See its log."
             for job in self._open_jobs.copy():
                 _call_in(job.loop, job.fail, ApiError(500, self.failure))
             logger.exception("the engine failed")
 
     def _read_inbox(self) -> bool:
-        """Returns False when it is time to stop. Waits only if there is nothing else to do."""
+        """Handle every message in the inbox, waiting for one only if the engine is idle. Return False to stop."""
         try:
             message = self._inbox.get(block=not self.engine.busy, timeout=self._idle_seconds)
             while message is not None:
@@ -161,8 +175,8 @@ class Worker:
         self._send(self.engine.abort(job.requests))
 
     def _send(self, deltas: list[Delta]) -> None:
-        """Wake the event loop once for a whole round, and only for streams and finished replies."""
-        parcels: dict[asyncio.AbstractEventLoop, list[tuple[Job, int, Output]]] = defaultdict(list)
+        """Pass a round's deltas to their jobs. This wakes the event loop once, and only for streams and last deltas."""
+        deliveries: dict[asyncio.AbstractEventLoop, list[_Delivery]] = defaultdict(list)
         for delta in deltas:
             job, index = self._owners.pop(delta.request) if delta.finish_reason else self._owners[delta.request]
             self.metrics.observe(delta)
@@ -170,19 +184,21 @@ class Worker:
                 self.recorder.observe(delta)
             job.unsent[index].extend(delta)
             if job.streaming or delta.finish_reason:
-                parcels[job.loop].append((job, index, job.unsent[index]))
+                deliveries[job.loop].append(_Delivery(job, index, job.unsent[index]))
                 job.unsent[index] = Output()
-        for loop, parcel in parcels.items():
-            _call_in(loop, self._deliver, parcel)
+        for loop, for_loop in deliveries.items():
+            _call_in(loop, self._deliver, for_loop)
 
-    def _deliver(self, parcel: list[tuple[Job, int, Output]]) -> None:
-        for job, index, delta in parcel:
+    def _deliver(self, deliveries: list[_Delivery]) -> None:
+        for job, index, delta in deliveries:
             had_failed = job.failed
             job.deliver(index, delta)
-            if job.failed and not had_failed:  # its response may be stuck on a client that does not read
+            if (
+                job.failed and not had_failed
+            ):  # Its response cannot abort it while stuck on a client that is not reading.
                 self.abort(job)
 
 
 def _call_in(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *arguments: object) -> None:
-    with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits for this
+    with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting for the call.
         loop.call_soon_threadsafe(function, *arguments)

@@ -1,1 +1,1 @@
-"""The request bodies and replies of OpenAI's API."""
+"""The request bodies, replies and errors of OpenAI's API."""

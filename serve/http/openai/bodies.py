@@ -1,4 +1,4 @@
-"""Request bodies: bounded, then checked field by field."""
+"""The body of each route's request, with the limits on its fields."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from .chat_fields import ChatMessage, NamedToolChoice, ResponseFormat, ToolDefin
 from .errors import ApiError
 from .validation import Items, StrictModel, without_nulls
 
-MAX_CHOICES = 128  # prompts times n
+MAX_CHOICES = 128  # This limits the number of prompts times n.
 MAX_MESSAGES = 10_000
 MAX_STOPS, MAX_STOP_CHARS = 16, 256
-MAX_IDS = 1024  # in logit_bias and in stop_token_ids
-MAX_TEXT_TOKENS = 2**18  # for /tokenize and /detokenize, unless the context is longer
+MAX_IDS = 1024  # This limits logit_bias and stop_token_ids.
+MAX_TEXT_TOKENS = 2**18  # This limits /tokenize and /detokenize, unless the model's context is longer.
 MAX_TOOLS = 512
 MAX_SALT_CHARS = 1024
-# vLLM's options within structured_outputs, which ask for nothing when they are false.
+# vLLM has these options in structured_outputs. They are accepted when they are false, since they then change nothing.
 _GRAMMAR_SWITCHES = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
 
 
@@ -51,7 +51,7 @@ class StreamOptions(StrictModel):
 
 
 class GenerationBody(Body):
-    """SamplingParams checks the ranges."""
+    """The fields that chat and text completions share. SamplingParams checks the ranges of the sampling fields."""
 
     default_max_tokens: ClassVar[int | None] = None
 
@@ -94,31 +94,33 @@ class GenerationBody(Body):
     @classmethod
     def _check_biased_ids(cls, biases: Any) -> Any:
         if not isinstance(biases, dict):
-            raise ValueError("must be an object from token ids to numbers")
+            raise ValueError("must be an object that maps token ids to numbers")
         biases = {key: bias for key, bias in biases.items() if bias is not None}
         if len(biases) > MAX_IDS:
-            raise ValueError(f"has {len(biases)} entries, and the limit is {MAX_IDS}")
+            raise ValueError(f"has {len(biases)} entries, but the limit is {MAX_IDS}")
         for key, bias in biases.items():
             if not (len(key) < 10 and key.isascii() and key.isdigit()):
-                raise ValueError(f"has a wrong key, since its keys are token ids: {key[:40]!r}")
+                raise ValueError(f"must have token ids as its keys, but one key is {key[:40]!r}")
             if not isinstance(bias, int | float):
                 raise ValueError(f"must have a number for token {key}")
         return biases
 
     def alternatives(self) -> int | None:
+        """Return how many top logprobs to list per generated token, or None if the reply needs no logprobs."""
         raise NotImplementedError
 
     def prompt_alternatives(self) -> int | None:
-        """None if the prompt need not be scored."""
+        """Return how many top logprobs to list per prompt token, or None if the prompt needs no logprobs."""
         return self.prompt_logprobs
 
     def answer_constraint(self) -> dict[str, Any] | None:
-        """response_format or structured_outputs, as a value of the latter."""
+        """Return the constraint from response_format or structured_outputs, in the form of structured_outputs."""
         by_format = self.response_format.as_structured_outputs() if self.response_format else None
         if self.structured_outputs is None:
             return by_format
         if by_format is not None:
-            raise ApiError(400, "response_format cannot go with structured_outputs. Drop one.", "response_format")
+            message = "response_format cannot be combined with structured_outputs. Leave one of them out."
+            raise ApiError(400, message, "response_format")
         return {
             key: value
             for key, value in self.structured_outputs.items()
@@ -127,16 +129,22 @@ class GenerationBody(Body):
 
     def sampling_params(self, cache_salt: str | None) -> SamplingParams:
         if self.stream and self.prompt_logprobs is not None:
-            raise ApiError(400, "prompt_logprobs cannot be streamed. Drop it or stream.", "prompt_logprobs")
+            message = "prompt_logprobs cannot be streamed. Leave it out, or set stream to false."
+            raise ApiError(400, message, "prompt_logprobs")
         values = {item.name: getattr(self, item.name) for item in fields(SamplingParams)}
-        values["structured_outputs"], values["prompt_logprobs"] = self.answer_constraint(), self.prompt_alternatives()
-        values["max_tokens"], values["cache_salt"] = self._max_tokens(), cache_salt
-        values["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
-        values["logprobs"], values["stop"] = self.alternatives(), self.stop or None
+        values |= {
+            "structured_outputs": self.answer_constraint(),
+            "prompt_logprobs": self.prompt_alternatives(),
+            "logprobs": self.alternatives(),
+            "max_tokens": self._max_tokens(),
+            "cache_salt": cache_salt,
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+            "stop": self.stop or None,
+        }
         return SamplingParams(**values)
 
     def asked_tokens(self) -> int | None:
-        """The client's own limit on the reply, under either of its names."""
+        """Return the limit that the client set on the reply, as max_completion_tokens or as max_tokens."""
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def _max_tokens(self) -> int | None:
@@ -146,6 +154,8 @@ class GenerationBody(Body):
 
 
 class MessagesBody(Body):
+    """A conversation and its tools, as /v1/chat/completions and /tokenize take them."""
+
     messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -159,7 +169,10 @@ class MessagesBody(Body):
     _drop_nulls = field_validator("chat_template_kwargs", mode="before")(without_nulls)
 
     def template_options(self) -> dict[str, Any]:
-        """Most templates have a switch in place of an effort. As in vLLM, the effort sets that too."""
+        """Return the chat template's options.
+
+        As in vLLM, reasoning_effort also sets enable_thinking, since most templates have only that switch.
+        """
         options: dict[str, Any] = {"continue_final_message": self.continue_final_message}
         if self.reasoning_effort is not None:
             options |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
@@ -172,7 +185,7 @@ class MessagesBody(Body):
         if choice == "none" or (choice == "auto" and not functions):
             return Toolset()
         if not functions:
-            raise ApiError(400, "tool_choice demands a call, but the request has no tools.", "tool_choice")
+            raise ApiError(400, "tool_choice requires a tool call, but the request has no tools.", "tool_choice")
         if isinstance(choice, NamedToolChoice):
             if (name := choice.function.name) not in functions:
                 raise ApiError(400, f"tool_choice names a function that is not in tools: {name!r:.140}", "tool_choice")
@@ -198,7 +211,7 @@ class ChatBody(GenerationBody, MessagesBody):
 
 
 class CompletionBody(GenerationBody):
-    default_max_tokens = 16  # OpenAI's
+    default_max_tokens = 16  # This is OpenAI's default.
 
     prompt: str | Items[int] | Items[str] | Items[Items[int]] = Field(union_mode="left_to_right")
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
@@ -208,14 +221,14 @@ class CompletionBody(GenerationBody):
         return self.logprobs
 
     def prompt_alternatives(self) -> int | None:
-        """The engine takes max_tokens=0 only from a request that scores its prompt."""
+        """Also score an echoed prompt if it needs logprobs or max_tokens is 0, which the engine otherwise refuses."""
         counts = [self.prompt_logprobs]
         if self.echo:
             counts += [self.logprobs, 0 if self.max_tokens == 0 else None]
         return max((count for count in counts if count is not None), default=None)
 
     def prompts(self) -> list[Any]:
-        """Each is a text or a list of token ids."""
+        """Return a list of the prompts. Each is a string or a list of token ids."""
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 
@@ -233,17 +246,18 @@ B = TypeVar("B", bound=Body)
 
 
 def validate(kind: type[B], values: dict[str, Any]) -> B:
+    """Return `values` as a body of this kind, or raise an ApiError that describes the first mistake in them."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors(include_input=False, include_url=False)[0]
     path = [str(part) for part in problem["loc"]]
-    if path[:1] == ["tool_choice"]:  # the first problem is only that it is none of the words
+    if path[:1] == ["tool_choice"]:  # Pydantic's first error would mention only the three words.
         path = ["tool_choice"]
         cause = 'must be none, auto, required, or {"type": "function", "function": {"name": ...}}'
     elif problem["type"] == "unsupported":
         key = problem["ctx"]["key"]
-        if not re.fullmatch(r"[\w-]{1,40}", key, re.ASCII):  # it may be a user's text, which the log must not show
+        if not re.fullmatch(r"[\w-]{1,40}", key, re.ASCII):  # It may be a user's text, so keep it out of the log.
             owner = ".".join(path) or "the body"
             raise ApiError(400, f"{owner} has a key that is not supported: {key!r}. Leave it out.", [*path, key][0])
         path.append(key)
@@ -252,7 +266,7 @@ def validate(kind: type[B], values: dict[str, Any]) -> B:
         cause = "is missing"
     elif problem["type"] == "value_error":
         cause = str(problem["ctx"]["error"])
-    elif kind is CompletionBody and path[0] == "prompt":  # the first problem is only that it is not a string
+    elif kind is CompletionBody and path[0] == "prompt":  # Pydantic's first error would mention only a string.
         path, cause = ["prompt"], "must be a string, a list of token ids, or a list of either"
     elif "arguments" in path:
         path, cause = path[: path.index("arguments") + 1], "must be a JSON object, or a string that holds one"

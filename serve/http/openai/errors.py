@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, whatever raised them and however far the answer had got."""
+"""Error responses in OpenAI's format, for any kind of failure, before or during a reply."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ from ...params import SamplingParams
 from ..access_log import entry_of
 
 logger = logging.getLogger(__name__)
-MAX_MESSAGE_CHARS = 1000  # a message may quote the request
-CONTEXT_OVERFLOW = "maximum context length"  # the words by which clients know to shorten a prompt
+MAX_MESSAGE_CHARS = 1000  # A message may quote the request, which can be long.
+CONTEXT_OVERFLOW = "maximum context length"  # Clients look for these words to learn that a prompt is too long.
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
+    """An error for the client. `param` names the field at fault, and `code` is a name that programs can test."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message[:MAX_MESSAGE_CHARS])
         self.status, self.param, self.code = status, param, code
@@ -34,7 +36,7 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def note(self, scope: Scope) -> None:
-        """Make this the cause in the request's line of the access log."""
+        """Record this error as the cause in the request's line of the access log."""
         entry_of(scope).note_failure(str(self), self.code)
 
     def response(self) -> Response:
@@ -42,20 +44,20 @@ class ApiError(Exception):
         return Response(json.dumps(self.body()), self.status, headers, "application/json")
 
     def last_events(self) -> bytes:
-        """How a stream that has begun reports this error and ends."""
+        """Return the events that report this error and end a stream that has already begun."""
         return f"data: {json.dumps(self.body())}\n\ndata: [DONE]\n\n".encode()
 
 
 async def answer_refusal(request: HttpRequest, error: Exception) -> Response:
-    """The answer to an ApiError, the router's HTTPException, or a UserError."""
+    """Return the response to an ApiError, a UserError, or an HTTPException from the router."""
     if isinstance(error, ApiError):
         refusal = error
     elif isinstance(error, HTTPException):
         refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
     else:
         message = str(error)
-        subject = re.split(r"\W", message, maxsplit=1)[0]
-        param = subject if subject in {item.name for item in fields(SamplingParams)} else None
+        first_word = re.split(r"\W", message, maxsplit=1)[0]  # A message about a setting starts with its name.
+        param = first_word if first_word in {item.name for item in fields(SamplingParams)} else None
         refusal = ApiError(400, message, param, "context_length_exceeded" if CONTEXT_OVERFLOW in message else None)
     refusal.note(request.scope)
     response = refusal.response()
@@ -65,7 +67,7 @@ async def answer_refusal(request: HttpRequest, error: Exception) -> Response:
 
 
 class AnswerFailures:
-    """Middleware that answers a request which a shutdown cuts off or a bug breaks. Uvicorn would use plain text."""
+    """Middleware that sends a JSON error when a shutdown or a bug ends a request. Uvicorn would send plain text."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -84,17 +86,17 @@ class AnswerFailures:
 
         try:
             return await self.app(scope, receive, watched_send)
-        except asyncio.CancelledError:  # only uvicorn cancels a request, once the time to drain is up
+        except asyncio.CancelledError:  # Only uvicorn cancels a request, when the shutdown timeout has passed.
             message = "the server shut down before this request finished. Send it again."
             error = ApiError(503, message, code="server_shutdown")
         except (GeneratorExit, KeyboardInterrupt, SystemExit):
             raise
-        except BaseException as cause:  # a panic in a Rust library is no Exception
+        except BaseException as cause:  # A panic in a Rust library is not an Exception.
             logger.exception("a request to %r failed", scope["path"])
-            error = ApiError(500, f"the server failed on this request ({type(cause).__name__}); see its log.")
+            error = ApiError(500, f"the server failed on this request ({type(cause).__name__}). See its log.")
         error.note(scope)
         with contextlib.suppress(TimeoutError, asyncio.CancelledError):
-            async with asyncio.timeout(1):  # the client may not be reading
+            async with asyncio.timeout(1):  # The client may not be reading.
                 if not started:
                     await error.response()(scope, receive, send)
                 elif is_open_stream:

@@ -1,24 +1,32 @@
-"""The engine's output in OpenAI's shapes, whole or as a stream's chunks."""
+"""The engine's output and logprobs in OpenAI's format, either as a whole reply or as the chunks of a stream."""
 
 from __future__ import annotations
 
+import functools
 import itertools
+import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ...request import Output, Request, TokenLogprob
 from ..chat.parser import MessageParser, MessageParts
 from .bodies import ChatBody, GenerationBody
-from .logprobs import TokenBytes, chat_logprobs, completion_logprobs, prompt_logprobs
 from .prompts import EncodedBody
 
 Json = dict[str, Any]
+TokenBytes = Callable[[int], bytes]
+LOWEST_LOGPROB = -9999.0  # This stands in for minus infinity, which JSON lacks.
 
 
 class ReplyFormatter:
-    """Formats the reply to one body. Give it each output once and in order: it counts tokens, and parses messages."""
+    """The formatter of one HTTP request's reply.
+
+    Give it each output exactly once and in order, because it counts tokens and parses messages as it goes.
+    """
 
     def __init__(
         self, encoded: EncodedBody, requests: Sequence[Request], model: str, request_id: str, token_bytes: TokenBytes
@@ -33,21 +41,21 @@ class ReplyFormatter:
         self._envelope = {"id": f"{prefix}-{request_id}", "object": kind, "created": int(time.time()), "model": model}
         self._completion_tokens = 0
         self._text_lengths, self._cached_tokens = [0] * len(requests), [0] * len(requests)
-        self._opened: set[int] = set()  # the choices that have had an output
+        self._opened: set[int] = set()  # These choices have already had an output.
         self._parsers: dict[int, MessageParser] = {}
 
     def whole(self, outputs: Sequence[Output]) -> Json:
         choices = [self._choice(index, output) for index, output in enumerate(outputs)]
-        about_prompt = self._about_prompt(0, outputs[0]) if self._is_chat else {}
-        return self._envelope | {"choices": choices, "usage": self.usage()} | about_prompt
+        prompt_fields = self._prompt_fields(0, outputs[0]) if self._is_chat else {}
+        return self._envelope | {"choices": choices, "usage": self.usage()} | prompt_fields
 
     def chunks(self, index: int, delta: Output) -> list[Json]:
-        """The chunks for a delta of choice `index`. A chat's first delta comes behind a chunk with its role."""
+        """Return the chunks for a delta of choice `index`. In a chat, a chunk with the role precedes the first one."""
         chunks = []
         if self._is_chat and index not in self._opened:
             role = {"role": "assistant", "content": ""}
             opening = self._chunk({"index": index, "delta": role, "logprobs": None, "finish_reason": None})
-            chunks.append(opening | self._about_prompt(index, delta))
+            chunks.append(opening | self._prompt_fields(index, delta))
         chunks.append(self._chunk(self._choice(index, delta)))
         return chunks
 
@@ -57,7 +65,7 @@ class ReplyFormatter:
         return [self._envelope | {"choices": [], "usage": self.usage()}]
 
     def usage(self) -> Json:
-        """So far. Each prompt counts once, however many choices it has."""
+        """Return the token counts so far. Each prompt counts once, however many choices it has."""
         prompt_tokens = sum(len(request.prompt) for request in self._requests[:: self._body.n])
         cached_tokens = sum(self._cached_tokens[:: self._body.n])
         return {
@@ -98,24 +106,24 @@ class ReplyFormatter:
         echoed = self._encoded.echoes[0].text if is_first and self._encoded.echoes else ""
         message: Json = {"content": echoed + parts.content}
         if parts.reasoning and body.include_reasoning:
-            message["reasoning"] = message["reasoning_content"] = parts.reasoning  # vLLM's name, and its earlier one
+            message["reasoning"] = message["reasoning_content"] = parts.reasoning  # vLLM has used both names.
         if parts.calls:
             message["content"] = message["content"] or None
             message["tool_calls"] = [
-                ({"index": place} if body.stream else {})
+                ({"index": call_index} if body.stream else {})
                 | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
-                for place, call in enumerate(parts.calls)
+                for call_index, call in enumerate(parts.calls)
             ]
         whole_message = {"role": "assistant", **message, "refusal": None}
         fields: Json = {"delta": message} if body.stream else {"message": whole_message}
         if parts.calls and output.finish_reason == "stop":
             fields["finish_reason"] = "tool_calls"
         if output.logprobs is not None:
-            fields["logprobs"] = chat_logprobs(output.logprobs, self._token_bytes)
+            fields["logprobs"] = _chat_logprobs(output.logprobs, self._token_bytes)
         return fields
 
     def _completion_fields(self, index: int, output: Output, is_first: bool) -> Json:
-        fields: Json = {"text": output.text} | (self._about_prompt(index, output) if is_first else {})
+        fields: Json = {"text": output.text} | (self._prompt_fields(index, output) if is_first else {})
         tokens, lengths = output.token_ids, list(map(len, output.pieces))
         entries: Sequence[TokenLogprob | None] = output.logprobs or []
         if is_first and self._encoded.echoes:
@@ -126,14 +134,96 @@ class ReplyFormatter:
                 entries = [*output.prompt_logprobs, *entries]
         if (count := self._body.alternatives()) is not None:
             *offsets, self._text_lengths[index] = itertools.accumulate(lengths, initial=self._text_lengths[index])
-            fields["logprobs"] = completion_logprobs(tokens, entries, offsets, count, self._token_bytes)
+            fields["logprobs"] = _completion_logprobs(tokens, entries, offsets, count, self._token_bytes)
         return fields
 
-    def _about_prompt(self, index: int, first_output: Output) -> Json:
-        """vLLM's fields, which a chat has once and a completion in each choice."""
+    def _prompt_fields(self, index: int, first_output: Output) -> Json:
+        """Return vLLM's fields that describe the prompt. A chat has them once, and a completion in each choice."""
         fields: Json = {}
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = self._requests[index].prompt
         if (count := self._body.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = prompt_logprobs(first_output.prompt_logprobs or (), count, self._token_bytes)
+            fields["prompt_logprobs"] = _prompt_logprobs(first_output.prompt_logprobs or (), count, self._token_bytes)
         return fields
+
+
+def token_bytes_of(tokenizer: Any) -> TokenBytes:
+    """Return a function that gives a token's bytes. Decoding would lose bytes that are only part of a character."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_byte_level = "ByteLevel" in str(getattr(backend, "decoder", ""))
+    byte_of_char = {char: byte for byte, char in bytes_to_unicode().items()}
+    added = set(tokenizer.get_added_vocab())
+
+    @functools.cache
+    def token_bytes(token: int) -> bytes:
+        name = tokenizer.convert_ids_to_tokens(token) or ""
+        if name in added:
+            return name.encode()
+        if is_byte_level and all(char in byte_of_char for char in name):
+            return bytes(byte_of_char[char] for char in name)
+        if fallback_byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(fallback_byte[1])
+        return name.replace("▁", " ").encode()
+
+    return token_bytes
+
+
+def _chat_logprobs(entries: Sequence[TokenLogprob], token_bytes: TokenBytes) -> Json:
+    def describe(token: int, logprob: float) -> Json:
+        data = token_bytes(token)
+        return {"token": data.decode(errors="replace"), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
+
+    def with_alternatives(entry: TokenLogprob) -> Json:
+        alternatives = [describe(token, logprob) for token, logprob in entry.top.items()]
+        return describe(entry.token_id, entry.logprob) | {"top_logprobs": alternatives}
+
+    return {"content": [with_alternatives(entry) for entry in entries]}
+
+
+def _completion_logprobs(
+    tokens: Sequence[int],
+    entries: Sequence[TokenLogprob | None],
+    offsets: list[int],
+    count: int,
+    token_bytes: TokenBytes,
+) -> Json:
+    """Format a completion's logprobs, with `count` alternatives per token. An echoed prompt's first token has none."""
+
+    def name(token: int) -> str:
+        return token_bytes(token).decode(errors="backslashreplace")  # Different bytes must give different keys.
+
+    def alternatives(entry: TokenLogprob) -> dict[str, float]:
+        return {name(token): logprob for token, logprob in _likeliest_and_own(entry, count).items()}
+
+    return {
+        "tokens": [name(token) for token in tokens],
+        "token_logprobs": [entry and max(entry.logprob, LOWEST_LOGPROB) for entry in entries],
+        "top_logprobs": [entry and alternatives(entry) for entry in entries],
+        "text_offset": offsets,
+    }
+
+
+def _prompt_logprobs(entries: Sequence[TokenLogprob | None], count: int, token_bytes: TokenBytes) -> list[Json | None]:
+    """Format a prompt's logprobs as vLLM does.
+
+    At each position the prompt's own token comes first. Its rank is null if it is not among the `count` likeliest.
+    """
+
+    def by_token_id(entry: TokenLogprob) -> Json:
+        ranks = {token: rank for rank, token in enumerate(list(entry.top)[:count], 1)}
+        logprobs = {entry.token_id: entry.logprob} | _likeliest_and_own(entry, count)
+        return {
+            str(token): {
+                "logprob": logprob,
+                "rank": ranks.get(token),
+                "decoded_token": token_bytes(token).decode(errors="replace"),
+            }
+            for token, logprob in logprobs.items()
+        }
+
+    return [None if entry is None else by_token_id(entry) for entry in entries]
+
+
+def _likeliest_and_own(entry: TokenLogprob, count: int) -> dict[int, float]:
+    pairs = [*list(entry.top.items())[:count], (entry.token_id, entry.logprob)]
+    return {token: max(logprob, LOWEST_LOGPROB) for token, logprob in pairs}

@@ -1,4 +1,4 @@
-"""What agents ask of serve-head, through the official client: tools, schemas, logprobs of prompts, salts, the log."""
+"""The features that agents use: tools, schemas, prompt logprobs and cache salts, and what the log says of them."""
 
 import json
 import re
@@ -14,17 +14,21 @@ import openai
 import pydantic
 import pytest
 import torch
+from http_rigs import (
+    HELLO,
+    KEY,
+    MODEL,
+)
 from servers import running_server, wait_until
 from tiny import make_target
 from tool_styles import tokenizer_of, tool
 from transformers import AutoModelForCausalLM
 
-KEY, OTHER_KEY, MODEL = "sesame", "barley", "tiny"
-HELLO = [{"role": "user", "content": "Hello"}]
+OTHER_KEY = "barley"
 NO_THINKING = {"model": MODEL, "reasoning_effort": "none"}
 CALLS = '<tool_call>\n{"name": "Trip", "arguments": {"city": "Oslo", "days": 2, "note": null}}\n</tool_call>'
 SCRIPTS = {101: f"<think>\nTwo trips.\n</think>\n\nOne moment.\n{CALLS}\n{CALLS}", 102: "<think>Good.</think>Booked 🙂"}
-# A random model calls nothing of its own accord, so a request with one of these seeds gets that reply.
+# A random model never calls a tool by itself, so a request whose seed is in SCRIPTS is forced to give that reply.
 SCRIPTED = f"""
 from drafthead.serve.scheduling.intake import Intake
 new_request = Intake.new_request
@@ -97,7 +101,7 @@ def test_a_streamed_tool_loop(client):
         messages.extend({"role": "tool", "tool_call_id": call.id, "content": f"ticket {call.id}"} for call in calls)
         return choice, calls, tokenizer_of("qwen3").decode(whole.prompt_token_ids)
 
-    tools[1]["function"]["strict"] = True  # the client parses no others
+    tools[1]["function"]["strict"] = True  # The client parses only strict tools.
     named = {"type": "function", "function": {"name": "Trip"}}
     choice, (first,), _ = turn(tool_choice=named, reasoning_effort="none", seed=0)
     assert (choice.finish_reason, type(first.function.parsed_arguments)) == ("tool_calls", Trip)
@@ -125,7 +129,7 @@ def test_a_streamed_tool_loop(client):
         ({"structured_outputs": {"json": '{"enum": [1, 2]}'}}, "1|2"),
         ({"structured_outputs": {"grammar": 'start: "ab"'}}, "ab"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": None}}}}, "null"),
-        ({"response_format": {"type": "json_object"}, "logit_bias": {"95": 100}}, r"\{\s*\}"),  # 95 is }
+        ({"response_format": {"type": "json_object"}, "logit_bias": {"95": 100}}, r"\{\s*\}"),  # Token 95 is }.
     ],
 )
 def test_both_routes_take_every_constraint(client, fields, pattern):
@@ -231,7 +235,7 @@ def called(arguments):
         ({"structured_outputs": {"choice": SECRET}}, "structured_outputs must be a list of", SECRET),
         ({"structured_outputs": {SECRET: 1}}, "structured_outputs has no key", SECRET),
         ({"structured_outputs": {"json": SECRET}}, "structured_outputs is not a JSON schema", ""),
-        ({"structured_outputs": {"regex": "a"}} | schema_format({}), "response_format cannot go with", ""),
+        ({"structured_outputs": {"regex": "a"}} | schema_format({}), "response_format cannot be combined with", ""),
         ({"tools": [tool("a"), tool("b", True, x={"$ref": f"#/{SECRET}"})]}, "tools cannot be used", "tool b"),
         ({"tools": [tool(f'" | {SECRET}')]}, "tools.0.function.name must be", SECRET),
         ({"tools": [tool("a"), tool("a")]}, "two functions of the same name", ""),
@@ -252,7 +256,7 @@ def called(arguments):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text, and no images", "image_url"),
         ({"messages": [HELLO[0] | {SECRET: 1}]}, "messages.0", "is not supported"),
         ({SECRET: 1}, "the body has a key that is not supported", SECRET),
-        ({"logit_bias": {SECRET: 1}}, "its keys are token ids", SECRET),
+        ({"logit_bias": {SECRET: 1}}, "token ids as its keys", SECRET),
         ({"model": SECRET}, "model_not_found", SECRET),
         ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs cannot be streamed", ""),
         (
@@ -265,7 +269,7 @@ def called(arguments):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_refusal_tells_the_client_all_and_the_log_its_cause(server, http, fields, logged, told):
+def test_a_refusal_quotes_the_request_to_the_client_but_not_in_the_log(server, http, fields, logged, told):
     response = http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
     assert response.status_code == (404 if "model" in fields else 400)
     assert told in response.json()["error"]["message"]
@@ -280,7 +284,7 @@ def logged_line(server, request_id):
     return line
 
 
-def test_the_log_has_one_line_a_request_that_a_client_cannot_forge(server, http):
+def test_the_log_has_one_line_per_request_that_a_client_cannot_forge(server, http):
     body = {"prompt": SECRET, "max_tokens": 2, "ignore_eos": True}
     response = http.post(f"/v1/completions?q={SECRET}", json=body, headers={"x-request-id": "trace-1"})
     assert (response.headers["x-request-id"], response.json()["id"]) == ("trace-1", "cmpl-trace-1")
@@ -306,7 +310,7 @@ def test_the_responses_api_says_that_it_is_not_served(client):
             call()
 
 
-def test_the_server_and_every_command_tell_the_version(server):
+def test_the_server_and_every_command_report_the_version(server):
     version = metadata.version("drafthead")
     assert httpx.get(f"{server.url}/version").json() == {"version": version}
     for command in ("train-head", "serve-head", "eval-head", "export-head"):

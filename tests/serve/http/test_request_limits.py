@@ -1,79 +1,34 @@
-"""One request never harms another. The app runs in this process, so that its memory and work can be counted."""
+"""No request body, however large or malformed, costs the server much memory or gets a 5xx."""
 
 import asyncio
 import gc
 import json
-import threading
 import tracemalloc
 from unittest import mock
 
 import pytest
+from http_rigs import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    VALID,
+    InProcessServer,
+)
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from tiny import make_target, make_tokenizer
 
-from drafthead.serve.http import access_log, cli, job_response, worker
-from drafthead.serve.http.app import HttpServer, Server
 from drafthead.serve.http.openai import prompts
 from drafthead.serve.http.openai.bodies import MAX_TEXT_TOKENS, Body, ChatBody, ChatMessage, CompletionBody
 from drafthead.serve.http.openai.errors import ApiError
 from drafthead.serve.http.openai.validation import MAX_NESTING, parse_json
-from drafthead.serve.options import EngineOptions
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-HELLO = [{"role": "user", "content": "Hi"}]
-VALID = {
-    CHAT: {"messages": HELLO, "max_tokens": 2},
-    COMPLETIONS: {"prompt": "a", "max_tokens": 2},
-    "/tokenize": {"prompt": "a"},
-    "/detokenize": {"tokens": [5]},
-}
 GET_ROUTES = ["/", "/health", "/version", "/metrics", "/v1/models", "/v1/models/tiny"]
-ROOM = 4
-
-
-class Rig:
-    """A server without sockets."""
-
-    def __init__(self, folder, added_tokens=()):
-        tokenizer = make_tokenizer()
-        tokenizer.add_tokens(list(added_tokens))
-        target = make_target(folder, tokenizer=tokenizer, max_position_embeddings=1024, num_hidden_layers=1)
-        names = {"target": target, "head": None, "draft_model": None}
-        options = EngineOptions(device="cpu", max_num_seqs=ROOM, lookup=False)
-        self.worker = worker.Worker(lambda: cli._load(names, options, {}), "tiny", 1000)
-        self.server = Server(self.worker, [], [], max_queued=0)
-        self.app = self.server.app()
-
-    async def call(self, path, body, method="POST", reading=None):
-        """The status and the answer. The client takes none of the answer until the event `reading` is set."""
-        content = body if isinstance(body, bytes) else json.dumps(body).encode()
-        incoming, sent = asyncio.Queue(), []
-        incoming.put_nowait({"type": "http.request", "body": content})
-
-        async def send(message):
-            if reading is not None and len(sent) > 1:  # like uvicorn, which buffers one piece of any size
-                await reading.wait()
-            sent.append(message)
-
-        scope = {"type": "http", "method": method, "path": path, "headers": [], "query_string": b""}
-        await self.app(scope, incoming.get, send)
-        return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
-
-    def measure(self, path, body, method="POST"):
-        """The status, the answer, and the most memory that Python held for it."""
-        tracemalloc.start()
-        try:
-            status, answer = asyncio.run(self.call(path, body, method))
-            return status, answer, tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
 
 
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
-    """Its longest token is so long that a text's length alone does not refuse it."""
-    rig = Rig(tmp_path_factory.mktemp("target"), ["=" * 2000])
+    """Start a server whose longest token is so long that no text can be refused by its length alone."""
+    rig = InProcessServer(tmp_path_factory.mktemp("target"), ["=" * 2000])
     for path, body in VALID.items():
         assert asyncio.run(rig.call(path, body))[0] == 200
     yield rig
@@ -82,27 +37,15 @@ def rig(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def grammar_rig(tmp_path_factory):
-    """llguidance takes no token as long as the other's."""
-    rig = Rig(tmp_path_factory.mktemp("target"))
+    """Start a server with an ordinary vocabulary, since llguidance refuses a token as long as the one in `rig`."""
+    rig = InProcessServer(tmp_path_factory.mktemp("target"))
     yield rig
     rig.worker.stop()
 
 
-def test_the_access_log_can_be_turned_off(rig, monkeypatch):
-    monkeypatch.setattr(access_log.logger, "disabled", False)
-    HttpServer(rig.server, 1, "warning", logs_access=False)
-    assert access_log.logger.disabled
-
-
-async def until(condition):
-    async with asyncio.timeout(120):
-        while not condition():
-            await asyncio.sleep(0.005)
-
-
 MANY = 50_000
 MANY_KEYS = {f"key{index}": "x" for index in range(MANY)}
-CALLED = {"role": "assistant"}
+ASSISTANT = {"role": "assistant"}
 
 
 def call(arguments):
@@ -129,7 +72,7 @@ def call(arguments):
         (CHAT, {"messages": [{"role": "user", "content": [5] * MANY}]}, "messages.0.content.0 must be an object"),
         (CHAT, {"tools": [{}] * 500}, "tools.0.function is missing"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}] * MANY}]}, "tool_calls.0.function is missing"),
-        (CHAT, {"messages": [CALLED | {"tool_calls": [call(json.dumps([[]] * MANY))] * 5}]}, "limit of 200000"),
+        (CHAT, {"messages": [ASSISTANT | {"tool_calls": [call(json.dumps([[]] * MANY))] * 5}]}, "limit of 200000"),
         (CHAT, {"structured_outputs": MANY_KEYS}, "structured_outputs is invalid"),
         ("/detokenize", {"tokens": [None] * MANY}, "tokens.0 is invalid"),
         ("/detokenize", {"tokens": [259] * (MAX_TEXT_TOKENS + 1)}, "the limit is 262144"),
@@ -161,7 +104,7 @@ def test_a_refused_body_is_freed_at_once(rig):
 
 
 @pytest.mark.parametrize(
-    ("path", "fields", "most_chars"),
+    ("path", "fields", "max_chars"),
     [
         (COMPLETIONS, {"prompt": "ab " * 600_000}, prompts.SLICE_CHARS),
         (CHAT, {"messages": [{"role": "user", "content": "ab " * 600_000}]}, prompts.SLICE_CHARS),
@@ -169,12 +112,12 @@ def test_a_refused_body_is_freed_at_once(rig):
     ],
     ids=["completions", "chat", "tokenize"],
 )
-def test_a_text_far_past_the_context_is_not_tokenized_whole(rig, path, fields, most_chars):
+def test_a_text_far_past_the_context_is_not_tokenized_whole(rig, path, fields, max_chars):
     with mock.patch.object(prompts, "encode", wraps=prompts.encode) as encode:
         status, answer = asyncio.run(rig.call(path, fields))
     assert (status, json.loads(answer)["error"]["code"]) == (400, "context_length_exceeded")
     assert b"This model's maximum context length is 1024 tokens" in answer
-    assert 0 < sum(len(call.args[1]) for call in encode.call_args_list) <= most_chars
+    assert 0 < sum(len(call.args[1]) for call in encode.call_args_list) <= max_chars
 
 
 def test_a_long_text_that_fits_is_served_although_slices_cut_its_tokens(rig):
@@ -205,14 +148,14 @@ SCALARS = st.sampled_from(EDGES) | st.none() | st.booleans() | st.integers() | s
 JSON = st.recursive(
     SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(ANY_KEY, inner, max_size=3), max_leaves=6
 )
-# Pydantic's cost would show in a long run of one mistake.
+# A long run of the same mistake would show if pydantic reported every one of them.
 RUNS = st.builds(lambda item: [item] * 2000, JSON)
 MESSAGES = st.builds(lambda changes: {"messages": [HELLO[0] | changes]}, st.dictionaries(ANY_KEY, JSON, max_size=2))
 CHANGES = st.dictionaries(KEYS, SCALARS, max_size=2) | st.dictionaries(ANY_KEY, JSON | RUNS, max_size=2) | MESSAGES
 # Random keys would seldom build a tool or a schema, so these start from well-formed fields and damage one place.
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, None]}}, "required": ["a"]}
 TOOLS = [{"type": "function", "function": {"name": "a", "description": "b", "parameters": SCHEMA, "strict": True}}]
-HISTORY = [*HELLO, CALLED | {"tool_calls": [call("{}") | {"id": "c"}]}, {"role": "tool", "tool_call_id": "c"}]
+HISTORY = [*HELLO, ASSISTANT | {"tool_calls": [call("{}") | {"id": "c"}]}, {"role": "tool", "tool_call_id": "c"}]
 AGENT_FIELDS = [
     {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
     {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "a"}}, "stream": True},
@@ -225,7 +168,7 @@ AGENT_FIELDS = [
 
 
 def damaged(value):
-    """`value`, or a copy in which any one part is arbitrary."""
+    """Return a strategy that gives `value`, or a copy of it with one part replaced by arbitrary JSON."""
     if isinstance(value, dict):
         changed = [damaged(item).map(lambda new, key=key: value | {key: new}) for key, item in value.items()]
     elif isinstance(value, list):
@@ -241,7 +184,7 @@ AGENT_CHANGES = st.sampled_from(AGENT_FIELDS).flatmap(damaged).filter(lambda cha
 
 
 def without_long_replies(body):
-    """A long reply rightly costs more than the body that asks for it."""
+    """Drop the fields that ask for a long reply, which rightly costs more than the body that asks for it."""
 
     def lengthens_reply(key, value):
         is_long = value is None or (type(value) is int and 8 < value < 1024)
@@ -299,99 +242,3 @@ def test_damaged_tools_and_schemas_get_no_5xx(grammar_rig):
 def test_every_route_is_among_those_tried(rig):
     paths = {path.replace("{name}", "tiny") for path in rig.app.openapi()["paths"]}
     assert paths == {*VALID, *GET_ROUTES}
-
-
-def test_a_slow_schema_holds_up_neither_the_event_loop_nor_the_engine(grammar_rig):
-    rig = grammar_rig
-    released, new_request = threading.Event(), rig.worker.engine.intake.new_request
-    constrained = VALID[COMPLETIONS] | {"response_format": {"type": "json_object"}}
-
-    def slow_to_compile(prompt, params):
-        assert not params.structured_outputs or released.wait(20)
-        return new_request(prompt, params)
-
-    async def scenario():
-        waiting = [asyncio.create_task(rig.call(COMPLETIONS, constrained)) for _ in range(ROOM - 1)]
-        await asyncio.sleep(0.05)
-        assert (await rig.call(COMPLETIONS, VALID[COMPLETIONS]))[0] == 200
-        assert (await rig.call(COMPLETIONS, VALID[COMPLETIONS] | {"n": 2}))[0] == 429
-        released.set()
-        assert [status for status, _ in await asyncio.gather(*waiting)] == [200] * (ROOM - 1)
-
-    with mock.patch.object(rig.worker.engine.intake, "new_request", slow_to_compile):
-        asyncio.run(scenario())
-
-
-def test_a_panic_in_a_library_gets_openais_error_shape(rig):
-    class PanicException(BaseException):
-        """As Rust libraries raise it."""
-
-    with mock.patch.object(rig.worker.engine.intake, "new_request", side_effect=PanicException):
-        status, answer = asyncio.run(rig.call(CHAT, VALID[CHAT] | {"response_format": {"type": "json_object"}}))
-    assert (status, json.loads(answer)["error"]["type"]) == (500, "server_error")
-    assert asyncio.run(rig.call(CHAT, VALID[CHAT]))[0] == 200
-
-
-def test_a_bug_gets_openais_error_shape_and_spares_the_server(rig):
-    with mock.patch.object(job_response.ReplyFormatter, "_choice", side_effect=KeyError("private")):
-        status, whole = asyncio.run(rig.call(COMPLETIONS, VALID[COMPLETIONS]))
-        _, stream = asyncio.run(rig.call(COMPLETIONS, VALID[COMPLETIONS] | {"stream": True}))
-    assert (status, json.loads(whole)["error"]["type"]) == (500, "server_error")
-    assert b"KeyError" in whole and b"private" not in whole
-    assert stream == b"data: " + whole + b"\n\ndata: [DONE]\n\n"
-    assert asyncio.run(rig.call(COMPLETIONS, VALID[COMPLETIONS]))[0] == 200
-
-
-@pytest.mark.parametrize("stream", [True, False])
-def test_unread_output_counts_against_the_queue_limit(rig, stream):
-    body = {"prompt": "a", "n": ROOM, "max_tokens": 60, "ignore_eos": True, "logprobs": 20, "stream": stream}
-
-    async def scenario():
-        reading, before = asyncio.Event(), rig.worker.metrics.stats.generated_tokens
-        unread = asyncio.create_task(rig.call(COMPLETIONS, body, reading=reading))
-        await until(lambda: rig.worker.metrics.stats.generated_tokens >= before + ROOM * 60)
-        await asyncio.sleep(0.05)
-        assert (await rig.call(COMPLETIONS, VALID[COMPLETIONS]))[0] == 429
-        reading.set()
-        assert (await unread)[1].count(b'"finish_reason": "length"') == ROOM
-        assert (await rig.call(COMPLETIONS, VALID[COMPLETIONS]))[0] == 200
-
-    asyncio.run(scenario())
-
-
-def test_a_stream_that_falls_far_behind_is_aborted(rig, monkeypatch):
-    monkeypatch.setattr(worker, "MAX_UNREAD_BYTES", 300 * worker.TOKEN_BYTES)
-    body = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
-
-    async def scenario():
-        assert b'"finish_reason": "length"' in (await rig.call(COMPLETIONS, body | {"max_tokens": 350}))[1]
-        await until(lambda: not rig.worker.metrics.running)
-        reading, before = asyncio.Event(), rig.worker.metrics.stats.generated_tokens
-        unread = asyncio.create_task(rig.call(COMPLETIONS, body, reading=reading))
-        await until(lambda: rig.worker.metrics.stats.generated_tokens > before + 300)
-        await until(lambda: not rig.worker.metrics.running)
-        assert rig.worker.metrics.stats.generated_tokens < before + 1000
-        reading.set()
-        *chunks, error, done = (await unread)[1].strip().split(b"\n\n")
-        assert (len(chunks), done) == (2, b"data: [DONE]")
-        assert json.loads(error.removeprefix(b"data: "))["error"]["code"] == "stream_not_read"
-
-    asyncio.run(scenario())
-
-
-def test_a_client_that_stops_reading_loses_its_place(rig, monkeypatch, caplog):
-    monkeypatch.setattr(job_response, "STALL_SECONDS", 0.01)
-    body = {"prompt": "a", "n": ROOM, "max_tokens": 1000, "ignore_eos": True, "stream": True}
-    _, answer = asyncio.run(rig.call(COMPLETIONS, body, reading=asyncio.Event()))
-    assert b"[DONE]" not in answer
-    assert "read nothing" in caplog.text
-    assert asyncio.run(rig.call(COMPLETIONS, VALID[COMPLETIONS]))[0] == 200
-
-
-def test_an_engine_that_dies_of_any_cause_answers_its_requests(tmp_path):
-    rig = Rig(tmp_path)
-    with mock.patch.object(rig.worker.metrics, "observe", side_effect=SystemExit):
-        status, answer = asyncio.run(rig.call(COMPLETIONS, VALID[COMPLETIONS]))
-    assert (status, b"the engine failed (SystemExit)" in answer) == (500, True)
-    assert asyncio.run(rig.call(COMPLETIONS, VALID[COMPLETIONS]))[0] == 503
-    assert asyncio.run(rig.call("/health", b"", "GET"))[0] == 503

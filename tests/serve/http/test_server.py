@@ -1,61 +1,35 @@
-"""The real serve-head command, driven by the official client."""
+"""The routes of a real serve-head process, called through OpenAI's client and through plain HTTP."""
 
 import json
-import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
 import httpx
 import openai
 import pytest
 import soak
+from http_rigs import (
+    HELLO,
+    KEY,
+    LONG,
+    MODEL,
+    open_request,
+    post,
+)
 from rigs import engine
 from servers import running_server, wait_until
-from tiny import SPECIAL, make_head, random_prompts
+from tiny import SPECIAL
 
-from drafthead.heads import UserError
 from drafthead.serve import SamplingParams
-from drafthead.serve.http import cli
-from drafthead.serve.http.metrics import Metrics
 from drafthead.serve.http.openai.validation import MAX_BODY_BYTES
-from drafthead.serve.http.vllm_flags import apply_vllm_flags
-from drafthead.serve.options import engine_arguments
-
-KEY, MODEL = "sesame", "tiny"
-HELLO = [{"role": "user", "content": "Hello"}]
-LONG = {"prompt": "a", "max_tokens": 250, "ignore_eos": True}
-# Each step takes a while, and the token 258 at the start of a prompt breaks the engine.
-SLOW_AND_FRAGILE = """
-import time
-from drafthead.serve.scheduling.loop import EngineLoop
-step = EngineLoop.step
-def slow(self):
-    time.sleep(0.02)
-    if any(request.tokens[0] == 258 for request in self.scheduler.waiting):
-        raise RuntimeError("the device fell off the bus")
-    return step(self)
-EngineLoop.step = slow
-"""
 
 
 @pytest.fixture(scope="module")
 def server(trained):
     speculative = json.dumps({"method": "eagle3", "num_speculative_tokens": 3, "prompt_lookup_max": 4})
     options = [
-        "--dtype",
-        "float64",
-        "--device",
-        "cpu",
-        "--api-key",
-        KEY,
-        "--served-model-name",
-        MODEL,
-        "-tp",
-        "1",
-        "--log-interval",
-        "0.2",
-    ]
+        "--dtype", "float64", "--device", "cpu", "--api-key", KEY, "--served-model-name", MODEL, "-tp", "1",
+        "--log-interval", "0.2",
+    ]  # fmt: skip
     with running_server(trained().head_path, *options, "--speculative-config", speculative) as running:
         yield running
 
@@ -63,11 +37,6 @@ def server(trained):
 @pytest.fixture
 def client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
-
-
-def post(server, path, body):
-    content = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return httpx.post(server.url + path, content=content, headers={"authorization": f"Bearer {KEY}"}, timeout=60)
 
 
 def test_chat_equals_the_engine(client, target):
@@ -179,7 +148,7 @@ def test_streams_join_to_the_whole_reply(server, client):
         ({"prompt_logprobs": "a"}, 400, "prompt_logprobs"),
         ({"return_tokens_as_token_ids": True}, 400, "return_tokens_as_token_ids is not supported"),
         ({"max_completion_tokens": 0}, 400, "max_completion_tokens is invalid"),
-        ({"logit_bias": {"the": 1}}, 400, "its keys are token ids"),
+        ({"logit_bias": {"the": 1}}, 400, "token ids as its keys"),
         ({"top_p": 1.5}, 400, "top_p"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
         ({"logit_bias": {"263": 1}}, 400, "token ids"),
@@ -203,11 +172,10 @@ def test_the_key_guards_every_route_that_reveals_the_model(server):
     assert [httpx.get(f"{server.url}/{path}").status_code for path in ("health", "", "docs")] == [200, 200, 404]
 
 
-def test_metrics_and_the_log_line(server):
+def test_a_reply_shows_in_the_metrics_and_the_statistics_line(server):
     before = server.metrics(KEY)
-    choice = post(server, "/v1/completions", LONG | {"temperature": 0, "return_token_sources": True}).json()["choices"][
-        0
-    ]
+    body = LONG | {"temperature": 0, "return_token_sources": True}
+    (choice,) = post(server, "/v1/completions", body).json()["choices"]
     wait_until(lambda: server.metrics(KEY)["generation_tokens_total"] == before["generation_tokens_total"] + 250)
     change = {name: value - before.get(name, 0) for name, value in server.metrics(KEY).items()}
     accepted = sum(token["source"] != "target" for token in choice["token_sources"][:-1])
@@ -231,24 +199,6 @@ def test_metrics_and_the_log_line(server):
     wait_until(lambda: "mean acceptance length" in server.log.read_text())
 
 
-@pytest.mark.parametrize(("recorded", "warns"), [(2.5, True), (1.0, False)])
-def test_low_acceptance_is_reported(target, caplog, recorded, warns):
-    useless = engine(target, make_head(acceptance_length=recorded), num_speculative_tokens=1)
-    metrics = Metrics(useless, MODEL, 1000)
-    useless.generate(["a"] * 20, SamplingParams(max_tokens=30, ignore_eos=True))
-    metrics.refresh()
-    assert ("first drafts were accepted" in caplog.text) == warns
-
-
-def test_lookup_does_not_hide_a_useless_head(target, caplog):
-    useless = engine(target, make_head(acceptance_length=1.25), num_speculative_tokens=1, lookup=True)
-    metrics = Metrics(useless, MODEL, 1000)
-    useless.generate(random_prompts(60, 1, 1), SamplingParams(temperature=0, max_tokens=80, ignore_eos=True))
-    metrics.refresh()
-    assert useless.stats.acceptance_by_position[0] > 0.1  # half of the 20% that 1.25 implies
-    assert "first drafts were accepted" in caplog.text
-
-
 def test_the_page_streams_tokens_as_text(server, browser_page):
     markup = {"choices": [{"token_sources": [{"text": "<img src=x><b>", "source": "lookup"}]}]}
     with browser_page() as page:
@@ -269,72 +219,15 @@ def test_the_page_streams_tokens_as_text(server, browser_page):
         assert (page.inner_text("#reply"), page.locator("#reply img").count()) == ("<img src=x><b>", 0)
 
 
-def open_request(server, body):
-    """A client that sends a request and reads nothing."""
-    connection, content = socket.create_connection(("127.0.0.1", urlsplit(server.url).port)), json.dumps(body)
-    headers = f"Host: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}"
-    connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{content}".encode())
-    return connection
-
-
 def test_a_client_that_never_reads_stalls_nobody(server):
     before = server.metrics(KEY)["generation_tokens_total"]
-    with open_request(server, LONG | {"stream": True, "n": 32, "logprobs": 20}):  # more than the sockets hold
+    with open_request(server, LONG | {"stream": True, "n": 32, "logprobs": 20}):  # This overfills the sockets.
         assert post(server, "/v1/completions", LONG).json()["usage"]["completion_tokens"] == 250
         wait_until(lambda: server.metrics(KEY)["generation_tokens_total"] == before + 33 * 250)
 
 
-def test_queue_limit_disconnects_and_draining(target):
-    with running_server(
-        "--target", target, "--no-lookup", "--max-num-seqs", 1, "--max-num-queued-reqs", 1, prelude=SLOW_AND_FRAGILE
-    ) as server:
-        with open_request(server, LONG), open_request(server, LONG | {"stream": True}):
-            wait_until(lambda: server.metrics()["num_requests_waiting"] == 1)
-            assert post(server, "/v1/completions", LONG).status_code == 429
-        wait_until(lambda: server.metrics()["num_requests_running"] + server.metrics()["num_requests_waiting"] == 0)
-        assert server.metrics()["kv_cache_usage_perc"] == 0
-        assert server.metrics()["generation_tokens_total"] < 250
-        with ThreadPoolExecutor() as pool:
-            reply = pool.submit(post, server, "/v1/completions", LONG | {"max_tokens": 100})
-            wait_until(lambda: server.metrics()["num_requests_running"])
-            server.process.send_signal(signal.SIGTERM)
-            assert reply.result().json()["usage"]["completion_tokens"] == 100
-        assert server.process.wait(60) == 0
-
-
-def test_a_dead_engine_answers_with_errors_and_ends_the_process(target):
-    with running_server("--target", target, prelude=SLOW_AND_FRAGILE) as server:
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-        stream = client.completions.create(
-            model=target, prompt="a", max_tokens=250, stream=True, extra_body={"ignore_eos": True}
-        )
-        next(stream)
-        assert post(server, "/v1/completions", {"prompt": [258]}).status_code == 500
-        with pytest.raises(openai.APIError, match="engine failed"):
-            list(stream)
-        assert server.process.wait(60) == 1
-        assert "the device fell off the bus" in server.log.read_text()
-
-
-def test_requests_that_a_shutdown_cuts_off_get_openais_error_shape(target):
-    with running_server("--target", target, "--no-lookup", "--shutdown-timeout", 0, prelude=SLOW_AND_FRAGILE) as server:
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-        with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as upload, ThreadPoolExecutor() as pool:
-            upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
-            whole = pool.submit(post, server, "/v1/completions", LONG)
-            wait_until(lambda: server.metrics()["num_requests_running"])
-            stream = client.completions.create(model=target, prompt="a", stream=True, extra_body=LONG)
-            server.process.send_signal(signal.SIGTERM)
-            with pytest.raises(openai.APIError, match="shut down"):
-                list(stream)
-            assert (whole.result().status_code, whole.result().json()["error"]["code"]) == (503, "server_shutdown")
-            assert b'"code": "server_shutdown"' in upload.makefile("rb").read()
-        assert server.process.wait(60) == 0
-        assert "Traceback" not in server.log.read_text()
-
-
 def test_broken_http_and_unknown_routes_get_openais_error_shape(server):
-    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as connection:
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: some\r\n\r\n")
         head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
     assert head.startswith(b"HTTP/1.1 400")
@@ -347,7 +240,7 @@ def test_broken_http_and_unknown_routes_get_openais_error_shape(server):
     assert wrong_method.json()["error"]["type"] == "invalid_request_error"
 
 
-def test_inert_keys_change_nothing(server):
+def test_ignored_keys_change_nothing(server):
     plain = {"messages": [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO], "max_tokens": 8, "seed": 1}
     first = post(server, "/v1/chat/completions", plain).json()["choices"]
     assert first[0]["message"]["refusal"] is None
@@ -363,41 +256,6 @@ def test_inert_keys_change_nothing(server):
         "tool_choice": "auto",
     }
     assert post(server, "/v1/chat/completions", plain | extras).json()["choices"] == first
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (["--tensor-parallel-size", "2"], "--tensor-parallel-size is supported only as 1"),
-        (["--tensor_parallel_size=2"], "--tensor-parallel-size is supported only as 1"),
-        (["--speculative-config.method", "mtp"], "method mtp"),
-        (["--speculative-config.method"], "needs a value"),
-        (["--speculative-model", "a", "-sc.model", "b"], "Drop one"),
-        (["--shutdown-timeout", "-1"], "--shutdown-timeout must be"),
-        (["--enable-lora"], "--enable-lora is not supported"),
-        (["--speculative-config", '{"method": "mtp"}'], "method mtp"),
-        (["--speculative-config", '{"disable_by_batch_size": 4}'], "disable_by_batch_size"),
-        (["--speculative-config", '{"method": "medusa"}'], "type is eagle3"),
-        (["--speculative-config", '{"dtype": "float16"}'], "dtype is float16"),
-        (["--speculative-config", '{"num_speculative_tokens": 2}', "--num-speculative-tokens", "3"], "Drop one"),
-        (["--api-key", ""], "empty"),
-    ],
-)
-def test_unsupported_options_are_refused_by_name(trained, arguments, cause):
-    with pytest.raises(UserError, match=cause):
-        cli._run(*cli.build_parser().parse_known_args([str(trained().head_path), "--port", "0", *arguments]))
-
-
-def test_a_vllm_command_line_translates(target, trained):
-    head = str(trained().head_path)
-    for config, expected in (
-        ({"model": head}, {"head": head}),
-        ({"model": target}, {"draft_model": target}),
-        ({"method": "ngram"}, {"lookup": True}),
-    ):
-        args = cli.build_parser().parse_args([target, "--speculative-config", json.dumps(config)])
-        apply_vllm_flags(args)
-        assert engine_arguments(args) == {"target": target, "head": None, "draft_model": None} | expected
 
 
 @pytest.mark.parametrize("drafter", ["head", "constant"])

@@ -1,4 +1,4 @@
-"""Command lines that were written for `vllm serve`."""
+"""A command line that was written for `vllm serve` either works or is refused with the name of the flag."""
 
 import json
 import shlex
@@ -8,6 +8,7 @@ import pytest
 from servers import running_server
 from tiny import make_head, make_target
 
+from drafthead.heads import UserError
 from drafthead.heads.formats.checkpoint import save_head
 from drafthead.heads.formats.export import export_head
 from drafthead.serve.http import cli
@@ -65,7 +66,7 @@ def test_an_older_ngram_command_line_starts(paths):
         assert metrics["spec_decode_num_draft_tokens_total"] == 4 * metrics["spec_decode_num_drafts_total"] > 0
         server.process.terminate()
         assert server.process.wait(60) == 0
-        assert "INFO:" in server.log.read_text()  # uvicorn's log level was lowered
+        assert "INFO:" in server.log.read_text()  # This shows that uvicorn's log level was lowered.
         assert "tok/s" not in server.log.read_text()
 
 
@@ -101,3 +102,38 @@ def test_the_positional_name_is_a_head_or_a_model_by_what_it_holds(paths, tmp_pa
     (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": paths["MODEL"]}))
     for model in (str(adapter), make_target(tmp_path / "one-layer", num_hidden_layers=1)):
         assert translated([model]) == {"target": model}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--tensor-parallel-size", "2"], "--tensor-parallel-size is supported only as 1"),
+        (["--tensor_parallel_size=2"], "--tensor-parallel-size is supported only as 1"),
+        (["--speculative-config.method", "mtp"], "method mtp"),
+        (["--speculative-config.method"], "needs a value"),
+        (["--speculative-model", "a", "-sc.model", "b"], "Drop one"),
+        (["--shutdown-timeout", "-1"], "--shutdown-timeout must be"),
+        (["--enable-lora"], "--enable-lora is not supported"),
+        (["--speculative-config", '{"method": "mtp"}'], "method mtp"),
+        (["--speculative-config", '{"disable_by_batch_size": 4}'], "disable_by_batch_size"),
+        (["--speculative-config", '{"method": "medusa"}'], "type is eagle3"),
+        (["--speculative-config", '{"dtype": "float16"}'], "dtype is float16"),
+        (["--speculative-config", '{"num_speculative_tokens": 2}', "--num-speculative-tokens", "3"], "Drop one"),
+        (["--api-key", ""], "empty"),
+    ],
+)
+def test_unsupported_options_are_refused_by_name(trained, arguments, cause):
+    with pytest.raises(UserError, match=cause):
+        cli.serve(cli.parse_command([str(trained().head_path), "--port", "0", *arguments]))
+
+
+def test_a_vllm_command_line_translates(target, trained):
+    head = str(trained().head_path)
+    for config, expected in (
+        ({"model": head}, {"head": head}),
+        ({"model": target}, {"draft_model": target}),
+        ({"method": "ngram"}, {"lookup": True}),
+    ):
+        args = cli.build_parser().parse_args([target, "--speculative-config", json.dumps(config)])
+        apply_vllm_flags(args)
+        assert engine_arguments(args) == {"target": target, "head": None, "draft_model": None} | expected
