@@ -16,10 +16,9 @@ from .drafting.grow import TreeDrafter
 from .drafting.lookup.drafter import HintBuffer, LookupDrafter
 from .drafting.planner import DraftPlanner
 from .drafting.protocol import Drafter
-from .execution.capacity import all_layouts, lone_layouts, measure_capacity, warm_up
 from .execution.executor import Executor
-from .execution.graph_check import check_graphs
 from .execution.runner import Runner
+from .execution.warm_up import all_layouts, check_graphs, lone_layouts, measure_capacity, warm_up
 from .loading import Models
 from .options import EngineOptions
 from .scheduling.loop import EngineLoop, OpenRequest

@@ -19,9 +19,7 @@ from ..options import EngineOptions
 from ..shape import MAX_ROWS, Shape
 from .cache import KVCache
 from .graphs import Capture, capture_for
-from .inputs import InputBuffers, Layout, Settings
-from .masks import MaskBuffers
-from .penalties import PenaltyTables
+from .inputs import InputBuffers, Layout, MaskBuffers, PenaltyTables, Settings
 from .records import Admission, Logprobs, PrefillChunk, Preview, RoundInput, RoundResult
 from .runner import RoundTensors, Runner
 

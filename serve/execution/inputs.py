@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...kernels.records import Penalties, Sampling
-from ..batch import DecodeBatch
+from ..batch import DecodeBatch, TreeMasks
+from ..grammar.masks import mask_size
 from ..options import MAX_DEPTH
 from ..params import SamplingParams
-from ..shape import Shape
-from .masks import MaskBuffers
-from .penalties import PenaltyTables
-from .records import RoundInput
+from ..shape import MAX_ROWS, Shape
+from .records import Admission, RoundInput
 
 GREEDY_BELOW = 1e-5  # lower temperatures would overflow float32
 _CHANGING = ("request_indices", "prefix", "roots", "min_tokens_left")
@@ -111,3 +112,54 @@ class InputBuffers:
             penalties=penalties if layout.penalties else None,
             masks=masks.views(fields["masked"], layout.shape.nodes) if layout.penalties else None,
         )
+
+
+class MaskBuffers:
+    """They stay where they are, as graphs require. Only the rows of requests with a grammar mean anything."""
+
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
+        self._host = torch.empty(MAX_ROWS, mask_size(vocab_size) // 4, dtype=torch.int32)
+        self._bytes, self._device = self._host.numpy().view(np.uint8), self._host.to(device)
+        self._trees = torch.zeros(2, MAX_ROWS, dtype=torch.long, device=device)
+
+    def views(self, active: Tensor, nodes: int) -> TreeMasks:
+        requests = len(active)
+        tokens, parents = self._trees[:, : requests * nodes].view(2, requests, nodes)
+        return TreeMasks(active, self._device[: requests * nodes].view(requests, nodes, -1), tokens, parents)
+
+    def write(self, masks: Sequence[Sequence[bytes | None] | None]) -> None:
+        """For each request None, or a mask a node. A node whose mask is None may sample anything."""
+        for request, own in enumerate(masks):
+            if own is None:
+                continue
+            rows = slice(request * len(own), (request + 1) * len(own))
+            for row, mask in zip(self._bytes[rows], own):
+                row[:] = 0xFF if mask is None else np.frombuffer(mask, np.uint8)
+            if self._device is not self._host:
+                self._device[rows].copy_(self._host[rows])
+
+
+def _zeros(rows: int, columns: int, dtype: type, device: torch.device) -> torch.Tensor:
+    """On a CPU, a row takes memory only once it is written. PyTorch's own zeros would write them all."""
+    return torch.from_numpy(np.zeros((rows, columns), dtype)).to(device)
+
+
+class PenaltyTables:
+    """One row a request index, which only counts while a request that changes its logits holds that index."""
+
+    def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
+        self.counts = _zeros(rows, vocab_size, np.int32, device)  # in the reply
+        self.bias = _zeros(rows, vocab_size, np.float32, device)
+        self.in_prompt = _zeros(rows, vocab_size, np.bool_, device)
+        self.stops = _zeros(rows, vocab_size, np.bool_, device)
+
+    def admit(self, admission: Admission) -> None:
+        row, bias = admission.request_index, admission.params.logit_bias or {}
+        prompt, reply, stops, biased = (
+            torch.tensor(list(tokens), dtype=torch.long, device=self.counts.device)
+            for tokens in (admission.prompt, admission.reply, admission.stop_ids, bias)
+        )
+        self.counts[row] = reply.bincount(minlength=self.counts.shape[1])
+        self.in_prompt[row].zero_()[prompt] = True
+        self.stops[row].zero_()[stops] = True
+        self.bias[row].zero_()[biased] = self.bias.new_tensor(list(bias.values()))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...kernels.records import Penalties
 from ...kernels.rows import CausalRows, TreeRows
 from ..batch import DecodeBatch, TreeMasks
 from ..drafting.protocol import Drafter, FinalTokens
@@ -15,7 +16,6 @@ from ..drafting.tree import Accepted, Drafts, Tree
 from ..params import MAX_LOGPROBS
 from ..targets.protocol import Target
 from .cache import KVCache
-from .penalties import count_emitted
 from .records import PrefillChunk
 
 
@@ -49,7 +49,7 @@ class Runner:
 
         cache.keep(rows, accepted, recurrence)
         if batch.penalties:
-            count_emitted(batch.penalties, accepted)
+            _count_emitted(batch.penalties, accepted)
         self.drafter.observe(batch, tree, accepted, features, cache.drafter)
         return RoundTensors(drafts, hidden, accepted)
 
@@ -121,3 +121,10 @@ def _as_previewed(tree: Tree, masks: TreeMasks) -> Tree:
     """A drafter is not trusted to repeat itself: a request with a grammar gets the tree that its masks are for."""
     is_masked = masks.active.view(torch.bool)[::8, None]  # each flag's low byte: a view, where a cast would launch
     return Tree(masks.tokens.where(is_masked, tree.tokens), masks.parents.where(is_masked, tree.parents))
+
+
+def _count_emitted(penalties: Penalties, accepted: Accepted) -> None:
+    depths = torch.arange(accepted.emitted.shape[1], device=accepted.emitted.device)
+    is_real = depths <= accepted.counts[:, None]
+    cells = penalties.request_indices[:, None] * penalties.counts.shape[1] + accepted.emitted
+    penalties.counts.view(-1).scatter_add_(0, cells.flatten(), is_real.flatten().int())

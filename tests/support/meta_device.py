@@ -35,8 +35,8 @@ from drafthead.kernels.gpu import attention, matmul
 from drafthead.kernels.records import Scoring
 from drafthead.kernels.rows import CausalRows, Lines
 from drafthead.serve import SamplingParams, startup
-from drafthead.serve.execution import capacity
 from drafthead.serve.execution import executor as executor_module
+from drafthead.serve.execution import warm_up
 from drafthead.serve.execution.inputs import Layout, Settings
 from drafthead.serve.execution.records import PrefillChunk, RoundInput
 from drafthead.serve.loading import Models
@@ -251,19 +251,19 @@ def count():
     variants.clear()
     shallow = ghost_target(**LLAMA_8B | {"num_hidden_layers": 3})  # every layer needs the same memory and kernels
     serving = ghost_executor(shallow, head)
-    with mock.patch.object(capacity, "peak_memory", peak_memory):
-        working_memory = capacity.warm_up(serving, 2048)
+    with mock.patch.object(warm_up, "peak_memory", peak_memory):
+        working_memory = warm_up.warm_up(serving, 2048)
         compiled = len(variants)
         serving.allocate(64)
-        for layout in capacity.all_layouts(serving):
+        for layout in warm_up.all_layouts(serving):
             serving.prepare(layout)
         traffic(serving, 40)
         figures |= {"graphs": len(serving.graphs), "variants": compiled, "under traffic": len(variants) - compiled}
         widest = ghost_executor(shallow, head, num_speculative_tokens=8, tree_nodes=128)
-        figures["GiB"] = {"working": working_memory / GIB, "working, 128 nodes": capacity.warm_up(widest, 2048) / GIB}
+        figures["GiB"] = {"working": working_memory / GIB, "working, 128 nodes": warm_up.warm_up(widest, 2048) / GIB}
     figures["GiB"]["loaded"] = loaded.live / GIB
-    with mock.patch.object(capacity, "free_memory", lambda _, share: int(CARD_BYTES * share) - loaded.live):
-        figures["KV tokens"] = capacity.measure_capacity(executor, EngineOptions(), 131072, working_memory)
+    with mock.patch.object(warm_up, "free_memory", lambda _, share: int(CARD_BYTES * share) - loaded.live):
+        figures["KV tokens"] = warm_up.measure_capacity(executor, EngineOptions(), 131072, working_memory)
     return figures
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from ...base.errors import UserError
+from ...base.errors import UserError, first_line
 from ...base.hardware import free_memory, peak_memory
 from ..options import EngineOptions
+from ..params import SamplingParams
 from ..shape import MAX_ROWS
 from .executor import LOGPROB_ROWS, Executor, padded_size
-from .inputs import Layout
-from .records import PrefillChunk
+from .inputs import Layout, Settings
+from .records import PrefillChunk, RoundInput
+from .runner import RoundTensors
 
 logger = logging.getLogger(__name__)
 FRAGMENTATION = 1.25  # an allocator holds more than its tensors' peak
@@ -84,3 +88,35 @@ def measure_capacity(executor: Executor, options: EngineOptions, max_model_len: 
     if capacity < max_model_len:
         logger.warning("warning: free memory holds %d tokens of KV, so longer requests will be refused.", capacity)
     return capacity
+
+
+def check_graphs(executor: Executor) -> None:
+    """Tries the smallest and the largest shape, and has the executor run eagerly if either fails.
+
+    It writes to the first pages, so it must come before any request.
+    """
+    for shape in {executor.shapes[0], executor.shapes[-1]}:
+        layout = Layout(1, shape, executor.pads)
+        expected = _run_sample_round(
+            executor, layout, executor.eager(layout), root=2
+        )  # if this raises, the fault is no graph's
+        executor.prepare(layout)
+        if layout not in executor.graphs:
+            continue
+        try:
+            _run_sample_round(executor, layout, executor.graphs[layout], root=1)
+            found = _run_sample_round(executor, layout, executor.graphs[layout], root=2)
+        except Exception as error:  # a driver can raise anything
+            return executor.stop_replaying(f"a graph could not be replayed ({first_line(error)})")
+        if not all(map(torch.equal, found, expected)):
+            return executor.stop_replaying("a graph's result differs from eager execution's")
+
+
+def _run_sample_round(executor: Executor, layout: Layout, run: Callable[[], RoundTensors], root: int) -> list[Tensor]:
+    root %= executor.runner.target.vocab_size
+    pages = list(range(1, 1 + -(-(1 + executor.lookahead) // executor.page_size)))
+    settings = Settings.of(SamplingParams(temperature=0.7).resolved({}), seed=root)
+    executor.prefill([PrefillChunk(0, pages, 0, [0, root])])
+    executor.inputs.write(layout, RoundInput(layout.shape, [0], [1], [root], [0], [pages], [()]), [settings])
+    tensors = run()
+    return [tensors.hidden.nan_to_num(0), *(tensor.clone() for tensor in vars(tensors.accepted).values())]

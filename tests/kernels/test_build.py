@@ -1,0 +1,117 @@
+"""Compiling the C kernels, running them on other instruction sets, and replaying their calls."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from paths import SUPPORT, TESTS
+
+from drafthead.kernels import backends
+from drafthead.kernels.cpu import build, replay
+
+SUM = "import torch; from drafthead.kernels.backends import kernels_for as f; k = f(torch.device('cpu'), torch.float32)"
+SUM += "; print(k.name, int(k.pack_linear(torch.ones(3, 5))(torch.ones(2, 5)).sum()))"
+
+
+@pytest.mark.parametrize("missing", ["compiler", "Python.h"])
+def test_tritons_own_needs_are_checked_first(monkeypatch, tmp_path, caplog, missing):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("CC", raising=False)
+    if missing == "compiler":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    else:
+        monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
+    assert backends._compiled_or_reference.__wrapped__("cuda").name == "reference"
+    assert missing in caplog.text
+
+
+def python(code, **environment):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", code], env=os.environ | environment, **pipes)
+
+
+def test_processes_may_compile_at_once(tmp_path):
+    racing = [python(SUM, XDG_CACHE_HOME=str(tmp_path), DRAFTHEAD_CFLAGS="-O0") for _ in range(3)]
+    assert [process.communicate() for process in racing] == [("C 30\n", "")] * 3
+    assert [path.suffix for path in (tmp_path / "drafthead").iterdir()] == [".so"]
+
+
+@pytest.mark.parametrize("cache", ["damaged", "unwritable"])
+def test_a_bad_cache_is_survived(tmp_path, monkeypatch, cache):
+    monkeypatch.setenv("DRAFTHEAD_CFLAGS", "-O0")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "_fingerprint", lambda command: "0")
+    blocker = tmp_path / ("drafthead/kernels-0.so" if cache == "damaged" else "drafthead")
+    blocker.parent.mkdir(exist_ok=True)
+    blocker.write_text("not a library")
+    assert build.library.__wrapped__().run_calls
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_one_line_says_so(compiler):
+    printed, logged = python(SUM, CC=compiler).communicate()
+    assert printed == "reference 30\n"
+    assert (logged.count("\n"), "install gcc" in logged) == (1, True)
+
+
+WITHOUT_AMX = "-march=native -mno-amx-tile -mno-amx-int8 -mno-amx-bf16"
+INSTRUCTION_SETS = {  # the flags, the feature that the CPU needs for them to differ from the others, and the tests
+    "avx2": ("-march=native -mno-avx512f -mno-avxvnni", "avx512bw", "test_*kernels.py"),
+    "portable": ("-march=x86-64", "sse2", "test_*kernels.py"),
+    "avx2-vnni": ("-march=native -mno-avx512f", "avx_vnni", "test_narrow_kernels.py"),
+    "avx512": (f"{WITHOUT_AMX} -mno-avx512vnni -mno-avx512bf16", "avx512bw", "test_narrow_kernels.py"),
+    "vnni-without-bf16": (f"{WITHOUT_AMX} -mno-avx512bf16", "avx512_bf16", "test_narrow_kernels.py"),
+    "vnni-without-amx": (WITHOUT_AMX, "amx_tile", "test_narrow_kernels.py"),
+    "emulated-amx": (
+        f"{WITHOUT_AMX} -include {SUPPORT / 'amx_emulation.h'}",
+        "avx512_vnni",
+        "test_narrow_kernels.py",
+    ),
+}
+
+
+on_x86 = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="these instruction sets are x86's"
+)
+
+
+@on_x86
+@pytest.mark.parametrize("cpu", ["x86-64", "haswell", "alderlake", "skylake-avx512", "cascadelake", "sapphirerapids"])
+def test_the_kernels_are_valid_c_for_cpus_that_are_not_at_hand(cpu):
+    build._run(["gcc", "-fsyntax-only", *build.FLAGS, f"-march={cpu}", str(build.SOURCES / "kernels.c")])
+
+
+@on_x86
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_other_instruction_sets(name):
+    flags, feature, files = INSTRUCTION_SETS[name]
+    if feature not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip(f"this CPU has no {feature}")
+    command = [sys.executable, "-m", "pytest", "-q", *(TESTS / "kernels").glob(files), "-k", "not triton"]
+    result = subprocess.run(command, env=os.environ | {"DRAFTHEAD_CFLAGS": flags}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]
+
+
+def test_a_replay_follows_its_inputs():
+    """Through every operation that the recording translates, and two that it leaves to PyTorch."""
+    table, index, written = torch.zeros(5, 4), torch.zeros(3, dtype=torch.long), torch.zeros(9, 4)
+
+    def work():
+        rows = torch.cat((table.index_select(0, index), table.T.contiguous()[:3, :4]), 1)
+        picks = torch.where(index < 2, index * 2 + 1, (index - 1).clamp(2, 3)).minimum(torch.arange(3) + 5)
+        written.index_copy_(0, picks.clamp(min=0) + torch.arange(3) * 2, rows[:, 2:6])
+        total = torch.zeros(3, 1).add_(rows.gather(1, picks[:, None]))
+        return [rows, picks, total.sin(), table.index_select(1, picks), written.clone()]
+
+    again = replay.capture(work)
+    for picked in ([4, 0, 2], [0, 1, 3]):
+        table.normal_(), index.copy_(torch.tensor(picked)), written.zero_()
+        found = [tensor.clone() for tensor in again()]
+        written.zero_()
+        torch.testing.assert_close(found, work(), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="on the host"):
+        replay.capture(lambda: int(index[0]))
