@@ -1,49 +1,56 @@
-"""How model families spell tool calls and reasoning, under the names of vLLM's parsers."""
+"""The forms in which model families generate tool calls and reasoning, and a parser for the calls.
+
+Users choose a form by the name that vLLM gives its parser.
+"""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"  # wider than OpenAI's rule, for MCP's names; no form needs to escape it
-# Every repetition in a pattern is bounded, since a stream holds text back for as long as a pattern might match it.
+Schemas = Mapping[str, Mapping[str, Any]]  # maps the name of each tool that may be called to its parameters
+# This allows more than OpenAI does, so that MCP's names pass. None of these characters needs escaping in any form.
+TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
+# Every repetition in a pattern is bounded, because a stream holds text back for as long as a pattern might match it.
 GAP = r"\s{0,16}"
 
 
 class Call(NamedTuple):
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # the text of a JSON object
 
 
 @dataclass(frozen=True)
 class CallForm:
-    """Calls are written, and enforced, as `trigger lead call (between call)* end`. They are read more leniently.
+    """How one model family formats its tool calls.
 
-    A pattern for reading ends where the calls' JSON begins. If it has the group `name`, that JSON is the arguments
-    alone. If it has the group `function`, the arguments are in <parameter> tags instead.
+    We format and enforce calls as `trigger lead call (between call)* end`. Parsing is more lenient, and uses the
+    patterns `opening`, `bare_opening` and `closing`. An opening pattern ends where the JSON of the calls begins. If it
+    has the group `name`, that JSON holds only the arguments. If it has the group `function`, the arguments are in
+    <parameter> tags instead.
     """
 
-    triggers: tuple[str, ...]  # the first is the one that we write
+    triggers: tuple[str, ...]  # We format calls with the first one.
     lead: str
-    call: str  # with NAME and ARGUMENTS
-    between: str | None  # None: a message holds one call
+    call: str  # has the placeholders NAME and ARGUMENTS
+    between: str | None  # is None if a message can hold only one call
     end: str
-    opening: str  # a pattern that may come anywhere in the answer
-    bare_opening: str | None = None  # one that counts only at the answer's start, since it could be ordinary text
-    closing: str = ""  # one that is skipped if it follows the JSON
-    markers: tuple[str, ...] = ()  # the parts of all the above that a tokenizer may have as tokens
+    opening: str  # may match anywhere in the answer
+    bare_opening: str | None = None  # counts only at the start of the answer, since it could be ordinary text
+    closing: str = ""  # is skipped if it follows the JSON
+    markers: tuple[str, ...] = ()  # the parts of this form that a tokenizer may have as single tokens
     follows_text: bool = True  # whether the trigger may come after some text
 
     def around_arguments(self, name: str) -> tuple[str, str]:
         before, _, after = self.call.partition("ARGUMENTS")
         return before.replace("NAME", name), after
 
-    def write(self, calls: Iterable[Call]) -> str:
-        written = [call.arguments.join(self.around_arguments(call.name)) for call in calls]
-        return self.triggers[0] + self.lead + (self.between or "").join(written) + self.end
+    def format(self, calls: Iterable[Call]) -> str:
+        texts = [call.arguments.join(self.around_arguments(call.name)) for call in calls]
+        return self.triggers[0] + self.lead + (self.between or "").join(texts) + self.end
 
     @property
     def any_opening(self) -> re.Pattern[str]:
@@ -52,21 +59,21 @@ class CallForm:
 
 @dataclass(frozen=True)
 class ReasoningForm:
-    """A reply is `(opening reasoning closing next_header)? answer_header answer`."""
+    """How a model marks its reasoning. A reply is `(opening reasoning closing next_header)? answer_header answer`."""
 
     opening: str
     closing: str
     markers: tuple[str, ...]
-    # Only for gpt-oss, whose reply is a series of messages.
+    # The rest is used only by gpt-oss, whose reply is a series of messages.
     next_header: str = ""
     answer_header: str = ""
-    framing: str | None = None  # a pattern for what stands between the answer's parts, and belongs to none
+    framing: str | None = None  # matches the markup between the answer's parts, which is dropped
 
 
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
 _BEFORE_JSON = r"(?=[{\[])"
 
-# Qwen3.5 and Qwen3-Coder put tags in place of the JSON. Tags cannot express every schema, so a grammar enforces JSON.
+# Qwen3.5 and Qwen3-Coder use tags instead of JSON. Tags cannot express every schema, so a grammar always enforces JSON.
 HERMES = CallForm(
     triggers=("<tool_call>",),
     lead="\n",
@@ -118,7 +125,7 @@ HARMONY = CallForm(
     lead="",
     call="NAME <|constrain|>json<|message|>ARGUMENTS",
     between=None,
-    end="",  # <|call|>, which is an EOS token
+    end="",  # The call ends with <|call|>, which is an EOS token.
     opening=rf"{_CHANNEL} to=functions\.(?P<name>{TOOL_NAME}){_CHANNEL}{_JSON_HINT}<\|message\|>{GAP}",
     closing=r"(?:<\|end\|>)?<\|start\|>assistant|<\|end\|>",
     markers=_HARMONY_MARKERS,
@@ -147,10 +154,131 @@ REASONING_PARSERS = {
 
 
 def json_after(marker: str) -> CallForm:
-    """The form to enforce on a model of which we know only the token that begins its calls."""
+    """Return a form to enforce when all we know about a model is the token that starts its calls."""
     opening = re.escape(marker)
     return CallForm((marker,), "", _JSON_CALL, marker, "", opening, markers=(marker,))
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def arguments_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else as_json(arguments)
+
+
+def function_of(item: Any) -> Any:
+    """Return the object that holds the name of a tool or a call: either its `function` field or the item itself."""
+    if not isinstance(item, Mapping):
+        return {}
+    return item["function"] if isinstance(item.get("function"), Mapping) else item
+
+
+def _refuse_constant(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+_ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
+_PARAMETER = re.compile(r"\s*<parameter=(?P<key>[^>\n]+)>\n?(?P<text>.*?)\n?</parameter>", re.DOTALL)
+_FUNCTION_END = re.compile(r"\s*</function>")
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # Chat templates print constants this way.
+
+
+def read_calls(form: CallForm, text: str, schemas: Schemas) -> tuple[list[Call], str]:
+    """Return the tool calls in `text`, and the text around them.
+
+    Everything from the first malformed call onwards counts as text, because what looks like a later call may be
+    quoted inside the malformed one.
+    """
+    calls: list[Call] = []
+    around, position = "", 0
+    while opened := form.any_opening.search(text, position):
+        try:
+            found, end = _read_one_opening(opened, schemas)
+        except (ValueError, RecursionError):
+            break
+        if not found or any(call.name not in schemas for call in found):
+            break
+        calls += found
+        around += text[position : opened.start()]
+        closed = re.compile(form.closing).match(text, end)
+        position = closed.end() if closed else end
+    return calls, around + text[position:]
+
+
+def _read_one_opening(opened: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
+    """Return the calls that follow one opening, and the position at which they end."""
+    text, start, groups = opened.string, opened.end(), opened.groupdict()
+    if name := groups.get("function"):
+        arguments, end = _read_parameter_tags(text, start, schemas.get(name, {}))
+        return [Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))], end
+    value, end = _DECODER.raw_decode(text, start)
+    if name := groups.get("name"):
+        return [Call(name, object_text(value, text[start:end]))], end
+    return list(_named_in_json(value if isinstance(value, list) else [value], text[start:end])), end
+
+
+def _named_in_json(items: list[Any], text: str) -> Iterator[Call]:
+    """Yield the calls in `items`, with arguments copied from their source `text` so that no number is rounded."""
+    position = 0
+    for item in items:
+        if not isinstance(item, dict) or not isinstance(item.get("name"), str):
+            raise ValueError("the call has no name")
+        if item.keys() <= {"name", "type", "id"}:
+            yield Call(item["name"], "{}")
+            continue
+        if not (key := _ARGUMENTS_KEY.search(text, position)):
+            raise ValueError("the call has other keys but no arguments")
+        arguments, position = _DECODER.raw_decode(text, key.end())
+        if arguments != item.get("arguments", item.get("parameters")):
+            raise ValueError("the arguments key belongs to an inner object")
+        yield Call(item["name"], object_text(arguments, text[key.end() : position]))
+
+
+def object_text(arguments: Any, spelling: str) -> str:
+    """Return the text of the arguments' JSON object. Some models wrap it in a string, as OpenAI's API does."""
+    if isinstance(arguments, str):
+        arguments, spelling = _DECODER.decode(arguments), arguments
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments are not an object")
+    return spelling
+
+
+def _read_parameter_tags(text: str, position: int, schema: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+    """Return the arguments that are given as tags, and the position at which they end.
+
+    `<parameter=days>\\n3\\n</parameter></function>` gives {"days": 3}, or {"days": "3"} if the schema asks for text.
+    """
+    properties = schema.get("properties")
+    arguments = {}
+    while tag := _PARAMETER.match(text, position):
+        declared = properties.get(tag["key"]) if isinstance(properties, dict) else None
+        arguments[tag["key"]] = _typed_value(tag["text"], declared)
+        position = tag.end()
+    if not (ending := _FUNCTION_END.match(text, position)):
+        raise ValueError("the function's tag is not closed")
+    return arguments, ending.end()
+
+
+def _typed_value(text: str, schema: Any) -> Any:
+    try:
+        value = _PYTHON_CONSTANTS[text] if text in _PYTHON_CONSTANTS else _DECODER.decode(text)
+    except ValueError:
+        return text
+    types = set(_types_of(schema))
+    is_null = value is None and "null" in types
+    return text if "string" in types and not is_null else value
+
+
+def _types_of(schema: Any) -> Iterator[str]:
+    if not isinstance(schema, dict):
+        return
+    yield from (name for name in _as_list(schema.get("type")) if isinstance(name, str))
+    yield from ("string" for option in _as_list(schema.get("enum")) if isinstance(option, str))
+    for option in _as_list(schema.get("anyOf")) + _as_list(schema.get("oneOf")):
+        yield from _types_of(option)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,27 +1,36 @@
-"""Prompts and conversations to token ids. Training, evaluation and serving all render through `render_chat`."""
+"""Turns prompts and conversations into token ids.
+
+`render_prompt` is the only renderer of conversations. The trainer, the evaluation, `Engine.chat` and the server all
+call it, so a head is trained on the same prompts that it will be served with.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import UserError, first_line
+from ..errors import UserError
+from .call_forms import function_of
+from .dialect import REASONING_FIELDS, Dialect, Json, apply_template, default_dialect
+from .histories import fit_to_template
 
 Conversation = Sequence[Mapping[str, Any]]
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _MEDIA = ("image", "audio", "video")
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # clients and templates each use one of these
-# Arguments of apply_chat_template, as opposed to variables of the template. One of them replaces the template itself.
+# These are arguments of apply_chat_template, and not variables of the template. One of them even replaces the template.
 _NOT_TEMPLATE_VARIABLES = frozenset({
     "self", "tokenizer", "messages", "conversation", "conversations", "tools", "chat_template", "add_generation_prompt",
     "continue_final_message", "tokenize", "sanitize_control_tokens", "padding", "truncation", "max_length",
     "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs",
 })  # fmt: skip
-# Characters that tokenizers seldom merge with the text that follows.
+# Tokenizers seldom merge these characters with the text that follows them.
 _SEPARATORS = ("0", "\n", "\N{SNOWMAN}")
+_MESSAGE_KEY_ORDER = ("role", "content", "name", "reasoning_content", "tool_call_id")
+_TOOL_KEY_ORDER = ("name", "description", "parameters", "return", "response")
+_TOOL_KEYS_NOT_SHOWN = ("type", "strict", "cache_control")
 
 
 def encode(tokenizer: Any, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -38,17 +47,17 @@ def tokenizer_fingerprint(tokenizer: Any) -> str:
 
 
 def encode_document(tokenizer: Any, text: str) -> list[int]:
-    """With the tokenizer's special tokens, unless the text already starts with BOS."""
+    """Encode plain text, and add the tokenizer's special tokens unless the text already starts with BOS."""
     has_bos = bool(tokenizer.bos_token) and text.lstrip().startswith(tokenizer.bos_token)
     return encode(tokenizer, text.lstrip() if has_bos else text, add_special_tokens=not has_bos)
 
 
 def encode_continuation(tokenizer: Any, prompt: str, text: str) -> list[int]:
-    """The tokens in which a model would write `text` after `prompt`.
+    """Return the tokens that a model would generate to produce `text` after `prompt`.
 
-    Encoded alone, `text` would get SentencePiece's leading space. Encoded after the prompt, it may merge with the
-    prompt's last token ("\\n" and "\\nHi" give "\\n\\n", "Hi"), which a model cannot take back. Then a separator stands
-    in for the prompt.
+    If `text` were encoded alone, SentencePiece would give it a leading space. If it is encoded after the prompt, it
+    may merge with the prompt's last token ("\\n" and "\\nHi" give "\\n\\n", "Hi"), and a model cannot change that
+    token. In that case, the text is encoded after a separator instead.
     """
     for context in (prompt, *_SEPARATORS):
         before = encode(tokenizer, context, add_special_tokens=False)
@@ -65,52 +74,81 @@ def check_template_kwargs(options: Any) -> None:
         raise UserError(f"chat_template_kwargs cannot set {reserved[0]}, which is not a variable of the template.")
 
 
-def render_chat(tokenizer: Any, messages: Conversation, add_generation_prompt: bool = True, **options: Any) -> str:
-    """`messages` may be in the form that OpenAI's clients send and log."""
-    if not tokenizer.chat_template:
+def effort_options(reasoning_effort: str | None) -> Json:
+    """Return the template options that a request's `reasoning_effort` stands for.
+
+    Most templates have only an on/off switch for reasoning, so the effort sets that switch too, as it does in vLLM.
+    """
+    if reasoning_effort is None:
+        return {}
+    return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
+
+
+def render_prompt(
+    dialect: Dialect,
+    messages: Conversation,
+    *,
+    tools: Sequence[Any] | None,
+    tool_choice: Any,
+    add_generation_prompt: bool,
+    options: Mapping[str, Any],
+) -> str:
+    """Render a conversation and its tools, given as in OpenAI's chat API. `options` go to the chat template."""
+    if not dialect.tokenizer.chat_template:
         raise UserError("this model has no chat template. Send a plain prompt, or give one with --chat-template.")
     if isinstance(messages, str) or not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
         raise UserError('a conversation is a list of messages such as {"role": "user", "content": "Hello"}.')
+    offered = [_standard_tool(tool) for tool in tools or ()] if dialect.accepts_tools(tool_choice) else []
+    fitted = fit_to_template(dialect, [_standard_message(message) for message in messages], offered)
+    template_tools = offered if offered and dialect.shows.tools else None
+    return apply_template(dialect.tokenizer, fitted, template_tools, add_generation_prompt, options)
 
-    def render(conversation: list[dict[str, Any]]) -> str:
-        return tokenizer.apply_chat_template(
-            conversation, tokenize=False, add_generation_prompt=add_generation_prompt, **options
-        )
 
-    converted = [_for_template(message, arguments_as_text=False) for message in messages]
-    try:
-        return render(converted)
-    except Exception as error:  # a template can raise anything
-        if isinstance(error, TypeError) and any("tool_calls" in message for message in converted):
-            with contextlib.suppress(Exception):  # DeepSeek's templates join the arguments to a string
-                return render([_for_template(message, arguments_as_text=True) for message in messages])
-        raise UserError(f"the chat template refused the conversation: {first_line(error)}") from error
+def render_chat(
+    tokenizer: Any,
+    messages: Conversation,
+    add_generation_prompt: bool = True,
+    tools: Sequence[Any] | None = None,
+    tool_choice: Any = "auto",
+    **options: Any,
+) -> str:
+    """Render a conversation as a server would that was started without any flags for tools."""
+    return render_prompt(
+        default_dialect(tokenizer),
+        messages,
+        tools=tools,
+        tool_choice=tool_choice,
+        add_generation_prompt=add_generation_prompt,
+        options=options,
+    )
 
 
 def encode_chat(tokenizer: Any, messages: Conversation, **options: Any) -> list[int]:
     return encode(tokenizer, render_chat(tokenizer, messages, **options), add_special_tokens=False)
 
 
-def _for_template(message: Mapping[str, Any], arguments_as_text: bool) -> dict[str, Any]:
-    """Templates test whether a field is there, so empty ones go. Content is always there."""
-    converted = {name: value for name, value in message.items() if value is not None}
-    converted["content"] = _joined_text(converted.get("content", ""))
-    if converted.get("role") == "developer":
-        converted["role"] = "system"
-    if reasoning := next(filter(None, map(converted.get, REASONING_FIELDS)), None):
-        converted |= dict.fromkeys(REASONING_FIELDS, reasoning)
-    calls, older_call = converted.pop("tool_calls", None), converted.pop("function_call", None)
-    if older_call and not calls:
-        calls = [{"type": "function", "function": older_call}]
-    if calls:
-        if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
-            raise UserError('tool_calls must be a list of calls such as {"function": {"name": ..., "arguments": ...}}.')
-        converted["tool_calls"] = [_converted_call(call, arguments_as_text) for call in calls]
-    return converted
+def _standard_message(given: Mapping[str, Any]) -> Json:
+    """Bring a message into one form, whichever of the equivalent forms a client or a dataset used.
+
+    Templates test whether a field is present, so null fields are removed. Only `content` is always present.
+    """
+    message = {name: value for name, value in given.items() if value is not None}
+    message["content"] = _joined_text(message.get("content", ""))
+    if message.get("role") == "developer":
+        message["role"] = "system"
+    if reasoning := next(filter(None, map(message.get, REASONING_FIELDS)), None):
+        message = {name: value for name, value in message.items() if name not in REASONING_FIELDS[1:]}
+        message["reasoning_content"] = reasoning
+    if "tool_call_id" in message:
+        message["tool_call_id"] = str(message["tool_call_id"])
+    calls, legacy_call = message.pop("tool_calls", None), message.pop("function_call", None)
+    if calls or legacy_call:
+        message["tool_calls"] = _standard_calls(calls or [legacy_call])
+    return _in_order(message, _MESSAGE_KEY_ORDER)
 
 
 def _joined_text(content: Any) -> Any:
-    """A template would write a placeholder for an image, and the model would answer about nothing."""
+    """Join a list of text parts. Media are refused, since the model would see only the template's placeholder."""
     if not isinstance(content, list):
         return content
     parts = [part if isinstance(part, Mapping) else {} for part in content]
@@ -121,22 +159,34 @@ def _joined_text(content: Any) -> Any:
     return "\n".join(part["text"] for part in parts) if is_all_text else content
 
 
-def _converted_call(call: Mapping[str, Any], arguments_as_text: bool) -> dict[str, Any]:
-    """A call holds its name and arguments itself, or under `function`."""
-    if isinstance(call.get("function"), Mapping):
-        return {**call, "function": _converted_arguments(call["function"], arguments_as_text)}
-    return _converted_arguments(call, arguments_as_text)
+def _standard_calls(calls: Any) -> list[Json]:
+    if not isinstance(calls, list | tuple) or not all(isinstance(function_of(call).get("name"), str) for call in calls):
+        raise UserError('tool_calls must be a list of calls such as {"function": {"name": ..., "arguments": ...}}.')
+    standard = []
+    for call in calls:
+        function = {"name": function_of(call)["name"], "arguments": function_of(call).get("arguments") or {}}
+        standard.append({"id": str(call.get("id") or ""), "type": "function", "function": function})
+    return standard
 
 
-def _converted_arguments(function: Mapping[str, Any], as_text: bool) -> dict[str, Any]:
-    if "name" not in function and "arguments" not in function:
-        return dict(function)
-    arguments = function.get("arguments") or {}
-    if as_text and not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    elif not as_text and isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments.strip() or "{}", strict=False)
-        except (ValueError, RecursionError):
-            raise UserError(f"the arguments of a tool call are not valid JSON: {arguments!r:.80}") from None
-    return {**function, "arguments": {} if arguments is None else arguments}
+def _standard_tool(tool: Any) -> Any:
+    """Bring a tool into OpenAI's form. It gets a description and parameters, because some templates need both.
+
+    A Python function is described from its signature and docstring. A tool without a name is left as it is.
+    """
+    if callable(tool):
+        from transformers.utils import get_json_schema
+
+        tool = get_json_schema(tool)
+    given = {key: value for key, value in function_of(tool).items() if value is not None}
+    if "name" not in given:
+        return tool
+    shown = {key: value for key, value in given.items() if key not in _TOOL_KEYS_NOT_SHOWN}
+    function = _in_order({"description": ""} | shown, _TOOL_KEY_ORDER)
+    function["parameters"] = given.get("parameters") or {"type": "object", "properties": {}}
+    return {"type": "function", "function": function}
+
+
+def _in_order(fields: Json, first_keys: Sequence[str]) -> Json:
+    """Put the keys in a fixed order, since a template may print the whole object as JSON."""
+    return {key: fields[key] for key in (*first_keys, *fields) if key in fields}

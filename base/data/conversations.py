@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 from .batch_files import BatchJoin
-from .chat import check_template_kwargs
+from .chat import REASONING_EFFORTS, check_template_kwargs, effort_options
 from .dropped import Dropped, Unusable
 from .folders import DEFAULT_SPLIT
 from .logs import LOG_COLUMNS, Fields, lowered, unwrap
@@ -28,6 +28,7 @@ ID_COLUMNS = ("custom_id", "id", "question_id", "request_id", "prompt_id", "task
 OTHER_COLUMNS = (
     *REPLY_COLUMNS, *ID_COLUMNS, *LOG_COLUMNS,
     "input", "context", "instances", "system", "tools", "functions", "category", "chat_template_kwargs",
+    "tool_choice", "reasoning_effort",
 )  # fmt: skip
 ROLES = {
     "system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool", "function": "tool",
@@ -51,6 +52,8 @@ class Dialogue:
     id: str | None = field(default=None, compare=False)  # the row's own, for reports; no text depends on it
     reply_ids: list[int] | None = None  # what a server answered to `token_ids`
     recorded_in: RecordsHeader | None = None  # which says whose tokens those are
+    tool_choice: str = "auto"  # auto, none or required
+    reasoning_effort: str | None = None
 
     @classmethod
     def of_record(cls, record: Record, header: RecordsHeader) -> Dialogue:
@@ -59,8 +62,9 @@ class Dialogue:
         return cls(messages, token_ids=prompt, reply_ids=reply, id=record.id, recorded_in=header)
 
     def with_template_defaults(self, defaults: Mapping[str, Any] | None) -> Dialogue:
-        """The row's own chat_template_kwargs override `defaults`."""
-        return replace(self, template_kwargs={**(defaults or {}), **self.template_kwargs})
+        """Fill in template options from `defaults`, wherever the row does not set them itself."""
+        own = effort_options(self.reasoning_effort) | self.template_kwargs
+        return replace(self, template_kwargs={**(defaults or {}), **own})
 
 
 def prompt_columns(column: str | None) -> tuple[str, ...]:
@@ -124,7 +128,15 @@ def row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
 def _dialogue(fields: Fields, columns: list[str]) -> Dialogue:
     tools = _tools(fields)
     dialogue = arrange(fields, columns, lambda turn: _message(turn, tools))
-    return replace(dialogue, tools=tools, template_kwargs=_template_kwargs(fields), id=row_id(fields))
+    effort = fields.get("reasoning_effort")
+    return replace(
+        dialogue,
+        id=row_id(fields),
+        tools=tools,
+        tool_choice=_tool_choice(fields) if tools else "auto",
+        reasoning_effort=effort if effort in REASONING_EFFORTS else None,
+        template_kwargs=_template_kwargs(fields),
+    )
 
 
 def row_id(fields: Fields) -> str | None:
@@ -254,6 +266,14 @@ def _tools(fields: Fields) -> list[Any] | None:
     if tools and not isinstance(tools, list) and str(tools).strip().lower() not in ("", "null", "none"):
         raise Unusable("with tools that are not a JSON list")
     return tools if tools and isinstance(tools, list) else None
+
+
+def _tool_choice(fields: Fields) -> str:
+    """Return the row's `tool_choice`. Naming one tool gives the same prompt as "required"."""
+    choice = from_json_text(fields.get("tool_choice"))
+    if isinstance(choice, Mapping):
+        return "required" if choice.get("function") else "auto"
+    return choice if choice in ("none", "required") else "auto"
 
 
 def _template_kwargs(fields: Fields) -> dict[str, Any]:

@@ -1,30 +1,33 @@
-"""What one model knows of tools and reasoning, found out by rendering sample conversations with its template."""
+"""Applies a model's chat template, and finds out how it handles tools and reasoning by rendering samples with it."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import json
 import logging
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..errors import UserError
+from ..errors import UserError, first_line
 from . import call_forms as forms
-from .call_forms import CallForm, ReasoningForm
-from .call_parsing import read_calls
-from .chat import REASONING_FIELDS, render_chat
+from .call_forms import CallForm, ReasoningForm, read_calls
 
 logger = logging.getLogger(__name__)
 Json = dict[str, Any]
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Each client and template uses one of these.
 
 _TOOL, _SYSTEM, _QUESTION = "sample_tool", "sample-system", "sample-question"
 _SCHEMA = {"type": "object", "properties": {"text": {"type": "string", "description": "Any."}}, "required": ["text"]}
 _TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "A sample.", "parameters": _SCHEMA}}]
-# Forms that could be mistaken for a part of another come after it.
+# The order matters: a form that could be mistaken for a part of another form is tried after that one.
 _CALL_FORMS = (forms.HARMONY, forms.MISTRAL, forms.HERMES, forms.GRANITE, forms.LLAMA)
 _REASONING_FORMS = (forms.HARMONY_ANALYSIS, forms.THINK, forms.MISTRAL_THINK)
 
 
 class TemplateShows(NamedTuple):
-    """What a chat template puts into the prompt. The rest it drops or refuses."""
+    """Which parts of a conversation the chat template puts into the prompt. It drops or refuses the others."""
 
     system: bool
     tools: bool
@@ -34,7 +37,11 @@ class TemplateShows(NamedTuple):
 
 
 class Dialect:
-    """The flags are vLLM's. Without a parser's name, the tokenizer's response template or its chat template decides."""
+    """How one model expects tools in its prompt, and how it formats calls and reasoning in its replies.
+
+    The arguments mean the same as vLLM's flags of those names. If no parser is named, the forms are inferred from the
+    tokenizer's response template or its chat template.
+    """
 
     def __init__(
         self,
@@ -50,7 +57,7 @@ class Dialect:
         }
         self.shows = self._probe()
         self.response_template = None if tool_call_parser or reasoning_parser else self._own_response_template()
-        # Whether tool_choice "auto" offers tools. If not, such a request is answered as if it had none.
+        # If this is false, a request with tool_choice "auto" is answered as if it had no tools.
         self.offers_tools = self.shows.tools or enable_auto_tool_choice or tool_call_parser is not None
 
         found = forms.TOOL_CALL_PARSERS[tool_call_parser] if tool_call_parser else self._find_call_form()
@@ -60,16 +67,24 @@ class Dialect:
             self.calls = forms.MISTRAL_WITH_ARGS
         self.reasoning = forms.REASONING_PARSERS[reasoning_parser] if reasoning_parser else self._find_reasoning_form()
 
+    def accepts_tools(self, tool_choice: Any) -> bool:
+        """Return whether a request with this `tool_choice` has its tools shown to the model.
+
+        Some clients offer tools in every chat. A model that knows no tools should simply answer them, unless the
+        request demands a call.
+        """
+        return self.offers_tools if tool_choice in ("auto", None) else tool_choice != "none"
+
     def log_limits(self) -> None:
         if self.tokenizer.chat_template and not self.offers_tools:
             logger.info(
-                "The chat template knows no tools, so they are left out unless tool_choice demands a call. "
-                "--enable-auto-tool-choice offers them always."
+                "The chat template does not support tools, so they are left out unless tool_choice demands a call. "
+                "Add --enable-auto-tool-choice to offer them in every request."
             )
         elif self._guesses_calls and self.response_template is None:
             logger.warning(
-                "warning: this model spells tool calls in no known form, so they may come back as text. "
-                "tool_choice 'required' works regardless. --tool-call-parser chooses a form."
+                "warning: this model's format for tool calls is unknown, so its calls may come back as text. "
+                "Choose a format with --tool-call-parser. Requests with tool_choice 'required' work either way."
             )
 
     def _probe(self) -> TemplateShows:
@@ -81,13 +96,13 @@ class Dialect:
             tools=shows_tools,
             calls="argument-0" in one_call,
             parallel_calls="argument-1" in two_calls,
-            # A template that prints any role would print "tool" too, for a model that has never seen it.
+            # A template that prints any role also prints "tool", even if its model was never trained on that role.
             results="result-0" in one_call and (shows_tools or "argument-0" in one_call),
         )
 
     def _render(self, messages: list[Json], tools: list[Json] | None = None) -> str:
         try:
-            return render_chat(self.tokenizer, messages, tools=tools)
+            return apply_template(self.tokenizer, messages, tools, True, {})
         except UserError:
             return ""
 
@@ -96,13 +111,13 @@ class Dialect:
             return None
         try:
             self.tokenizer.get_response_parser(prefix="")
-        except ValueError as error:  # it may be written for a later transformers
+        except ValueError as error:  # It may need a later version of transformers.
             logger.warning("warning: the tokenizer's response template is not used: %s", error)
             return None
         return template
 
     def _find_call_form(self) -> CallForm | None:
-        """The one that reads the template's own call back; else one whose trigger the template tells the model of."""
+        """Return the form that parses the template's own sample call, or else one whose trigger the prompt mentions."""
         prompt = self._render(_sample_history(1), _TOOLS)
         after_question = prompt.partition(_QUESTION)[2]
         for form in _CALL_FORMS:
@@ -132,18 +147,71 @@ class Dialect:
         return next((fields[name] for name in names if name in fields), {})
 
     def _first_token_of(self, field: Json) -> str | None:
-        """The first added token in what opens a field of the response template."""
-        opening = spelled_out(field.get("open") or field.get("open_pattern"))
+        """Return the first added token in the opening delimiter of a response template's field."""
+        opening = unescaped(field.get("open") or field.get("open_pattern"))
         return min((token for token in self.added_tokens if token in opening), key=opening.index, default=None)
 
 
-def spelled_out(part_of_template: Any) -> str:
-    """A response template's literals and patterns without their escapes, as a text in which to look for tokens."""
+def default_dialect(tokenizer: Any) -> Dialect:
+    """Return the dialect that a server uses if it is started without any flags for tools."""
+    return _cached_dialect(tokenizer, str(tokenizer.chat_template))
+
+
+@functools.lru_cache(4)
+def _cached_dialect(tokenizer: Any, _chat_template: str) -> Dialect:
+    """Probe the tokenizer's template once. The template is part of the cache's key, because it can be replaced."""
+    return Dialect(tokenizer)
+
+
+def apply_template(
+    tokenizer: Any, messages: list[Json], tools: list[Json] | None, generation_prompt: bool, options: Mapping[str, Any]
+) -> str:
+    """Run the chat template on messages that `render_prompt` has prepared."""
+
+    def render(converted: list[Json]) -> str:
+        return tokenizer.apply_chat_template(
+            converted, tools=tools, tokenize=False, add_generation_prompt=generation_prompt, **options
+        )
+
+    with_parsed_arguments = [_for_template(message, arguments_as_text=False) for message in messages]
+    try:
+        return render(with_parsed_arguments)
+    except Exception as error:  # A template can raise anything.
+        if isinstance(error, TypeError) and any("tool_calls" in message for message in messages):
+            with contextlib.suppress(Exception):  # DeepSeek's templates concatenate the arguments with a string.
+                return render([_for_template(message, arguments_as_text=True) for message in messages])
+        raise UserError(f"the chat template refused the conversation: {first_line(error)}") from error
+
+
+def _for_template(message: Json, arguments_as_text: bool) -> Json:
+    """Copy the reasoning to every field that a template may read, and convert the arguments of any calls."""
+    converted = {name: value for name, value in message.items() if name != "tool_calls"}
+    if reasoning := message.get("reasoning_content"):
+        converted |= dict.fromkeys(REASONING_FIELDS, reasoning)
+    for call in message.get("tool_calls", ()):
+        arguments = call["function"]["arguments"]
+        arguments = forms.arguments_text(arguments) if arguments_as_text else _parsed_arguments(arguments)
+        converted.setdefault("tool_calls", []).append(call | {"function": call["function"] | {"arguments": arguments}})
+    return converted
+
+
+def _parsed_arguments(arguments: Any) -> Any:
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        parsed = json.loads(arguments.strip() or "{}", strict=False)
+    except (ValueError, RecursionError):
+        raise UserError(f"the arguments of a tool call are not valid JSON: {arguments!r:.80}") from None
+    return {} if parsed is None else parsed
+
+
+def unescaped(part_of_template: Any) -> str:
+    """Return a response template's literals and patterns as text without escapes, in which tokens can be searched."""
     return re.sub(r"\\+", "", str(part_of_template))
 
 
 def _sample_history(count: int) -> list[Json]:
-    ids = [f"sampleid{index}" for index in range(count)]  # Mistral's templates want nine letters and digits
+    ids = [f"sampleid{index}" for index in range(count)]  # Mistral's templates require nine letters or digits.
     calls = [
         {"id": call_id, "type": "function", "function": {"name": _TOOL, "arguments": {"text": f"argument-{index}"}}}
         for index, call_id in enumerate(ids)
@@ -152,4 +220,4 @@ def _sample_history(count: int) -> list[Json]:
         {"role": "tool", "tool_call_id": call_id, "name": _TOOL, "content": f"result-{index}"}
         for index, call_id in enumerate(ids)
     ]
-    return [{"role": "user", "content": _QUESTION}, {"role": "assistant", "tool_calls": calls}, *results]
+    return [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": "", "tool_calls": calls}, *results]

@@ -1,4 +1,4 @@
-"""Rewriting a conversation so that its tools, calls and results reach the model, whatever its template can show."""
+"""Rewrites a conversation so that its tools, calls and results reach the model, even if its template omits them."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from . import call_forms as forms
-from .call_forms import Call, as_json
-from .dialect import Dialect
+from .call_forms import Call, arguments_text, as_json, function_of
+from .dialect import Dialect, Json
 
-Json = dict[str, Any]
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 def fit_to_template(dialect: Dialect, messages: list[Json], tools: list[Json]) -> list[Json]:
-    """A conversation without tools, calls and results stays as it is."""
+    """Adapt the messages to the model's template. A conversation without tools, calls or results is unchanged."""
     shows, form = dialect.shows, dialect.calls
     messages = list(_with_names_on_results(messages))
     if form.triggers == forms.MISTRAL.triggers:
@@ -25,18 +23,18 @@ def fit_to_template(dialect: Dialect, messages: list[Json], tools: list[Json]) -
     if form is forms.HARMONY:
         messages = [_with_preamble_as_reasoning(message) for message in messages]
     if not (shows.parallel_calls if shows.calls else form.between):
-        messages = list(_one_call_a_message(messages))
+        messages = list(_one_call_per_message(messages))
     if not shows.calls:
         messages = [_with_calls_as_text(message, form) for message in messages]
     if not shows.results:
         messages = list(_with_results_from_the_user(messages))
     if tools and not shows.tools:
-        messages = _with_instruction(messages, _describe(tools, form), as_system=shows.system)
+        messages = _with_instruction(messages, _describe_tools(tools, form), as_system=shows.system)
     return messages
 
 
 def _with_names_on_results(messages: list[Json]) -> Iterator[Json]:
-    """Templates ask a result for its tool's name, and clients send only the call's id."""
+    """Add the tool's name to each result. Templates need it, but clients send only the id of the call."""
     names: dict[str, str] = {}
     for message in messages:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
@@ -46,7 +44,8 @@ def _with_names_on_results(messages: list[Json]) -> Iterator[Json]:
 
 def _with_mistral_ids(message: Json) -> Json:
     def shortened(call_id: str) -> str:
-        return call_id if _MISTRAL_ID.fullmatch(call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+        hashed = hashlib.sha256(call_id.encode(errors="replace")).hexdigest()
+        return call_id if _MISTRAL_ID.fullmatch(call_id) else hashed[:9]
 
     if "tool_calls" in message:
         return message | {"tool_calls": [call | {"id": shortened(call["id"])} for call in message["tool_calls"]]}
@@ -56,14 +55,14 @@ def _with_mistral_ids(message: Json) -> Json:
 
 
 def _with_preamble_as_reasoning(message: Json) -> Json:
-    """gpt-oss's template has one place for what comes before a call, and refuses a message that has both."""
+    """Move the content before a call into the reasoning, because gpt-oss's template refuses a call that has both."""
     if not (message.get("tool_calls") and message["content"] and message.get("reasoning_content")):
         return message
     return message | {"content": "", "reasoning_content": f"{message['reasoning_content']}\n\n{message['content']}"}
 
 
-def _one_call_a_message(messages: list[Json]) -> Iterator[Json]:
-    """[calls a and b, result b, result a] becomes [call a, result a, call b, result b]."""
+def _one_call_per_message(messages: list[Json]) -> Iterator[Json]:
+    """Split parallel calls: [calls a and b, result b, result a] becomes [call a, result a, call b, result b]."""
     turns: list[tuple[Json, list[Json]]] = []  # each message, with the results that follow it
     for message in messages:
         if message["role"] == "tool" and turns:
@@ -77,8 +76,9 @@ def _one_call_a_message(messages: list[Json]) -> Iterator[Json]:
             continue
         place = {call["id"]: index for index, call in enumerate(calls)}
         answers: list[list[Json]] = [[] for _ in calls]
-        for order, result in enumerate(results):  # in their own order, unless the ids tell them apart
-            index = place.get(result.get("tool_call_id"), -1) if len(place) == len(calls) else order
+        ids_are_distinct = len(place) == len(calls)  # Otherwise, results are matched to calls by their order.
+        for order, result in enumerate(results):
+            index = place.get(result.get("tool_call_id"), -1) if ids_are_distinct else order
             answers[min(index, len(calls) - 1)].append(result)
         for index, call in enumerate(calls):
             yield ({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]}
@@ -89,17 +89,13 @@ def _with_calls_as_text(message: Json, form: forms.CallForm) -> Json:
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
-    written = form.write(Call(function["name"], _arguments_text(function["arguments"])) for function in functions)
+    text = form.format(Call(function["name"], arguments_text(function["arguments"])) for function in functions)
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, (message["content"], written)))}
-
-
-def _arguments_text(arguments: str | Json) -> str:
-    return (arguments or "{}") if isinstance(arguments, str) else as_json(arguments)
+    return rest | {"content": "\n".join(filter(None, (message["content"], text)))}
 
 
 def _with_results_from_the_user(messages: list[Json]) -> Iterator[Json]:
-    """Results, and what the user says next, become one turn, since some templates want the speakers to alternate."""
+    """Turn results into user turns. Adjacent ones are merged, since some templates need the speakers to alternate."""
     for _, group in itertools.groupby(messages, key=lambda message: message["role"] in ("tool", "user")):
         run = list(group)
         if all(message["role"] != "tool" for message in run):
@@ -114,9 +110,9 @@ def _with_results_from_the_user(messages: list[Json]) -> Iterator[Json]:
         yield {"role": "user", "content": "\n".join(texts)}
 
 
-def _describe(tools: list[Json], form: forms.CallForm) -> str:
-    listing = "\n".join(as_json(tool["function"]) for tool in tools)
-    example = form.write([Call("tool_name", '{"parameter_name": "value"}')])
+def _describe_tools(tools: list[Json], form: forms.CallForm) -> str:
+    listing = "\n".join(as_json(function_of(tool) or tool) for tool in tools)
+    example = form.format([Call("tool_name", '{"parameter_name": "value"}')])
     return (
         f"You can call these tools:\n<tools>\n{listing}\n</tools>\n\n"
         f"To call one, reply in this form:\n{example}\n\n"

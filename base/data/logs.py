@@ -27,7 +27,7 @@ LOG_COLUMNS = (
     "is_success", "proxy_server_request", "model_parameters",
 )  # fmt: skip
 _PROMPT_NAMES = ("messages", "prompt")  # in a request's body
-_CONTEXT_NAMES = ("tools", "functions", "system", "chat_template_kwargs")
+_CONTEXT_NAMES = ("tools", "functions", "tool_choice", "system", "chat_template_kwargs", "reasoning_effort")
 _REPLY_NAMES = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning")
 _FAILED_STATUSES = ("error", "failure", "failed", "cancelled", "canceled", "timeout")
 _NOT_GENERATION = re.compile("embed|rerank|moderation|image|transcription|speech")  # in LiteLLM's call_type

@@ -1,4 +1,4 @@
-"""Walking through a dialogue one assistant turn at a time, with the tokens that the server would see."""
+"""Steps through a dialogue one assistant turn at a time, and gives the prompt that the server would build for each."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import re
 from typing import Any
 
 from ..errors import UserError
-from .chat import encode, encode_document, render_chat, tokenizer_fingerprint
+from .chat import effort_options, encode, encode_document, render_prompt, tokenizer_fingerprint
 from .conversations import Dialogue, Message
+from .dialect import default_dialect
 
-# Put in a message to see where a template prints it. Trimming and JSON escaping leave it as it is.
+# This text is put in a message to find out where a template prints it. Trimming and JSON escaping do not change it.
 PROBE = "Zq7ProbeOfDrafthead7qZ"
-_MARKER = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")  # <|im_start|>, [INST]
+_MARKER = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")  # such as <|im_start|> or [INST]
 
 
 class Turns:
+    """A position in a dialogue: `history` holds the messages so far, and an assistant turn comes next."""
+
     def __init__(self, tokenizer: Any, dialogue: Dialogue) -> None:
         self.tokenizer, self.dialogue = tokenizer, dialogue
         self.tools, self.token_ids = dialogue.tools, dialogue.token_ids
@@ -23,27 +26,41 @@ class Turns:
         self._advance()
 
     def __bool__(self) -> bool:
-        """Whether an assistant's turn is next."""
+        """Return whether any assistant turn is left."""
         return bool(self._rest)
 
     @property
     def given(self) -> Message | None:
-        """The data's own reply for this turn."""
+        """Return the reply that the data has for this turn, if it has one."""
         return self._rest[0]
 
+    @property
+    def can_call_tools(self) -> bool:
+        """Return whether a tool call is a reply that this model could give here."""
+        if not self.tokenizer.chat_template:
+            return False
+        dialect = default_dialect(self.tokenizer)
+        return dialect.shows.calls or dialect.offers_tools or dialect.accepts_tools(self.dialogue.tool_choice)
+
     def render(self, *more: Message) -> str:
-        """The history, and then `more` as finished turns or else the generation prompt."""
+        """Render the history, followed by `more` as finished turns. Without `more`, add the generation prompt."""
         return self.render_messages([*self.history, *more], add_generation_prompt=not more)
 
     def render_messages(self, messages: list[Message], add_generation_prompt: bool) -> str:
-        """Any messages, with this dialogue's tools and template options."""
+        """Render any messages with this dialogue's tools and template options."""
         if not self.tokenizer.chat_template:
             return "".join(message["content"] for message in messages)
-        options = self.dialogue.template_kwargs
-        return render_chat(self.tokenizer, messages, add_generation_prompt, tools=self.tools, **options)
+        return render_prompt(
+            default_dialect(self.tokenizer),
+            messages,
+            tools=self.tools,
+            tool_choice=self.dialogue.tool_choice,
+            add_generation_prompt=add_generation_prompt,
+            options=effort_options(self.dialogue.reasoning_effort) | self.dialogue.template_kwargs,
+        )
 
     def prompt_text(self) -> str:
-        """A prompt that the template has already rendered is not wrapped again, but ends before its last reply."""
+        """Return this turn's prompt. Text that is already rendered is only cut off before its last reply."""
         if not self.is_rendered():
             return self.render()
         text, reply_opening = (self.dialogue.bare_prompt or "").lstrip(), self._around_a_prompt()[1]
@@ -62,7 +79,7 @@ class Turns:
         return encode(self.tokenizer, self.prompt_text(), add_special_tokens=False)
 
     def is_rendered(self) -> bool:
-        """Whether the prompt came as one string that starts as the template's own output does."""
+        """Return whether the prompt came as one string that starts the way the template's output does."""
         text, bos = (self.dialogue.bare_prompt or "").lstrip(), self.tokenizer.bos_token or ""
         has_bos = bool(bos) and text.startswith(bos)
         if not self.tokenizer.chat_template or not (has_bos or _MARKER.match(text)):
@@ -72,7 +89,10 @@ class Turns:
         return marker is not None and (text.startswith(marker[0]) or (has_bos and marker[0] in text))
 
     def answer(self, text: str | None = None) -> None:
-        """Go on after this reply, or after the given one. A tool call stays, because the next message answers it."""
+        """Add `text`, or else the data's own reply, to the history and move on to the next assistant turn.
+
+        If a tool's result comes next, the data's own reply is always kept, because the result answers its call.
+        """
         given = self._rest.pop(0)
         following = self._rest[0] if self._rest else None
         calls_tool = following is not None and following["role"] == "tool"
@@ -83,13 +103,13 @@ class Turns:
         self._advance()
 
     def _around_a_prompt(self) -> tuple[str, str]:
-        """What the template puts before and after a lone user's message."""
+        """Return the text that the template puts before and after a single user message."""
         before, _, after = self.render_messages([{"role": "user", "content": PROBE}], True).partition(PROBE)
         return before, after
 
     def _advance(self) -> None:
         while self._rest and (message := self._rest[0]) is not None:
-            # An assistant's greeting before any question is context, not a reply.
+            # An assistant's greeting that comes before any question counts as context, and not as a reply.
             if message["role"] == "assistant" and any(earlier["role"] == "user" for earlier in self.history):
                 return
             self.history.append(message)

@@ -1,10 +1,15 @@
-"""Small chat templates with the habits of six model families, and tokenizers of two kinds that have real merges."""
+"""Small chat templates that behave like those of six model families, and two kinds of tokenizer with real merges."""
 
 import functools
+import itertools
 from types import SimpleNamespace
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
+
+from drafthead.base.data.conversations import to_dialogues
+from drafthead.base.data.dropped import Dropped
+from drafthead.train.data.examples import REPLY
 
 END = "<|end|>"
 SPECIAL = ["<s>", END, "<|start|>", "<|body|>", "[INST]", "[/INST]", "<|user|>", "<|model|>"]
@@ -14,18 +19,18 @@ TEMPLATES = {
         "{% for m in messages %}<|start|>{{ m.role + '\n' + m.content }}<|end|>{{ '\n' }}{% endfor %}"
         "{% if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"
     ),
-    # Trims every message.
+    # This one trims every message.
     "llama3": (
         "<s>{% for m in messages %}<|start|>{{ m.role + '<|body|>\n\n' + m.content | trim }}<|end|>{% endfor %}"
         "{% if add_generation_prompt %}{{ '<|start|>assistant<|body|>\n\n' }}{% endif %}"
     ),
-    # Has no generation prompt, puts a space before a reply, and shows the system text only in a final user's turn.
+    # This one has no generation prompt and puts a space before a reply. Only a final user turn shows the system text.
     "mistral": (
         "<s>{% for m in messages %}{% if m.role == 'user' %}[INST] "
         "{{ messages[0].content + '\n\n' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
         "{% elif m.role == 'assistant' %}{{ ' ' + m.content | trim }}<|end|>{% endif %}{% endfor %}"
     ),
-    # Folds the system text into the first turn, renames the assistant, and refuses two turns of one speaker.
+    # This one puts the system text in the first turn, renames the assistant, and requires speakers to alternate.
     "gemma": (
         "<s>{% set system = messages[0].content + '\n\n' if messages[0].role == 'system' else '' %}"
         "{% for m in messages[1 if system else 0:] %}{% if (m.role == 'user') != (loop.index is odd) %}"
@@ -33,13 +38,13 @@ TEMPLATES = {
         "<|start|>{{ 'user\n' if m.role == 'user' else 'model\n' }}{{ system if loop.first }}{{ m.content | trim }}"
         "{{ '<|end|>\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|start|>model\n' }}{% endif %}"
     ),
-    # Opens the reasoning in the prompt, and cuts it from every finished turn.
+    # This one opens the reasoning in the prompt, and removes it from every finished turn.
     "r1": (
         "<s>{% for m in messages %}{% if m.role == 'assistant' %}<|model|>{{ m.content.split('</think>')[-1] }}<|end|>"
         "{% else %}{{ '<|user|>' if m.role == 'user' }}{{ m.content }}{% endif %}{% endfor %}"
         "{% if add_generation_prompt %}{{ '<|model|><think>\n' }}{% endif %}"
     ),
-    # Only a final reply has reasoning, if an empty one. With thinking off, the prompt holds the empty one.
+    # Only the final reply has a reasoning block, which may be empty. With thinking off, the prompt has an empty block.
     "qwen3": (
         "{% for m in messages %}<|start|>{{ m.role + '\n' }}{% if m.role != 'assistant' %}{{ m.content }}{% else %}"
         "{% set parts = m.content.split('</think>') %}"
@@ -57,7 +62,7 @@ def _backend(kind):
         backend, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = decoders.ByteLevel()
-    else:  # as SentencePiece does, it puts a space before a text, which decoding removes
+    else:  # Like SentencePiece, this tokenizer puts a space before the text, and decoding removes it.
         backend, alphabet = Tokenizer(models.BPE()), [*map(chr, range(33, 127)), *"\né你▁"]
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
         backend.decoder = decoders.Metaspace(prepend_scheme="first", split=False)
@@ -71,8 +76,23 @@ def _backend(kind):
 
 @functools.cache
 def make_source(template, kind="bytes"):
-    """As much of a ModelSource as an Encoder needs."""
+    """Return a stand-in for a ModelSource, with only the attributes that an Encoder reads."""
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=_backend(kind), bos_token="<s>", eos_token=END, chat_template=template
     )
     return SimpleNamespace(tokenizer=tokenizer, eos_token_ids=frozenset([tokenizer.eos_token_id]))
+
+
+def dialogue(row):
+    return next(to_dialogues([("row", row)], Dropped()))[1]
+
+
+def reply_spans(examples):
+    """For each reply in the examples, yield the tokens before it and its own tokens."""
+    for example in examples:
+        start = 0
+        for mark, run in itertools.groupby(example.marks):
+            end = start + len(list(run))
+            if mark == REPLY:
+                yield example.tokens[:start], example.tokens[start:end]
+            start = end

@@ -134,7 +134,10 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 @functools.cache
 def encoder_of(family, **flags):
-    tokenizer = tokenizer_of(family)
+    return encoder_for(tokenizer_of(family), **flags)
+
+
+def encoder_for(tokenizer, **flags):
     intake = SimpleNamespace(source=SimpleNamespace(tokenizer=tokenizer), max_model_len=10_000)
     return PromptEncoder(intake, Dialect(tokenizer, **flags))
 

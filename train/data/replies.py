@@ -17,8 +17,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ...base.data.chat import REASONING_FIELDS
 from ...base.data.conversations import Message
+from ...base.data.dialect import REASONING_FIELDS
 from ...base.data.dropped import Unusable
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
@@ -41,7 +41,7 @@ def written_reply(turns: Turns, note: Note) -> str:
     """The text of `turns.given`, followed by whatever ends a turn."""
     reply, prompt = turns.given, turns.render()
     assert reply is not None
-    if reply.get("tool_calls") and not _shows_tool_calls(turns, turns.history, reply):
+    if reply.get("tool_calls") and not turns.can_call_tools:
         raise Unusable(_NO_PLACE_FOR_CALL)
     tag = _REASONING_END.search(str(turns.tokenizer.chat_template))
     opener, closer = (f"<{tag[1]}>", tag[0]) if tag else ("<think>", "</think>")
@@ -85,18 +85,10 @@ def note_unseen_context(finished: Turns, note: Note) -> None:
 
 
 def note_unseen_tool_calls(finished: Turns, note: Note) -> None:
-    """Count the tool calls that stay as context but that the template leaves out. The first stands for all."""
-    history = finished.history[:-1]
-    calls = [index for index, message in enumerate(history) if message.get("tool_calls")]
-    with contextlib.suppress(UserError):
-        if calls and not _shows_tool_calls(finished, history[: calls[0]], history[calls[0]]):
-            for _ in calls:
-                note(Unusable(f"turns {_NO_PLACE_FOR_CALL}"))
-
-
-def _shows_tool_calls(turns: Turns, before: list[Message], message: Message) -> bool:
-    without_calls = {name: value for name, value in message.items() if name != "tool_calls"}
-    return turns.render_messages([*before, message], False) != turns.render_messages([*before, without_calls], False)
+    """Count the tool calls that are lost from the context. This happens only if the model has no chat template."""
+    for message in finished.history[:-1]:
+        if message.get("tool_calls") and not finished.tokenizer.chat_template:
+            note(Unusable(f"turns {_NO_PLACE_FOR_CALL}"))
 
 
 def _take_apart(reply: Message, opener: str, closer: str) -> _Reasoning:

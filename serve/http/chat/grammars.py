@@ -18,8 +18,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from ....base.data.call_forms import GAP, TOOL_NAME, as_json
-from ....base.data.call_parsing import Schemas
+from ....base.data.call_forms import GAP, TOOL_NAME, Schemas, as_json
 from ....base.data.dialect import Dialect
 from ...grammar.spec import grammar_text
 

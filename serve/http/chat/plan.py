@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ....base.data.call_parsing import Schemas
-from ....base.data.chat import render_chat
+from ....base.data.call_forms import Schemas
 from ....base.data.dialect import Dialect
-from ....base.data.histories import fit_to_template
 from ....base.errors import UserError
 from .grammars import Reasoning, ReplyGrammar, Spec
 from .parser import Outline
@@ -31,20 +29,18 @@ class Toolset:
     def is_enforced(self) -> bool:
         return self.required or bool(self.strict)
 
+    @property
+    def choice(self) -> str:
+        return "required" if self.required else "auto"
+
     def for_model(self, dialect: Dialect) -> Toolset:
-        """Some clients offer tools in every chat. A model that knows none should simply answer."""
-        return self if self.required or dialect.offers_tools else Toolset()
+        """Return this toolset, or an empty one if the model is not shown the tools."""
+        return self if dialect.accepts_tools(self.choice) else Toolset()
 
 
 class ReplyPlan(NamedTuple):
     constraint: Spec | None
     outline: Outline | None  # None: the whole reply is content
-
-
-def render_prompt(dialect: Dialect, messages: list[Json], tools: Toolset, opens_turn: bool, options: Json) -> str:
-    for_template = tools.shown if tools.shown and dialect.shows.tools else None
-    fitted = fit_to_template(dialect, messages, tools.shown)
-    return render_chat(dialect.tokenizer, fitted, opens_turn, tools=for_template, **options)
 
 
 def plan_reply(dialect: Dialect, prompt: str, continued: str | None, tools: Toolset, answer: Spec | None) -> ReplyPlan:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from ....base.data.call_forms import GAP, Call, CallForm
-from ....base.data.call_parsing import Schemas, calls_in_message, read_calls
-from ....base.data.chat import REASONING_FIELDS
-from ....base.data.dialect import Dialect, spelled_out
+from ....base.data.call_forms import GAP, Call, CallForm, Schemas, object_text, read_calls
+from ....base.data.dialect import REASONING_FIELDS, Dialect, Json, unescaped
 from .grammars import Reasoning
 from .parser import Outline
 
-Json = dict[str, Any]
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 _NEVER = "(?!)"
 
@@ -67,14 +65,25 @@ def outline_of_response_template(dialect: Dialect, schemas: Schemas, parallel: b
             parser = dialect.tokenizer.get_response_parser(prefix="", tools=tools)
             parser.feed(text)
             message = parser.finalize()[0]
-            calls = calls_in_message(message.get("tool_calls", []), schemas)
+            calls = _calls_in_message(message.get("tool_calls", []), schemas)
         except (ValueError, KeyError, TypeError, RecursionError):
             return [], text
         return (calls, str(message.get("content") or "")) if calls else ([], text)
 
-    spelled = spelled_out(own["fields"] if schemas else fields)
+    spelled = unescaped(own["fields"] if schemas else fields)
     markers = _special_among(dialect, (token for token in dialect.added_tokens if token in spelled))
     return Outline(dialect.tokenizer, template, prompt, markers, reader, parallel)
+
+
+def _calls_in_message(parsed: Any, schemas: Schemas) -> list[Call]:
+    """Convert the `tool_calls` that transformers parsed. Raise ValueError unless every one is well formed."""
+    if isinstance(parsed, list):
+        return [call for item in parsed for call in _calls_in_message(item, schemas)]
+    function = parsed.get("function", parsed) if isinstance(parsed, dict) else None
+    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or name not in schemas:
+        raise ValueError("the call does not name one of the tools")
+    arguments = function.get("arguments", {})
+    return [Call(name, object_text(arguments, json.dumps(arguments, ensure_ascii=False, allow_nan=False)))]
 
 
 def _trigger_patterns(form: CallForm) -> tuple[str, str | None]:

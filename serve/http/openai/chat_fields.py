@@ -8,41 +8,41 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, field_validator, model_validator
 
 from ....base.data.call_forms import TOOL_NAME
-from .strict import Items, Strict
+from .validation import Items, StrictModel
 
 Json = dict[str, Any]
 
 
-class TextPart(Strict):
-    inert = frozenset({"cache_control", "annotations"})
+class TextPart(StrictModel):
+    ignored_keys = frozenset({"cache_control", "annotations"})
 
     type: Literal["text"]
     text: str
 
 
-class FunctionName(Strict):
+class FunctionName(StrictModel):
     name: str
 
 
 class CalledFunction(FunctionName):
-    inert = frozenset({"parsed_arguments"})  # the openai client's own
+    ignored_keys = frozenset({"parsed_arguments"})  # the openai client's own
 
     arguments: str | Json = Field("{}", union_mode="left_to_right")
 
 
-class MessageToolCall(Strict):
-    inert = frozenset({"index", "cache_control", "provider_specific_fields"})
+class MessageToolCall(StrictModel):
+    ignored_keys = frozenset({"index", "cache_control", "provider_specific_fields"})
 
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class ChatMessage(Strict):
+class ChatMessage(StrictModel):
     # Clients and proxies add these, or echo them back from earlier replies.
-    inert = frozenset({"type", "id", "index", "status", "annotations", "parsed", "cache_control", "metadata",
+    ignored_keys = frozenset({"type", "id", "index", "status", "annotations", "parsed", "cache_control", "metadata",
                        "provider_specific_fields"})  # fmt: skip
-    neutral: ClassVar[dict[str, list[Any]]] = {
+    harmless_values: ClassVar[dict[str, list[Any]]] = {
         "refusal": [""], "images": [[]], "thinking_blocks": [[]], "reasoning_details": [[]], "prefix": [False],
     }  # fmt: skip
 
@@ -77,19 +77,12 @@ class ChatMessage(Strict):
         return "\n".join(part.text for part in self.content)
 
     def for_template(self) -> Json:
-        message = {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": self.text,
-            "name": self.name,
-            "reasoning_content": self.reasoning if self.reasoning_content is None else self.reasoning_content,
-            "tool_calls": [call.model_dump() for call in self.tool_calls] or None,
-            "tool_call_id": self.tool_call_id,
-        }
-        return {key: value for key, value in message.items() if value is not None}
+        reasoning = self.reasoning if self.reasoning_content is None else self.reasoning_content
+        return self.model_dump() | {"content": self.text, "reasoning_content": reasoning, "reasoning": None}
 
 
-class FunctionDefinition(Strict):
-    inert = frozenset({"type", "cache_control"})  # some clients repeat the tool's type here
+class FunctionDefinition(StrictModel):
+    ignored_keys = frozenset({"type", "cache_control"})  # some clients repeat the tool's type here
 
     name: str
     description: str = ""
@@ -122,31 +115,28 @@ class FunctionDefinition(Strict):
         return self.parameters | {"type": "object"}
 
 
-class ToolDefinition(Strict):
-    inert = frozenset({"cache_control"})
+class ToolDefinition(StrictModel):
+    ignored_keys = frozenset({"cache_control"})
 
     type: Literal["function"] = "function"
     function: FunctionDefinition
 
     def for_template(self) -> Json:
-        """With a description and parameters, which some templates cannot do without."""
-        function = self.function.model_dump(by_alias=True, exclude={"strict"}, exclude_none=True)
-        parameters = self.function.parameters or {"type": "object", "properties": {}}
-        return {"type": "function", "function": function | {"parameters": parameters}}
+        return self.model_dump(by_alias=True, exclude_none=True)
 
 
-class NamedToolChoice(Strict):
+class NamedToolChoice(StrictModel):
     type: Literal["function"] = "function"
     function: FunctionName
 
 
-class JsonSchemaFormat(Strict):
-    inert = frozenset({"name", "description", "strict"})  # the schema is always enforced
+class JsonSchemaFormat(StrictModel):
+    ignored_keys = frozenset({"name", "description", "strict"})  # the schema is always enforced
 
     schema_: Json = Field(alias="schema")
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
 

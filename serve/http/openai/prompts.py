@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ....base.data.chat import encode
+from ....base.data.chat import encode, render_prompt
 from ....base.data.dialect import Dialect
 from ....base.errors import UserError
 from ...params import SamplingParams
@@ -20,10 +20,10 @@ from ...scheduling.detokenizer import Detokenizer
 from ...scheduling.intake import Intake
 from ..chat.grammars import Spec, with_tool_named
 from ..chat.parser import Outline
-from ..chat.plan import Toolset, plan_reply, render_prompt
+from ..chat.plan import Toolset, plan_reply
 from .bodies import MAX_CHOICES, MAX_TEXT_TOKENS, ChatBody, CompletionBody, GenerationBody, MessagesBody
 from .errors import CONTEXT_OVERFLOW, ApiError
-from .parsing import check_outline
+from .validation import check_json_limits
 
 SLICE_CHARS = 2**15  # tokenizing takes a few hundred bytes a character
 MAX_PROMPT_LOGPROBS = 2**20  # in one answer, alternatives included
@@ -86,12 +86,18 @@ class PromptEncoder:
         # JSON within strings is about to be parsed, and so is held to the limits of the body's own.
         arguments = [call.function.arguments for message in body.messages for call in message.tool_calls]
         if in_strings := "".join(text for text in arguments if isinstance(text, str)):
-            check_outline(in_strings.encode())
+            check_json_limits(in_strings.encode())
         opens_turn = body.add_generation_prompt
         if opens_turn is None:
             opens_turn = not body.continue_final_message
-        messages = [message.for_template() for message in body.messages]
-        return render_prompt(self.dialect, messages, tools, opens_turn, body.template_options())
+        return render_prompt(
+            self.dialect,
+            [message.for_template() for message in body.messages],
+            tools=tools.shown,
+            tool_choice=tools.choice,
+            add_generation_prompt=opens_turn,
+            options=body.template_options(),
+        )
 
     def encode_body(self, body: GenerationBody, api_key: bytes | None) -> EncodedBody:
         with _grammar_errors_named(body):

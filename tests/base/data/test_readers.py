@@ -1,21 +1,20 @@
-"""Reading users' files, and marking what to learn."""
+"""Users' files are read in every supported shape, and the right tokens are marked for training."""
 
 import gzip
 import json
 
 import datasets
 import pytest
-import torch
+from chat_styles import dialogue
 from tiny import CHATML, make_target, make_tokenizer
 
 from drafthead.base.data.chat import encode_chat
-from drafthead.base.data.conversations import read_dialogues, to_dialogues
+from drafthead.base.data.conversations import read_dialogues
 from drafthead.base.data.dropped import Dropped
 from drafthead.base.data.text_files import MAX_ROW_CHARS
 from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError
 from drafthead.train import train
-from drafthead.train.data import generation
 from drafthead.train.data.examples import REPLY, Encoder
 from drafthead.train.planning.plan import Plan
 from drafthead.train.recipe import load_recipe
@@ -28,10 +27,6 @@ ROW = json.dumps({"prompt": QUESTION, "completion": ANSWER}, ensure_ascii=False)
 
 def read(path, **options):
     return [dialogue.messages for _, dialogue in read_dialogues(path, Dropped(), **options)]
-
-
-def dialogue(row):
-    return next(to_dialogues([("row", row)], Dropped()))[1]
 
 
 @pytest.mark.parametrize(
@@ -195,7 +190,7 @@ LLAMA3 = (
     "{{ m.content | trim }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant<|end_header|>\n\n{% endif %}"
 )
-# Only the last turn keeps its thinking, as in Qwen3; the second form also opens the thinking for the model.
+# Only the last turn keeps its thinking, as in Qwen3. The second template also opens the thinking for the model.
 THINKING = CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
 OPENS_THINKING = THINKING.replace("assistant\n", "assistant\n<think>")
 
@@ -232,24 +227,15 @@ def test_tools_and_regenerated_turns(tmp_path):
         "m.content", "m.tool_calls | tojson if m.tool_calls else m.content"
     )
     source = ModelSource(make_target(tmp_path, tokenizer=make_tokenizer(template)))
-    encoder, decode = Encoder(source, 256), source.tokenizer.decode
-    call = [{"role": "assistant", "content": None, "tool_calls": [{"f": 1}]}, {"role": "tool", "content": "42"}]
+    encoder, decode = Encoder(source, 512), source.tokenizer.decode
+    call = [{"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}, {"role": "tool", "content": "42"}]
     (example,) = encoder.with_given_replies(dialogue({"messages": [CHAT[0], *call, CHAT[1]], "tools": [{"name": "f"}]}))
-    assert decode(example.tokens).startswith('[{"name": "f"}]')
+    assert decode(example.tokens).startswith('[{"type": "function", "function": {"name": "f", ')
     assert (
         decode([t for t, mark in zip(example.tokens, example.marks) if mark == REPLY])
-        == '[{"f": 1}]<|im_end|>Yes<|im_end|>'
+        == '[{"id": "", "type": "function", "function": {"name": "f", "arguments": {}}}]<|im_end|>Yes<|im_end|>'
     )
     new = source.tokenizer.encode("New<|im_end|>")
     (example,) = encoder.with_new_replies([dialogue(CHAT + CHAT)], [0], 9, lambda *_: [new])
     assert decode(example.tokens).count("New") == 2
     assert ANSWER not in decode(example.tokens)
-
-
-def test_writing_text_keeps_pages_for_later_turns_only(target, monkeypatch):
-    engines, build = [], generation.Engine.on
-    monkeypatch.setattr(generation.Engine, "on", lambda *args: engines.append(build(*args)) or engines[0])
-    write = generation.engine_writer(load_recipe(None, {"target": target}), torch.device("cpu"), 128)
-    for seed in (0, 1, 2, 2):
-        write([[seed + 5] * 40], [seed], [1], temperature=0, tick=lambda: None)
-    assert (len(engines[0]._loop.scheduler.pool.cached), engines[0].stats.cached_tokens) == (2, 32)

@@ -1,4 +1,4 @@
-"""The same rows from every kind of storage, and no more than were asked for."""
+"""Every kind of storage gives the same rows, and only the rows that were asked for are read."""
 
 import gzip
 import json
@@ -31,7 +31,7 @@ def prompts(path, **options):
 
 
 def fill(folder, names):
-    """Each file holds its own name as a prompt."""
+    """Create the files, each with its own name as its only prompt."""
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(CARD if name == "README.md" else json.dumps({"prompt": name}))
@@ -39,10 +39,10 @@ def fill(folder, names):
 
 def tool_row(name, properties, arguments, required=()):
     parameters = {"type": "object", "properties": properties, "required": list(required)}
-    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    call = {"id": "c", "type": "function", "function": {"name": name, "arguments": arguments}}
     return {
         "messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": [call]}],
-        "tools": [{"type": "function", "function": {"name": name, "parameters": parameters}}],
+        "tools": [{"type": "function", "function": {"name": name, "description": "", "parameters": parameters}}],
     }
 
 

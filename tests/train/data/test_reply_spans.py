@@ -1,10 +1,9 @@
-"""Training text is what the served model would see and write."""
+"""The training text is what the served model would see and generate."""
 
-import itertools
 import json
 
 import pytest
-from chat_styles import END, TEMPLATES, WORDS, make_source
+from chat_styles import END, TEMPLATES, WORDS, dialogue, make_source, reply_spans
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +11,7 @@ from drafthead.base.data.chat import encode, encode_chat, render_chat
 from drafthead.base.data.conversations import to_dialogues
 from drafthead.base.data.dropped import Dropped, Unusable
 from drafthead.heads import UserError
-from drafthead.train.data.examples import REPLY, Encoder
+from drafthead.train.data.examples import Encoder
 
 CHATML = TEMPLATES["chatml"]
 TEXTS = st.lists(st.sampled_from(WORDS), min_size=1, max_size=5).map("".join).filter(str.strip)
@@ -29,32 +28,18 @@ def assistant(text, **fields):
 
 
 TOOL_CHAT = [user("When?"), assistant(None, tool_calls=[CALL]), {"role": "tool", "content": "14:05"}, assistant("Two")]
-
-
-def dialogue(row):
-    return next(to_dialogues([("row", row)], Dropped()))[1]
-
-
-def spans(examples):
-    """The tokens before each reply, and the reply's."""
-    for example in examples:
-        start = 0
-        for mark, run in itertools.groupby(example.marks):
-            end = start + len(list(run))
-            if mark == REPLY:
-                yield example.tokens[:start], example.tokens[start:end]
-            start = end
+LATE_SYSTEM = {"role": "system", "content": "Be brief."}
 
 
 def learn(template, row, max_length=999, **template_kwargs):
-    """The supervised texts, and what was left out."""
+    """Return the texts that are trained on, and the count of what was left out."""
     source, dropped = make_source(template), Dropped()
     encoder = Encoder(source, max_length, template_kwargs)
     examples = encoder.with_given_replies(dialogue(row), lambda reason: dropped.note(reason, "row"))
-    return [source.tokenizer.decode(reply) for _, reply in spans(examples)], dropped
+    return [source.tokenizer.decode(reply) for _, reply in reply_spans(examples)], dropped
 
 
-def what_the_model_writes(style, thinks, thought, answer):
+def expected_reply(style, thinks, thought, answer):
     if style == "r1":
         return f"{thought or ''}\n</think>\n\n{answer}"
     if style == "qwen3":
@@ -79,17 +64,17 @@ def test_supervised_tokens_are_what_follows_the_served_prompt(style, kind, syste
         thought, answer = (thought, answer.lstrip()) if reasons else (None, answer)
         messages.append(user(question))
         prompt = render_chat(tokenizer, messages, enable_thinking=thinks)
-        expected.append((prompt, what_the_model_writes(style, thinks, thought, answer) + END))
+        expected.append((prompt, expected_reply(style, thinks, thought, answer) + END))
         if thought and field == "content":
             messages.append(assistant(f"<think>\n{thought}\n</think>\n\n{answer}"))
         else:
             messages.append(assistant(answer, **({field: thought} if thought else {})))
 
     examples = Encoder(source, 999, {"enable_thinking": thinks}).with_given_replies(dialogue(messages))
-    for (before, reply), (prompt, written) in zip(spans(examples), expected, strict=True):
+    for (before, reply), (prompt, generated) in zip(reply_spans(examples), expected, strict=True):
         assert before == encode(tokenizer, prompt, add_special_tokens=False)
-        assert tokenizer.decode(before + reply) == prompt + written
-        usual = encode(tokenizer, prompt + written, add_special_tokens=False)
+        assert tokenizer.decode(before + reply) == prompt + generated
+        usual = encode(tokenizer, prompt + generated, add_special_tokens=False)
         if usual[: len(before)] == before:
             assert before + reply == usual
 
@@ -99,12 +84,12 @@ def test_a_reply_that_would_merge_with_the_prompt_gets_tokens_of_its_own():
     prompt = encode_chat(source.tokenizer, [user("a")])
     finished = encode_chat(source.tokenizer, [user("a"), assistant("\nthe")], add_generation_prompt=False)
     assert finished[: len(prompt)] != prompt
-    ((before, reply),) = spans(Encoder(source, 99).with_given_replies(dialogue([user("a"), assistant("\nthe")])))
+    ((before, reply),) = reply_spans(Encoder(source, 99).with_given_replies(dialogue([user("a"), assistant("\nthe")])))
     assert (before, "".join(source.tokenizer.convert_ids_to_tokens(reply))) == (prompt, "\nthe" + END)
 
 
 @pytest.mark.parametrize(
-    ("template", "content", "written"),
+    ("template", "content", "generated"),
     [
         (TEMPLATES["r1"], "so\n</think>\n\nA", "so\n</think>\n\nA"),  # as a server returns it
         (TEMPLATES["r1"].replace("<think>\n", ""), "<think>so</think>A", "<think>so</think>A"),
@@ -113,12 +98,12 @@ def test_a_reply_that_would_merge_with_the_prompt_gets_tokens_of_its_own():
     ],
     ids=["already-open", "cuts-only", "other-tags", "mere-mention"],
 )
-def test_reasoning_in_the_content(template, content, written):
-    assert learn(template, [user("Q"), assistant(content)]) == ([written + END], {})
+def test_reasoning_in_the_content(template, content, generated):
+    assert learn(template, [user("Q"), assistant(content)]) == ([generated + END], {})
 
 
 @pytest.mark.parametrize(
-    ("form", "written"),
+    ("form", "generated"),
     [
         ("{{ c.function.arguments | tojson }}", '{"port": "Oban"}'),
         ("{% for key, value in c.function.arguments | items %}{{ key }}={{ value }}{% endfor %}", "port=Oban"),
@@ -126,7 +111,7 @@ def test_reasoning_in_the_content(template, content, written):
     ],
     ids=["dumps", "loops", "joins"],
 )
-def test_tool_calls_in_every_wire_format(form, written):
+def test_tool_calls_in_every_wire_format(form, generated):
     template = CHATML.replace("<|end|>", "{% for c in m.tool_calls %}" + form + "{% endfor %}<|end|>")
     parsed = {"name": "tide", "arguments": {"port": "Oban"}}
     for call in (
@@ -136,14 +121,14 @@ def test_tool_calls_in_every_wire_format(form, written):
         assistant(None, function_call=CALL["function"]),
         {"from": "function_call", "value": json.dumps(parsed)},
     ):
-        assert learn(template, [TOOL_CHAT[0], call, *TOOL_CHAT[2:]]) == ([written + END, "Two" + END], {})
-    assert written in render_chat(make_source(template).tokenizer, TOOL_CHAT[:3])
+        assert learn(template, [TOOL_CHAT[0], call, *TOOL_CHAT[2:]]) == ([generated + END, "Two" + END], {})
+    assert generated in render_chat(make_source(template).tokenizer, TOOL_CHAT[:3])
 
 
 def test_arguments_that_are_not_json_are_refused():
     call = assistant(None, tool_calls=[{"function": {"name": "tide", "arguments": '{"port": '}}])
     with pytest.raises(UserError, match="arguments of a tool call are not valid JSON"):
-        render_chat(make_source(CHATML).tokenizer, [user("Q"), call])
+        render_chat(make_source(CHATML.replace("m.content", "m.tool_calls | string")).tokenizer, [user("Q"), call])
 
 
 @pytest.mark.parametrize("stored", THOUGHT_FIELDS[1:])
@@ -172,7 +157,7 @@ def test_any_field_that_the_template_reads_is_passed_on():
             ["A"],
             "1 turns that the chat template refuses (first: row: Speakers must take turns)",
         ),
-        (TEMPLATES["mistral"], [user("Q"), TOOL_CHAT[2], user("R"), assistant("A")], [" A"], "1 tool messages that"),
+        (TEMPLATES["mistral"], [user("Q"), LATE_SYSTEM, user("R"), assistant("A")], [" A"], "1 system messages that"),
     ],
     ids=["call", "tools", "reasoning", "empty", "long", "refused", "role"],
 )
@@ -183,10 +168,10 @@ def test_nothing_vanishes_uncounted(template, row, learned, counted):
     assert len(dropped) == 1
 
 
-def test_losses_are_counted_when_the_target_writes_the_replies():
+def test_losses_are_counted_when_the_target_generates_the_replies():
     source, reasons = make_source(CHATML), []
     encoder, reply = Encoder(source, 99), source.tokenizer.encode("A" + END, add_special_tokens=False)
-    encoder.check(dialogue(TOOL_CHAT), reasons.append)
+    Encoder(make_source(None), 99).check(dialogue(TOOL_CHAT), reasons.append)
     encoder.with_new_replies([dialogue({"turns": ["Q", "x" * 99]})], [0], 9, lambda *_: [reply], reasons.append)
     assert list(map(str, reasons)) == [
         "turns with a tool call that the chat template has no place for",
