@@ -1,4 +1,4 @@
-"""The operations that the engine runs on. Each is specified by the docstring of its twin in reference/."""
+"""The operations that the engine runs on. The docstring of each one's reference kernel in reference/ specifies it."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from .records import (
     Candidates,
     DraftStep,
     ExpertLinear,
-    Hints,
     Layer,
     Linear,
+    NgramDrafts,
     Penalties,
     Sampling,
     Stack,
@@ -26,6 +26,8 @@ from .rows import Lines, Rows, TreeRows
 
 @dataclass(frozen=True)
 class Kernels:
+    """One backend's implementation of every operation."""
+
     name: str
     exact: bool  # whether a row's bits are independent of every other row, and of how its KV was computed
     capturable: bool  # whether no operation reads a tensor on the host, so that a round can be replayed
@@ -36,14 +38,14 @@ class Kernels:
     plan_attention: Callable[[Rows], Attend]
     move_slots: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     place_tree: Callable[[Tensor, Tensor, Tensor, int, int, int], TreeRows]
-    add_children: Callable[[Candidates, DraftStep, Hints, Sampling, Tensor], None]
+    add_children: Callable[[Candidates, DraftStep, NgramDrafts, Sampling, Tensor], None]
     choose_nodes: Callable[[Candidates, range, int, int], tuple[Tensor, Tensor, Tensor]]
     penalize: Callable[[Tensor, Penalties, Tensor, TreeRows], None]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Sampling, Tensor], Tensor]
     log_normalizer: Callable[[Tensor], Tensor]
     follow_matches: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-    # For targets outside the Llama family:
+    # Only targets outside the Llama family use the next six.
     activate: Callable[[str, Tensor], Tensor]
     row_sum: Callable[[Tensor], Tensor]
     pack_experts: Callable[..., ExpertLinear]
@@ -56,13 +58,13 @@ class Kernels:
     fuse_layers: Callable[[Sequence[Layer], Tensor, float], Stack] | None = None
 
     def stack(self, layers: Sequence[Layer], angles: Tensor, eps: float) -> Stack:
-        """`angles` is the rotary table [positions, 1, 2, D]."""
+        """Return a function that runs the layers in order. `angles` is the rotary table [positions, 1, 2, D]."""
         return self.fuse_layers(layers, angles, eps) if self.fuse_layers else LayerLoop(self, layers, angles, eps)
 
 
 @dataclass(frozen=True)
 class LayerLoop:
-    """A `Stack` made of the small operations."""
+    """A `Stack` that calls the small operations one by one, for backends that do not fuse layers."""
 
     kernels: Kernels
     layers: Sequence[Layer]

@@ -1,4 +1,4 @@
-"""The records that kernels take, on any backend. rows.py has the shape legend."""
+"""The records that kernels take, on any backend. The legend of shapes is in rows.py."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from torch import Tensor
 
 from .rows import Rows
 
-NO_TOKEN = -1  # sampled from logits that hold NaN or +inf, or that rule out every token
+NO_TOKEN = -1  # the sample from logits that hold NaN or +inf, or that rule out every token
 
 
 @dataclass(frozen=True)
 class Scoring:
     """How a layer's queries score its keys. The defaults are Llama's."""
 
-    scale: float | None = None  # of q k; None is 1 / sqrt(D)
-    window: int = 0  # a row sees only this many positions, its own included; 0 is all
-    cap: float = 0.0  # a score s becomes cap * tanh(s / cap); 0 leaves it
+    scale: float | None = None  # multiplies each query-key product; None means 1 / sqrt(D)
+    window: int = 0  # a row sees only this many positions, its own included; 0 means all of them
+    cap: float = 0.0  # a score s becomes cap * tanh(s / cap); 0 leaves it unchanged
     sinks: Tensor | None = None  # [num_q_heads] float32: the score of one more key, whose value is zero
-    num_kv_heads: int | None = None  # if the layer uses only the first few of a slot's
-    # For a block head, whose rows are chains:
+    num_kv_heads: int | None = None  # set if the layer uses only the first few of a slot's KV heads
+    # The last two are for a block head, whose rows form chains.
     window_from_root: bool = False  # every row's window starts where its root's does
     two_way: bool = False  # a row also sees the rows after it
 
@@ -36,7 +36,7 @@ USUAL_SCORING = Scoring()
 
 class Attend(Protocol):
     def __call__(self, queries: Tensor, cache: Tensor, scoring: Scoring = USUAL_SCORING) -> Tensor:
-        """From queries [T, num_q_heads, D] and one layer's cache to [T, num_q_heads * D]."""
+        """Attend from the queries [T, num_q_heads, D] to one layer's cache, and return [T, num_q_heads * D]."""
 
 
 class Linear(Protocol):
@@ -49,27 +49,27 @@ class Linear(Protocol):
     def bias(self) -> Tensor | None: ...
 
     def __call__(self, x: Tensor) -> Tensor:
-        """From [T, inputs] to [T, outputs]."""
+        """Map [T, inputs] to [T, outputs]."""
 
     def look_up(self, outputs: Tensor) -> Tensor:
-        """The weights [T, inputs] of `outputs` [T]. An embedding is a `Linear` that is read in this way."""
+        """Return the weights [T, inputs] of `outputs` [T]. An embedding is a `Linear` that is read in this way."""
 
 
 class ExpertLinear(Protocol):
     """One linear layer for each of E experts. Only the chosen experts' weights are read."""
 
     def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """`chosen` [T, top_k] are experts. From [T, 1 or top_k, inputs] to [T, top_k, outputs]."""
+        """Map [T, 1 or top_k, inputs] to [T, top_k, outputs] through the experts in `chosen` [T, top_k]."""
 
     def unpack(self) -> tuple[Tensor, Tensor | None]:
-        """The weights [E, outputs, inputs] that it multiplies by, and the biases [E, outputs]."""
+        """Return the weights [E, outputs, inputs] that the layer multiplies by, and the biases [E, outputs]."""
 
 
 @dataclass(frozen=True)
 class Layer:
     """A Llama layer, with q, k and v in one matrix, and gate and up in another."""
 
-    attention_norm: Tensor | None  # None in a head, which makes its attention's input itself
+    attention_norm: Tensor | None  # None in a head, which computes the attention's input itself
     qkv: Linear
     qk_norm: Tensor | None
     out: Linear
@@ -86,23 +86,24 @@ class Layer:
 
 
 class Stack(Protocol):
-    """Consecutive layers."""
+    """A run of consecutive layers."""
 
     def __call__(
         self, stream: Tensor, rows: Rows, caches: Tensor, taps: Sequence[int] = (), first_input: Tensor | None = None
     ) -> dict[int, Tensor]:
-        """The residual stream [T, H] as it enters each layer in `taps`, and, under their count, as it leaves the last.
+        """Run the layers, and return the residual stream [T, H] as it enters each layer in `taps`.
 
-        `caches` is [layers, S, 2, num_kv_heads, D]. `first_input` feeds the attention of a layer without a norm.
+        The stream that leaves the last layer is returned too, with the number of layers as its key. `caches` is
+        [layers, S, 2, num_kv_heads, D]. `first_input` is the attention's input in a layer that has no attention norm.
         """
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """One entry a request, all [B]. Fractions are float64, and the rest int64."""
+    """The sampling settings, with one entry per request. All are [B]. Fractions are float64, and the rest int64."""
 
     temperature: Tensor  # 0 is greedy
-    top_k: Tensor  # 0 keeps all
+    top_k: Tensor  # 0 keeps every token
     top_p: Tensor
     min_p: Tensor
     seed: Tensor
@@ -110,7 +111,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Penalties:
-    """A round's settings [B], and tables [running requests, V] that outlive it."""
+    """A round's penalty settings [B], and the tables [running requests, V] that are kept between rounds."""
 
     active: Tensor  # whether the request changes its logits at all
     request_indices: Tensor  # its row in the tables
@@ -118,32 +119,32 @@ class Penalties:
     presence: Tensor
     frequency: Tensor
     min_tokens_left: Tensor
-    counts: Tensor  # of each token in the reply
+    counts: Tensor  # how often each token occurs in the reply
     bias: Tensor
     in_prompt: Tensor
     stops: Tensor
 
 
 @dataclass(frozen=True)
-class Hints:
-    """A guess at each request's next tokens, from outside the draft model. Both are [B, at least K]."""
+class NgramDrafts:
+    """Each request's next tokens as lookup or its grammar predicts them. Both tensors are [B, at least K]."""
 
     tokens: Tensor
-    trust: Tensor  # float32: the chance that each token is right, if those before it are; 0 where there is none
+    hit_rates: Tensor  # float32: the probability that a token is right if those before it are, or 0 if there is none
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Nodes that may enter a tree, in a row of `width` for each depth. All are [B, (K + 1) * width].
+    """The nodes that may enter a tree, in a row of `width` for each depth. All tensors are [B, (K + 1) * width].
 
-    Candidate 0 is the root. The first of each row lies on the hint, and the rest are the children of the nodes that
-    were expanded at the depth above.
+    Candidate 0 is the root. The first candidate of each row is the n-gram draft's token, and the rest are the children
+    of the nodes that were expanded at the depth above.
     """
 
-    chances: Tensor  # that the target accepts the node and all its ancestors
+    chances: Tensor  # the probability that the target accepts the node and all its ancestors
     tokens: Tensor
-    parents: Tensor  # as candidates
-    numbers: Tensor  # as a node, once it has been chosen
+    parents: Tensor  # indices of candidates
+    numbers: Tensor  # each candidate's node number in the tree, once it has been chosen
     width: int
 
     @staticmethod
@@ -159,11 +160,11 @@ class Candidates:
 
 @dataclass(frozen=True)
 class DraftStep:
-    """What a draft model made of the R nodes a request that it expanded at one depth."""
+    """The draft model's logits for the R nodes per request that it expanded at one depth."""
 
     depth: int
-    expanded: Tensor  # [B, R] as candidates
+    expanded: Tensor  # [B, R] indices of candidates
     logits: Tensor  # [B, R, C]; may be overwritten
     token_ids: Tensor  # [C] the target's id for each logit
-    fan: int  # children to keep for each node
-    hint_depth: int  # the hint is followed down to here: depth + 1, or further after the last step
+    fan: int  # how many children to keep for each node
+    ngram_depth: int  # how deep the n-gram draft is followed: depth + 1, or deeper after the last step

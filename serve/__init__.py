@@ -1,4 +1,4 @@
-"""The engine, its HTTP server and its evaluation."""
+"""The inference engine, its HTTP server and its evaluation."""
 
 from typing import TYPE_CHECKING
 

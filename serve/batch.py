@@ -1,4 +1,4 @@
-"""A round's input, as tensors on the device. kernels/rows.py has the shape legend."""
+"""A round's input, as tensors on the device. The legend of shapes is in kernels/rows.py."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .shape import Shape
 
 @dataclass(frozen=True)
 class TreeMasks:
-    """What grammars allow at each node, and the trees that this was worked out for."""
+    """The tokens that the grammars allow at each node, and the trees that these masks were computed for."""
 
     active: Tensor  # [B] whether the request has a grammar
     bits: Tensor  # [B, N, V / 32] int32
@@ -23,14 +23,14 @@ class TreeMasks:
 @dataclass(frozen=True)
 class DecodeBatch:
     shape: Shape
-    request_indices: Tensor  # [B] each request's row in state that outlives the round
-    prefix: Tensor  # [B] entries before the root, which is also the root's position
+    request_indices: Tensor  # [B] each request's row in the state that is kept between rounds
+    prefix: Tensor  # [B] the number of KV entries before the root, which is also the root's position
     roots: Tensor  # [B]
     tables: Tensor  # [B, P]
-    forced: Tensor  # [B, K + 1] tokens to emit at each depth; -1 where the sample stands
+    forced: Tensor  # [B, K + 1] the token to emit at each depth, or -1 to emit the sample
     sampling: Sampling
     penalties: Penalties | None  # None if no request changes its logits
-    masks: TreeMasks | None = None  # likewise
+    masks: TreeMasks | None = None  # None whenever `penalties` is
 
     def __len__(self) -> int:
         return self.roots.shape[0]

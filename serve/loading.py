@@ -1,4 +1,4 @@
-"""From names and options to loaded models. Everything that can be refused is refused before any weights load."""
+"""Loading the target and its drafter. Whatever can be checked without the weights is checked before they load."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .drafting.models.heads import serve_head
 from .drafting.models.protocol import DraftModel
 from .drafting.models.self_check import self_check
 from .drafting.models.smaller_model import SmallerModel
-from .execution.kernel_check import Verdict, compare_paths, find_faulty_kernel
+from .execution.kernel_check import check_target
 from .options import MAX_DEPTH, EngineOptions
 from .targets.families import check_supported, context_limit, is_fused
 from .targets.general.target import GeneralTarget
@@ -38,7 +38,10 @@ _NO_OPTIONS = EngineOptions()
 
 
 class Models:
-    """A target and what drafts for it. The weights load on first use, and engines on one `Models` share them."""
+    """A target, and the head or draft model that drafts for it.
+
+    The weights load on first use, and all engines that are given the same object share them.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Models:
         options: EngineOptions,
         refuse_early: bool = True,
     ) -> None:
-        """Without `refuse_early`, a target that the engine cannot run is refused only when it is asked for."""
+        """Open and check the models. Without `refuse_early`, an unsupported target is refused only when it loads."""
         if head is not None and draft_model is not None:
             raise UserError("give a head or a draft model, not both.")
         if not isinstance(head, str | Path) and (options.taps is not None or options.rope_theta is not None):
@@ -65,7 +68,7 @@ class Models:
         self._may_fuse = options.model_impl == "auto"
         if refuse_early:
             check_supported(self.source)
-        _ = self.source.tokenizer  # a missing one should fail before the weights load
+        _ = self.source.tokenizer  # a missing tokenizer should fail before the weights load
         self.dtype = choose_dtype(options.dtype, self.device, self.source.config)
         self.kernels = kernels_for(self.device, self.dtype, options.kernels)
         check_kv_cache_dtype(options.kv_cache_dtype, self.dtype, self.device)
@@ -85,7 +88,7 @@ class Models:
         self.exact = False  # whether a request's logits always have the same bits; known once the weights are loaded
 
     def with_head(self, head: Name | Head, options: EngineOptions = _NO_OPTIONS) -> Models:
-        """The same target, loaded once for both, with this head as its drafter. Refuses one that fails its checks."""
+        """Return models that share this target and draft with `head`. Raise `UserError` if the head fails a check."""
         name = "the head" if isinstance(head, Head) else str(head)
         if not isinstance(head, Head):
             head = load_head(head, taps=options.taps, rope_theta=options.rope_theta)
@@ -115,19 +118,19 @@ class Models:
 
     @property
     def precision(self) -> Precision:
-        """The target's, which is known before it loads."""
+        """Return the target's precision, which is known before the weights load."""
         return self._precision_of(self.source)
 
     def _precision_of(self, source: ModelSource) -> Precision:
         return Precision.choose(self.dtype, self._kv_cache_dtype, self.kernels, source.uses_schemes)
 
     def fall_back(self, cause: str) -> None:
-        """Give up the compiled kernels. The weights load again, in the twins' layout."""
+        """Switch to the reference kernels. The weights will load again, in the layout that those kernels use."""
         logger.warning("warning: %s. Running the slower PyTorch kernels instead.", cause)
         self.kernels, self._loaded, self.exact = reference_kernels(), None, False
 
     def _load(self) -> tuple[Target, Target | None]:
-        """The target and the draft model, once their kernels have passed the start-up check."""
+        """Return the target and the draft model, loading them if needed, on kernels that passed the start-up check."""
         while self._loaded is None:
             with torch.no_grad(), activated(self.device):
                 self._loaded = self._load_checked()
@@ -137,8 +140,9 @@ class Models:
         return self._loaded
 
     def _load_checked(self) -> tuple[Target, Target | None] | None:
+        """Load and check the models. Return None if a kernel was faulty, in which case they have to load again."""
         target = self._load_model(self.source)
-        verdict = self._check(target)
+        verdict = check_target(target, self.kernels.exact)
         if verdict.fault:
             self.fall_back(verdict.fault)
             return None
@@ -149,20 +153,14 @@ class Models:
             self_check(self.head_name, self.head, target, self.source)
         return target, None if self._draft_source is None else self._load_draft_model(self._draft_source, target)
 
-    def _check(self, target: Target) -> Verdict:
-        """The kernels come first, so that a family is never blamed for their fault."""
-        if self.kernels.exact and (fault := find_faulty_kernel(target)):
-            return Verdict(fault=fault)
-        inexact = target.check()
-        verdict = compare_paths(target) if self.kernels.exact else Verdict()
-        return verdict._replace(inexact=inexact or verdict.inexact)
-
     def _load_draft_model(self, source: ModelSource, target: Target) -> Target:
         smaller = self._load_model(source)
         if smaller.recurrent_shape:
-            raise UserError(f"{source.name} has recurrent layers, which a draft model may not. Train a head instead.")
+            raise UserError(
+                f"{source.name} has recurrent layers, which a draft model may not have. Train a head instead."
+            )
         smaller.check()
-        if not smaller.kernels.capturable:  # it drafts within the target's rounds
+        if not smaller.kernels.capturable:  # it runs inside the target's rounds, so those cannot be captured either
             target.kernels = replace(target.kernels, capturable=False)
         return smaller
 
@@ -184,7 +182,7 @@ class Models:
             raise UnservableError(f"{source.name} does not fit on {device}, and the engine uses one device.") from None
 
     def draft_model(self, page_size: int, requests: int) -> DraftModel | None:
-        """The head or the smaller model, with state of its own for that many request indices."""
+        """Return the head or the smaller model, ready to draft, with its own state for that many request indices."""
         target, smaller = self._load()
         if smaller is not None:
             return SmallerModel(smaller, target.vocab_size, page_size)
@@ -196,7 +194,7 @@ class Models:
 
 
 def _same_vocabulary(first: Any, second: Any) -> bool:
-    """Special tokens that only one of them appended do not count."""
+    """Compare two tokenizers' vocabularies, ignoring special tokens that only one of them appended."""
     one, other = first.get_vocab(), second.get_vocab()
     shared = min(len(one), len(other))
     differing = one.items() ^ other.items()

@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out. Nothing here changes once it is made, but for a caller's own Output."""
+"""What goes into the engine and what comes out. All of it is immutable, except the `Output` that a caller owns."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .params import SamplingParams
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """A checked prompt with its settings resolved. Its progress stays inside the engine."""
+    """A checked prompt and its resolved settings. The request's progress is kept inside the engine."""
 
     prompt: tuple[int, ...]
     params: SamplingParams
@@ -26,7 +26,7 @@ class Request:
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """The target's raw log-probabilities, before temperature and penalties."""
+    """The target's log-probabilities at one position, before temperature and penalties are applied."""
 
     token_id: int
     logprob: float
@@ -34,7 +34,7 @@ class TokenLogprob:
 
 
 class Delta(NamedTuple):
-    """What one round added to a reply, or the news that it was cut off."""
+    """What one round added to a reply. A request that is aborted or fails also ends with a delta."""
 
     request: Request
     token_ids: tuple[int, ...]
@@ -42,17 +42,17 @@ class Delta(NamedTuple):
     sources: tuple[str, ...]
     pieces: tuple[str, ...]
     logprobs: tuple[TokenLogprob, ...] | None
-    overridden: tuple[tuple[int, int], ...]  # where a token was forced: its index in the reply, and the sample there
+    overridden: tuple[tuple[int, int], ...]  # each forced token's index in the reply, and the sample that it replaced
     finish_reason: str | None
     error: str | None
-    generated: int  # tokens in the reply so far
-    cached_tokens: int  # of the prompt, found in the prefix cache
+    generated: int  # the number of tokens in the reply so far
+    cached_tokens: int  # the number of prompt tokens that were found in the prefix cache
     admitted_at: float
-    prompt_logprobs: tuple[TokenLogprob | None, ...] | None = None  # in the first delta; None for the first token
+    prompt_logprobs: tuple[TokenLogprob | None, ...] | None = None  # only the first delta has them
 
     @property
     def accepted(self) -> int:
-        """Drafts. One that ends the reply stands in for the target's own token."""
+        """Return the number of accepted drafts. A draft that ends the reply counts as the target's own token."""
         return len(self.token_ids) - 1 if self.token_ids else 0
 
 
@@ -66,10 +66,10 @@ class Output:
     logprobs: list[TokenLogprob] | None = None
     error: str | None = None
     # These depend on the drafter and the cache, so they take no part in comparisons.
-    sources: list[str] = field(default_factory=list, compare=False)  # of each token: head, lookup or target
-    pieces: list[str] = field(default_factory=list, compare=False)  # the text each token completed, with stop strings
+    sources: list[str] = field(default_factory=list, compare=False)  # one per token: head, lookup or target
+    pieces: list[str] = field(default_factory=list, compare=False)  # each token's text, including stop strings
     cached_tokens: int = field(default=0, compare=False)
-    prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token, which nothing predicts
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # the first entry is None, since nothing predicts it
 
     def extend(self, delta: Delta | Output) -> Output:
         self.token_ids += delta.token_ids

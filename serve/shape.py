@@ -1,18 +1,18 @@
-"""The size of a round's trees."""
+"""The size of the trees in a round."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-MAX_ROWS = 512  # nodes of all requests in one round: far past the point where verifying stops being free
+MAX_ROWS = 512  # the most nodes in one round, over all requests; verification stops being free well before this
 
 
 class Shape(NamedTuple):
-    """A round's constants. The topology within them is data."""
+    """The depth and size of a round's trees. How the nodes are connected is data, and differs between requests."""
 
     depth: int
-    drafts: int  # nodes besides the root
-    tail: int = 0  # the last depths, which only the lookup's hint fills
+    drafts: int  # the number of nodes besides the root
+    tail: int = 0  # how many of the last depths are filled by the n-gram draft alone
 
     @property
     def nodes(self) -> int:
@@ -20,7 +20,7 @@ class Shape(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """The depths that cost a run of the head or the draft model."""
+        """Return the number of depths that each cost a pass of the head or the draft model."""
         return self.depth - self.tail
 
     @property
@@ -29,17 +29,17 @@ class Shape(NamedTuple):
 
     @property
     def beam(self) -> int:
-        """Nodes that a drafter expands at each depth."""
+        """Return how many nodes a drafter expands at each depth."""
         return 1 if self.is_chain else min(8, max(2, self.drafts // 3))
 
     @property
     def fan(self) -> int:
-        """Children that a drafter keeps of each node."""
+        """Return how many children a drafter keeps for each expanded node."""
         return 1 if self.is_chain else self.drafts
 
     @property
     def lookahead(self) -> int:
-        """KV entries that the target or a drafter writes in a round."""
+        """Return how many KV entries the target or a drafter may write in a round."""
         return 1 + max(self.drafts, (self.steps - 1) * self.beam)
 
 

@@ -13,12 +13,12 @@ from ..kernels.backends import activated
 from .drafting.costs import DRAFTED_REQUESTS
 from .drafting.feature_keeper import FeatureKeeper, KeepFeatures
 from .drafting.grow import TreeDrafter
-from .drafting.lookup.drafter import HintBuffer, LookupDrafter
+from .drafting.lookup.drafter import LookupDrafter, NgramBuffer
 from .drafting.planner import DraftPlanner
 from .drafting.protocol import Drafter
 from .execution.executor import Executor
 from .execution.runner import Runner
-from .execution.warm_up import all_layouts, check_graphs, lone_layouts, measure_capacity, warm_up
+from .execution.warm_up import all_layouts, check_graphs, measure_capacity, single_request_layouts, warm_up
 from .loading import Models
 from .options import EngineOptions
 from .scheduling.loop import EngineLoop, OpenRequest
@@ -29,26 +29,30 @@ logger = logging.getLogger(__name__)
 CPU_PREFILL_BESIDE_REPLIES = 128  # tokens per step, which keep the cores busy and take about as long as ten rounds
 
 # An engine is given a function that makes its drafter, because the drafter is made again if the kernels are replaced.
-MakeDrafter = Callable[[Models, EngineOptions, HintBuffer], Drafter]
+MakeDrafter = Callable[[Models, EngineOptions, NgramBuffer], Drafter]
 
 
-def model_drafter(models: Models, options: EngineOptions, hints: HintBuffer) -> Drafter:
+def model_drafter(models: Models, options: EngineOptions, ngram_buffer: NgramBuffer) -> Drafter:
     """Draft with the head or the draft model if there is one, and otherwise by lookup alone."""
     page_size, request_indices = options.block_size, options.max_num_seqs + 1  # padding has an index of its own
     model = models.draft_model(page_size, request_indices) if options.num_speculative_tokens != 0 else None
-    return LookupDrafter(hints) if model is None else TreeDrafter(model, hints, models.target.kernels, page_size)
+    return (
+        LookupDrafter(ngram_buffer)
+        if model is None
+        else TreeDrafter(model, ngram_buffer, models.target.kernels, page_size)
+    )
 
 
-def lookup_only(models: Models, options: EngineOptions, hints: HintBuffer) -> Drafter:
+def lookup_only(models: Models, options: EngineOptions, ngram_buffer: NgramBuffer) -> Drafter:
     """Draft by lookup alone, even if `models` holds a head or a draft model. This gives a baseline."""
-    return LookupDrafter(hints)
+    return LookupDrafter(ngram_buffer)
 
 
 def keeping_features(taps: Sequence[int], keep: KeepFeatures) -> MakeDrafter:
     """Draft by lookup alone, and pass each finished request's tokens and features to `keep`."""
 
-    def make(models: Models, options: EngineOptions, hints: HintBuffer) -> Drafter:
-        return FeatureKeeper(hints, taps, models.source.text_config.hidden_size, options.block_size, keep)
+    def make(models: Models, options: EngineOptions, ngram_buffer: NgramBuffer) -> Drafter:
+        return FeatureKeeper(ngram_buffer, taps, models.source.text_config.hidden_size, options.block_size, keep)
 
     return make
 
@@ -115,7 +119,7 @@ def _bring_up(
     capacity = options.kv_cache_tokens or measure_capacity(executor, options, models.max_model_len, working_memory)
     pool = PagePool(-(-(capacity + executor.lookahead) // options.block_size))
     executor.allocate(pool.num_pages)
-    for layout in all_layouts(executor) if executor.pads else lone_layouts(executor):
+    for layout in all_layouts(executor) if executor.pads else single_request_layouts(executor):
         executor.prepare(layout)
         if executor.pads and layout.shape.depth:
             executor.prepare_preview(layout)
@@ -143,7 +147,7 @@ def assemble(
 ) -> tuple[DraftPlanner, Executor]:
     """Build the host's planner and the device's executor around one drafter, without running anything."""
     target = models.target
-    hints = HintBuffer(max(options.max_num_seqs, *DRAFTED_REQUESTS), target.device)
-    drafter = make_drafter(models, options, hints)
-    planner = DraftPlanner(drafter, hints, options)
+    ngram_buffer = NgramBuffer(max(options.max_num_seqs, *DRAFTED_REQUESTS), target.device)
+    drafter = make_drafter(models, options, ngram_buffer)
+    planner = DraftPlanner(drafter, ngram_buffer, options)
     return planner, Executor(Runner(target, drafter, options.block_size), planner.shapes, options)

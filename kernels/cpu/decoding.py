@@ -1,10 +1,10 @@
-"""Trees, the sampler and the verifier, on trees.c and sampling.c."""
+"""Python wrappers for the C kernels that grow trees, sample and verify, which are in trees.c and sampling.c."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from ..records import Candidates, DraftStep, Hints, Penalties, Sampling
+from ..records import Candidates, DraftStep, NgramDrafts, Penalties, Sampling
 from ..rows import TreeRows
 from .calls import Struct, call, launch
 
@@ -20,12 +20,14 @@ def place_tree(tables: Tensor, prefix: Tensor, parents: Tensor, first: int, dept
     return TreeRows(tables, prefix, positions, slots, page_size, ancestors)
 
 
-def add_children(candidates: Candidates, step: DraftStep, hints: Hints, sampling: Sampling, prefix: Tensor) -> None:
+def add_children(
+    candidates: Candidates, step: DraftStep, ngram_drafts: NgramDrafts, sampling: Sampling, prefix: Tensor
+) -> None:
     requests, beam, columns = step.logits.shape
     launch(
         "add_children", requests * beam, _candidates_struct(candidates), step.depth, step.expanded,
         beam, step.fan, step.logits, columns, step.token_ids, _sampling_struct(sampling), prefix,
-        hints.tokens, hints.trust, hints.tokens.shape[1], step.hint_depth,
+        ngram_drafts.tokens, ngram_drafts.hit_rates, ngram_drafts.tokens.shape[1], step.ngram_depth,
     )  # fmt: skip
 
 
@@ -42,8 +44,8 @@ def choose_nodes(candidates: Candidates, depths: range, count: int, first_number
 def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRows) -> None:
     requests, nodes, vocab = logits.shape
     settings = Struct(*vars(penalties).values())
-    line = rows.ancestors.shape[2]
-    launch("penalize", requests * nodes, logits, nodes, vocab, settings, tokens, rows.ancestors, line)
+    path_length = rows.ancestors.shape[2]
+    launch("penalize", requests * nodes, logits, nodes, vocab, settings, tokens, rows.ancestors, path_length)
 
 
 def mask_logits(logits: Tensor, active: Tensor, bits: Tensor) -> None:

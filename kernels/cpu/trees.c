@@ -7,34 +7,34 @@ typedef struct {
 } Candidates;
 
 void place_tree(const i64 *tables, i64 pages, i64 page_size, const i64 *prefix, const i64 *parents, i64 requests,
-                i64 nodes, i64 first, i64 line, i64 *ancestors, i64 *positions, i64 *slots) {
+                i64 nodes, i64 first, i64 path_length, i64 *ancestors, i64 *positions, i64 *slots) {
     for (i64 request = 0, row = 0; request < requests; request++)
         for (i64 node = first; node < nodes; node++, row++) {
             slots[row] = slot_of(tables + request * pages, prefix[request] + node, page_size);
             positions[row] = prefix[request];
-            for (i64 step = 0, above = node; step < line; step++) {
-                ancestors[row * line + step] = above;
-                positions[row] += above && step + 1 < line;
+            for (i64 step = 0, above = node; step < path_length; step++) {
+                ancestors[row * path_length + step] = above;
+                positions[row] += above && step + 1 < path_length;
                 above = parents[request * nodes + above];
             }
         }
 }
 
-// Writes the `fan` likeliest children of one node. `logits` is overwritten.
-static void likeliest_children(float *logits, i64 columns, const i64 *token_ids, i64 fan, float *odds, i64 *tokens) {
+// Writes the `fan` likeliest children of one node and their probabilities, and overwrites `logits`.
+static void likeliest_children(float *logits, i64 columns, const i64 *token_ids, i64 fan, float *probs, i64 *tokens) {
     float top = find_top(logits, columns), total = exponentiate(logits, columns, top, 1, NULL);
     for (i64 child = 0; child < fan; child++) {
         float best = child ? find_top(logits, columns) : top;
         i64 column = find_index(logits, columns, best);
-        odds[child] = expf(best - top) / total, tokens[child] = token_ids[column];
+        probs[child] = expf(best - top) / total, tokens[child] = token_ids[column];
         logits[column] = -INFINITY;
     }
 }
 
-// A task is a node of the frontier.
+// Each task expands one node of the frontier.
 void add_children(i64 row, const Candidates *pool, i64 depth, const i64 *frontier, i64 beam, i64 fan,
                   float *logits, i64 columns, const i64 *token_ids, const Sampling *sampling, const i64 *prefix,
-                  const i64 *hints, const float *trusts, i64 hint_size, i64 hint_depth) {
+                  const i64 *ngram_drafts, const float *all_hit_rates, i64 ngram_stride, i64 ngram_depth) {
     i64 request = row / beam, parent = frontier[row], start = request * pool->depths * pool->width;
     float *chances = pool->chances + start, *own = logits + row * columns;
     i64 *tokens = pool->tokens + start, *parents = pool->parents + start;
@@ -46,20 +46,20 @@ void add_children(i64 row, const Candidates *pool, i64 depth, const i64 *frontie
     i64 children = (depth + 1) * pool->width + 1 + row % beam * fan;
     likeliest_children(own, columns, token_ids, fan, chances + children, tokens + children);
 
-    const i64 *hint = hints + request * hint_size;
-    const float *trust = trusts + request * hint_size;
-    int on_hint = parent == depth * pool->width;
-    float chance = depth ? chances[parent] : 1, hint_odds = on_hint ? trust[depth] : 0, rest = 1 - hint_odds;
+    const i64 *ngram = ngram_drafts + request * ngram_stride;
+    const float *hit_rates = all_hit_rates + request * ngram_stride;
+    int on_ngram = parent == depth * pool->width;
+    float chance = depth ? chances[parent] : 1, ngram_prob = on_ngram ? hit_rates[depth] : 0, rest = 1 - ngram_prob;
     for (i64 child = children; child < children + fan; child++) {
-        int is_hint = on_hint && tokens[child] == hint[depth];
-        if (is_hint) hint_odds = fminf(hint_odds + rest * chances[child], 1);
-        chances[child] = is_hint ? 0 : chance * (rest * chances[child]);
+        int is_ngram = on_ngram && tokens[child] == ngram[depth];
+        if (is_ngram) ngram_prob = fminf(ngram_prob + rest * chances[child], 1);
+        chances[child] = is_ngram ? 0 : chance * (rest * chances[child]);
         parents[child] = parent;
     }
-    for (i64 below = depth + 1; on_hint && below <= hint_depth; below++) {
-        chance *= below == depth + 1 ? hint_odds : trust[below - 1];
+    for (i64 below = depth + 1; on_ngram && below <= ngram_depth; below++) {
+        chance *= below == depth + 1 ? ngram_prob : hit_rates[below - 1];
         chances[below * pool->width] = chance;
-        tokens[below * pool->width] = hint[below - 1];
+        tokens[below * pool->width] = ngram[below - 1];
         parents[below * pool->width] = (below - 1) * pool->width;
     }
 }

@@ -6,15 +6,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..records import Candidates, DraftStep, Hints, Sampling
+from ..records import Candidates, DraftStep, NgramDrafts, Sampling
 from ..rows import TreeRows
 from .sampling import INF, NODE_BLOCK, block_for, find_top, gumbel, load_tile, masses
 
 
-@triton.jit(do_not_specialize=["pages", "nodes", "first", "line"])
+@triton.jit(do_not_specialize=["pages", "nodes", "first", "path_length"])
 def place_tree_kernel(
     tables: tl.tensor, prefixes: tl.tensor, parents: tl.tensor, ancestors: tl.tensor, positions: tl.tensor,
-    slots: tl.tensor, pages: tl.tensor, nodes: tl.tensor, first: tl.tensor, line: tl.tensor,
+    slots: tl.tensor, pages: tl.tensor, nodes: tl.tensor, first: tl.tensor, path_length: tl.tensor,
     PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     request, node = tl.program_id(0), first + tl.arange(0, BLOCK).to(tl.int64)
@@ -23,9 +23,9 @@ def place_tree_kernel(
     page = tl.load(tables + request * pages + entry // PAGE, mask=live, other=0)
     tl.store(slots + row, page * PAGE + entry % PAGE, mask=live)
     above, position = node, entry - node
-    for step in range(line):
-        tl.store(ancestors + row * line + step, above, mask=live)
-        position += ((above != 0) & (step + 1 < line)).to(tl.int64)
+    for step in range(path_length):
+        tl.store(ancestors + row * path_length + step, above, mask=live)
+        position += ((above != 0) & (step + 1 < path_length)).to(tl.int64)
         above = tl.load(parents + request * nodes + above, mask=live, other=0)
     tl.store(positions + row, position, mask=live)
 
@@ -46,7 +46,7 @@ def place_tree(tables: Tensor, prefix: Tensor, parents: Tensor, first: int, dept
 def next_best(
     values: tl.tensor, count: tl.tensor, last: tl.tensor, last_index: tl.tensor, NAN: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The value and index that follow `last` at `last_index`, in descending order of value and then by index."""
+    """Return the value and index that follow `last` at `last_index`, in descending order of value and then by index."""
     best, where = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32) + count
     for start in range(0, count, BLOCK):
         index = start + tl.arange(0, BLOCK)
@@ -59,14 +59,14 @@ def next_best(
     return top, tl.min(tl.where(best == top, where, count), 0)
 
 
-@triton.jit(do_not_specialize=["size", "width", "depth", "beam", "fan", "hint_size", "hint_depth"])
+@triton.jit(do_not_specialize=["size", "width", "depth", "beam", "fan", "ngram_stride", "ngram_depth"])
 def add_children_kernel(
     chances: tl.tensor, tokens: tl.tensor, parents: tl.tensor, expanded: tl.tensor, logits: tl.tensor,
-    token_ids: tl.tensor, temperatures: tl.tensor, seeds: tl.tensor, prefixes: tl.tensor, hints: tl.tensor,
-    trusts: tl.tensor, size: tl.tensor, width: tl.tensor, depth: tl.tensor, beam: tl.tensor, fan: tl.tensor,
-    hint_size: tl.tensor, hint_depth: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr,
+    token_ids: tl.tensor, temperatures: tl.tensor, seeds: tl.tensor, prefixes: tl.tensor, ngram_tokens: tl.tensor,
+    hit_rates: tl.tensor, size: tl.tensor, width: tl.tensor, depth: tl.tensor, beam: tl.tensor, fan: tl.tensor,
+    ngram_stride: tl.tensor, ngram_depth: tl.tensor, C: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program expands one node: noise, softmax, top-k and the hint."""
+    """Expand one node per program: add noise, take the softmax and the top k, and merge in the n-gram draft."""
     request, row = tl.program_id(0) // beam, logits + tl.program_id(0).to(tl.int64) * C
     temperature = tl.load(temperatures + request).to(tl.float32)
     if temperature > 0:
@@ -80,37 +80,39 @@ def add_children_kernel(
     total, _ = masses(row, top, 1.0, -INF, INF, C, BLOCK)
     total = tl.where(top < INF, total, float("nan"))
 
-    own, hint = request * size, request * hint_size
+    own, ngram_start = request * size, request * ngram_stride
     parent = tl.load(expanded + tl.program_id(0))
-    on_hint = parent == depth * width
+    on_ngram = parent == depth * width
     chance = tl.where(depth > 0, tl.load(chances + own + parent), 1.0)
-    hint_odds = tl.where(on_hint, tl.load(trusts + hint + depth), 0.0)
-    rest = 1 - hint_odds
+    ngram_prob = tl.where(on_ngram, tl.load(hit_rates + ngram_start + depth), 0.0)
+    rest = 1 - ngram_prob
     logit, column = tl.full((), INF, tl.float32), tl.full((), -1, tl.int32)
     for rank in range(fan):
         logit, column = next_best(row, C, logit, column, -INF, BLOCK)
-        token, odds = tl.load(token_ids + column), rest * tl.exp(logit - top) / total
-        is_hint = on_hint & (token == tl.load(hints + hint + depth))
-        hint_odds = tl.where(is_hint, tl.minimum(hint_odds + odds, 1.0), hint_odds)
+        token, prob = tl.load(token_ids + column), rest * tl.exp(logit - top) / total
+        is_ngram = on_ngram & (token == tl.load(ngram_tokens + ngram_start + depth))
+        ngram_prob = tl.where(is_ngram, tl.minimum(ngram_prob + prob, 1.0), ngram_prob)
         child = own + (depth + 1) * width + 1 + tl.program_id(0) % beam * fan + rank
-        tl.store(chances + child, tl.where(is_hint, 0.0, chance * odds))
+        tl.store(chances + child, tl.where(is_ngram, 0.0, chance * prob))
         tl.store(tokens + child, token)
         tl.store(parents + child, parent)
-    if on_hint:
-        for below in range(depth + 1, hint_depth + 1):
-            chance *= tl.where(below == depth + 1, hint_odds, tl.load(trusts + hint + below - 1))
+    if on_ngram:
+        for below in range(depth + 1, ngram_depth + 1):
+            chance *= tl.where(below == depth + 1, ngram_prob, tl.load(hit_rates + ngram_start + below - 1))
             tl.store(chances + own + below * width, chance)
-            tl.store(tokens + own + below * width, tl.load(hints + hint + below - 1))
+            tl.store(tokens + own + below * width, tl.load(ngram_tokens + ngram_start + below - 1))
             tl.store(parents + own + below * width, (below - 1) * width)
 
 
-def add_children(candidates: Candidates, step: DraftStep, hints: Hints, sampling: Sampling, prefix: Tensor) -> None:
+def add_children(
+    candidates: Candidates, step: DraftStep, ngram_drafts: NgramDrafts, sampling: Sampling, prefix: Tensor
+) -> None:
     requests, beam, columns = step.logits.shape
     add_children_kernel[(requests * beam,)](
         candidates.chances, candidates.tokens, candidates.parents, step.expanded.contiguous(), step.logits.contiguous(),
         step.token_ids, sampling.temperature.contiguous(), sampling.seed.contiguous(), prefix.contiguous(),
-        hints.tokens, hints.trust, candidates.tokens.shape[1], candidates.width, step.depth, beam, step.fan,
-        hints.tokens.shape[1], step.hint_depth, columns, block_for(columns), num_warps=16,
+        ngram_drafts.tokens, ngram_drafts.hit_rates, candidates.tokens.shape[1], candidates.width, step.depth, beam,
+        step.fan, ngram_drafts.tokens.shape[1], step.ngram_depth, columns, block_for(columns), num_warps=16,
     )  # fmt: skip
 
 

@@ -1,1 +1,1 @@
-"""Drafting: what to draft each round, and the drafters that do it."""
+"""Deciding what to draft in each round, and the drafters that do it."""

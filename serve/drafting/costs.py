@@ -1,4 +1,4 @@
-"""What a round of any shape will cost at any batch size: measured at start-up, and corrected as the engine runs."""
+"""The time that a round takes, by shape and batch size. It is measured at start-up and corrected while serving."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from ..shape import PLAIN, Shape
 
 ROW_COUNTS = (1, 2, 4, 6, 8, 16, 32, 64, 128, 256, 512)
-SATURATED = 2.5  # once a pass costs this many single rows, arithmetic sets the pace and the cost is linear
-DRAFTED_REQUESTS = (1, 4)
+SATURATED = 2.5  # a pass that takes this many times as long as one row is compute-bound, so its cost is linear
+DRAFTED_REQUESTS = (1, 4)  # the batch sizes at which the drafter is timed
 LEARNING_RATE = 0.1
-LARGEST_SURPRISE = 0.3  # in the log of a time; beyond it, the machine was probably busy with something else
+LARGEST_SURPRISE = 0.3  # in log time; a larger error probably means that the machine was busy with something else
 
-Timer = Callable[[int, Shape], float]  # requests and a shape -> seconds
+Timer = Callable[[int, Shape], float]  # takes a number of requests and a shape, and returns seconds
 
 
 @dataclass(frozen=True)
 class Curve:
-    """Straight lines between measurements, and on from the last two. More work never costs less."""
+    """Interpolates linearly between measurements, and extrapolates from the last two. More work never costs less."""
 
     sizes: Sequence[int]
     seconds: Sequence[float]
@@ -32,12 +32,13 @@ class Curve:
 
 
 class CostModel:
-    """A round costs the target's pass, which depends on its rows alone, plus the drafter's time for that shape."""
+    """Estimates a round as the target's pass, which depends only on the number of rows, plus the drafter's time."""
 
     def __init__(self, verifying: Curve, drafting: dict[Shape, Curve]) -> None:
         self.verifying, self.drafting = verifying, drafting
         self._measured: dict[tuple[int, Shape], float] = {}
-        self._corrections: dict[tuple[int, Shape], float] = defaultdict(float)  # logs, by doubling of the batch
+        # These are logarithms of factors. Batch sizes between two powers of two share one correction.
+        self._corrections: dict[tuple[int, Shape], float] = defaultdict(float)
         self._previous: tuple[int, Shape, float] | None = None
 
     @staticmethod
@@ -47,7 +48,8 @@ class CostModel:
             seconds.append(time_round(rows, PLAIN))
             if rows >= 16 and seconds[-1] > SATURATED * seconds[0]:
                 break
-        for index, rows in enumerate(ROW_COUNTS[:4]):  # these decide most, and the machine may have been busy
+        # The small sizes matter most, so they are timed again in case the machine was busy.
+        for index, rows in enumerate(ROW_COUNTS[:4]):
             seconds[index] = min(seconds[index], time_round(rows, PLAIN))
         drafting = {
             shape: Curve(DRAFTED_REQUESTS, [time_drafting(requests, shape) for requests in DRAFTED_REQUESTS])
@@ -63,10 +65,11 @@ class CostModel:
         return self._measured[requests, shape] * math.exp(self._corrections[requests.bit_length(), shape])
 
     def record(self, requests: int, shape: Shape, seconds: float) -> None:
-        """Learn from two consecutive rounds that differ in shape alone.
+        """Correct the estimates from two consecutive rounds that have the same batch size and different shapes.
 
-        Only their ratio counts, so a machine that slows down or a context that grows misleads nothing. If drafting was
-        to take 1.2 plain rounds and took 1.4, its estimate rises a little, and plain decoding's falls.
+        Only the ratio of their times is used, so a machine that slows down or a context that grows does no harm. If a
+        round with drafts was expected to take 1.2 plain rounds and took 1.4, its estimate rises a little and the
+        estimate for plain decoding falls.
         """
         previous, self._previous = self._previous, (requests, shape, seconds)
         if previous is None or previous[0] != requests or previous[1] == shape:

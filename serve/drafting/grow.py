@@ -1,4 +1,4 @@
-"""Growing a tree on the device, from a draft model's logits and the lookup's hints."""
+"""Growing a tree on the device, from a draft model's logits and the n-gram drafts."""
 
 from __future__ import annotations
 
@@ -9,46 +9,48 @@ from ...kernels.interface import Kernels
 from ...kernels.records import Candidates, DraftStep
 from ..batch import DecodeBatch
 from ..shape import Shape
-from .lookup.drafter import HintBuffer, LookupDrafter
+from .lookup.drafter import LookupDrafter, NgramBuffer
 from .models.protocol import DraftModel, Frontier
 from .protocol import Drafter, FinalTokens
 from .tree import Accepted, Drafts, Tree
 
 
 class TreeDrafter(Drafter):
-    """Expands the likeliest nodes of each depth, then keeps the likeliest nodes of all.
+    """Expands the likeliest nodes at each depth, and then keeps the likeliest nodes overall.
 
-    Say that the model gives "a" 0.6 and "the" 0.3, and then "cat" 0.4 after "a" and 0.9 after "the". The candidates'
-    chances are a 0.6, the 0.3, the cat 0.27 and a cat 0.24, and a tree of three drafts holds the first three.
+    Suppose that the model gives "a" 0.6 and "the" 0.3, and then gives "cat" 0.4 after "a" and 0.9 after "the". The
+    candidates' chances are 0.6 for "a", 0.3 for "the", 0.27 for "the cat" and 0.24 for "a cat". A tree of three drafts
+    holds the first three.
     """
 
     branches = True
 
-    def __init__(self, model: DraftModel, hints: HintBuffer, kernels: Kernels, page_size: int) -> None:
-        self.model, self.hints, self.kernels, self.page_size = model, hints, kernels, page_size
+    def __init__(self, model: DraftModel, ngram_buffer: NgramBuffer, kernels: Kernels, page_size: int) -> None:
+        self.model, self.ngram_buffer, self.kernels, self.page_size = model, ngram_buffer, kernels, page_size
         self.taps, self.kv_shape, self.max_depth = model.taps, model.kv_shape, model.max_depth
         self.lookahead = model.lookahead
-        self._lookup_alone = LookupDrafter(hints)
+        self._lookup_alone = LookupDrafter(ngram_buffer)
 
     def propose(self, batch: DecodeBatch, kv: Tensor) -> Drafts:
         if not batch.shape.steps:
             return self._lookup_alone.propose(batch, kv)
-        shape, hints, token_ids = batch.shape, self.hints.read(len(batch)), self.model.token_ids
+        shape, ngram_drafts, token_ids = batch.shape, self.ngram_buffer.read(len(batch)), self.model.token_ids
         fan = min(shape.fan, len(token_ids))
-        width = 1 + shape.beam * shape.fan  # with a tiny vocabulary, some stay empty
+        width = 1 + shape.beam * shape.fan  # with a tiny vocabulary, some candidates stay empty
         candidates = Candidates.empty(len(batch), shape.depth, width, batch.roots.device)
         frontiers = [Frontier.at(batch.roots)]
         expanded = frontiers[0].parents  # the root is candidate 0
         for depth in range(shape.steps):
             frontier, is_last = frontiers[-1], depth + 1 == shape.steps
             logits, states = self.model.step(batch, frontier, kv)
-            step = DraftStep(depth, expanded, logits, token_ids, fan, hint_depth=shape.depth if is_last else depth + 1)
-            self.kernels.add_children(candidates, step, hints, batch.sampling, batch.prefix)
+            ngram_depth = shape.depth if is_last else depth + 1
+            step = DraftStep(depth, expanded, logits, token_ids, fan, ngram_depth)
+            self.kernels.add_children(candidates, step, ngram_drafts, batch.sampling, batch.prefix)
             if shape.is_chain or not is_last:
                 children, next_number = range(depth + 1, depth + 2), frontier.parents.shape[1]
                 expanded, tokens, parents = self.kernels.choose_nodes(candidates, children, shape.beam, next_number)
                 frontiers.append(Frontier(depth + 1, tokens, torch.cat((frontier.parents, parents), 1), states))
-        if shape.is_chain:  # the best node of each depth
+        if shape.is_chain:  # take the best node at each depth
             tokens, parents = torch.cat([link.tokens for link in frontiers[1:]], 1), frontiers[-1].parents[:, 1:]
         else:
             _, tokens, parents = self.kernels.choose_nodes(candidates, range(1, shape.depth + 1), shape.drafts, 1)
@@ -58,10 +60,11 @@ class TreeDrafter(Drafter):
         self.model.observe(final, kv)
 
     def keeps_up(self, shape: Shape) -> bool:
-        return bool(self.taps) or shape.steps > 0  # features exist only now, so a head can never sit a round out
+        # A head cannot catch up later, because the target's features exist only during the round.
+        return bool(self.taps) or shape.steps > 0
 
     def observe(self, batch: DecodeBatch, tree: Tree, accepted: Accepted, features: Tensor | None, kv: Tensor) -> None:
-        """Shows the model each path as a chain. Rows past its end land beyond the new root, and are written over."""
+        """Run the model on each accepted path. Rows past its end land after the new root, and are overwritten later."""
         if not self.keeps_up(batch.shape):
             return
         requests, length = accepted.path.shape

@@ -1,4 +1,4 @@
-"""Chooses each round's shape: the one that is expected to give the most tokens a second."""
+"""Choosing the shape for each round that is expected to give the most tokens per second."""
 
 from __future__ import annotations
 
@@ -10,21 +10,24 @@ from typing import NamedTuple
 from ..shape import MAX_ROWS, PLAIN, Shape
 from .costs import CostModel
 
-# Steps of the draft model, and drafts.
+# Each pair is a number of passes of the draft model and a number of drafts.
 TREES = ((1, 1), (1, 2), (2, 3), (2, 5), (3, 7), (4, 11), (5, 15), (6, 31))
-HINTED_TREES = ((0, 1), (0, 3), (1, 5), (2, 7), (3, 11), (5, 15), (6, 31))  # a good hint needs no model at first
+NGRAM_TREES = ((0, 1), (0, 3), (1, 5), (2, 7), (3, 11), (5, 15), (6, 31))  # small trees need no model
 CHAINS = tuple(Shape(depth, depth) for depth in (1, 2, 3, 5, 7, 11))
-HINT_DEPTH = 8
-GOOD_HINTS = 3  # the grade from which HINTED_TREES apply
-MEMORY = 0.993  # how much of the evidence about acceptance outlives a round
-FIRST_GUESS, GUESS_WEIGHT = 0.4, 4.0  # until rounds say otherwise, draft i lands FIRST_GUESS / i of the time
-EXPLORATION = 0.01  # share of the time that may go to trying other shapes
+NGRAM_DEPTH = 8
+GOOD_GRADE = 3  # NGRAM_TREES are used when the n-gram drafts' mean grade is at least this
+DECAY = 0.993  # the share of the evidence about acceptance that is kept after each round
+PRIOR, PRIOR_WEIGHT = 0.4, 4.0  # the prior is that draft i is accepted with probability PRIOR / i
+EXPLORATION = 0.01  # the share of the time that may be spent on trying other shapes
 
 
 def shapes_allowed(
     depth: int | str, drafts: int | str, max_depth: int, branches: bool, lookup: bool
 ) -> list[list[Shape]]:
-    """The shapes that the settings allow, smallest first; and a second such list, if any, for good hints."""
+    """Return the shapes that the options allow, smallest first.
+
+    The result holds one list of shapes, or two if rounds with good n-gram drafts have shapes of their own.
+    """
     if depth == 0 or max_depth == 0:
         return [[PLAIN]]
     if isinstance(depth, int):
@@ -37,31 +40,34 @@ def shapes_allowed(
 
     def tree(steps: int, drafts: int) -> Shape:
         steps = min(steps, max_depth)
-        depth = min(drafts, HINT_DEPTH) if lookup else steps
+        depth = min(drafts, NGRAM_DEPTH) if lookup else steps
         return Shape(depth, drafts, tail=depth - steps)
 
-    families = (TREES, HINTED_TREES) if lookup else (TREES,)
+    families = (TREES, NGRAM_TREES) if lookup else (TREES,)
     return [[PLAIN, *(tree(*size) for size in sizes)] for sizes in families]
 
 
 class Outcome(NamedTuple):
-    """One request's round."""
+    """What one request accepted in a round."""
 
     path: Sequence[int]  # the accepted drafts, as nodes
-    hinted: int  # how many of its first tokens the hint foretold
+    ngram_hits: int  # how many of the round's first tokens the n-gram draft predicted
 
     def accepted_by(self, shape: Shape) -> int:
-        """What a smaller shape would have accepted. Nodes are in order of promise, so it holds the first few."""
-        hinted = min(self.hinted, shape.depth)
+        """Return how many drafts a smaller shape would have accepted.
+
+        Nodes are numbered from most to least likely, so a smaller tree holds the first few of them.
+        """
+        ngram_hits = min(self.ngram_hits, shape.depth)
         if not shape.steps:
-            return hinted
-        reachable = self.path[: max(shape.steps, hinted)]
+            return ngram_hits
+        reachable = self.path[: max(shape.steps, ngram_hits)]
         return sum(node <= shape.drafts for node in reachable)
 
 
 @dataclass(slots=True)
 class Gain:
-    """The drafts that a shape accepted beyond those of the next smaller one, and in how many tries."""
+    """How many more drafts a shape accepted than the next smaller shape would have, and in how many tries."""
 
     accepted: float
     tries: float
@@ -70,26 +76,27 @@ class Gain:
 class Policy:
     """Chooses among `shapes`, which are in order of size.
 
-    Acceptance is learned apart for each grade of hint, and shared by all batch sizes. A round teaches about its own
-    shape and every smaller one, so a larger one is tried now and then, as the budget for exploration allows.
+    Acceptance is learned separately for each grade of n-gram draft, and is shared by all batch sizes. A round gives
+    evidence about its own shape and every smaller one, but none about larger shapes. So a larger one is tried from time
+    to time, as the budget for exploration allows.
     """
 
     def __init__(self, shapes: list[Shape], costs: CostModel) -> None:
         self.shapes, self.costs = shapes, costs
-        self._gains: dict[int, list[Gain]] = defaultdict(self._first_guess)
-        self.best = shapes[0]  # at the last choice, which may have explored another
-        self._credit = 0.0  # in rounds
+        self._gains: dict[int, list[Gain]] = defaultdict(self._prior)
+        self.best = shapes[0]  # the best shape at the last choice, even if another was returned to explore it
+        self._budget = 0.0  # the unspent budget for exploration, in rounds
         self._explorations = 0
 
-    def _first_guess(self) -> list[Gain]:
+    def _prior(self) -> list[Gain]:
         gains = []
         for smaller, shape in zip([PLAIN, *self.shapes], self.shapes):
-            chance = sum(FIRST_GUESS / draft for draft in range(smaller.drafts + 1, shape.drafts + 1))
-            gains.append(Gain(chance * GUESS_WEIGHT, GUESS_WEIGHT))
+            chance = sum(PRIOR / draft for draft in range(smaller.drafts + 1, shape.drafts + 1))
+            gains.append(Gain(chance * PRIOR_WEIGHT, PRIOR_WEIGHT))
         return gains
 
     def choose(self, grades: Sequence[int], padded: int) -> Shape:
-        """`grades` has an entry for each request, and `padded` counts the requests with their padding."""
+        """Return the shape for a round. `grades` has one entry per request, and `padded` also counts the padding."""
         shapes = [shape for shape in self.shapes if padded * shape.nodes <= MAX_ROWS]
         if len(shapes) == 1:
             self.best = shapes[0]
@@ -97,19 +104,19 @@ class Policy:
         rates = self._rates(shapes, grades, padded)
         best = rates.index(max(rates))
         self.best = shapes[best]
-        # In turn: the next shape; the one after, since a deeper tree may pay where a wider one does not; and the one
-        # before, whose cost may have been overrated.
-        trial = max(0, min(best + (1, 2, -1)[self._explorations % 3], len(shapes) - 1))
-        price = max(rates[best] / rates[trial] - 1, 4 * EXPLORATION) if trial != best else 0.0
-        self._credit += EXPLORATION
-        if self._credit < price:
+        # Three neighbours are explored in turn: the next shape, the one after it (a deeper tree may pay where a wider
+        # one does not), and the previous shape (its cost may have been overestimated).
+        explored = max(0, min(best + (1, 2, -1)[self._explorations % 3], len(shapes) - 1))
+        price = max(rates[best] / rates[explored] - 1, 4 * EXPLORATION) if explored != best else 0.0
+        self._budget += EXPLORATION
+        if self._budget < price:
             return self.best
-        self._credit -= price
+        self._budget -= price
         self._explorations += 1
-        return shapes[trial]
+        return shapes[explored]
 
     def _rates(self, shapes: list[Shape], grades: Sequence[int], padded: int) -> list[float]:
-        """Tokens a second for each shape."""
+        """Return the expected tokens per second for each shape."""
         groups = [(count, self._gains[grade]) for grade, count in Counter(grades).items()]
         tokens, rates = float(len(grades)), []
         for index, shape in enumerate(shapes):
@@ -121,8 +128,8 @@ class Policy:
     def record(self, shape: Shape, grades: Sequence[int], outcomes: Sequence[Outcome]) -> None:
         for grade in set(grades):
             for gain in self._gains[grade]:
-                if gain.tries > 1:  # old evidence fades, but its verdict stands until there is new
-                    gain.accepted, gain.tries = gain.accepted * MEMORY, gain.tries * MEMORY
+                if gain.tries > 1:  # old evidence fades, but its ratio stays the same until new evidence comes
+                    gain.accepted, gain.tries = gain.accepted * DECAY, gain.tries * DECAY
         tried = self.shapes[1 : self.shapes.index(shape) + 1]
         for (grade, outcome), count in Counter(zip(grades, outcomes)).items():
             smaller = 0

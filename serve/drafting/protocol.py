@@ -1,4 +1,4 @@
-"""What the engine asks of a drafter."""
+"""The interface between the engine and a drafter."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ NO_KV = KVShape(0, 0, 0)
 
 @dataclass(frozen=True)
 class FinalTokens:
-    """Tokens that have become final, by prefill or by acceptance."""
+    """Tokens that have become part of a request's text, through prefill or by being accepted."""
 
     rows: Rows
     tokens: Tensor  # [T]
@@ -31,32 +31,35 @@ class FinalTokens:
 
 
 class Drafter(ABC):
-    """Proposes trees on the device. It holds no reference to the engine, and is never trusted.
+    """Proposes trees on the device. It holds no reference to the engine, and its output is always verified.
 
-    `kv` is the drafter's part of the KV cache, which shares the target's page tables. No method may read a tensor on
-    the host, since rounds are replayed.
+    `kv` is the drafter's part of the KV cache, which shares the target's page tables. `propose` and `observe` must not
+    read a tensor on the host, because rounds are recorded and replayed.
     """
 
-    taps: Sequence[int] = ()  # the target's features that it needs
+    taps: Sequence[int] = ()  # the layers of the target whose features it needs
     kv_shape = NO_KV
     max_depth = MAX_DEPTH
-    lookahead = 0  # KV entries that it writes from the root on, however small the round's shape
-    branches = False  # whether it can fill a tree without hints
+    lookahead = 0  # how many KV entries it writes from the root on, however small the round's shape is
+    branches = False  # whether it can fill a tree without n-gram drafts
 
     @abstractmethod
     def propose(self, batch: DecodeBatch, kv: Tensor) -> Drafts:
-        """`batch.shape.drafts` nodes a request, best first."""
+        """Return `batch.shape.drafts` nodes per request, best first."""
 
     def prefill(self, final: FinalTokens, kv: Tensor) -> None:  # noqa: B027
-        """Take in a chunk of a prompt, or tokens that it has to catch up on."""
+        """Process a chunk of a prompt, or tokens that the drafter has to catch up on."""
 
     def observe(  # noqa: B027
         self, batch: DecodeBatch, tree: Tree, accepted: Accepted, features: Tensor | None, kv: Tensor
     ) -> None:
-        """Take in a round's accepted path. `features` has a row for every node."""
+        """Process a round's accepted path. `features` has a row for every node of the tree."""
 
     def keeps_up(self, shape: Shape) -> bool:
-        """Whether its KV is current after a round of this shape. If not, it is caught up before it drafts again."""
+        """Return whether the drafter's KV is up to date after a round of this shape.
+
+        If it is not, the engine passes it the missed tokens through `prefill` before it drafts again.
+        """
         return True
 
     def finish(self, tokens: list[int], pages: Sequence[int], count: int, kv: Tensor) -> None:  # noqa: B027

@@ -1,4 +1,4 @@
-"""The tree that a round verifies. A chain has no branches, and plain decoding is the root alone."""
+"""The tree that a round verifies. A chain is a tree without branches, and plain decoding verifies the root alone."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Drafts:
-    """What a drafter proposes. Draft i is node i + 1; node 0 is the root."""
+    """What a drafter proposes. Draft i is node i + 1, because node 0 is the root."""
 
     tokens: Tensor  # [B, N - 1]
     parents: Tensor  # [B, N - 1] node numbers
-    chances: Tensor | None = None  # whatever it ranked them by; NaN here shows a broken drafter
+    chances: Tensor | None = None  # the scores that the drafts were ranked by; NaN here reveals a broken drafter
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Tree:
 
     @staticmethod
     def build(roots: Tensor, drafts: Drafts | None, vocab_size: int) -> Tree:
-        """Drafts are never trusted: whatever they hold, tokens end up in range and parents before their children."""
+        """Put the drafts below the roots, clamped so that tokens are in range and parents come before children."""
         tokens = roots[:, None]
         parents = torch.zeros_like(tokens)
         if drafts is None:
@@ -37,10 +37,10 @@ class Tree:
 
 @dataclass(frozen=True)
 class Accepted:
-    """The path that the target agreed with. Past a request's last accepted node, a row's entries mean nothing."""
+    """The path that the target agreed with. A row's entries after the request's last accepted node are meaningless."""
 
-    counts: Tensor  # [B] accepted drafts
+    counts: Tensor  # [B] the number of accepted drafts
     path: Tensor  # [B, K + 1] nodes, from the root on
-    rows: Tensor  # [B, K + 1] the same, as rows of the target's pass
-    sampled: Tensor  # [B, K + 1] the target's sample at each
-    emitted: Tensor  # [B, K + 1] the same, but for forced tokens
+    rows: Tensor  # [B, K + 1] the same nodes, as rows of the target's pass
+    sampled: Tensor  # [B, K + 1] the target's sample at each of those nodes
+    emitted: Tensor  # [B, K + 1] those samples, except where a token is forced

@@ -1,4 +1,4 @@
-"""The KV of the target and of the drafter, which share page tables, and a hybrid's recurrent state."""
+"""The KV of the target and of the drafter, which share page tables, and a hybrid model's recurrent state."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..targets.recurrence import Recurrence
 
 class KVCache:
     def __init__(self, target: Target, drafter_shape: KVShape, requests: int) -> None:
-        """It has no slots yet. `requests` is the number of request indices."""
+        """Create a cache that has no slots yet. `requests` is the number of request indices."""
         self.kernels, self._device = target.kernels, target.device
         self._layouts = [(target.kv_shape, target.precision.kv_cache), (drafter_shape, target.dtype)]
         self.state = target.recurrent_shape and target.recurrent_shape.empty(requests, target.dtype, target.device)
@@ -26,7 +26,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        """Of the KV alone."""
+        """Return the size of the KV, without the recurrent state."""
         return self.target.nbytes + self.drafter.nbytes
 
     def keep(self, rows: TreeRows, accepted: Accepted, recurrence: Recurrence | None) -> None:

@@ -1,4 +1,4 @@
-"""The device, as the engine's loop sees it: records in, records out."""
+"""The device as the engine's loop sees it. The executor takes records of plain numbers and returns such records."""
 
 from __future__ import annotations
 
@@ -19,37 +19,37 @@ from ..options import EngineOptions
 from ..shape import MAX_ROWS, Shape
 from .cache import KVCache
 from .graphs import Capture, capture_for
-from .inputs import InputBuffers, Layout, MaskBuffers, PenaltyTables, Settings
+from .inputs import InputBuffers, Layout, MaskBuffers, PenaltyTables, RequestSettings
 from .records import Admission, Logprobs, PrefillChunk, Preview, RoundInput, RoundResult
 from .runner import RoundTensors, Runner
 
 logger = logging.getLogger(__name__)
-# A CPU replays rounds of up to 16 rows, or up to 32 for a few requests. Larger rounds dwarf Python's time, and each
-# recording holds its logits.
+# A CPU replays rounds of up to 16 rows, or up to 32 if there are few requests. In larger rounds Python's overhead is
+# negligible, and each recording would hold on to its logits.
 CPU_REPLAY_ROWS, CPU_REPLAY_ROWS_OF_FEW, FEW_REQUESTS = 16, 32, 4
-CPU_REPLAY_AFTER = 12  # eager rounds of a layout: by then, they have lost about the time that a recording takes
-LOGPROB_ROWS = 64  # at once
-NAN_CHECK_INTERVAL = 16  # drafted rounds
+CPU_REPLAY_AFTER = 12  # this many eager rounds of a layout lose about as much time as recording it takes
+LOGPROB_ROWS = 64  # the most rows whose logprobs are computed at once
+NAN_CHECK_INTERVAL = 16  # in rounds that have drafts
 TIMINGS = 2
 T = TypeVar("T")
 
 
 def padded_size(requests: int, max_requests: int) -> int:
-    """The next of 1, 2, 4, 8, 16, 32, 48, 64 and so on."""
+    """Round a batch size up to the next of 1, 2, 4, 8, 16, 32, 48, 64 and so on."""
     rounded = 1 << (requests - 1).bit_length() if requests <= 16 else -(-requests // 16) * 16
     return min(rounded, max_requests)
 
 
 class Executor:
-    """It starts with the scratch page alone, on which rounds of padding can already run."""
+    """Runs prefill and rounds. Its cache starts with only the scratch page, which is enough for rounds of padding."""
 
     def __init__(self, runner: Runner, shapes: Sequence[Shape], options: EngineOptions) -> None:
-        """`shapes` are all that will be asked for, smallest first."""
+        """Prepare for `shapes`, which are all the shapes that rounds will have, smallest first."""
         self.runner, self.shapes, self.device = runner, shapes, runner.target.device
         self.page_size, self.spare_index = runner.page_size, options.max_num_seqs
-        # KV entries that a round may write
+        # A round may write this many KV entries from its root on.
         self.lookahead = max(runner.drafter.lookahead, *(shape.lookahead for shape in shapes))
-        self.max_requests = min(options.max_num_seqs, MAX_ROWS // shapes[0].nodes)  # in one round
+        self.max_requests = min(options.max_num_seqs, MAX_ROWS // shapes[0].nodes)  # per round
         self.penalties = PenaltyTables(self.spare_index + 1, runner.target.vocab_size, self.device)
         self.masks = MaskBuffers(runner.target.vocab_size, self.device)
         max_pages = (runner.target.max_positions + self.lookahead) // self.page_size + 1
@@ -58,9 +58,9 @@ class Executor:
         self.capture: Capture | None = capture_for(self.device) if replays else None
         self.graphs: dict[Layout, Callable[[], RoundTensors]] = {}
         self.previews: dict[Layout, Callable[[], TreeMasks]] = {}
-        self._settings: dict[int, Settings] = {}
+        self._settings: dict[int, RequestSettings] = {}
         self._batches: dict[Layout, DecodeBatch] = {}
-        self._eager_runs = Counter[tuple[Layout, bool]]()  # of rounds, and with True of previews
+        self._eager_runs = Counter[tuple[Layout, bool]]()  # keyed by the layout and whether it is a preview
         self._drafted_rounds = 0
         self.cache = KVCache(runner.target, runner.drafter.kv_shape, self.spare_index + 1)
         self.allocate(0)
@@ -71,7 +71,7 @@ class Executor:
 
     @property
     def pads(self) -> bool:
-        """Whether every round is fitted to one of a few graphs, all captured at start-up."""
+        """Return whether every round is padded to fit one of a few graphs, which are all captured at start-up."""
         return self.capture is not None and self.device.type != "cpu"
 
     def allocate(self, num_pages: int) -> None:
@@ -84,7 +84,7 @@ class Executor:
         return padded_size(requests, self.max_requests) if self.pads else requests
 
     def admit(self, admission: Admission) -> None:
-        self._settings[admission.request_index] = Settings.of(admission.params, admission.seed)
+        self._settings[admission.request_index] = RequestSettings.of(admission.params, admission.seed)
         if admission.params.adjusts_logits:
             self.penalties.admit(admission)
 
@@ -93,7 +93,7 @@ class Executor:
         self.runner.drafter.finish(tokens, pages, count, self.cache.drafter)
 
     def prefill(self, chunks: Sequence[PrefillChunk], drafter_only: bool = False) -> list[list[Logprobs]]:
-        """Returns, for each chunk, the logprobs at its scored positions."""
+        """Write the chunks' KV, and return each chunk's logprobs at its scored positions."""
         hidden = self.runner.prefill(chunks, self.cache, drafter_only)
         scores, first_row = [], 0
         for chunk in chunks:
@@ -103,7 +103,7 @@ class Executor:
         return scores
 
     def preview(self, round_input: RoundInput) -> Preview:
-        """The trees that `run_round` will verify for the requests that have a grammar."""
+        """Return the trees that `run_round` will verify for the requests that have a grammar."""
         count = len(round_input.roots)
         if not round_input.shape.depth:
             return Preview([[root] for root in round_input.roots], [[0]] * count, 0.0)
@@ -117,7 +117,7 @@ class Executor:
     def run_round(self, round_input: RoundInput) -> RoundResult:
         settings = [self._settings[index] for index in round_input.request_indices]
         count = len(settings)
-        penalties = self.pads or any(own.has_penalties for own in settings)  # an idle kernel costs less than graphs
+        penalties = self.pads or any(own.has_penalties for own in settings)  # saves capturing each graph twice
         layout = Layout(self.padded(count), round_input.shape, penalties)
         run = self.prepare(layout, if_common=True)
         started = time.perf_counter()
@@ -136,20 +136,21 @@ class Executor:
         )
 
     def prepare(self, layout: Layout, if_common: bool = False) -> Callable[[], RoundTensors]:
-        """A function that runs a round on what the input buffers then hold: a replay, where there can be one."""
+        """Return a function that runs a round on the input buffers' contents. It is a replay where that is possible."""
         return self.graphs.get(layout) or self._record(self.eager(layout), layout, self.graphs, if_common)
 
     def prepare_preview(self, layout: Layout, if_common: bool = False) -> Callable[[], TreeMasks]:
-        """The same, for the round's drafting alone."""
+        """Return a function like that of `prepare`, which only drafts the round's trees."""
         draft = functools.partial(self.runner.preview, self._batch(layout), self.cache)
         return self.previews.get(layout) or self._record(draft, layout, self.previews, if_common)
 
     def _record(
         self, work: Callable[[], T], layout: Layout, replays: dict[Layout, Callable[[], T]], if_common: bool
     ) -> Callable[[], T]:
-        """Returns its replay, which is also kept in `replays`; or `work` itself, if there can be none.
+        """Record `work`, store its replay in `replays` and return the replay. Return `work` if it is not recorded.
 
-        A CPU records only small layouts, and with `if_common` only those that have come often enough to repay it.
+        A CPU records only small layouts. With `if_common`, it also waits until a layout has come often enough to repay
+        the recording.
         """
         kind = (layout, replays is self.previews)
         self._eager_runs[kind] += 1
@@ -190,7 +191,7 @@ class Executor:
         return self._time(lambda batch: drafter.propose(batch, kv), Layout(requests, shape, False))
 
     def _time(self, work: Callable[[DecodeBatch], object], layout: Layout) -> float:
-        """The best of a few runs on padding, replayed if rounds are."""
+        """Return the best time of a few runs on padding. The work is replayed if rounds are."""
         pages = max(layout.shape.lookahead, self.runner.drafter.lookahead) // self.page_size + 1
         inputs = self._input_buffers(layout.requests, pages)
         inputs.write_padding(layout)
@@ -199,7 +200,7 @@ class Executor:
         batch.roots.copy_((torch.arange(layout.requests) * 37 + 301) % self.runner.target.vocab_size)
         run = functools.partial(work, batch)
         if self.pads:
-            run()  # compiles, which a capture cannot
+            run()  # this compiles the kernels, which cannot happen during a capture
         timed = self.capture(run) if self.capture else run
         times = []
         for _ in range(TIMINGS):
@@ -211,8 +212,9 @@ class Executor:
         return min(times)
 
     def _logprobs(
-        self, tensors: RoundTensors, counts: list[int], settings: list[Settings]
+        self, tensors: RoundTensors, counts: list[int], settings: list[RequestSettings]
     ) -> list[list[Logprobs] | None]:
+        """Return the logprobs of each request's emitted tokens, or None for a request that did not ask for them."""
         results: list[list[Logprobs] | None] = [None if own.logprobs is None else [] for own in settings]
         wanted = [(row, at) for row, own in enumerate(results) if own is not None for at in range(counts[row] + 1)]
         for first in range(0, len(wanted), LOGPROB_ROWS):
@@ -227,7 +229,7 @@ class Executor:
         return results
 
     def _score_chunk(self, chunk: PrefillChunk, hidden: Tensor) -> list[Logprobs]:
-        """`hidden` starts with the chunk's rows. Only a few rows' logits exist at a time."""
+        """Score a chunk a few rows at a time, to limit the logits' memory. `hidden` starts with the chunk's rows."""
         scores, end = [], chunk.scored.stop - chunk.start
         for first in range(chunk.scored.start - chunk.start, end, LOGPROB_ROWS):
             last = min(first + LOGPROB_ROWS, end)
@@ -237,7 +239,7 @@ class Executor:
         return scores
 
     def _score(self, hidden: Tensor, tokens: Tensor, alternatives: list[int]) -> list[Logprobs]:
-        """For each row, the logprob of its token, and that many of the likeliest tokens."""
+        """Return each row's logprob for its token, with as many of the likeliest tokens as `alternatives` asks for."""
         scores, columns = [], [column.tolist() for column in self.runner.logprobs(hidden, tokens)]
         for count, own, top, top_ids in zip(alternatives, *columns):
             ranked = sorted(zip(top_ids, top), key=lambda pair: (-pair[1], pair[0]))
@@ -245,7 +247,7 @@ class Executor:
         return scores
 
     def _drafts_hold_nan(self, tensors: RoundTensors, requests: int) -> bool:
-        """Looks only now and then, since the answer changes nothing but a warning."""
+        """Check for NaN in only some rounds, since the answer decides nothing except a warning."""
         if tensors.drafts is None or tensors.drafts.chances is None:
             return False
         self._drafted_rounds += 1

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 class Capture(Protocol):
     def __call__(self, function: Callable[[], T]) -> Callable[[], T]:
-        """A function that redoes `function`'s work on the tensors it used, and returns the same tensors each time."""
+        """Return a function that repeats `function`'s work on the same input tensors and into the same outputs."""
 
 
 def capture_for(device: torch.device) -> Capture:
@@ -23,9 +23,9 @@ def capture_for(device: torch.device) -> Capture:
 
 
 class CudaCapture:
-    """All graphs share one memory pool, which is safe because each result is read before the next replay.
+    """Captures CUDA graphs. A function's kernels must have been compiled before it is captured.
 
-    The function's kernels must have been compiled already.
+    All graphs share one memory pool, which is safe because each result is read before the next replay.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -33,9 +33,9 @@ class CudaCapture:
 
     def __call__(self, function: Callable[[], T]) -> Callable[[], T]:
         graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # collecting an old graph in the middle of a capture voids the new one
+        gc.disable()  # collecting an old graph in the middle of a capture invalidates the new one
         try:
-            # The outer context restores the stream, which the inner one fails to do if the capture does.
+            # The outer context restores the stream, because the inner one does not if the capture fails.
             with (
                 torch.cuda.stream(self.stream),
                 torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"),

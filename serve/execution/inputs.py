@@ -1,4 +1,4 @@
-"""Carries a round's input to the device, through buffers that stay where they are, as graphs require."""
+"""The buffers that carry a round's input to the device. They never move, as graphs require."""
 
 from __future__ import annotations
 
@@ -21,44 +21,50 @@ from .records import Admission, RoundInput
 GREEDY_BELOW = 1e-5  # lower temperatures would overflow float32
 _CHANGING = ("request_indices", "prefix", "roots", "min_tokens_left")
 _FRACTIONS = ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")
-_FIELDS = (*_CHANGING, "top_k", "seed", "active", "masked", *_FRACTIONS)  # an int64 each; fractions as their bits
+# Each field is one int64 per request. A fraction is stored as the bits of a float64.
+_FIELDS = (*_CHANGING, "top_k", "seed", "active", "masked", *_FRACTIONS)
 
 
 class Layout(NamedTuple):
-    """All that fixes a round's tensor shapes and operations, and so its graph."""
+    """Everything that determines a round's tensor shapes and operations, and therefore its graph."""
 
     requests: int
     shape: Shape
     penalties: bool  # whether logits may be changed: by penalties, or by a grammar's masks
 
 
-class Settings(NamedTuple):
-    """A request's settings, made ready once for all its rounds."""
+class RequestSettings(NamedTuple):
+    """A request's settings, converted once into the form that all its rounds use."""
 
-    fields: tuple[int, ...]  # those of _FIELDS that never change
+    fields: tuple[int, ...]  # the values of the _FIELDS that never change
     min_tokens: int = 0
     has_penalties: bool = False
     logprobs: int | None = None
 
     @staticmethod
-    def of(params: SamplingParams, seed: int) -> Settings:
+    def of(params: SamplingParams, seed: int) -> RequestSettings:
         temperature = params.temperature if (params.temperature or 0) >= GREEDY_BELOW else 0
         penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
         bits = struct.unpack("6q", struct.pack("6d", temperature, params.top_p, params.min_p, *penalties))
         masked = params.structured_outputs is not None
         fields = (max(int(params.top_k or 0), 0), seed, int(params.adjusts_logits), int(masked), *bits)
-        min_tokens = 0 if masked else int(params.min_tokens)  # the masks see to it, since a grammar may end sooner
-        return Settings(fields, min_tokens, params.adjusts_logits or masked, params.logprobs)
+        # Under a grammar, the masks enforce min_tokens, because the grammar may have to end the reply sooner.
+        min_tokens = 0 if masked else int(params.min_tokens)
+        return RequestSettings(fields, min_tokens, params.adjusts_logits or masked, params.logprobs)
 
 
 class InputBuffers:
-    """Rows beyond a round's requests are padding: greedy, on the scratch page, and with `spare_index` as their own."""
+    """The per-request inputs of a round.
+
+    Rows after the round's requests are padding. They decode greedily on the scratch page, and their request index is
+    `spare_index`.
+    """
 
     def __init__(
         self, max_requests: int, max_pages: int, spare_index: int, page_size: int, device: torch.device, lookahead: int
     ) -> None:
-        """`lookahead` is the drafter's."""
-        room = max_requests + max_requests % 2  # every field then starts on 16 bytes, which Triton specialises on
+        """Allocate the buffers. `lookahead` is that of the drafter."""
+        room = max_requests + max_requests % 2  # every field then starts on 16 bytes, which Triton specializes on
         self._field_words = len(_FIELDS) * room
         self._host = torch.zeros(self._field_words + room * (MAX_DEPTH + 1), dtype=torch.long)
         self._host_tables = torch.zeros(room, max_pages, dtype=torch.long)
@@ -68,8 +74,8 @@ class InputBuffers:
         self._padding = np.array([spare_index] + [0] * (len(_FIELDS) - 1))
         self._page_size, self._lookahead = page_size, lookahead
 
-    def write(self, layout: Layout, round_input: RoundInput, settings: list[Settings]) -> None:
-        count, line = len(settings), layout.shape.depth + 1
+    def write(self, layout: Layout, round_input: RoundInput, settings: list[RequestSettings]) -> None:
+        count, path_length = len(settings), layout.shape.depth + 1
         pages, forced = round_input.pages, round_input.forced
         changing = zip(round_input.request_indices, round_input.prefixes, round_input.roots, round_input.generated)
         if count:
@@ -77,11 +83,11 @@ class InputBuffers:
                 (index, prefix, root, own.min_tokens - done, *own.fields)
                 for (index, prefix, root, done), own in zip(changing, settings)
             ]
-        self._forced[: layout.requests * line] = -1
+        self._forced[: layout.requests * path_length] = -1
         for row in range(count):
             self._tables[row, : len(pages[row])] = pages[row]
             if forced[row]:
-                self._forced[row * line : row * line + len(forced[row])] = forced[row]
+                self._forced[row * path_length : row * path_length + len(forced[row])] = forced[row]
         padding_pages = max(layout.shape.lookahead, self._lookahead) // self._page_size + 1
         if count < layout.requests:
             self._by_request[count : layout.requests] = self._padding
@@ -95,8 +101,8 @@ class InputBuffers:
         self.write(layout, RoundInput(layout.shape, [], [], [], [], [], []), [])
 
     def batch(self, layout: Layout, tables: PenaltyTables, masks: MaskBuffers) -> DecodeBatch:
-        """Views of the buffers on the device."""
-        requests, line = layout.requests, layout.shape.depth + 1
+        """Return a batch whose tensors are views of the buffers on the device."""
+        requests, path_length = layout.requests, layout.shape.depth + 1
         rows = self._device[: self._field_words].view(len(_FIELDS), -1)[:, :requests]
         fields = {name: row.view(torch.float64) if name in _FRACTIONS else row for name, row in zip(_FIELDS, rows)}
         penalty_fields = ("active", "request_indices", "repetition", "presence", "frequency", "min_tokens_left")
@@ -107,7 +113,7 @@ class InputBuffers:
             fields["prefix"],
             fields["roots"],
             tables=self._device_tables[:requests],
-            forced=self._device[self._field_words :][: requests * line].view(requests, line),
+            forced=self._device[self._field_words :][: requests * path_length].view(requests, path_length),
             sampling=Sampling(**{name: fields[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed")}),
             penalties=penalties if layout.penalties else None,
             masks=masks.views(fields["masked"], layout.shape.nodes) if layout.penalties else None,
@@ -115,7 +121,7 @@ class InputBuffers:
 
 
 class MaskBuffers:
-    """They stay where they are, as graphs require. Only the rows of requests with a grammar mean anything."""
+    """A round's grammar masks, and the trees that they were made for. Only requests with a grammar use their rows."""
 
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._host = torch.empty(MAX_ROWS, mask_size(vocab_size) // 4, dtype=torch.int32)
@@ -128,7 +134,7 @@ class MaskBuffers:
         return TreeMasks(active, self._device[: requests * nodes].view(requests, nodes, -1), tokens, parents)
 
     def write(self, masks: Sequence[Sequence[bytes | None] | None]) -> None:
-        """For each request None, or a mask a node. A node whose mask is None may sample anything."""
+        """Copy the masks to the device. Each request has None, or one mask per node, where None allows any token."""
         for request, own in enumerate(masks):
             if own is None:
                 continue
@@ -140,15 +146,18 @@ class MaskBuffers:
 
 
 def _zeros(rows: int, columns: int, dtype: type, device: torch.device) -> torch.Tensor:
-    """On a CPU, a row takes memory only once it is written. PyTorch's own zeros would write them all."""
+    """Return zeros that take no memory on a CPU until they are written. `torch.zeros` would write them all."""
     return torch.from_numpy(np.zeros((rows, columns), dtype)).to(device)
 
 
 class PenaltyTables:
-    """One row a request index, which only counts while a request that changes its logits holds that index."""
+    """What logit bias, penalties and min_tokens need to know about each running request.
+
+    There is one row per request index. A row is only read while a request that changes its logits holds that index.
+    """
 
     def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
-        self.counts = _zeros(rows, vocab_size, np.int32, device)  # in the reply
+        self.counts = _zeros(rows, vocab_size, np.int32, device)  # how often each token occurs in the reply
         self.bias = _zeros(rows, vocab_size, np.float32, device)
         self.in_prompt = _zeros(rows, vocab_size, np.bool_, device)
         self.stops = _zeros(rows, vocab_size, np.bool_, device)

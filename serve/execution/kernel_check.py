@@ -1,4 +1,4 @@
-"""The start-up check of the compiled kernels, on the loaded model: are they right, and are their bits constant?"""
+"""The start-up check that the compiled kernels are correct on the loaded model, with equal bits on every path."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...base.errors import first_line, is_out_of_memory
 from ...heads.rotary import rotary_table
 from ...kernels.backends import reference_kernels
 from ...kernels.interface import Kernels
-from ...kernels.records import Candidates, DraftStep, ExpertLinear, Hints, Linear, Penalties, Sampling
+from ...kernels.records import Candidates, DraftStep, ExpertLinear, Linear, NgramDrafts, Penalties, Sampling
 from ...kernels.rows import CausalRows, Lines, Rows
 from ..targets.protocol import AttentionShape, Target
 from ..targets.recurrence import Recurrence, RecurrentShape, RecurrentState
@@ -22,29 +22,39 @@ from ..targets.recurrence import Recurrence, RecurrentShape, RecurrentState
 PAGE, EPS = 16, 1e-5
 PREFIX = 126  # the nodes then cross a page, a tile and a split
 PARENTS, PATH = [0, 0, 0, 2, 1, 3], [0, 2, 3, 5]
-CHECKED_OUTPUTS = 512  # of a matmul, so that no whole matrix is ever widened
-PREFILL_ROWS = {"cpu": 13, "cuda": 520}  # enough to leave the matmul tiles that decoding uses
-# Relative errors that rounding can explain, by the size of the dtype: in one kernel, and after the whole model.
+CHECKED_OUTPUTS = 512  # only this many outputs of a matmul are checked, so that no whole matrix is dequantized
+PREFILL_ROWS = {"cpu": 13, "cuda": 520}  # enough for prefill to use other matmul tiles than decoding does
+# The relative errors that rounding can explain in one kernel and in the whole model, by the dtype's size in bytes.
 KERNEL_LIMITS, MODEL_LIMITS = {2: 0.03, 4: 1e-4}, {2: 0.15, 4: 1e-3}
 
-Trial = Callable[[Kernels], Any]  # runs one kernel on fresh copies of fixed inputs, and returns all that it wrote
+# It runs one kernel on fresh copies of fixed inputs, and returns everything that the kernel wrote.
+KernelCall = Callable[[Kernels], Any]
 
 
 class Verdict(NamedTuple):
     fault: str | None = None  # why the kernels cannot be used
-    inexact: str | None = None  # why they can, but without equal bits
+    inexact: str | None = None  # why they can be used, but do not give equal bits
+
+
+def check_target(target: Target, kernels_are_exact: bool) -> Verdict:
+    """Check the kernels and then the target, in that order, so that a model is never blamed for a faulty kernel."""
+    if kernels_are_exact and (fault := find_faulty_kernel(target)):
+        return Verdict(fault=fault)
+    inexact = target.check()
+    verdict = compare_paths(target) if kernels_are_exact else Verdict()
+    return verdict._replace(inexact=inexact or verdict.inexact)
 
 
 def find_faulty_kernel(target: Target) -> str | None:
-    """In words, the first kernel that fails, or that differs from its twin."""
-    ours, twins = target.kernels, reference_kernels()
+    """Describe the first kernel that fails or differs from its reference kernel. Return None if all of them pass."""
+    ours, reference = target.kernels, reference_kernels()
     subject = "the check"
     try:
-        for name, trial in _Inputs(target).trials():
+        for name, call in _CheckInputs(target).calls():
             subject = f"the {ours.name} kernel {name}"
             written = target.precision.kv_cache if name == "rotate_and_store" else target.dtype
-            if not (error := _relative_error(trial(ours), trial(twins))) <= KERNEL_LIMITS[written.itemsize]:
-                return f"{subject} differs from its twin by {error:.2g}"
+            if not (error := _relative_error(call(ours), call(reference))) <= KERNEL_LIMITS[written.itemsize]:
+                return f"{subject} differs from the reference kernel by {error:.2g}"
     except Exception as error:  # a compiler or a driver can raise anything
         if is_out_of_memory(error):
             raise
@@ -53,10 +63,10 @@ def find_faulty_kernel(target: Target) -> str | None:
 
 
 def compare_paths(target: Target) -> Verdict:
-    """A tree and prefill, against plain decoding."""
+    """Compare the logits of a tree and of prefill with those of plain decoding."""
     ours, size = target.kernels, target.dtype.itemsize
     try:
-        plain, others = _Inputs(target).logits_on_every_path()
+        plain, others = _CheckInputs(target).logits_on_every_path()
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -70,7 +80,10 @@ def compare_paths(target: Target) -> Verdict:
 
 
 def _relative_error(found: Any, expected: Any) -> float:
-    """The largest over several tensors. Integers must be equal, and NaN and infinity must be in the same places."""
+    """Return the largest relative error over several tensors.
+
+    The error is infinite if integers differ, or if NaN and infinity are not in the same places.
+    """
     worst = 0.0
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         finite = theirs.isfinite()
@@ -81,8 +94,8 @@ def _relative_error(found: Any, expected: Any) -> float:
     return worst
 
 
-class _Inputs:
-    """A small tree after a prefix of random KV, so that no long prefill is needed."""
+class _CheckInputs:
+    """A small tree after a prefix of random KV, so that the check needs no long prefill."""
 
     def __init__(self, target: Target) -> None:
         self.target, self.generator = target, torch.Generator().manual_seed(0)
@@ -102,22 +115,22 @@ class _Inputs:
         values = torch.randn(shape, generator=self.generator, dtype=torch.float32)
         return values.to(self.target.device, dtype or self.target.dtype)
 
-    def trials(self) -> Iterator[tuple[str, Trial]]:
-        yield from self._layer_trials()
+    def calls(self) -> Iterator[tuple[str, KernelCall]]:
+        yield from self._layer_calls()
         for shape in self.target.parts.attentions:
-            yield from self._attention_trials(shape)
+            yield from self._attention_calls(shape)
         for experts in self.target.parts.experts:
-            yield from self._expert_trials(experts)
+            yield from self._expert_calls(experts)
         if self.target.recurrent_shape:
-            yield from self._recurrence_trials(self.target.recurrent_shape)
-        yield from self._decoding_trials()
+            yield from self._recurrence_calls(self.target.recurrent_shape)
+        yield from self._decoding_calls()
 
-    def _layer_trials(self) -> Iterator[tuple[str, Trial]]:
+    def _layer_calls(self) -> Iterator[tuple[str, KernelCall]]:
         target, kv, nodes, hidden = self.target, self.layer_kv, len(PARENTS), self.target.hidden_size
         for linear in target.parts.linears:
-            yield "matmul", self._matmul_trial(linear)
+            yield "matmul", self._matmul_call(linear)
         rounded = target.kernels.pack_linear(self._random(2 * PAGE, hidden), rounded=True)
-        yield "matmul with 8-bit weights", self._matmul_trial(rounded)
+        yield "matmul with 8-bit weights", self._matmul_call(rounded)
         x, residual, gate_up = self._random(nodes, hidden), self._random(nodes, hidden), self._random(nodes, 2 * hidden)
         yield "add_norm", lambda kernels: kernels.add_norm(x, residual, residual[0], EPS)
         yield "swiglu", lambda kernels: kernels.swiglu(gate_up)
@@ -137,7 +150,7 @@ class _Inputs:
 
         yield "move_slots", move
 
-    def _attention_trials(self, shape: AttentionShape) -> Iterator[tuple[str, Trial]]:
+    def _attention_calls(self, shape: AttentionShape) -> Iterator[tuple[str, KernelCall]]:
         target, rows, nodes, (num_q_heads, head_size, scoring) = self.target, self.tree_rows, len(PARENTS), shape
         kv = self.layer_kv.flatten(2).unflatten(2, (-1, head_size))
         qkv = self._random(nodes, (num_q_heads + 2 * kv.shape[2]) * head_size)
@@ -154,7 +167,7 @@ class _Inputs:
         yield "tree attention", lambda kernels: kernels.plan_attention(rows)(queries, kv, scoring)
         yield "prefill attention", lambda kernels: kernels.plan_attention(self.causal_rows)(queries, kv, scoring)
 
-    def _expert_trials(self, experts: ExpertLinear) -> Iterator[tuple[str, Trial]]:
+    def _expert_calls(self, experts: ExpertLinear) -> Iterator[tuple[str, KernelCall]]:
         (weights, biases), nodes = experts.unpack(), len(PARENTS)
         chosen = self._integers([[node, node + 1] for node in range(nodes)]) % len(weights)
         x, shares = self._matmul_inputs(nodes, 2, weights.shape[2]), self._random(nodes, 2)
@@ -165,7 +178,7 @@ class _Inputs:
         yield "experts", multiply
         yield "weighted_sum", lambda kernels: kernels.weighted_sum(x, shares)
 
-    def _recurrence_trials(self, shape: RecurrentShape) -> Iterator[tuple[str, Trial]]:
+    def _recurrence_calls(self, shape: RecurrentShape) -> Iterator[tuple[str, KernelCall]]:
         nodes, state = len(PARENTS), self._random_state(shape._replace(layers=1))
         x, weight = self._random(nodes, shape.channels), self._random(shape.width, shape.channels)
         decay, rate = self._random(2, nodes, shape.heads, dtype=torch.float32).sigmoid()
@@ -186,12 +199,12 @@ class _Inputs:
         return RecurrentState(*(0.1 * self._random(*tensor.shape, dtype=tensor.dtype) for tensor in empty))
 
     def _matmul_inputs(self, *shape: int) -> Tensor:
-        """Random inputs that lose nothing when a kernel rounds them to bfloat16, or to 8 bits in groups of 32."""
+        """Return random inputs that a kernel can round to bfloat16, or to 8 bits in groups of 32, without loss."""
         codes = (32 * self._random(*shape)).round().clamp(-127, 127)
         codes[..., ::32] = 127
         return codes / 32
 
-    def _matmul_trial(self, linear: Linear) -> Trial:
+    def _matmul_call(self, linear: Linear) -> KernelCall:
         checked = torch.linspace(0, linear.outputs - 1, CHECKED_OUTPUTS, device=self.target.device).long()
         weight, bias = linear.look_up(checked), None if linear.bias is None else linear.bias[checked]
         x = self._matmul_inputs(len(PARENTS), weight.shape[1])
@@ -201,7 +214,7 @@ class _Inputs:
 
         return multiply
 
-    def _decoding_trials(self) -> Iterator[tuple[str, Trial]]:
+    def _decoding_calls(self) -> Iterator[tuple[str, KernelCall]]:
         vocab, nodes, integers = self.target.vocab_size, len(PARENTS), self._integers
         logits = 3 * self._random(1, nodes, vocab, dtype=torch.float32)
         rows, tokens = self.tree_rows, integers([range(nodes)]) % vocab
@@ -230,14 +243,16 @@ class _Inputs:
 
         def grow(kernels: Kernels) -> list[Any]:
             candidates, ids = Candidates.empty(1, 2, 3, logits.device), torch.arange(vocab, device=logits.device)
-            step = DraftStep(0, zero[None], logits[:, :1].clone(), ids, min(2, vocab), hint_depth=2)
-            kernels.add_children(candidates, step, Hints(tokens, torch.full_like(logits[:, :, 0], 0.6)), hot, zero)
+            step = DraftStep(0, zero[None], logits[:, :1].clone(), ids, min(2, vocab), ngram_depth=2)
+            kernels.add_children(
+                candidates, step, NgramDrafts(tokens, torch.full_like(logits[:, :, 0], 0.6)), hot, zero
+            )
             return [candidates.chances, kernels.choose_nodes(candidates, range(1, 3), 3, 1)]
 
         yield "add_children or choose_nodes", grow
 
     def logits_on_every_path(self) -> tuple[Tensor, dict[str, Tensor]]:
-        """The logits along PATH: from plain decoding, and by name from a tree and from prefill."""
+        """Return the logits along PATH from plain decoding, and a dict of those from a tree and from prefill."""
         target, place_tree = self.target, self.target.kernels.place_tree
         kv = self.layer_kv.repeat(target.kv_shape.layers, 1, 1, 1, 1)
         tokens = (self._integers([*range(len(PARENTS) + self.prefill_rows)]) * 37 + 11) % target.vocab_size
@@ -248,7 +263,7 @@ class _Inputs:
             return target(tokens, rows, kv, (), state and Recurrence(state, rows, self._integers([0])))[0]
 
         in_tree = run(tokens[: len(PARENTS)], place_tree(*self.tree), state)
-        spare_state = state and RecurrentState(*(tensor.clone() for tensor in state))  # since prefill moves it on
+        spare_state = state and RecurrentState(*(tensor.clone() for tensor in state))  # prefill advances the state
         prefilled = run(text, CausalRows.build(self.tables, [self.prefix], [len(text)], PAGE), spare_state)
         plain = []
         for depth in range(len(PATH)):

@@ -1,4 +1,4 @@
-"""Where the host and the device meet: plain integers and floats, with an entry a request in every list."""
+"""The records that pass between the host and the device. They hold plain numbers, with one list entry per request."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from ..shape import Shape
 
 
 class Admission(NamedTuple):
-    """What the device keeps of a request while it runs."""
+    """What the device keeps about a request while it runs."""
 
     request_index: int
-    params: SamplingParams  # resolved
+    params: SamplingParams  # with the defaults filled in
     seed: int
     stop_ids: frozenset[int]
     prompt: Sequence[int]
-    reply: Sequence[int]  # so far, if it was preempted
+    reply: Sequence[int]  # the tokens generated so far, if the request was preempted
 
 
 class PrefillChunk(NamedTuple):
     request_index: int
     pages: Sequence[int]
     start: int
-    tokens: Sequence[int]  # those to prefill, and the one after them
+    tokens: Sequence[int]  # the tokens to prefill, and the one after them
     scored: range = range(0)  # the positions at which the next token's logprob is wanted
-    alternatives: int = 0  # to list beside each of those
+    alternatives: int = 0  # how many likely tokens to list at each of those positions
 
 
 class RoundInput(NamedTuple):
@@ -34,7 +34,7 @@ class RoundInput(NamedTuple):
     request_indices: Sequence[int]
     prefixes: Sequence[int]
     roots: Sequence[int]
-    generated: Sequence[int]  # tokens in the reply so far
+    generated: Sequence[int]  # the number of tokens in the reply so far
     pages: Sequence[Sequence[int]]
     forced: Sequence[Sequence[int]]  # the next tokens to emit whatever is sampled; usually none
     masks: Sequence[Sequence[bytes | None] | None] = ()  # a request with a grammar has one for each previewed node
@@ -55,7 +55,7 @@ class Logprobs(NamedTuple):
 
 class RoundResult(NamedTuple):
     paths: list[tuple[int, ...]]  # the accepted drafts, as nodes
-    samples: list[list[int]]  # the target's, at the root and at each accepted draft
-    logprobs: list[list[Logprobs] | None]  # beside each sample, if asked for
+    samples: list[list[int]]  # the target's samples at the root and at each accepted draft
+    logprobs: list[list[Logprobs] | None]  # one per sample, if the request asked for them
     seconds: float
-    broken_drafts: bool  # the drafter produced NaN
+    broken_drafts: bool  # whether the drafter produced NaN

@@ -1,4 +1,4 @@
-"""What the device does: the one decode path, and prefill."""
+"""The work that the device does: prefill, and the round, which is the only decode path."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Runner:
         return RoundTensors(drafts, hidden, accepted)
 
     def preview(self, batch: DecodeBatch, cache: KVCache) -> TreeMasks:
-        """Only draft, and leave the trees in the batch's masks. The round itself then stays one graph."""
+        """Draft without verifying, and store the trees in the batch's masks, so that the round can stay one graph."""
         assert batch.masks is not None
         tree = Tree.build(batch.roots, self.drafter.propose(batch, cache.drafter), self.target.vocab_size)
         batch.masks.tokens.copy_(tree.tokens)
@@ -62,7 +62,7 @@ class Runner:
         return batch.masks
 
     def _sample(self, batch: DecodeBatch, tree: Tree, rows: TreeRows, hidden: Tensor) -> Tensor:
-        """The target's next token [B, N] at every node."""
+        """Sample the target's next token [B, N] at every node."""
         logits = self.target.logits(hidden).view(*tree.tokens.shape, -1)
         if batch.penalties:
             self.kernels.penalize(logits, batch.penalties, tree.tokens, rows)
@@ -78,9 +78,10 @@ class Runner:
         return Accepted(counts, path, path + root_rows[:, None], on_path, emitted)
 
     def logprobs(self, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The raw logprobs [T] of `tokens`, and the likeliest tokens' logprobs and ids [T, MAX_LOGPROBS].
+        """Return the raw logprobs [T] of `tokens`, and the likeliest tokens' logprobs and ids [T, MAX_LOGPROBS].
 
-        A round's own logits are gone by now: penalties change them in place, and a graph would have to hold them.
+        The logits are computed again, because penalties change a round's own logits in place, and a graph would have to
+        hold on to them.
         """
         logits = self.target.logits(hidden)
         normalizer = self.kernels.log_normalizer(logits)[:, None]
@@ -88,9 +89,9 @@ class Runner:
         return (logits.gather(1, tokens[:, None]) - normalizer)[:, 0], top_logits - normalizer, top_ids
 
     def prefill(self, chunks: Sequence[PrefillChunk], cache: KVCache, drafter_only: bool = False) -> Tensor | None:
-        """Write the KV of tokens that are already known. Nothing is sampled: the last token waits for a round.
+        """Write the KV of tokens that are already known, and return the target's final states [T, H] if it ran.
 
-        Returns the target's final states [T, H], if it ran.
+        Nothing is sampled here. A prompt's last token becomes the root of its first round.
         """
 
         def on_device(values: Sequence[int] | list[list[int]]) -> Tensor:
@@ -118,12 +119,14 @@ class Runner:
 
 
 def _as_previewed(tree: Tree, masks: TreeMasks) -> Tree:
-    """A drafter is not trusted to repeat itself: a request with a grammar gets the tree that its masks are for."""
-    is_masked = masks.active.view(torch.bool)[::8, None]  # each flag's low byte: a view, where a cast would launch
+    """Give each request that has a grammar the tree that its masks were made for, in case the drafter's differs."""
+    # This views the low byte of each int64 flag, because a cast would launch a kernel.
+    is_masked = masks.active.view(torch.bool)[::8, None]
     return Tree(masks.tokens.where(is_masked, tree.tokens), masks.parents.where(is_masked, tree.parents))
 
 
 def _count_emitted(penalties: Penalties, accepted: Accepted) -> None:
+    """Add the round's emitted tokens to the counts that the penalties use."""
     depths = torch.arange(accepted.emitted.shape[1], device=accepted.emitted.device)
     is_real = depths <= accepted.counts[:, None]
     cells = penalties.request_indices[:, None] * penalties.counts.shape[1] + accepted.emitted

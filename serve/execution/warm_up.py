@@ -1,4 +1,4 @@
-"""How much memory rounds and prefill need, and so how many tokens of KV fit in the rest."""
+"""What runs once before any request: warming up the kernels, sizing the KV cache and checking the graphs."""
 
 from __future__ import annotations
 
@@ -15,34 +15,35 @@ from ..options import EngineOptions
 from ..params import SamplingParams
 from ..shape import MAX_ROWS
 from .executor import LOGPROB_ROWS, Executor, padded_size
-from .inputs import Layout, Settings
+from .inputs import Layout, RequestSettings
 from .records import PrefillChunk, RoundInput
 from .runner import RoundTensors
 
 logger = logging.getLogger(__name__)
 FRAGMENTATION = 1.25  # an allocator holds more than its tensors' peak
-CPU_SHARE = 0.25  # of free memory; its pages are only taken as they fill
+CPU_SHARE = 0.25  # the share of free memory for the KV cache on a CPU, where memory is only taken once it is written
 SMALLEST_POOL = 256
 USUAL_CPU_NODES = 8
 
 
 def all_layouts(executor: Executor) -> list[Layout]:
-    """Every graph that a GPU will replay, largest first, so that the later ones fit in the earlier ones' memory."""
+    """Return every layout that a GPU will replay, largest first, so that later graphs fit in earlier ones' memory."""
     sizes = {padded_size(requests, executor.max_requests) for requests in range(1, executor.max_requests + 1)}
     layouts = [Layout(size, shape, True) for size in sizes for shape in executor.shapes]
     allowed = [layout for layout in layouts if layout.requests * layout.shape.nodes <= MAX_ROWS]
     return sorted(allowed, key=lambda layout: (layout.requests * layout.shape.nodes, layout), reverse=True)
 
 
-def lone_layouts(executor: Executor) -> list[Layout]:
-    """What a CPU records at start-up: one request's usual rounds. Others are recorded once they prove common."""
+def single_request_layouts(executor: Executor) -> list[Layout]:
+    """Return the layouts that a CPU records at start-up. It records others once they have proved common."""
     return [Layout(1, shape, False) for shape in executor.shapes if shape.nodes <= USUAL_CPU_NODES]
 
 
 def warm_up(executor: Executor, prefill_tokens: int) -> int:
-    """Launch every kernel variant that traffic can reach, on the scratch page. Returns the working memory, in bytes.
+    """Launch every kernel variant that traffic can reach, on the scratch page. Return the working memory in bytes.
 
-    Graphs keep a pool as large as their largest round. Prefill and logprobs run beside it, but never at once.
+    The graphs keep a memory pool as large as their largest round. Prefill and logprobs need memory besides that pool,
+    but never both at once.
     """
     runner, device = executor.runner, executor.device
 
@@ -68,12 +69,12 @@ def warm_up(executor: Executor, prefill_tokens: int) -> int:
 
 
 def _doublings(largest: int) -> list[int]:
-    """Kernels choose their tiles by powers of two."""
+    """Return `largest` and the powers of two up to it, which are the sizes at which kernels change their tiles."""
     return [largest, *(2**power for power in range(largest.bit_length()))]
 
 
 def measure_capacity(executor: Executor, options: EngineOptions, max_model_len: int, working_memory: int) -> int:
-    """How many tokens of KV fit. The executor must hold the scratch page alone."""
+    """Return how many tokens of KV fit in memory. The executor's cache must hold only the scratch page."""
     device, token_bytes = executor.device, executor.cache.nbytes // executor.page_size
     free = free_memory(device, options.gpu_memory_utilization)
     budget = int(free * CPU_SHARE) if device.type == "cpu" else free - working_memory
@@ -83,7 +84,11 @@ def measure_capacity(executor: Executor, options: EngineOptions, max_model_len: 
         raise UserError(
             f"no memory is left on {device} for the KV cache. Free some, or use a smaller model or dtype. When serving "
             "on a GPU, you can also raise --gpu-memory-utilization."
-            + (" A hybrid also keeps a state for each of --max-num-seqs." if executor.cache.state else "")
+            + (
+                " A hybrid model also keeps a recurrent state per request, so lower --max-num-seqs."
+                if executor.cache.state
+                else ""
+            )
         )
     if capacity < max_model_len:
         logger.warning("warning: free memory holds %d tokens of KV, so longer requests will be refused.", capacity)
@@ -91,15 +96,15 @@ def measure_capacity(executor: Executor, options: EngineOptions, max_model_len: 
 
 
 def check_graphs(executor: Executor) -> None:
-    """Tries the smallest and the largest shape, and has the executor run eagerly if either fails.
+    """Check that a replay on new inputs equals eager execution, and make the executor run eagerly if it does not.
 
-    It writes to the first pages, so it must come before any request.
+    This tries the smallest and the largest shape. It writes to the first pages, so it must run before any request.
     """
     for shape in {executor.shapes[0], executor.shapes[-1]}:
         layout = Layout(1, shape, executor.pads)
         expected = _run_sample_round(
             executor, layout, executor.eager(layout), root=2
-        )  # if this raises, the fault is no graph's
+        )  # no graph is to blame for an error here
         executor.prepare(layout)
         if layout not in executor.graphs:
             continue
@@ -115,7 +120,7 @@ def check_graphs(executor: Executor) -> None:
 def _run_sample_round(executor: Executor, layout: Layout, run: Callable[[], RoundTensors], root: int) -> list[Tensor]:
     root %= executor.runner.target.vocab_size
     pages = list(range(1, 1 + -(-(1 + executor.lookahead) // executor.page_size)))
-    settings = Settings.of(SamplingParams(temperature=0.7).resolved({}), seed=root)
+    settings = RequestSettings.of(SamplingParams(temperature=0.7).resolved({}), seed=root)
     executor.prefill([PrefillChunk(0, pages, 0, [0, root])])
     executor.inputs.write(layout, RoundInput(layout.shape, [0], [1], [root], [0], [pages], [()]), [settings])
     tensors = run()

@@ -1,1 +1,1 @@
-"""The host side of the engine: who runs, on which pages, and the text that comes out. No tensors."""
+"""The host side of the engine: which requests run, on which pages, and the text that comes out. It uses no tensors."""

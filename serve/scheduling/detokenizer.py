@@ -1,4 +1,4 @@
-"""Token ids to streamed text."""
+"""Turning token ids into streamed text."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ MAX_HELD_TOKENS = 64
 class Detokenizer:
     """Decodes one token at a time, so that the text does not depend on how tokens were grouped into rounds.
 
-    `previous` is the prompt's last token. SentencePiece drops the space at the start of a text, so a reply that is
-    decoded with nothing before it would lose its own.
+    `previous` is the prompt's last token. SentencePiece drops the space at the start of a text, so a reply that was
+    decoded with nothing before it would lose its leading space.
 
-    DecodeStream does the work. What is added here covers the ways in which it is wrong for a model's arbitrary
-    output, and tests/serve/scheduling/test_text.py shows each of them.
+    DecodeStream does the work. This class handles the cases that DecodeStream gets wrong on a model's arbitrary output,
+    and tests/serve/scheduling/test_detokenizer.py has an example of each.
     """
 
     def __init__(self, tokenizer: Any, previous: int | None = None) -> None:
@@ -33,14 +33,14 @@ class Detokenizer:
         self._start(context)
 
     def push(self, token: int) -> str:
-        """The text that `token` completes; none while a character is unfinished."""
+        """Return the text that `token` completes, which is empty while a character is unfinished."""
         if token in self._special:
             return ""
         self._held.append(token)
         try:
             piece = self._stream.step(self._backend, token)
         except Exception:
-            # With byte fallback, one bad byte spoils the characters before it, and DecodeStream raises for good.
+            # With byte fallback, one bad byte spoils the characters before it, and DecodeStream never recovers.
             return self._give_up_held()
         if piece is not None:
             self._held.clear()
@@ -49,7 +49,7 @@ class Detokenizer:
         return self._give_up_held() if len(self._held) == MAX_HELD_TOKENS else ""
 
     def flush(self) -> str:
-        """The text of the tokens that are still held, which DecodeStream has no way to hand over."""
+        """Return the text of the tokens that are still held back, which DecodeStream has no way to return."""
         if not self._held:
             return ""
         letter = self._backend.decode(self._letter)
@@ -57,7 +57,7 @@ class Detokenizer:
 
     def _start(self, context: list[int]) -> None:
         self._stream = DecodeStream(context, skip_special_tokens=True)
-        self._held: list[int] = []  # pushed since the last piece
+        self._held: list[int] = []  # the tokens that were pushed since text was last returned
 
     def _give_up_held(self) -> str:
         text = self.flush()
@@ -77,7 +77,7 @@ def _vocabulary_of(tokenizer: Any) -> _Vocabulary:
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if isinstance(backend, Tokenizer):
         letter = backend.encode("a", add_special_tokens=False).ids
-    else:  # DecodeStream takes no tokenizer that is written in Python, as those that come with a model may be
+    else:  # a model may come with a tokenizer that is written in Python, which DecodeStream does not accept
         letter = tokenizer.encode("a", add_special_tokens=False)
         backend = Tokenizer(WordLevel({str(token): token for token in range(len(tokenizer))}))
         backend.decoder = Decoder.custom(_PythonDecoder(tokenizer))

@@ -1,4 +1,4 @@
-"""Checking a prompt and its settings, and making a request of them."""
+"""Checking a prompt and its settings, and turning them into a request."""
 
 from __future__ import annotations
 
@@ -14,10 +14,13 @@ from ..request import Request
 
 
 class Intake:
-    """Any thread may use it. Compiling a grammar can take seconds, so the thread that steps the engine should not."""
+    """Makes requests, on any thread.
+
+    Compiling a grammar can take seconds, so this should not run on the thread that steps the engine.
+    """
 
     def __init__(self, source: ModelSource, max_model_len: int, capacity: int) -> None:
-        """`capacity` is in tokens of KV."""
+        """Set the limits. `capacity` is the number of tokens that the KV cache holds."""
         self.source, self.max_model_len, self.capacity = source, max_model_len, capacity
         self._grammars = GrammarCompiler(source)
 
@@ -59,7 +62,7 @@ class Intake:
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         vocab_size, given = self.source.text_config.vocab_size, params.stop_token_ids
         stop_ids = frozenset(self.check_tokens("stop_token_ids", () if given is None else given))
-        if not params.ignore_eos or params.structured_outputs:  # a grammar that is complete can only end
+        if not params.ignore_eos or params.structured_outputs:  # only EOS can follow a complete grammar
             stop_ids |= {token for token in self.source.eos_token_ids if token < vocab_size}
         if params.min_tokens and len(stop_ids) == vocab_size:
             raise UserError("min_tokens cannot be met, since every token stops the reply. Drop some stop_token_ids.")

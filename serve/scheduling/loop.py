@@ -1,4 +1,4 @@
-"""The engine's loop: schedule, prefill, run a round, hand out the deltas. One thread at a time may drive it."""
+"""The engine's loop: schedule, prefill, run a round and return the deltas. Only one thread at a time may drive it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from ...base.errors import first_line, is_out_of_memory
 from ...base.stats import Stats
-from ..drafting.planner import Credit, DraftPlanner
+from ..drafting.planner import Attribution, DraftPlanner
 from ..execution.executor import Executor
 from ..execution.records import Admission, PrefillChunk, RoundInput, RoundResult
 from ..request import Delta, Request
@@ -33,7 +33,7 @@ class EngineLoop:
         self.scheduler, self.planner, self.executor, self.tokenizer = scheduler, planner, executor, tokenizer
         self.stats = Stats()
         self.open: dict[Request, OpenRequest] = {}
-        self._deltas: list[Delta] = []  # not yet handed out, which an interrupted step leaves for the next
+        self._deltas: list[Delta] = []  # if a step is interrupted, the next one returns these
         self._warned_of_nan = False
 
     @property
@@ -46,7 +46,7 @@ class EngineLoop:
         self.planner.add(sequence, sequence.reply.cursor)
 
     def abort(self, request: Request) -> list[Delta]:
-        """Its last delta; none if it has ended already."""
+        """End the request and return its last delta. Return an empty list if it has already ended."""
         sequence = self.open.get(request)
         if sequence is None:
             return []
@@ -57,21 +57,21 @@ class EngineLoop:
         """Prefill what the budget allows, then run a round for every request whose prompt is done."""
         schedule = self.scheduler.schedule()
         self.stats.preemptions += schedule.preempted
-        at_work = schedule.admitted
+        in_progress = schedule.admitted
         try:
-            for sequence in at_work:
+            for sequence in in_progress:
                 self._admit(sequence)
-            if at_work := [chunk.sequence for chunk in schedule.prefill]:
+            if in_progress := [chunk.sequence for chunk in schedule.prefill]:
                 self._prefill(schedule.prefill)
             replying = self._end_prompt_only(schedule.decode)
             for first in range(0, len(replying), self.executor.max_requests):
-                at_work = replying[first : first + self.executor.max_requests]
-                self._decode(at_work)
+                in_progress = replying[first : first + self.executor.max_requests]
+                self._decode(in_progress)
         except BaseException as error:
-            self.preempt_all()  # device state may be half updated, so everyone starts again from their tokens
+            self.preempt_all()  # the device's state may be half updated, so every request restarts from its tokens
             if not is_out_of_memory(error):
                 raise
-            self._fail_longest(at_work, first_line(error))
+            self._fail_longest(in_progress, first_line(error))
         deltas, self._deltas = self._deltas, []
         return deltas
 
@@ -81,13 +81,13 @@ class EngineLoop:
             self.stats.preemptions += 1
 
     def release_device(self) -> None:
-        """Give up all KV and graphs. It cannot step until `take_over`."""
+        """Free all KV and graphs. The loop cannot step again until `take_over` has been called."""
         for sequence in self.scheduler.running[::-1]:
             self.scheduler.preempt(sequence)
         self.executor.allocate(0)
 
     def take_over(self, fresh: EngineLoop) -> None:
-        """Go on with the scheduler, planner and executor of a loop that has no requests."""
+        """Continue with the scheduler, planner and executor of a loop that has no requests."""
         for sequence in self.scheduler.waiting:
             fresh.scheduler.add(sequence)
         fresh.planner.inherit_lookup(self.planner)
@@ -95,7 +95,7 @@ class EngineLoop:
         self._warned_of_nan = False
 
     def _fail_longest(self, suspects: list[OpenRequest], cause: str) -> None:
-        """After a failed allocation. If the others still do not fit, the next longest follows."""
+        """Fail the longest request after running out of memory. If the rest still do not fit, the next one follows."""
         still_open = [sequence for sequence in suspects if sequence.request in self.open]
         if still_open:
             sequence = max(still_open, key=lambda suspect: len(suspect.tokens))
@@ -148,21 +148,21 @@ class EngineLoop:
 
         result = self._run_round(sequences, plan.shape)
 
-        credits = self.planner.review(plan, result.paths, result.samples, result.seconds)
-        for sequence, samples, logprobs, credit in zip(sequences, result.samples, result.logprobs, credits):
-            delta = sequence.reply.take(samples, logprobs, credit.by_lookup)
+        attributions = self.planner.review(plan, result.paths, result.samples, result.seconds)
+        for sequence, samples, logprobs, attribution in zip(sequences, result.samples, result.logprobs, attributions):
+            delta = sequence.reply.take(samples, logprobs, attribution.by_lookup)
             self.scheduler.commit_round(sequence, delta.token_ids, plan.observed)
             self._deltas.append(delta)
-            self._count(delta, credit, plan.shape)
+            self._count(delta, attribution, plan.shape)
             if delta.finish_reason:
                 self._finish(sequence)
         self.stats.max_depth = max(self.stats.max_depth, plan.shape.depth)
         if result.broken_drafts and not self._warned_of_nan:
             self._warned_of_nan = True
-            logger.warning("warning: the drafter produced NaN. The output is unaffected, but slower; try bfloat16.")
+            logger.warning("warning: the drafter produced NaN. Replies are unchanged but slower. Try bfloat16.")
 
     def _run_round(self, sequences: list[OpenRequest], shape: Shape) -> RoundResult:
-        """Under a grammar, the trees are drafted ahead of the round, so that each node can be given its mask."""
+        """Run a round. If a request has a grammar, draft the trees first, so that each node can be given its mask."""
         round_input, cursors = _round_input(sequences, shape), [sequence.reply.cursor for sequence in sequences]
         if not any(cursors):
             return self.executor.run_round(round_input)
@@ -176,15 +176,15 @@ class EngineLoop:
         result = self.executor.run_round(round_input._replace(masks=masks))
         return result._replace(seconds=preparation + result.seconds)
 
-    def _count(self, delta: Delta, credit: Credit, shape: Shape) -> None:
+    def _count(self, delta: Delta, attribution: Attribution, shape: Shape) -> None:
         stats, accepted = self.stats, delta.accepted
         stats.rounds_by_accepted[accepted] += 1
         stats.generated_tokens += len(delta.token_ids)
         stats.failed_requests += delta.error is not None
-        if credit.had_draft:
+        if attribution.had_draft:
             stats.drafts += 1
             stats.draft_tokens += shape.drafts
-        if credit.model_ran and not credit.by_lookup:
+        if attribution.model_ran and not attribution.by_lookup:
             stats.model_rounds += 1
             stats.model_hits += accepted > 0
 
@@ -199,7 +199,7 @@ class EngineLoop:
 
 
 def _round_input(sequences: list[OpenRequest], shape: Shape) -> RoundInput:
-    generated, line = [sequence.reply.generated for sequence in sequences], shape.depth + 1
+    generated, path_length = [sequence.reply.generated for sequence in sequences], shape.depth + 1
     return RoundInput(
         shape,
         request_indices=[sequence.request_index for sequence in sequences],
@@ -207,5 +207,5 @@ def _round_input(sequences: list[OpenRequest], shape: Shape) -> RoundInput:
         roots=[sequence.tokens[-1] for sequence in sequences],
         generated=generated,
         pages=[sequence.pages for sequence in sequences],
-        forced=[sequence.request.forced[done : done + line] for sequence, done in zip(sequences, generated)],
+        forced=[sequence.request.forced[done : done + path_length] for sequence, done in zip(sequences, generated)],
     )

@@ -1,14 +1,14 @@
-"""The page allocator and the prefix cache. Integers only."""
+"""The page allocator and the prefix cache. They deal in page numbers, and never touch the KV itself."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 
-SCRATCH_PAGE = 0  # never allocated: padding rows write here
+SCRATCH_PAGE = 0  # padding rows write to this page, so it is never allocated
 
 
 class PagePool:
-    """Every page is free, held by requests, or cached: held by none, but kept until its room is needed."""
+    """Tracks every page as free, held or cached. No request holds a cached page, but it is kept until it is needed."""
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages

@@ -1,4 +1,4 @@
-"""Turning a round's samples into a delta: forced tokens, text, and every rule that stops a reply."""
+"""Turning a round's samples into a delta. This applies forced tokens, decodes the text and checks every stop rule."""
 
 from __future__ import annotations
 
@@ -17,26 +17,26 @@ NAN_LOGITS = "the target's logits hold NaN or infinity; float16 may have overflo
 class ReplyWriter:
     def __init__(self, request: Request, tokenizer: Any) -> None:
         self.request, self.generated = request, 0
-        self.cached_tokens: int | None = None  # known once it is admitted
+        self.cached_tokens: int | None = None  # known once the request is admitted
         self.admitted_at = request.arrived_at
         self._detokenizer = Detokenizer(tokenizer, request.prompt[-1])
         self._stop_strings = request.params.stop_strings
         self._unsent = ""  # text that may yet turn out to begin a stop string
-        self._prompt_logprobs: list[TokenLogprob | None] = [None]  # until the first delta takes them
+        self._prompt_logprobs: list[TokenLogprob | None] = [None]  # held until the first delta takes them
         self.cursor: GrammarCursor | None = None
         if request.grammar:
             params = request.params
             self.cursor = GrammarCursor(request.grammar, request.stop_ids, params.min_tokens, bool(params.ignore_eos))
 
     def score_prompt(self, start: int, logprobs: Sequence[Logprobs]) -> None:
-        """`logprobs` come from the positions from `start` on, and each is that of the next token."""
+        """Store the prompt's logprobs from position `start` on. Each one is the logprob of the following token."""
         tokens = self.request.prompt[start + 1 : start + 1 + len(logprobs)]
         self._prompt_logprobs[start + 1 :] = [TokenLogprob(token, *entry) for token, entry in zip(tokens, logprobs)]
 
     def take(self, samples: Sequence[int], logprobs: Sequence[Logprobs] | None, by_lookup: int) -> Delta:
         """Emit `samples` one by one, exactly as if each had been decoded alone, until a rule stops the reply.
 
-        All but the last were drafted: the first `by_lookup` of them by lookup, and the rest by the head.
+        All samples except the last were drafted: the first `by_lookup` of them by lookup, and the rest by the head.
         """
         request, drafted = self.request, len(samples) - 1
         tokens: list[int] = []
@@ -69,17 +69,18 @@ class ReplyWriter:
         )  # fmt: skip
 
     def cut_off(self, reason: str, error: str | None = None) -> Delta:
+        """Return a last delta that has no tokens, and holds any text that was held back."""
         nothing = self.take((), None if self.request.params.logprobs is None else (), 0)
         return nothing._replace(text=self._unsent, finish_reason=reason, error=error)
 
     def _take_prompt_logprobs(self) -> tuple[TokenLogprob | None, ...] | None:
-        """Once, and only if they are all there: a request may be cut off during its prefill."""
+        """Return the prompt's logprobs once, and only if they are complete: a request may end during its prefill."""
         scored, self._prompt_logprobs = self._prompt_logprobs, []
         is_due = self.request.params.prompt_logprobs is not None and len(scored) == len(self.request.prompt)
         return tuple(scored) if is_due else None
 
     def _decode(self, token: int) -> tuple[str, str | None]:
-        """The text that `token` completes, and why the reply ends with it, if it does."""
+        """Return the text that `token` completes, and the finish reason if the reply ends with it."""
         self.generated += 1
         if token in self.request.stop_ids:
             return self._detokenizer.flush(), "stop"
@@ -89,7 +90,7 @@ class ReplyWriter:
         return piece, None
 
     def _release(self, piece: str, reason: str | None) -> tuple[str, str | None]:
-        """The text that is safe to send, and the reason to end. With the stop "END", "the E" releases "the "."""
+        """Return the text that is safe to send, and the finish reason. With the stop "END", "the E" releases "the "."""
         text, stops = self._unsent + piece, self._stop_strings
         if self.generated >= self.request.params.min_tokens:
             # Only a match that ends in the new piece counts: an earlier one came before min_tokens.

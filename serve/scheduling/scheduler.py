@@ -1,4 +1,4 @@
-"""Decides who runs each step, and which pages they hold. It alone writes a sequence's progress."""
+"""Deciding which requests run in each step and which pages they hold. Only the scheduler updates their progress."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from .pages import PagePool
 
 @dataclass(eq=False)
 class SequenceState:
-    """A request as the scheduler sees it. Its last token has no KV yet: that is the root of its next round."""
+    """A request as the scheduler sees it. Its last token has no KV yet, and is the root of its next round."""
 
     tokens: list[int]
     partition: bytes = b""  # only sequences of one partition share pages
     unscored: range = range(0)  # positions whose logits are still wanted, and which must therefore be prefilled
-    computed: int = 0  # leading tokens with target KV
-    observed: int = 0  # leading tokens with drafter KV as well
+    computed: int = 0  # how many leading tokens have the target's KV
+    observed: int = 0  # how many leading tokens have the drafter's KV as well
     request_index: int = -1  # its row in per-request device state, while it runs
     pages: array[int] = field(default_factory=lambda: array("q"))
-    published: int = 0  # leading pages offered to the prefix cache
+    published: int = 0  # how many leading pages were offered to the prefix cache
     keys: list[bytes] = field(default_factory=list)
 
     @property
@@ -50,7 +50,7 @@ class Schedule(Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """First come, first served. When pages run out, the newest request gives its own up and waits."""
+    """Serves requests in order of arrival. When pages run out, the newest request gives up its own and waits."""
 
     def __init__(
         self,
@@ -62,10 +62,13 @@ class Scheduler(Generic[S]):
         prefix_caching: bool,
         budget_beside_replies: int | None = None,
     ) -> None:
-        """The budgets are prompt tokens a step. The second applies while any reply would wait for them."""
+        """Set the limits. Both budgets are in prompt tokens per step.
+
+        `budget_beside_replies` applies while any request is decoding, because its reply has to wait for the prefill.
+        """
         self.budget_beside_replies = min(budget_beside_replies or prefill_budget, prefill_budget)
         self.pool, self.page_size = pool, page_size
-        self.lookahead = lookahead  # entries that a round may write from its root on
+        self.lookahead = lookahead  # how many KV entries a round may write from its root on
         self.prefill_budget, self.prefix_caching = prefill_budget, prefix_caching
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: list[S] = []
@@ -111,7 +114,7 @@ class Scheduler(Generic[S]):
         return Schedule(admitted, prefill, decode, preempted)
 
     def commit_prefill(self, chunk: Chunk[S]) -> None:
-        """The chunk's KV is written: the target's and the drafter's, or the drafter's alone if it had fallen behind."""
+        """Record that the chunk's KV is written, for the target and the drafter, or for a drafter that had lagged."""
         sequence = chunk.sequence
         sequence.observed = chunk.start + chunk.count
         sequence.computed = max(sequence.computed, sequence.observed)
@@ -119,7 +122,7 @@ class Scheduler(Generic[S]):
         self._publish(sequence)
 
     def commit_round(self, sequence: S, tokens: Iterable[int], observed: bool) -> None:
-        """`observed` is whether the drafter's KV kept up."""
+        """Append a round's tokens. `observed` says whether the drafter's KV kept up."""
         sequence.tokens += tokens
         sequence.computed = len(sequence.tokens) - 1
         if observed:
@@ -127,13 +130,16 @@ class Scheduler(Generic[S]):
         self._publish(sequence)
 
     def _publish(self, sequence: S) -> None:
-        """Offer the pages whose target and drafter KV are both final."""
+        """Offer the prefix cache the pages whose target and drafter KV are both final."""
         while self.prefix_caching and sequence.published < sequence.observed // self.page_size:
             self.pool.publish(sequence.pages[sequence.published], self._key(sequence, sequence.published))
             sequence.published += 1
 
     def _key(self, sequence: S, index: int) -> bytes:
-        """Covers the prefix and one token more, because EAGLE's KV at a position depends on the next token."""
+        """Return a page's key in the prefix cache.
+
+        The key covers the prefix and one more token, because EAGLE's KV at a position depends on the next token.
+        """
         keys, size = sequence.keys, self.page_size
         while len(keys) <= index:
             tokens = array("q", sequence.tokens[len(keys) * size : (len(keys) + 1) * size + 1])
@@ -141,9 +147,11 @@ class Scheduler(Generic[S]):
         return keys[index]
 
     def _missing(self, sequence: S) -> int:
+        """Return how many more pages the sequence needs for its next round."""
         return -(-(len(sequence.tokens) - 1 + self.lookahead) // self.page_size) - len(sequence.pages)
 
     def _grow_running(self) -> int:
+        """Give the running sequences the pages that they need, and return how many had to be preempted for that."""
         before = len(self.running)
         for sequence in [sequence for sequence in self.running if self._missing(sequence) > 0]:
             while sequence.request_index >= 0 and self._missing(sequence) > self.pool.available:
@@ -153,7 +161,7 @@ class Scheduler(Generic[S]):
         return before - len(self.running)
 
     def _is_being_prefilled(self, sequence: S, index: int) -> bool:
-        """Whether a running request is yet to write the very page that `sequence` needs at `index`."""
+        """Return whether a running request is about to write the very page that `sequence` needs at `index`."""
         key, end = self._key(sequence, index), (index + 1) * self.page_size
         writers = (other for other in self.running if other.computed < end < len(other.tokens))
         return any(self._key(other, index) == key for other in writers)

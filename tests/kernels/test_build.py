@@ -13,8 +13,10 @@ from paths import SUPPORT, TESTS
 from drafthead.kernels import backends
 from drafthead.kernels.cpu import build, replay
 
-SUM = "import torch; from drafthead.kernels.backends import kernels_for as f; k = f(torch.device('cpu'), torch.float32)"
-SUM += "; print(k.name, int(k.pack_linear(torch.ones(3, 5))(torch.ones(2, 5)).sum()))"
+PRINT_A_MATMUL_SUM = (
+    "import torch; from drafthead.kernels.backends import kernels_for as f; k = f(torch.device('cpu'), torch.float32)"
+)
+PRINT_A_MATMUL_SUM += "; print(k.name, int(k.pack_linear(torch.ones(3, 5))(torch.ones(2, 5)).sum()))"
 
 
 @pytest.mark.parametrize("missing", ["compiler", "Python.h"])
@@ -35,7 +37,7 @@ def python(code, **environment):
 
 
 def test_processes_may_compile_at_once(tmp_path):
-    racing = [python(SUM, XDG_CACHE_HOME=str(tmp_path), DRAFTHEAD_CFLAGS="-O0") for _ in range(3)]
+    racing = [python(PRINT_A_MATMUL_SUM, XDG_CACHE_HOME=str(tmp_path), DRAFTHEAD_CFLAGS="-O0") for _ in range(3)]
     assert [process.communicate() for process in racing] == [("C 30\n", "")] * 3
     assert [path.suffix for path in (tmp_path / "drafthead").iterdir()] == [".so"]
 
@@ -53,13 +55,15 @@ def test_a_bad_cache_is_survived(tmp_path, monkeypatch, cache):
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_without_a_compiler_one_line_says_so(compiler):
-    printed, logged = python(SUM, CC=compiler).communicate()
+    printed, logged = python(PRINT_A_MATMUL_SUM, CC=compiler).communicate()
     assert printed == "reference 30\n"
     assert (logged.count("\n"), "install gcc" in logged) == (1, True)
 
 
 WITHOUT_AMX = "-march=native -mno-amx-tile -mno-amx-int8 -mno-amx-bf16"
-INSTRUCTION_SETS = {  # the flags, the feature that the CPU needs for them to differ from the others, and the tests
+# Each entry has the compiler's flags, the CPU feature without which they would test nothing new, and the test files to
+# run. The pattern of files must never match this one.
+INSTRUCTION_SETS = {
     "avx2": ("-march=native -mno-avx512f -mno-avxvnni", "avx512bw", "test_*kernels.py"),
     "portable": ("-march=x86-64", "sse2", "test_*kernels.py"),
     "avx2-vnni": ("-march=native -mno-avx512f", "avx_vnni", "test_narrow_kernels.py"),
@@ -97,7 +101,7 @@ def test_other_instruction_sets(name):
 
 
 def test_a_replay_follows_its_inputs():
-    """Through every operation that the recording translates, and two that it leaves to PyTorch."""
+    """This covers every operation that the recording translates to C, and two that it leaves to PyTorch."""
     table, index, written = torch.zeros(5, 4), torch.zeros(3, dtype=torch.long), torch.zeros(9, 4)
 
     def work():

@@ -1,6 +1,7 @@
-"""Each kernel against its PyTorch twin. Triton's run on the GPU if there is one, and in its interpreter otherwise."""
+"""Each kernel is compared with its reference kernel. Without a GPU, Triton's kernels run in its interpreter."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from kernel_rigs import (
 from torch.testing import assert_close
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from drafthead.kernels.records import NO_TOKEN, Candidates, DraftStep, Hints, Layer, Penalties, Sampling
+from drafthead.kernels.records import NO_TOKEN, Candidates, DraftStep, Layer, NgramDrafts, Penalties, Sampling
 from drafthead.kernels.reference.sampling import gumbel
 from drafthead.kernels.rows import CausalRows
 
@@ -44,8 +45,8 @@ def test_matmul(ours, dtype, rows, outputs, inputs):
 def test_cpu_packing_keeps_float32_accuracy(ours, rows):
     x, bias, full = torch.randn(rows, 96), torch.randn(33), torch.randn(33, 96) / 10
     full[0, :3] = torch.tensor([3e-7, -6e-8, 0])  # subnormal in float16
-    narrow = [(full.bfloat16().float(), 2), (full.bfloat16().float() * 2**30, 2), (full.half().float(), 2)]
-    for weight, itemsize in [(full, 4), *narrow]:
+    sixteen_bit = [(full.bfloat16().float(), 2), (full.bfloat16().float() * 2**30, 2), (full.half().float(), 2)]
+    for weight, itemsize in [(full, 4), *sixteen_bit]:
         linear, expected = ours.pack_linear(weight, bias), x.double() @ weight.double().T + bias
         assert_close(linear(x).double(), expected, rtol=0, atol=1e-5 * float(weight.max()))
         assert linear.panels[0].itemsize == itemsize
@@ -119,6 +120,19 @@ def test_prefill_attention(ours, dtype):
     tables, cache = paged_cache([a + b for a, b in zip(prefix, counts)], dtype, 24)
     rows, q = CausalRows.build(tables, prefix, counts, 4), torch.randn(sum(counts), 6, 24).to(dtype)
     close(ours.plan_attention(rows)(q, cache), twin.plan_attention(rows)(q.double(), cache.double()))
+
+
+def test_the_reference_attention_builds_no_large_mask():
+    rows, sizes = CausalRows.build(torch.arange(1024)[None], [14000], [2048], 16), []
+
+    def attention(queries, keys, values, mask, **_):
+        sizes.append(mask.numel())
+        return queries
+
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", attention):
+        out = twin.plan_attention(rows)(torch.zeros(2048, 14, 2), torch.zeros(16384, 2, 2, 2))
+    assert len(out) == 2048
+    assert max(sizes) <= 2**22
 
 
 @where_bits_are_promised
@@ -229,11 +243,11 @@ def test_sampler_agrees_with_sorting(ours, vocab):
     logits, positions = torch.randn(len(settings), 4, vocab) * 2, torch.randint(5000, (len(settings), 4))
     logits[:, :, 1] = -torch.inf
     found = ours.sample(logits, Sampling(temperature, top_k.long(), top_p, min_p, seed), positions)
-    for row, (heat, k, p, floor) in enumerate(settings):
-        scores = logits[row].double() / (heat or 1)
+    for row, (scale, k, p, floor) in enumerate(settings):
+        scores = logits[row].double() / (scale or 1)
         for warper in (TopKLogitsWarper(k or vocab), TopPLogitsWarper(p), MinPLogitsWarper(floor)):
             scores = warper(None, scores)
-        noise = gumbel(seed[row, None], positions[row, :, None], torch.arange(vocab)) if heat else 0
+        noise = gumbel(seed[row, None], positions[row, :, None], torch.arange(vocab)) if scale else 0
         assert torch.equal(found[row], (scores + noise).argmax(-1))
 
 
@@ -245,8 +259,8 @@ def test_sampler_on_degenerate_rows(ours, temperature):
     logits[0, 1:3] = 0
     logits[0, 1, 7], logits[0, 2, 9] = torch.nan, torch.inf
     logits[0, 4, 20] = 1e30
-    heat, top_p, min_p = torch.tensor([[temperature], [0.9], [0]], dtype=torch.float64)
-    sampling = Sampling(heat, torch.tensor([5]), top_p, min_p, torch.tensor([1]))
+    temperatures, top_p, min_p = torch.tensor([[temperature], [0.9], [0]], dtype=torch.float64)
+    sampling = Sampling(temperatures, torch.tensor([5]), top_p, min_p, torch.tensor([1]))
     assert ours.sample(logits, sampling, torch.arange(5)[None]).tolist() == [[96, NO_TOKEN, NO_TOKEN, NO_TOKEN, 20]]
 
 
@@ -264,25 +278,36 @@ def test_normalizer(ours):
     close(ours.log_normalizer(wide), twin.log_normalizer(wide))
 
 
-def sampling_at(*temperatures):
-    heat = torch.tensor(temperatures, dtype=torch.float64)
-    return Sampling(heat, heat.long() * 0, heat * 0 + 1, heat * 0, -(2**40) + torch.arange(len(heat)))
+def sampling_at(*values):
+    temperatures = torch.tensor(values, dtype=torch.float64)
+    return Sampling(
+        temperatures,
+        temperatures.long() * 0,
+        temperatures * 0 + 1,
+        temperatures * 0,
+        -(2**40) + torch.arange(len(temperatures)),
+    )
 
 
 @compiled
 def test_growing_a_tree(ours):
-    """Two steps and a tail of two. The hint is the model's favourite, unknown to it, absent, and barely trusted."""
+    """Grow two steps and a tail of two.
+
+    The four requests' n-gram drafts are the model's favourite, outside its vocabulary, absent, and very unlikely.
+    """
     ids, logits, prefix = torch.randperm(9000)[:1500], torch.randn(2, 4, 2, 1500) * 3, torch.tensor([9, 77, 0, 5])
-    hints = Hints(torch.full((4, 6), 9001), torch.tensor([[0.6], [0.7], [0], [1e-4]]) * torch.linspace(1, 0.8, 6))
-    hints.tokens[0, :2] = ids[logits[:, 0, 0].argmax(-1)]
+    ngram_drafts = NgramDrafts(
+        torch.full((4, 6), 9001), torch.tensor([[0.6], [0.7], [0], [1e-4]]) * torch.linspace(1, 0.8, 6)
+    )
+    ngram_drafts.tokens[0, :2] = ids[logits[:, 0, 0].argmax(-1)]
 
     def grow(kernels):
         candidates, sampling = Candidates.empty(4, 4, 11, prefix.device), sampling_at(0, 0.7, 1.5, 0)
         root = DraftStep(0, prefix[:, None] * 0, logits[0, :, :1].clone(), ids, 5, 1)
-        kernels.add_children(candidates, root, hints, sampling, prefix)
+        kernels.add_children(candidates, root, ngram_drafts, sampling, prefix)
         frontier = kernels.choose_nodes(candidates, range(1, 2), 2, 1)
-        last = replace(root, depth=1, expanded=frontier[0], logits=logits[1].clone(), hint_depth=4)
-        kernels.add_children(candidates, last, hints, sampling, prefix)
+        last = replace(root, depth=1, expanded=frontier[0], logits=logits[1].clone(), ngram_depth=4)
+        kernels.add_children(candidates, last, ngram_drafts, sampling, prefix)
         return frontier, kernels.choose_nodes(candidates, range(1, 5), 5, 1), vars(candidates)
 
     found = grow(ours)
@@ -293,10 +318,10 @@ def test_growing_a_tree(ours):
 
 
 @everywhere
-def test_a_hint_takes_its_trust(ours):
+def test_an_ngram_draft_gets_its_hit_rate(ours):
     candidates, zero = Candidates.empty(1, 1, 4, torch.empty(0).device), torch.zeros(1, 1, dtype=torch.long)
     step = DraftStep(0, zero, torch.tensor([[[0.25, 0.6, 0.15]]]).log(), torch.tensor([7, 8, 9]), 3, 1)
-    ours.add_children(candidates, step, Hints(zero + 7, torch.tensor([[0.5]])), sampling_at(0), zero[0])
+    ours.add_children(candidates, step, NgramDrafts(zero + 7, torch.tensor([[0.5]])), sampling_at(0), zero[0])
     chosen, tokens, _ = ours.choose_nodes(candidates, range(1, 2), 3, 1)
     assert tokens.tolist() == [[7, 8, 9]]
     close(candidates.chances.gather(1, chosen), torch.tensor([[0.625, 0.3, 0.075]]))

@@ -1,22 +1,21 @@
-"""One request never harms another, and the Python API takes prompts as people hold them."""
+"""One request never harms another, and the Python API accepts prompts in the containers that people use."""
 
 import array
 import resource
 import threading
-from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from rigs import check_ledger, engine
+from rigs import check_ledger, engine, executor_of, scheduler_of
 from tiny import make_head, make_target, random_prompts
 
 from drafthead.base.hardware import free_memory
 from drafthead.heads import UserError
-from drafthead.kernels.backends import reference_kernels
-from drafthead.kernels.rows import CausalRows
 from drafthead.serve import SamplingParams
+from drafthead.serve.loading import Models
+from drafthead.serve.options import EngineOptions
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, presence_penalty=0.5)
 REFUSED = "DefaultCPUAllocator: can't allocate memory: you tried to allocate 1 bytes"
@@ -31,11 +30,11 @@ def plain(target):
 def test_a_failed_allocation_fails_its_request_alone(target, plain, stage):
     prompts, long = random_prompts(3, 2, 9), [7] * 100
     fast = engine(target, make_head(), dtype="float32", num_speculative_tokens=2)
-    executor = fast._loop.executor
+    executor = executor_of(fast)
     real = getattr(executor, stage)
 
     def short_of_memory(work, *more):
-        result = real(work, *more)  # so that state is left half updated
+        result = real(work, *more)  # it runs first, so that the state is left half updated
         if max(map(len, work.pages if stage == "run_round" else [chunk.pages for chunk in work])) > 20:
             raise RuntimeError(REFUSED)
         return result
@@ -45,20 +44,20 @@ def test_a_failed_allocation_fails_its_request_alone(target, plain, stage):
     assert [first, *rest] == plain.generate(prompts, GREEDY)
     assert (failed.finish_reason, fast.stats.failed_requests) == ("error", 1)
     assert "out of memory for this request of 100 tokens" in failed.error
-    check_ledger(fast._loop.scheduler)
+    check_ledger(scheduler_of(fast))
     assert not fast.busy
 
 
 def test_a_stream_may_be_closed_in_the_middle_of_a_step(target, plain):
-    """As the garbage collector does."""
+    """The garbage collector may close a stream at any point."""
     fast, prompts = engine(target, dtype="float32"), random_prompts(3)
     stream = fast.stream("x", SamplingParams(max_tokens=200, ignore_eos=True))
     next(stream)
-    run_round = fast._loop.executor.run_round
-    fast._loop.executor.run_round = lambda work: stream.close() or run_round(work)
+    run_round = executor_of(fast).run_round
+    executor_of(fast).run_round = lambda work: stream.close() or run_round(work)
     assert fast.generate(prompts, GREEDY) == plain.generate(prompts, GREEDY)
     assert not fast.busy
-    assert not fast._loop.scheduler.pool.holders
+    assert fast.load.kv_usage == 0
 
 
 def test_threads_may_share_an_engine(plain):
@@ -77,19 +76,6 @@ def test_on_a_cpu_a_long_prompt_leaves_room_for_replies(tmp_path):
     next(stream)
     fast.generate([5 + n % 200 for n in range(1281)], SamplingParams(max_tokens=1))
     assert fast.stats.rounds == 1 + 10 + 1
-
-
-def test_the_twins_build_no_large_mask():
-    rows, sizes = CausalRows.build(torch.arange(1024)[None], [14000], [2048], 16), []
-
-    def attention(queries, keys, values, mask, **_):
-        sizes.append(mask.numel())
-        return queries
-
-    with mock.patch("torch.nn.functional.scaled_dot_product_attention", attention):
-        out = reference_kernels().plan_attention(rows)(torch.zeros(2048, 14, 2), torch.zeros(16384, 2, 2, 2))
-    assert len(out) == 2048
-    assert max(sizes) <= 2**22
 
 
 @pytest.mark.parametrize("limit", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
@@ -130,6 +116,11 @@ def test_token_ids_in_any_container(plain):
         ({"input_ids": [5, 6], "attention_mask": [1]}, "differ in shape"),
     ],
 )
-def test_anything_else_is_refused(plain, given, cause):
+def test_what_is_not_a_prompt_is_refused(plain, given, cause):
     with pytest.raises(UserError, match=cause):
         plain.generate(given, GREEDY)
+
+
+def test_loaded_models_refuse_a_second_drafter(target):
+    with pytest.raises(UserError, match="already include their drafter"):
+        engine(Models(target, None, None, EngineOptions(device="cpu")), make_head())

@@ -1,10 +1,10 @@
-"""Equal bits in every narrow mode of a CPU, and the settings that choose those modes."""
+"""A CPU gives equal bits at every reduced precision, and the options choose those precisions."""
 
 import pytest
 import torch
 from families import make_family
 from gguf_files import WIDE, write_gguf
-from rigs import Oracle, engine, engine_on, poison, threads
+from rigs import Oracle, engine, executor_of, poison, threads
 from tiny import make_head, make_target, quick_recipe, random_prompts
 
 from drafthead.base import cpu_quota
@@ -42,19 +42,19 @@ def test_a_reply_has_the_same_bits_however_it_is_computed(target, tmp_path, fami
     prompts = random_prompts(8, 1, 70)
     prompts[4:6] = [prompts[0] + prompt[:3] for prompt in prompts[4:6]]
     params = [SamplingParams(temperature=seed % 2, seed=seed, max_tokens=20, logprobs=5) for seed in range(8)]
-    alone = engine_on(models, num_speculative_tokens=0, enable_prefix_caching=False)
+    alone = engine(models, num_speculative_tokens=0, enable_prefix_caching=False)
     expected = [alone.generate([prompt], each)[0] for prompt, each in zip(prompts, params)]
     assert alone.exact
 
     oracle = Oracle([prompt + result.token_ids for prompt, result in zip(prompts, expected)], wrong_at=2)
     pressure = {"kv_cache_tokens": 200, "max_num_batched_tokens": 37, "num_speculative_tokens": 3}
-    tree = poison(engine_on(models, oracle, **pressure, tree_nodes=7))
+    tree = poison(engine(models, drafter=oracle, **pressure, tree_nodes=7))
     with threads(3):
         assert tree.generate(prompts, params) == expected
     assert tree.stats.preemptions > 0
     assert tree.stats.accepted_by_position[1] > 0
     assert tree.stats.cached_tokens > 0 or models.target.recurrent_shape
-    chain = poison(engine_on(models, num_speculative_tokens=3, lookup=True))
+    chain = poison(engine(models, num_speculative_tokens=3, lookup=True))
     assert chain.generate(prompts, params) == expected
 
 
@@ -69,7 +69,7 @@ def test_a_reply_has_the_same_bits_however_it_is_computed(target, tmp_path, fami
 )
 def test_a_mode_sets_the_cache_and_the_evaluations_tolerance(target, mode, kv_cache, tolerance):
     served = engine(target, **{"dtype": "float32"} | MODES[mode])
-    assert served._loop.executor.cache.target.dtype == kv_cache
+    assert executor_of(served).cache.target.dtype == kv_cache
     report = evaluate(target, None, ["Hello"], 16, device="cpu", **MODES[mode])
     assert (report.passed, report.settings["kernels"], report.settings["tolerance"]) == (True, "C", tolerance)
 
@@ -89,7 +89,7 @@ def test_a_head_for_the_rounded_model_also_drafts_for_the_original(target, tmp_p
     assert "warning" not in caplog.text
 
 
-def test_a_cache_dtype_that_cannot_be_had_is_refused(target):
+def test_an_unsupported_cache_dtype_is_refused(target):
     with pytest.raises(UserError, match="kv_cache_dtype 'fp8' is unknown"):
         engine(target, kv_cache_dtype="fp8")
     with pytest.raises(UserError, match="on a GPU"):

@@ -1,10 +1,10 @@
-"""The prompt's logprobs are transformers', however the prompt was cut up, cached or interrupted."""
+"""The prompt's logprobs equal those of transformers, however the prompt was chunked, cached or interrupted."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from rigs import check_ledger, engine, poison
+from rigs import check_ledger, engine, executor_of, poison, preempt_every, scheduler_of
 from tiny import make_head, random_prompts
 
 from drafthead.base.models.source import ModelSource
@@ -16,10 +16,11 @@ SCORED = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, prompt_log
 
 
 @torch.no_grad()
-def test_they_equal_transformers(target):
+def test_prompt_logprobs_equal_transformers(target):
     prompts = [[5], [5, 6], *random_prompts(2, 150, 200)]
     model, plain, rows = ModelSource(target).load_transformers(torch.float64), engine(target), []
-    runner, logprobs = plain._loop.executor.runner, plain._loop.executor.runner.logprobs
+    runner = executor_of(plain).runner
+    logprobs = runner.logprobs
     runner.logprobs = lambda hidden, tokens: rows.append(len(hidden)) or logprobs(hidden, tokens)
     for prompt, result in zip(prompts, plain.generate(prompts, SCORED)):
         first, *scored = result.prompt_logprobs
@@ -38,8 +39,7 @@ def test_chunks_prefix_hits_and_preemption_change_no_bit(target, chunk):
     expected = engine(target, dtype="float32", enable_prefix_caching=False).generate(prompts, params)
     options = {"dtype": "float32", "num_speculative_tokens": 2, "max_num_batched_tokens": chunk}
     fast = poison(engine(target, make_head(), **options))
-    step, steps = fast._loop.step, iter(range(10**6))
-    fast._loop.step = lambda: (next(steps) % 5 == 4 and fast._loop.preempt_all()) or step()
+    preempt_every(fast, steps=5)
     assert fast.generate(prompts, params) == expected
     assert fast.generate(prompts, params) == expected
     assert expected[0].prompt_logprobs is None
@@ -47,7 +47,7 @@ def test_chunks_prefix_hits_and_preemption_change_no_bit(target, chunk):
     assert fast.stats.preemptions > 0 or chunk == 100
 
 
-def test_they_come_once_with_the_first_delta(target):
+def test_prompt_logprobs_come_only_with_the_first_delta(target):
     parts = list(engine(target).stream([5, 6, 7], SCORED))
     assert [part.prompt_logprobs and len(part.prompt_logprobs) for part in parts] == [3, None, None]
 
@@ -58,7 +58,7 @@ def test_a_request_can_score_its_prompt_and_nothing_more(target):
     assert [(result.token_ids, result.finish_reason) for result in results] == [([], "length")] * 2
     assert results[1].prompt_logprobs == engine(target).generate(prompts[1], SCORED)[0].prompt_logprobs
     assert plain.stats.rounds == 0
-    check_ledger(plain._loop.scheduler)
+    check_ledger(scheduler_of(plain))
     with pytest.raises(UserError, match="unless prompt_logprobs is set"):
         SamplingParams(max_tokens=0)
 

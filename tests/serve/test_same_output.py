@@ -1,4 +1,4 @@
-"""Whatever the drafter and the pressure, a result equals plain decoding of that request alone."""
+"""Whatever the drafter and the memory pressure, a result equals that of plain decoding of the request alone."""
 
 import functools
 import itertools
@@ -10,7 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from rigs import Constant, Oracle, assert_same, check_ledger, engine, poison, threads
+from rigs import (
+    Constant,
+    Oracle,
+    assert_same,
+    check_ledger,
+    engine,
+    poison,
+    record_rounds,
+    scheduler_of,
+    threads,
+)
 from safetensors.torch import load_file, save_file
 from tiny import make_head, make_target, random_prompts
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
@@ -32,7 +42,7 @@ MIXED = [
 ]
 
 
-@pytest.fixture(scope="module", params=["float64", "float32"], ids=["twins", "c"])
+@pytest.fixture(scope="module", params=["float64", "float32"], ids=["reference", "c"])
 def dtype(request):
     return request.param
 
@@ -44,7 +54,7 @@ def fast_engine(dtype):
 
 @pytest.fixture
 def assert_equal(dtype):
-    """The twins agree to float64's rounding. On the C kernels, every logprob has the same bits."""
+    """The reference kernels agree up to float64's rounding. On the C kernels, every logprob has the same bits."""
     return functools.partial(assert_same, tolerance=1e-9 if dtype == "float64" else 0)
 
 
@@ -72,7 +82,7 @@ def test_same_output_under_pressure(target, trained, work, fast_engine, assert_e
         options["drafter"] = Oracle([prompt + result.token_ids for prompt, result in zip(prompts, expected)])
     elif kind == "model":
         options["draft_model"] = make_target(tmp_path, mixing=0.035)
-    elif kind == "dflash+lookup":  # random, so what is accepted comes from the hints
+    elif kind == "dflash+lookup":  # the head is random, so whatever is accepted comes from the n-gram drafts
         options["head"] = make_head("dflash")
     elif kind != "lookup":
         options["head"] = trained(kind.split("+")[0]).head_path
@@ -89,8 +99,8 @@ def test_same_output_under_pressure(target, trained, work, fast_engine, assert_e
     assert fast.stats.preemptions > 0
     assert fast.stats.cached_tokens > 0
     assert fast.stats.accepted_by_position[1] >= 3
-    check_ledger(fast._loop.scheduler)
-    assert not fast._loop.scheduler.pool.holders
+    check_ledger(scheduler_of(fast))
+    assert fast.load.kv_usage == 0
 
 
 @pytest.mark.parametrize("chunk", range(1, 14))
@@ -102,14 +112,15 @@ def test_every_chunk_size(target, trained, work, fast_engine, assert_equal, chun
 
 
 def test_auto_gives_the_same_output(target, trained, work, fast_engine, assert_equal, monkeypatch):
-    # A tiny target is no dearer than its head, so measured costs would rule drafting out.
+    # A tiny target costs no more than its head, so measured costs would rule drafting out.
     monkeypatch.setattr(CostModel, "seconds", lambda _, requests, shape: 1 + 0.01 * requests * shape.nodes)
     prompts, params, expected = work
     fast = poison(fast_engine(target, trained().head_path, lookup=True, max_model_len=LIMIT))
+    rounds = record_rounds(fast)
     assert_equal(fast.generate(prompts, params), expected)
     assert_equal([fast.generate([prompt], each)[0] for prompt, each in zip(prompts[:8], params)], expected[:8])
     assert fast.stats.accepted_tokens > 50
-    assert len({layout.shape for layout in fast._loop.executor._batches}) > 3
+    assert len({each.shape for each in rounds}) > 3
 
 
 def test_the_thread_count_changes_no_bit(target, trained):
@@ -125,8 +136,9 @@ def test_the_thread_count_changes_no_bit(target, trained):
 def test_a_wide_tree_is_verified_for_a_few_requests_at_a_time(target, work, fast_engine, assert_equal):
     prompts, params, expected = (items[:8] for items in work)
     fast = fast_engine(target, make_head(), num_speculative_tokens=4, tree_nodes=128, max_model_len=LIMIT)
+    rounds = record_rounds(fast)
     assert_equal(fast.generate(prompts, params), expected)
-    assert max(layout.requests for layout in fast._loop.executor._batches) == 3
+    assert max(len(each.roots) for each in rounds) == 3
 
 
 @pytest.mark.parametrize("wrong_at", [0, 1, 2, 3, None])
@@ -148,7 +160,7 @@ def test_stops_are_exact(target, wrong_at):
     results = fast.generate([prompt] * len(grid), grid)
     assert_same(results, plain.generate([prompt] * len(grid), grid))
     assert max(fast.stats.rounds_by_accepted) == (4 if wrong_at is None else wrong_at)
-    for params, result in zip(grid, results):  # and against the rules themselves
+    for params, result in zip(grid, results):  # each result must also follow the stop rules themselves
         tokens, text = whole.token_ids[: params.max_tokens], whole.text[: params.max_tokens]
         if params.stop and params.stop in text:
             at = text.index(params.stop)
@@ -304,7 +316,7 @@ def test_streams_interleave_and_abort(target):
         next(third)
         third.close()
         assert not fast.busy
-        assert not fast._loop.scheduler.pool.holders
+        assert fast.load.kv_usage == 0
     with pytest.raises(UserError, match="closed"):
         fast.generate("abc")
 

@@ -1,16 +1,17 @@
-"""What SamplingParams and EngineOptions accept and refuse."""
+"""What SamplingParams and EngineOptions accept and refuse, and the flags that are derived from a declaration."""
 
-from dataclasses import FrozenInstanceError, dataclass
+import argparse
+from dataclasses import FrozenInstanceError, fields
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub.dataclasses import strict
 
 from drafthead.heads import UserError
 from drafthead.serve import SamplingParams
-from drafthead.serve.options import EngineOptions
+from drafthead.serve.options import EngineOptions, add_engine_flags
+from drafthead.serve.settings import given_flags
 
 
 def test_numpy_and_torch_values_are_accepted():
@@ -53,14 +54,16 @@ def test_a_bad_value_is_refused_by_name(kind, values, message):
         kind(**values)
 
 
-def test_strict_alone_checks_nothing_in_a_frozen_dataclass():
-    """Why the settings, which are frozen, are checked through a mutable copy."""
-
-    @strict
-    @dataclass(frozen=True)
-    class Frozen:
-        count: int
-
-    assert Frozen("many").count == "many"
+def test_sampling_params_are_immutable():
     with pytest.raises(FrozenInstanceError):
         SamplingParams().temperature = 1
+
+
+def test_every_engine_option_has_a_flag_and_only_typed_flags_are_passed_on():
+    add_engine_flags(parser := argparse.ArgumentParser())
+    shown = parser.format_help()
+    assert all(f"--{item.name.replace('_', '-')}" in shown for item in fields(EngineOptions))
+    assert "(default: 2048)" in " ".join(shown.split())
+    args = parser.parse_args(["-q", "Q8_0", "--no-lookup", "--max-model-len", "32K", "--taps", "1,2"])
+    typed = {"quantization": "q8_0", "lookup": False, "max_model_len": 32768, "taps": [1, 2]}
+    assert given_flags(args, EngineOptions) == typed

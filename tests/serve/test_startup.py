@@ -1,4 +1,4 @@
-"""Starting up: compiling the C kernels, and the checks that keep a faulty kernel or graph from the output."""
+"""The start-up checks keep a faulty kernel or graph from affecting the output."""
 
 from dataclasses import replace
 from unittest import mock
@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch
 from families import make_family
-from rigs import assert_same, engine
+from rigs import assert_same, engine, executor_of
 from tiny import make_head, random_prompts
 
 from drafthead.kernels import backends
 from drafthead.kernels.rows import TreeRows
 from drafthead.serve import SamplingParams, evaluate
 from drafthead.serve.execution import graphs
-from drafthead.serve.execution.kernel_check import Verdict, compare_paths, find_faulty_kernel
+from drafthead.serve.execution.kernel_check import Verdict, check_target
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 
@@ -24,15 +24,18 @@ PROMPTS, PARAMS = random_prompts(3), SamplingParams(temperature=0.5, seed=1, max
 
 @pytest.fixture
 def start(target, monkeypatch):
-    """start(**faults) is an engine whose kernels are replaced by fault(kernel, *arguments). Its output is checked."""
+    """Return a function that starts an engine with faulty kernels and checks the engine's output.
+
+    Each keyword names a kernel, which is replaced by `fault(kernel, *arguments)`.
+    """
 
     def run(**faults):
-        sound = backends.triton_kernels() if GPU else backends.c_kernels()
+        correct = backends.triton_kernels() if GPU else backends.c_kernels()
         planted = {
-            name: lambda *args, name=name, **options: faults[name](getattr(sound, name), *args, **options)
+            name: lambda *args, name=name, **options: faults[name](getattr(correct, name), *args, **options)
             for name in faults
         }
-        faulty = replace(sound, fuse_layers=None, **planted)
+        faulty = replace(correct, fuse_layers=None, **planted)
         with monkeypatch.context() as patch:
             patch.setattr("drafthead.serve.loading.kernels_for", lambda *_: faulty)
             fast = engine(target, make_head(), **FAST)
@@ -43,7 +46,7 @@ def start(target, monkeypatch):
 
 
 def kernels_of(fast):
-    return fast._loop.executor.runner.kernels.name
+    return executor_of(fast).runner.kernels.name
 
 
 def crash(*_, **__):
@@ -54,17 +57,17 @@ def crashing(linear):
     return mock.Mock(wraps=linear, side_effect=crash, outputs=linear.outputs, bias=linear.bias)
 
 
-def test_sound_kernels_pass_in_silence(start, caplog):
+def test_correct_kernels_pass_without_a_warning(start, caplog):
     fast = start()
     assert (fast.exact, caplog.text) == (True, "")
-    assert fast._loop.executor.graphs
+    assert executor_of(fast).graphs
 
 
 @pytest.mark.parametrize(
     ("fault", "logged"),
     [
         ({"swiglu": crash}, "kernel swiglu failed (out of resource"),
-        ({"swiglu": lambda kernel, x: kernel(x) * 1.01}, "kernel swiglu differs from its twin by 0.01"),
+        ({"swiglu": lambda kernel, x: kernel(x) * 1.01}, "kernel swiglu differs from the reference kernel by 0.01"),
         ({"pack_linear": lambda kernel, *args, **options: crashing(kernel(*args, **options))}, "kernel matmul failed"),
         ({"sample": lambda kernel, *args: kernel(*args) // 2}, "kernel sample differs"),
         ({"move_slots": lambda *_: None}, "kernel move_slots differs"),
@@ -74,14 +77,14 @@ def test_sound_kernels_pass_in_silence(start, caplog):
         ({"add_norm": lambda kernel, x, *a: crash() if len(x) == 7 else kernel(x, *a)}, "failed while warming up"),
     ],
 )
-def test_a_faulty_kernel_gives_way_to_the_twins(start, caplog, fault, logged):
+def test_a_faulty_kernel_falls_back_to_the_reference_kernels(start, caplog, fault, logged):
     fast = start(**fault)
     assert (kernels_of(fast), fast.exact) == ("reference", False)
     assert logged in caplog.text
     assert "Running the slower PyTorch kernels" in caplog.text
 
 
-def test_bits_that_differ_only_clear_exact(start, caplog):
+def test_kernels_that_differ_only_in_the_last_bits_are_kept_but_not_exact(start, caplog):
     def nudged(plan, rows):
         attend = plan(rows)
         is_tree = isinstance(rows, TreeRows) and rows.ancestors.shape[1] > 1
@@ -103,10 +106,10 @@ def stale(function):
     ("capture", "logged"),
     [(crash, "could not be captured (out of"), (lambda _: crash, "could not be replayed"), (stale, "result differs")],
 )
-def test_faulty_graphs_give_way_to_eager_rounds(start, monkeypatch, caplog, capture, logged):
+def test_faulty_graphs_fall_back_to_eager_rounds(start, monkeypatch, caplog, capture, logged):
     monkeypatch.setattr("drafthead.serve.execution.executor.capture_for", lambda device: capture)
     fast = start()
-    assert (fast.exact, fast._loop.executor.graphs) == (True, {})
+    assert (fast.exact, executor_of(fast).graphs) == (True, {})
     assert logged in caplog.text
 
 
@@ -123,14 +126,13 @@ def test_triton_kernels_pass_the_check_in_the_interpreter(tmp_path, family):
     pytest.importorskip("triton")
     with (
         mock.patch("drafthead.serve.loading.kernels_for", lambda *_: backends.triton_kernels()),
-        mock.patch("drafthead.serve.loading.Models._check", side_effect=lambda _: Verdict()) as spy,
+        mock.patch("drafthead.serve.loading.check_target", return_value=Verdict()) as spy,
     ):
         layers = ["full_attention"] if family == "qwen3" else ["linear_attention", "full_attention"]
         target = make_family(tmp_path, family, num_hidden_layers=len(layers), layer_types=layers)
         _ = Models(target, None, None, EngineOptions()).target
-    assert find_faulty_kernel(*spy.call_args.args) is None
-    spy.call_args.args[0].check()
-    assert compare_paths(*spy.call_args.args).fault is None  # NumPy's matmul promises no bits
+    loaded = spy.call_args.args[0]
+    assert check_target(loaded, kernels_are_exact=True).fault is None  # NumPy's matmul does not promise equal bits
 
 
 @pytest.mark.parametrize(("kernels", "dtype"), [("reference", "float32"), ("auto", "float16")])
@@ -147,7 +149,7 @@ def test_a_cpu_records_only_the_rounds_that_are_common(target):
 
     def recorded_after(tokens):
         fast.generate(["a", "b"], SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True))
-        return {layout.requests for layout in fast._loop.executor.graphs if not layout.penalties}
+        return {layout.requests for layout in executor_of(fast).graphs if not layout.penalties}
 
     assert recorded_after(12) == {1}
     assert recorded_after(1) == {1, 2}

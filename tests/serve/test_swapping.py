@@ -30,7 +30,7 @@ def expected(target):
 
 
 def generate_with(fast, action, every=4):
-    """`action` runs between steps, with some requests running and others waiting."""
+    """Generate, and call `action` between steps, while some requests are running and others are waiting."""
     step, counter = fast.step, itertools.count(1)
 
     def interrupted():

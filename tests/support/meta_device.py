@@ -1,11 +1,11 @@
-"""An engine's real start-up and traffic for a GPU that is not here.
+"""Runs an engine's real start-up and traffic as if on a GPU, on a machine that has none.
 
 Tensors live on the meta device, so a host read or a stray CPU tensor fails. Triton's own binder names the variant
 that each launch would compile. Run it as a script, without TRITON_INTERPRET, and it prints JSON:
 
-    ghost.py count            graphs, memory and launches at Llama-3.1-8B's shape, and every drafter's rounds
-    ghost.py families         rounds and prefill of every tested family outside the fused decoder
-    ghost.py compile ARCH     compiles the variants that rounds and prefill launch
+    meta_device.py count          counts graphs, memory and launches at Llama-3.1-8B's shape, and runs every drafter
+    meta_device.py families       runs rounds and prefill for every tested family outside the fused decoder
+    meta_device.py compile ARCH   compiles the kernel variants that rounds and prefill launch
 """
 
 import json
@@ -37,7 +37,7 @@ from drafthead.kernels.rows import CausalRows, Lines
 from drafthead.serve import SamplingParams, startup
 from drafthead.serve.execution import executor as executor_module
 from drafthead.serve.execution import warm_up
-from drafthead.serve.execution.inputs import Layout, Settings
+from drafthead.serve.execution.inputs import Layout, RequestSettings
 from drafthead.serve.execution.records import PrefillChunk, RoundInput
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
@@ -49,7 +49,7 @@ from drafthead.serve.targets.recurrence import RecurrentShape
 from drafthead.serve.targets.weights import WeightLoader
 
 META, GIB = torch.device("meta"), 2**30
-ARCHITECTURES = {  # with their shared memory
+ARCHITECTURES = {  # each with the size of its shared memory
     "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024),
     "sm_89": (GPUTarget("cuda", 89, 32), 99 * 1024),
     "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
@@ -63,7 +63,8 @@ CARD_BYTES = 22 * GIB  # what the smallest of the "24 GB" cards reports
 launch, variants, launches = JITFunction.run, {}, []
 
 
-def pretend(architecture):
+def emulate_gpu(architecture):
+    """Make Triton record each launch for this architecture instead of running it."""
     target, shared_memory = ARCHITECTURES[architecture]
     driver = types.SimpleNamespace(
         get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
@@ -85,7 +86,7 @@ def pretend(architecture):
     executor_module.capture_for = lambda device: lambda function: function
 
 
-class Watch(TorchDispatchMode):
+class LaunchCounter(TorchDispatchMode):
     """Counts PyTorch's launches and the peak of new memory. `strict` also refuses any tensor on the host."""
 
     def __init__(self, strict=False):
@@ -113,39 +114,39 @@ class Watch(TorchDispatchMode):
 
 
 def peak_memory(device, work):
-    with Watch() as watch:
+    with LaunchCounter() as counter:
         work()
-    return watch.peak
+    return counter.peak
 
 
-def ghost_target(family="llama", dtype=torch.bfloat16, **sizes):
+def meta_target(family="llama", dtype=torch.bfloat16, **sizes):
     config = AutoConfig.for_model(family, tie_word_embeddings=False, **sizes)
     with META:
         tensors = {name: x.detach for name, x in AutoModelForCausalLM.from_config(config).state_dict().items()}
-    weights = WeightLoader("ghost", config, tensors, triton_kernels(), Precision.of(dtype), META).load()
+    weights = WeightLoader("meta", config, tensors, triton_kernels(), Precision.of(dtype), META).load()
     return LlamaTarget(config, weights, triton_kernels(), Precision.of(dtype), config.max_position_embeddings + 17)
 
 
 def general_target(family, quantization=None):
     model = random_model(family_config(family), dtype=torch.bfloat16).requires_grad_(False)
     rounded = matrices(text_decoder(model)) if quantization else ()
-    narrow = {id(matrix.parameter): round_rows(matrix.weight, quantization) for matrix in rounded}
-    return GeneralTarget(family, model, narrow, triton_kernels(), Precision.of(torch.bfloat16), META, 256)
+    quantized = {id(matrix.parameter): round_rows(matrix.weight, quantization) for matrix in rounded}
+    return GeneralTarget(family, model, quantized, triton_kernels(), Precision.of(torch.bfloat16), META, 256)
 
 
 def run_family(family, quantization=None):
-    executor = ghost_executor(general_target(family, quantization), make_head())
+    executor = meta_executor(general_target(family, quantization), make_head())
     executor.prefill([PrefillChunk(0, [0, 0], 0, [0] * 21)])
     return all(run_round(executor, Layout(2, shape, True)) for shape in (PLAIN, Shape(3, 5, 2)))
 
 
 def every_family():
-    pretend("sm_89")
+    emulate_gpu("sm_89")
     return {family: run_family(family) for family in FAMILIES} | {"fp8": run_family("qwen3_moe", "fp8")}
 
 
 def launch_family_kernels():
-    """At real sizes: Gemma 4's widest heads, gpt-oss's sinks, a block-scaled FP8 MoE, and Qwen3.5's delta net."""
+    """Launch kernels at the sizes of Gemma 4's widest heads, gpt-oss's sinks, an FP8 MoE and Qwen3.5's delta net."""
     kernels, table = triton_kernels(), torch.zeros(1, 64, dtype=torch.long, device=META)
 
     def empty(*shape, dtype=torch.bfloat16):
@@ -186,24 +187,24 @@ def block_head_for_8b(**settings):
         )
 
 
-def ghost_executor(target, head=None, smaller=None, **options):
+def meta_executor(target, head=None, smaller=None, **options):
     models = Models.__new__(Models)
     models.head, models._loaded = head, (target, smaller)
     return startup.assemble(models, EngineOptions(**options))[1]
 
 
 def run_round(executor, layout):
-    """Its launches."""
+    """Run a round of padding, and return the number of kernels that it launched."""
     executor.inputs.write_padding(layout)
     run, before = executor.eager(layout), len(launches)
-    with Watch(strict=True) as watch:
+    with LaunchCounter(strict=True) as counter:
         run()
-    return watch.launches + len(launches) - before
+    return counter.launches + len(launches) - before
 
 
 def traffic(executor, rounds):
-    """Random rounds, prefills and logprobs, as far as they go without reading a result."""
-    rng, settings = random.Random(0), Settings.of(SamplingParams().resolved({}), 0)
+    """Run random rounds, prefills and logprobs, as far as they can go without reading a result."""
+    rng, settings = random.Random(0), RequestSettings.of(SamplingParams().resolved({}), 0)
     for _ in range(rounds):
         count = rng.choice([1, 2, 3, rng.randint(1, executor.max_requests)])
         padded, pages = executor.padded(count), [0] * rng.choice([3, 100, 8000])
@@ -214,7 +215,7 @@ def traffic(executor, rounds):
         )
         if shape.depth:
             preview = executor.prepare_preview(layout)
-            with Watch(strict=True):
+            with LaunchCounter(strict=True):
                 preview()
         executor.graphs[layout]()
         lengths = [rng.randint(1, rng.choice([3, 40, 680])) for _ in range(rng.randint(1, 3))]
@@ -224,11 +225,11 @@ def traffic(executor, rounds):
 
 
 def every_drafter():
-    target, rounds = ghost_target("qwen3", **SHAPE), 0
+    target, rounds = meta_target("qwen3", **SHAPE), 0
     heads = [make_head(kind) for kind in ("eagle3", "eagle", "medusa", "dflash", "dspark")]
     drafters = [{}, {"smaller": target}, *({"head": head} for head in heads)]
     for drafter in drafters:
-        executor = ghost_executor(target, **drafter)
+        executor = meta_executor(target, **drafter)
         for shape in (PLAIN, Shape(3, 3, 0 if drafter else 3), *([Shape(5, 7, 2), Shape(3, 3, 3)] if drafter else [])):
             rounds += bool(run_round(executor, Layout(2, shape, True)))
         executor.prefill([PrefillChunk(0, [0, 0], 0, [0] * 21)])
@@ -236,21 +237,21 @@ def every_drafter():
 
 
 def count():
-    pretend("sm_89")
+    emulate_gpu("sm_89")
     figures, head = {"drafters' rounds": every_drafter()}, head_for_8b()
-    with Watch() as loaded:
-        target = ghost_target(**LLAMA_8B)
-        executor = ghost_executor(target, head)
-    plain = run_round(ghost_executor(target, num_speculative_tokens=0), Layout(1, PLAIN, True))
+    with LaunchCounter() as loaded:
+        target = meta_target(**LLAMA_8B)
+        executor = meta_executor(target, head)
+    plain = run_round(meta_executor(target, num_speculative_tokens=0), Layout(1, PLAIN, True))
     figures["launches"] = {"plain": plain} | {
         name: run_round(executor, Layout(1, shape, True))
         for name, shape in {"chain of 3": Shape(3, 3), "32 nodes": Shape(5, 32)}.items()
     }
-    figures["launches"]["block"] = run_round(ghost_executor(target, block_head_for_8b()), Layout(1, Shape(5, 32), True))
+    figures["launches"]["block"] = run_round(meta_executor(target, block_head_for_8b()), Layout(1, Shape(5, 32), True))
 
     variants.clear()
-    shallow = ghost_target(**LLAMA_8B | {"num_hidden_layers": 3})  # every layer needs the same memory and kernels
-    serving = ghost_executor(shallow, head)
+    shallow = meta_target(**LLAMA_8B | {"num_hidden_layers": 3})  # every layer needs the same memory and kernels
+    serving = meta_executor(shallow, head)
     with mock.patch.object(warm_up, "peak_memory", peak_memory):
         working_memory = warm_up.warm_up(serving, 2048)
         compiled = len(variants)
@@ -259,7 +260,7 @@ def count():
             serving.prepare(layout)
         traffic(serving, 40)
         figures |= {"graphs": len(serving.graphs), "variants": compiled, "under traffic": len(variants) - compiled}
-        widest = ghost_executor(shallow, head, num_speculative_tokens=8, tree_nodes=128)
+        widest = meta_executor(shallow, head, num_speculative_tokens=8, tree_nodes=128)
         figures["GiB"] = {"working": working_memory / GIB, "working, 128 nodes": warm_up.warm_up(widest, 2048) / GIB}
     figures["GiB"]["loaded"] = loaded.live / GIB
     with mock.patch.object(warm_up, "free_memory", lambda _, share: int(CARD_BYTES * share) - loaded.live):
@@ -268,10 +269,13 @@ def count():
 
 
 def compile_variants(architecture):
-    """Of the matmul, one for each tile, format and type of result: its sizes are only constants."""
-    pretend(architecture)
-    target = ghost_target("qwen3", **LLAMA_8B | {"num_hidden_layers": 3, "max_position_embeddings": 4096})
-    executor = ghost_executor(target, head_for_8b())
+    """Compile the variants that were launched.
+
+    The matmul is compiled once per tile, format and result type, since its sizes are only constants.
+    """
+    emulate_gpu(architecture)
+    target = meta_target("qwen3", **LLAMA_8B | {"num_hidden_layers": 3, "max_position_embeddings": 4096})
+    executor = meta_executor(target, head_for_8b())
     for layout in (Layout(1, PLAIN, True), Layout(4, Shape(8, 15, 3), True)):
         run_round(executor, layout)
     executor.prefill([PrefillChunk(0, [0] * 128, 0, [0] * 2001)])
@@ -279,7 +283,7 @@ def compile_variants(architecture):
     executor.runner.logprobs(target.embed(tokens), tokens)
     windows = {"layer_types": ["sliding_attention"], "sliding_window": 2048, "window_from_anchor": True}
     block_head = block_head_for_8b(**windows, causal=False, draft_vocab_size=32000)
-    run_round(ghost_executor(target, block_head), Layout(1, Shape(3, 3), True))
+    run_round(meta_executor(target, block_head), Layout(1, Shape(3, 3), True))
     launch_family_kernels()
     names, seen = set(), set()
     for key, (kernel, arguments, options) in variants.items():
@@ -289,11 +293,14 @@ def compile_variants(architecture):
             shared = launch(kernel, *arguments, grid=(1,), warmup=True, **options).metadata.shared
             assert shared <= ARCHITECTURES[architecture][1], (key, shared)
             names.add(key[0])
-    return {"kernels": sorted(names), "bias apart": adds_bias_apart()}
+    return {"kernels": sorted(names), "adds bias separately": adds_bias_separately()}
 
 
-def adds_bias_apart():
-    """When K fits one tile, Triton likes to start the dot product from the bias, which changes the bits."""
+def adds_bias_separately():
+    """Check that the dot product starts from zero.
+
+    When K fits in one tile, Triton tends to start it from the bias instead, which changes the bits.
+    """
     variants.clear()
     weight = torch.empty(64, 32, dtype=torch.bfloat16, device=META)
     matmul.pack_linear(weight, weight[:, 0].contiguous())(weight[:1])

@@ -52,6 +52,19 @@ def force_shapes(engine, shapes=None):
     planner.policies = [mock.Mock(choose=lambda *_: next(cycle))]
 
 
+def preempt_every(engine, steps):
+    """Preempt all running requests once in that many steps. Their pages stay in the prefix cache."""
+    loop, counter = engine._loop, itertools.count(1)
+    step = loop.step
+
+    def interrupted_step():
+        if next(counter) % steps == 0:
+            loop.preempt_all()
+        return step()
+
+    loop.step = interrupted_step
+
+
 def record_rounds(engine):
     """Return a list that receives the `RoundInput` of every round from here on."""
     executor, rounds = executor_of(engine), []

@@ -1,1 +1,1 @@
-"""Drafts from n-grams that have occurred before, which need no model."""
+"""Drafting from n-grams that have occurred before, which needs no model."""

@@ -1,4 +1,4 @@
-"""Lookup draws on a request's own text and on its partition's replies, and learns how far to trust either."""
+"""Lookup draws on a request's own text and on its partition's replies, and learns the hit rate of each."""
 
 import argparse
 import random
@@ -9,8 +9,8 @@ from rigs import engine, poison
 from tiny import make_head, random_prompts
 
 from drafthead.serve import SamplingParams
-from drafthead.serve.drafting.lookup.ngram_drafts import NO_HINT, Hint, Hinter, Lookup
-from drafthead.serve.drafting.lookup.ngrams import FOLLOWERS, INDEXED_A_ROUND, Match, Ngrams, SharedIndex
+from drafthead.serve.drafting.lookup.ngram_drafts import NO_DRAFT, Lookup, NgramDraft, NgramProposer
+from drafthead.serve.drafting.lookup.ngrams import FOLLOWERS, INDEXED_PER_ROUND, Match, Ngrams, SharedIndex
 from drafthead.serve.options import EngineOptions, add_engine_flags, engine_arguments
 
 SAMPLED = SamplingParams(temperature=100, seed=0, max_tokens=40, ignore_eos=True)  # so that a reply hardly repeats
@@ -21,17 +21,17 @@ def new_lookup(shortest=1, longest=3):
     return Lookup(EngineOptions(prompt_lookup_min=shortest, prompt_lookup_max=longest))
 
 
-def hint(lookup, prompt, depth):
-    return Hinter(lookup, prompt, b"tenant", None).hint(depth)
+def draft(lookup, prompt, depth):
+    return NgramProposer(lookup, prompt, b"tenant", None).propose(depth)
 
 
 def serve(lookup, prompt, reply):
-    """As plain decoding would, a token a round."""
-    hinter = Hinter(lookup, tokens := list(prompt), b"tenant", None)
+    """Feed the reply to lookup as plain decoding would, one token per round."""
+    proposer = NgramProposer(lookup, tokens := list(prompt), b"tenant", None)
     for token in reply:
-        hinter.hint(4)
+        proposer.propose(4)
         tokens.append(token)
-    hinter.learn()
+    proposer.learn()
 
 
 def count_hashing(lookup):
@@ -40,78 +40,78 @@ def count_hashing(lookup):
     return calls
 
 
-def test_a_hint_continues_the_longest_latest_match():
-    assert hint(new_lookup(), [1, 2, 3, 4, 9, 3, 5, 1, 2, 3], 2).tokens == [4, 9]
-    assert hint(new_lookup(), [3, 4, 3, 5, 6, 3], 2).tokens == [5, 6]
-    assert hint(new_lookup(), [7, 8, 7, 8, 7], 5).tokens == [8, 7, 8, 7, 8]
-    assert hint(new_lookup(shortest=2), [3, 4, 3], 2).tokens == []
+def test_a_draft_continues_the_longest_latest_match():
+    assert draft(new_lookup(), [1, 2, 3, 4, 9, 3, 5, 1, 2, 3], 2).tokens == [4, 9]
+    assert draft(new_lookup(), [3, 4, 3, 5, 6, 3], 2).tokens == [5, 6]
+    assert draft(new_lookup(), [7, 8, 7, 8, 7], 5).tokens == [8, 7, 8, 7, 8]
+    assert draft(new_lookup(shortest=2), [3, 4, 3], 2).tokens == []
 
 
 def test_earlier_replies_count_by_frequency():
     lookup = new_lookup()
     for follower in (20, 21, 20, 22, 23):
         serve(lookup, [1], [10, 11, follower, 30 + follower])
-    assert hint(lookup, [2, 10, 11], 4).tokens == [20, 50]
+    assert draft(lookup, [2, 10, 11], 4).tokens == [20, 50]
     for _ in range(FOLLOWERS // 2):  # the traffic changes
         serve(lookup, [1], [10, 11, 24])
-    assert hint(lookup, [2, 10, 11], 4).tokens == [24]
+    assert draft(lookup, [2, 10, 11], 4).tokens == [24]
 
 
 def test_a_prompt_is_not_shared():
     lookup = new_lookup()
     serve(lookup, [10, 11, 12, 13], [14])
-    assert hint(lookup, [10, 11], 4) == NO_HINT
-    assert hint(lookup, [13], 4).tokens == [14]
+    assert draft(lookup, [10, 11], 4) == NO_DRAFT
+    assert draft(lookup, [13], 4).tokens == [14]
 
 
-def test_a_hint_fills_a_template_from_its_own_prompt():
-    """Earlier replies have the template, but other orders' numbers. Which index to believe there has to be learned."""
+def test_a_draft_fills_a_template_from_its_own_prompt():
+    """Earlier replies have the template with other orders' numbers, so lookup has to learn which index is right."""
     lookup, order, thanks = new_lookup(), [10, 11], [12, 13, 14]
     for number in range(100, 140):
         serve(lookup, [*order, number, 1], [2, *order, number, *thanks])
-    assert hint(lookup, [*order, 200, 1], 4).tokens == [2, *order, 200]
+    assert draft(lookup, [*order, 200, 1], 4).tokens == [2, *order, 200]
 
 
 @pytest.mark.parametrize("chance", [0.05, 0.5, 0.95])
-def test_trust_follows_what_is_accepted(chance):
+def test_the_hit_rate_follows_what_is_accepted(chance):
     lookup, rng = Lookup(EngineOptions(shared_lookup=False)), random.Random(0)
     for _ in range(600):
         serve(lookup, [1, 2, 3, 1, 2], [3 if rng.random() < chance else 4])
-    assert hint(lookup, [7, 8, 9, 7, 8], 1).trust == [pytest.approx(chance, abs=0.06)]
+    assert draft(lookup, [7, 8, 9, 7, 8], 1).hit_rates == [pytest.approx(chance, abs=0.06)]
 
 
 def test_guesses_past_a_miss_are_not_judged():
     lookup, tokens = Lookup(EngineOptions(shared_lookup=False)), [1, 2, 3, 4, 1, 2]
-    hinter = Hinter(lookup, tokens, b"", None)
-    first, second = hinter.hint(2).trust
+    proposer = NgramProposer(lookup, tokens, b"", None)
+    first, second = proposer.propose(2).hit_rates
     tokens += [9, 9]
-    hinter.learn()
-    assert hint(lookup, [1, 2, 3, 4, 1, 2], 2).trust == [pytest.approx(0.8 * first), second]
+    proposer.learn()
+    assert draft(lookup, [1, 2, 3, 4, 1, 2], 2).hit_rates == [pytest.approx(0.8 * first), second]
 
 
 def test_a_grade_counts_the_tokens_to_expect():
-    hints = [NO_HINT, Hint([1], [0.1]), Hint([1, 2], [0.8, 0.5]), Hint([1] * 16, [0.99] * 16)]
-    assert [each.grade for each in hints] == [0, 1, 2, 4]
+    drafts = [NO_DRAFT, NgramDraft([1], [0.1]), NgramDraft([1, 2], [0.8, 0.5]), NgramDraft([1] * 16, [0.99] * 16)]
+    assert [each.grade for each in drafts] == [0, 1, 2, 4]
 
 
 def test_a_rounds_work_grows_with_neither_the_context_nor_the_traffic():
     lookup, tokens = new_lookup(longest=4), random_prompts(1, 5000, 5000)[0]
     for seed in range(20):
         serve(lookup, [1], random_prompts(1, 200, 200, seed + 1)[0])
-    hinter = Hinter(lookup, tokens, b"tenant", None)
+    proposer = NgramProposer(lookup, tokens, b"tenant", None)
     for _ in range(5):  # a long prompt is indexed over several rounds
-        hinter.hint(4)
+        proposer.propose(4)
     calls = count_hashing(lookup)
     tokens += tokens[10:13]
-    assert hinter.hint(4).tokens == tokens[13:17]
-    assert len(calls) == 3 + 3 + 4  # the new tokens in each index, and the hint's
+    assert proposer.propose(4).tokens == tokens[13:17]
+    assert len(calls) == 3 + 3 + 4  # the new tokens in each index, and the draft's tokens
 
 
 def test_a_long_prompt_is_indexed_a_part_at_a_time():
     lookup = new_lookup(longest=4)
     calls = count_hashing(lookup)
-    hint(lookup, random_prompts(1, 30000, 30000)[0], 1)
-    assert len(calls) == INDEXED_A_ROUND + 1
+    draft(lookup, random_prompts(1, 30000, 30000)[0], 1)
+    assert len(calls) == INDEXED_PER_ROUND + 1
 
 
 def test_a_full_index_keeps_what_is_common_and_never_confuses_ngrams():
@@ -127,7 +127,7 @@ def test_a_full_index_keeps_what_is_common_and_never_confuses_ngrams():
 
 
 def drafted(fast, params=SAMPLED):
-    """How many tokens of its reply to PROMPT lookup foretold."""
+    """Return how many tokens of the reply to PROMPT came from lookup."""
     return fast.generate([PROMPT], params)[0].sources.count("lookup")
 
 

@@ -12,9 +12,9 @@ from tiny import make_head, random_prompts
 
 from drafthead.serve import SamplingParams
 from drafthead.serve.drafting.costs import CostModel
-from drafthead.serve.drafting.lookup.drafter import HintBuffer, LookupDrafter
-from drafthead.serve.drafting.lookup.hit_rates import Trust
-from drafthead.serve.drafting.lookup.ngram_drafts import Hint, Hinter
+from drafthead.serve.drafting.lookup.drafter import LookupDrafter, NgramBuffer
+from drafthead.serve.drafting.lookup.hit_rates import HitRates
+from drafthead.serve.drafting.lookup.ngram_drafts import NgramDraft
 from drafthead.serve.drafting.planner import DraftPlanner
 from drafthead.serve.drafting.policy import Outcome, Policy, shapes_allowed
 from drafthead.serve.options import EngineOptions
@@ -22,33 +22,32 @@ from drafthead.serve.shape import PLAIN, Shape
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2])
-def test_a_hint_goes_on_below_the_heads_last_step(target, steps):
-    """The head is random, so what is accepted is the hint, which is made to be right."""
+def test_an_ngram_draft_continues_below_the_heads_last_step(target, steps):
+    """The head is random, so whatever is accepted comes from the n-gram draft, which is scripted to be right."""
     prompts, params = random_prompts(3, 5, 9), SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=1)
     expected = engine(target, num_speculative_tokens=0).generate(prompts, params)
     texts = [prompt + result.token_ids + [0] * 8 for prompt, result in zip(prompts, expected)]
 
-    def hint(hinter, depth):
-        tokens = hinter._tokens
+    def scripted_proposer(lookup, tokens, partition, cursor):
         text = next(text for text in texts if text[: len(tokens)] == tokens)
-        return Hint(text[len(tokens) :][:depth], [0.8] * depth)
+        return mock.Mock(propose=lambda depth: NgramDraft(text[len(tokens) :][:depth], [0.8] * depth))
 
     fast = poison(engine(target, make_head(), lookup=True))
     force_shapes(fast, [Shape(5, 7 if steps else 5, 5 - steps)])
-    with mock.patch.object(Hinter, "hint", hint):
+    with mock.patch("drafthead.serve.drafting.planner.NgramProposer", scripted_proposer):
         assert_same(fast.generate(prompts, params), expected)
     assert fast.stats.mean_acceptance_length == 6
 
 
 def test_a_round_shows_what_smaller_shapes_would_have_accepted():
-    outcome = Outcome([1, 3, 4, 6], hinted=2)
+    outcome = Outcome([1, 3, 4, 6], ngram_hits=2)
     shapes = [Shape(5, 5, 5), Shape(1, 1, 1), Shape(5, 5, 4), Shape(5, 5, 2), Shape(5, 3, 2), Shape(5, 7, 1)]
     assert [outcome.accepted_by(shape) for shape in shapes] == [2, 1, 2, 3, 2, 4]
 
 
 def test_a_neighbour_does_not_change_acceptance(target, trained, monkeypatch):
-    """Apart from what lookup learns from it."""
-    monkeypatch.setattr(Trust, "record", lambda *_: None)
+    """Hit rates are frozen here, because lookup would otherwise learn from the neighbour."""
+    monkeypatch.setattr(HitRates, "record", lambda *_: None)
     params = SamplingParams(temperature=0, max_tokens=30)
     fast = engine(target, trained().head_path, num_speculative_tokens=3, tree_nodes=6, lookup=True, shared_lookup=False)
     alone = fast.generate(["abc"], params)[0]
@@ -65,7 +64,7 @@ def measured(shapes, drafting=0.05):
 
 
 def simulate(policy, rounds, requests, acceptance, rng):
-    """Tokens a second over plain decoding's, where every round's time is off by up to 10%."""
+    """Return the speed-up over plain decoding, when each round's measured time is off by up to 10%."""
     tokens = elapsed = 0
     for _ in range(rounds):
         shape = policy.choose([0] * requests, requests)
@@ -123,9 +122,9 @@ def test_a_new_batch_size_costs_nothing_to_learn():
     assert statistics.harmonic_mean(simulate(policy, 8, requests, 0.4, rng) for requests in range(64, 30, -1)) > 0.98
 
 
-@pytest.mark.parametrize(("requests", "rounds_with_hints"), [(1, 48), (4, 12), (16, 3), (64, 3)])
-def test_a_batch_for_which_drafts_do_not_pay_builds_few_hints(requests, rounds_with_hints):
-    buffer = HintBuffer(requests, torch.device("cpu"))
+@pytest.mark.parametrize(("requests", "rounds_with_lookup"), [(1, 48), (4, 12), (16, 3), (64, 3)])
+def test_a_batch_for_which_drafts_do_not_pay_seldom_looks_up_ngrams(requests, rounds_with_lookup):
+    buffer = NgramBuffer(requests, torch.device("cpu"))
     planner = DraftPlanner(LookupDrafter(buffer), buffer, EngineOptions())
     planner.measure_costs(lambda rows, _: float(rows), lambda *_: 0.0)  # a draft costs as much as a token
     texts = [mock.Mock(tokens=[1, 2, 3], partition=b"", computed=2, observed=2) for _ in range(requests)]
@@ -133,7 +132,7 @@ def test_a_batch_for_which_drafts_do_not_pay_builds_few_hints(requests, rounds_w
         planner.add(text, None)
     plans = [planner.plan(texts, requests) for _ in range(48)]
     assert sum(plan.shape == PLAIN for plan in plans) >= 46
-    assert sum(bool(plan.hints) for plan in plans) == rounds_with_hints
+    assert sum(bool(plan.ngram_drafts) for plan in plans) == rounds_with_lookup
 
 
 def test_a_wrong_measurement_is_corrected():

@@ -1,8 +1,8 @@
-"""The engine on the Triton kernels and through graphs. Needs only torch, Triton, transformers and pytest."""
+"""The engine on the Triton kernels and through graphs. These tests need only torch, Triton, transformers and pytest."""
 
 import pytest
 import torch
-from rigs import Oracle, assert_same, engine, poison
+from rigs import Oracle, assert_same, engine, executor_of, poison
 from tiny import make_head, make_target, random_prompts
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -56,7 +56,7 @@ def test_bf16_logits_have_the_same_bits(plain_on_gpu, kind, eager):
     assert fast.generate(prompts, params) == expected  # logprobs compare exactly
     if kind in ("oracle", "model"):
         assert fast.stats.acceptance_by_position[2] > 0.3
-    assert eager or fast._loop.executor.graphs
+    assert eager or executor_of(fast).graphs
 
 
 @pytest.mark.gpu
@@ -96,7 +96,7 @@ class CaptureRules(TorchDispatchMode):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kind", ["oracle", "eagle3", "medusa", "model"])
 def test_gpu_path_in_the_interpreter(tmp_path, monkeypatch, kind):
-    """The Triton kernels, padded batches and static buffers, with a replay that runs the round again."""
+    """Run the Triton kernels, padded batches and static buffers, with a stand-in replay that runs the round again."""
     from triton.runtime.interpreter import GridExecutor
 
     target = make_target(tmp_path, "qwen3", num_hidden_layers=2 if kind == "eagle3" else 1)
@@ -119,11 +119,11 @@ def test_gpu_path_in_the_interpreter(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("drafthead.serve.execution.executor.capture_for", lambda device: capture)
     monkeypatch.setattr(Executor, "pads", True)
     # The start-up checks have tests of their own, and are slow here.
-    monkeypatch.setattr("drafthead.serve.loading.Models._check", lambda *_: Verdict())
+    monkeypatch.setattr("drafthead.serve.loading.check_target", lambda *_: Verdict())
     monkeypatch.setattr("drafthead.serve.startup.check_graphs", lambda executor: None)
     monkeypatch.setattr("drafthead.serve.startup.all_layouts", lambda executor: [])
     options = drafting(kind, target, prompts, expected, "cpu") | {"num_speculative_tokens": 2, "tree_nodes": 3}
     fast = poison(engine(target, **options, dtype="float32", block_size=16))
     assert_same(fast.generate(prompts, params), expected, tolerance=1e-4)
-    assert 4 in {layout.requests for layout in fast._loop.executor.graphs}
+    assert 4 in {layout.requests for layout in executor_of(fast).graphs}
     assert kind not in ("oracle", "model") or fast.stats.acceptance_by_position[1] > 0

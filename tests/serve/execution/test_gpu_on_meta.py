@@ -1,4 +1,4 @@
-"""What can be told of the GPU path without a GPU. ghost.py does the work, in a process with no Triton interpreter."""
+"""What can be checked of the GPU path without a GPU. meta_device.py does the work, without Triton's interpreter."""
 
 import json
 import os
@@ -13,18 +13,16 @@ from paths import ROOT, SUPPORT
 pytest.importorskip("triton")
 
 
-def ghost(*arguments, **environment):
-    command, settings = (
-        [sys.executable, SUPPORT / "meta_device.py", *arguments],
-        {"TRITON_INTERPRET": "0"} | environment,
-    )
+def run_on_meta(*arguments, **environment):
+    command = [sys.executable, SUPPORT / "meta_device.py", *arguments]
+    settings = {"TRITON_INTERPRET": "0"} | environment
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     return json.loads(result.stdout)
 
 
 def test_ceilings_at_the_8b_shape():
-    figures = ghost("count")
+    figures = run_on_meta("count")
     launches, memory = figures["launches"], figures["GiB"]
     assert figures["drafters' rounds"] == 26
     assert 300 < launches["plain"] <= 360
@@ -41,12 +39,12 @@ def test_ceilings_at_the_8b_shape():
 
 
 def test_no_family_reads_a_tensor_on_the_host():
-    assert ghost("families") == dict.fromkeys([*FAMILIES, "fp8"], True)
+    assert run_on_meta("families") == dict.fromkeys([*FAMILIES, "fp8"], True)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "gfx942"])
 def test_every_kernel_compiles(architecture, tmp_path):
-    compiled = ghost("compile", architecture, TRITON_CACHE_DIR=str(tmp_path))
+    compiled = run_on_meta("compile", architecture, TRITON_CACHE_DIR=str(tmp_path))
     source = "".join(path.read_text() for path in (ROOT / "kernels/gpu").glob("*.py"))
     assert set(compiled["kernels"]) == set(re.findall(r"def (\w+_kernel)\(", source))
-    assert compiled["bias apart"]
+    assert compiled["adds bias separately"]

@@ -1,4 +1,4 @@
-"""The scheduler and the page pool, without a model."""
+"""Tests of the scheduler and the page pool, which need no model."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -9,8 +9,8 @@ from drafthead.serve.scheduling.pages import PagePool
 from drafthead.serve.scheduling.scheduler import Scheduler, SequenceState
 
 
-def scheduler_with(*prompts, pages=20, budget=100, seats=4):
-    scheduler = Scheduler(PagePool(pages), 4, 3, seats, budget, prefix_caching=True)
+def scheduler_with(*prompts, pages=20, budget=100, max_running=4):
+    scheduler = Scheduler(PagePool(pages), 4, 3, max_running, budget, prefix_caching=True)
     sequences = [SequenceState(list(prompt)) for prompt in prompts]
     for sequence in sequences:
         scheduler.add(sequence)
@@ -80,13 +80,13 @@ def test_pages_are_not_shared_before_they_are_written():
     assert not scheduler.pool.cached
 
 
-def test_seats_limit_the_batch():
-    scheduler, *sequences = scheduler_with(*[[1]] * 3, seats=2)
+def test_max_running_limits_the_batch():
+    scheduler, *sequences = scheduler_with(*[[1]] * 3, max_running=2)
     assert step(scheduler).decode == sequences[:2]
 
 
 class Pressure(RuleBasedStateMachine):
-    """Also writes each token into its slot, to show that sharing and eviction never hand out the wrong page."""
+    """Runs random traffic, and writes each token into its slot to show that no request ever gets a wrong page."""
 
     def __init__(self):
         super().__init__()

@@ -1,3 +1,5 @@
+"""Streamed text is correct however the tokens split characters, and whatever bytes the model generates."""
+
 import pytest
 from tiny import make_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers
@@ -43,9 +45,6 @@ def test_a_bad_byte_after_a_whole_character_spoils_only_itself():
     tokenizer = byte_fallback()
     tokens = [*tokenizer.encode("a你").ids, *map(tokenizer.token_to_id, ["<0x80>", "b", "▁a"])]
     assert "".join(map(Detokenizer(tokenizer).push, tokens)) == f"a你{INCOMPLETE}b a"
-    stream = decoders.DecodeStream()
-    with pytest.raises(Exception, match="Invalid prefix"):
-        [stream.step(tokenizer, token) for token in tokens]
 
 
 def test_bad_bytes_are_held_for_a_bounded_time_and_then_handed_over():
@@ -54,8 +53,6 @@ def test_bad_bytes_are_held_for_a_bounded_time_and_then_handed_over():
     detokenizer = Detokenizer(tokenizer)
     assert "".join(map(detokenizer.push, tokens)) == INCOMPLETE * 2 * MAX_HELD_TOKENS
     assert detokenizer.flush() == INCOMPLETE * 3
-    stream = decoders.DecodeStream()
-    assert {stream.step(tokenizer, token) for token in tokens} == {None}
 
 
 def test_special_tokens_inside_a_character_do_not_break_it():
@@ -69,8 +66,6 @@ def test_a_tokenizer_written_in_python_streams_too():
     tokenizer = ByT5Tokenizer()
     first, *rest = tokenizer.encode("a b 你好")
     assert "".join(map(Detokenizer(tokenizer, first).push, rest)) == " b 你好"
-    with pytest.raises(TypeError):
-        decoders.DecodeStream().step(tokenizer, first)
 
 
 @pytest.mark.parametrize("prompt", ["a🙂", "你", "é", INCOMPLETE])
