@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..base.errors import UnservableError, UserError, is_out_of_memory
 from ..base.hardware import choose_device, choose_dtype, release_memory, trim_heap
@@ -19,6 +21,7 @@ from ..heads.fit import check_fit
 from ..heads.formats.checkpoint import load_head, recorded_target
 from ..heads.modules import Head
 from ..kernels.backends import activated, kernels_for, reference_kernels
+from ..kernels.rows import CausalRows
 from .drafting.models.heads import serve_head
 from .drafting.models.protocol import DraftModel
 from .drafting.models.self_check import self_check
@@ -29,7 +32,7 @@ from .targets.families import check_supported, context_limit, is_fused
 from .targets.general.target import GeneralTarget
 from .targets.llama import LlamaTarget
 from .targets.precision import Precision, check_kv_cache_dtype
-from .targets.protocol import Target
+from .targets.protocol import Target, run_from_start
 from .targets.weights import WeightLoader
 
 logger = logging.getLogger(__name__)
@@ -123,6 +126,15 @@ class Models:
 
     def _precision_of(self, source: ModelSource) -> Precision:
         return Precision.choose(self.dtype, self._kv_cache_dtype, self.kernels, source.uses_schemes)
+
+    @torch.no_grad()
+    def features(self, tokens: Sequence[int], taps: Sequence[int]) -> Tensor:
+        """Run the target on one text, without an engine, and return its features [T, taps * H]."""
+        ids = torch.tensor(tokens, device=self.device)
+        rows = CausalRows.build(ids.new_zeros(1, 1), [0], [len(ids)], page_size=len(ids))
+        _, features = run_from_start(self.target, ids, rows, taps)
+        assert features is not None
+        return features
 
     def fall_back(self, cause: str) -> None:
         """Switch to the reference kernels. The weights will load again, in the layout that those kernels use."""
