@@ -16,7 +16,7 @@ import harness
 import torch
 
 from drafthead.serve import Engine, SamplingParams
-from drafthead.serve.evaluation.reference.replies import Reference
+from drafthead.serve.evaluation.reference import Reference
 from drafthead.serve.loading import Models
 
 Arm = Callable[[list[int]], int]  # from a prompt to the number of tokens in its reply

@@ -64,7 +64,7 @@ def test_imports_run_one_way():
 
 def test_imports_have_no_cycle():
     graph = {file: imports_of(file)[1] for file in FILES}
-    assert Path("serve/evaluation/page.py") in graph[Path("serve/evaluation/report.py")]
+    assert Path("serve/evaluation/display.py") in graph[Path("serve/evaluation/report.py")]
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..base.data.chat import encode
 from ..heads.config import HeadConfig
 from ..heads.formats.checkpoint import assemble, save_head
-from ..serve.evaluation.acceptance.estimate import counted
+from ..serve.evaluation.estimate import counted
 from ..serve.evaluation.prompts import PromptSource
 from ..serve.evaluation.report import Report
 from ..serve.evaluation.run import evaluate

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from ...base.stats import Stats
 from ..params import SamplingParams
-from .acceptance.fixed_shape import DecodedDialogue
-from .decoding_modes import Arms, Case, Decoded
-from .findings import Reply
-from .reference.judge import NOT_COMPARED, Judge, first_difference
-from .reference.replies import AnsweredDialogue, AnsweredTurn
+from .acceptance import DecodedDialogue
+from .judge import NOT_COMPARED, Judge, first_difference
+from .modes import Arms, Case, Decoded
+from .reference import AnsweredDialogue, AnsweredTurn
 from .report import Report, acceptance_fields
+from .results import Reply
 
 
 class Comparison(Judge):

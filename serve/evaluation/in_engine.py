@@ -10,14 +10,14 @@ from tqdm import tqdm
 
 from ...base.hardware import release_memory
 from ..loading import Models
-from .acceptance.fixed_shape import DecodedDialogue, PinnedRun, describe_shape, pinned_options
-from .budget import Deadline
+from .acceptance import DecodedDialogue, PinnedRun, describe_shape, pinned_options
 from .comparison import Comparison, record_rounds, shown_reply
-from .decoding_modes import Arms
-from .reference.judge import NOT_COMPARED
-from .reference.replies import AnsweredDialogue
+from .job import Trial
+from .judge import NOT_COMPARED
+from .modes import Arms
+from .reference import AnsweredDialogue
 from .report import Report
-from .settings import Trial
+from .time_limit import Deadline
 
 PINNED_SHARE = 0.5  # of the time that is left for decoding; the arms get the rest
 ARMS_STARTUP = 4  # against the pinned engine's: there are several, and they time their shapes

@@ -17,7 +17,7 @@ from ...base.data.dropped import Dropped
 from ...base.data.folders import DEFAULT_SPLIT
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
-from .acceptance.estimate import counted
+from .estimate import counted
 
 logger = logging.getLogger(__name__)
 PromptSource = str | Path | Sequence[Any] | None

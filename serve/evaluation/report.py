@@ -9,9 +9,9 @@ from typing import Any
 from ...base.errors import UserError
 from ...base.files import read_json, write_json
 from ...base.stats import Stats
-from .acceptance.estimate import Acceptance, counted
-from .findings import Divergence, Reply
-from .page import Bar, Chart, Headline, Page, ShownReply
+from .display import Bar, Chart, Headline, Page, ShownReply
+from .estimate import Acceptance, counted
+from .results import Divergence, Reply
 
 ARMS = {
     "transformers": "transformers",

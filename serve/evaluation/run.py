@@ -20,14 +20,14 @@ from .. import startup
 from ..loading import Models, Name
 from ..options import EngineOptions
 from ..params import check_number
-from .acceptance.teacher_forced import teacher_forced_acceptance
-from .budget import Deadline
 from .in_engine import compare_in_engine, measure_acceptance_only
+from .job import Trial
 from .prompts import PromptSource, describe_source, load_prompts, template_kwargs_of_run
-from .reference.replies import AnsweredDialogue
+from .reference import AnsweredDialogue
 from .report import Report
-from .settings import Trial
 from .several_heads import HeadComparison
+from .teacher_forced import teacher_forced_acceptance
+from .time_limit import Deadline
 
 # Each mode, and what it cannot be combined with.
 CONFLICTS = {
@@ -177,7 +177,7 @@ class _EngineEvaluation:
 
 def _evaluate_server(url: str, name: str | None, target: Name | None, head: Name | Head | None, trial: Trial) -> Report:
     """The target is the one that is named, or that the head records, or else the one that the server says it has."""
-    from .remote.server import compare_server, served_model  # a host without httpx can do all the rest
+    from .remote import compare_server, served_model  # a host without httpx can do all the rest
 
     if target is None and head is not None:
         target = head.config.target if isinstance(head, Head) else recorded_target(head)

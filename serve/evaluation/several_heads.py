@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ...base.files import write_json
-from .acceptance.estimate import Difference, paired_difference
-from .page import Page
+from .display import Page
+from .estimate import Difference, paired_difference
 from .report import Report
 
 UNKNOWN = "-"

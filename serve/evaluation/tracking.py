@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from .acceptance.estimate import PromptAcceptance
-from .findings import Reply
+from .estimate import PromptAcceptance
 from .report import Report
+from .results import Reply
 
 COLUMNS = [
     "prompt", "id", "category", "question", "pinned_acceptance_length",

@@ -14,7 +14,7 @@ from tiny import make_target
 from drafthead.heads import UserError
 from drafthead.kernels.reference import trees
 from drafthead.serve import Report, evaluate
-from drafthead.serve.evaluation.reference.replies import Reference
+from drafthead.serve.evaluation.reference import Reference
 from drafthead.serve.evaluation.report import CurvePoint, LearningCurve
 from drafthead.serve.targets.weights import WeightLoader
 

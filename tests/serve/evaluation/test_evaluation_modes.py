@@ -11,9 +11,9 @@ from tiny import make_head, make_tokenizer, random_prompts
 
 from drafthead.heads import UserError
 from drafthead.serve import Engine, Report, SamplingParams, evaluate
-from drafthead.serve.evaluation import budget, cli
-from drafthead.serve.evaluation.acceptance.estimate import Acceptance, PromptAcceptance, paired_difference
-from drafthead.serve.evaluation.reference.replies import Reference
+from drafthead.serve.evaluation import cli, time_limit
+from drafthead.serve.evaluation.estimate import Acceptance, PromptAcceptance, paired_difference
+from drafthead.serve.evaluation.reference import Reference
 from drafthead.serve.evaluation.report import CurvePoint, LearningCurve
 from drafthead.serve.evaluation.tracking import prompt_rows
 from drafthead.serve.targets.weights import WeightLoader
@@ -225,7 +225,7 @@ def clock(monkeypatch):
         load(self, *args)
         self.model.register_forward_hook(ticking(lambda *_: None, 0.1))
 
-    monkeypatch.setattr(budget, "monotonic", now)
+    monkeypatch.setattr(time_limit, "monotonic", now)
     monkeypatch.setattr(Reference, "__init__", load_reference)
     monkeypatch.setattr(Engine, "step", ticking(Engine.step, 0.01))
     return now

@@ -13,7 +13,7 @@ from drafthead.base.endpoint import Endpoint, EndpointRefusal
 from drafthead.heads import UserError
 from drafthead.serve import Engine, Report, evaluate
 from drafthead.serve.evaluation import cli
-from drafthead.serve.evaluation.remote.metrics import parse_counts
+from drafthead.serve.evaluation.remote_metrics import parse_counts
 from drafthead.serve.http.app import Server
 from drafthead.serve.http.process import HttpServer
 from drafthead.serve.http.worker import Worker

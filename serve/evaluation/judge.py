@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..findings import Divergence
-from ..report import Report
-from .replies import AnsweredDialogue, AnsweredTurn
+from .reference import AnsweredDialogue, AnsweredTurn
+from .report import Report
+from .results import Divergence
 
 STATUSES = ("identical", "near-tie", "mismatch")
 NOT_COMPARED = "not compared"

@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....base.data.conversations import Dialogue
-from ....base.data.turns import Turns
-from ....base.errors import UserError
-from ....base.hardware import exceeds, without_cudnn_attention
-from ....base.models.source import ModelSource
-from ...params import SamplingParams
-from ...request import Request
-from ...scheduling.intake import Intake
-from ..budget import Deadline
-from ..prompts import question_of, row_id
+from ...base.data.conversations import Dialogue
+from ...base.data.turns import Turns
+from ...base.errors import UserError
+from ...base.hardware import exceeds, without_cudnn_attention
+from ...base.models.source import ModelSource
+from ..params import SamplingParams
+from ..request import Request
+from ..scheduling.intake import Intake
+from .prompts import question_of, row_id
+from .time_limit import Deadline
 
 KEPT_LOGPROBS = 512  # at each position; any other token counts as infinitely far behind
 SHORTEST_CUT_REPLY = 16  # tokens, however late it is

@@ -16,8 +16,8 @@ from ..options import EngineOptions
 from ..params import SamplingParams
 from ..scheduling.intake import Intake
 from ..targets.precision import Precision
-from .budget import Deadline
-from .reference.replies import AnsweredDialogue, Reference
+from .reference import AnsweredDialogue, Reference
+from .time_limit import Deadline
 
 # The largest gap in logprob that rounding can explain (benchmarks/tolerances.py). transformers computes norms and
 # returns scores in float32 even for a float64 model, so float64 earns no tighter limit.

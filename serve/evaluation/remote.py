@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 import torch
 
-from ....base.endpoint import Endpoint, EndpointRefusal, EndpointReply
-from ....base.errors import UnservableError, first_line
-from ...loading import Models
-from ...params import SamplingParams
-from ...scheduling.detokenizer import Detokenizer
-from ...targets.precision import Precision
-from ..acceptance.estimate import Acceptance, PromptAcceptance, paired_difference
-from ..acceptance.fixed_shape import PinnedRun, deepest_draft
-from ..findings import Reply
-from ..reference.judge import NOT_COMPARED, Judge, first_difference
-from ..reference.replies import AnsweredDialogue, AnsweredTurn
-from ..report import Report
-from ..settings import TOLERANCES, Trial, dtype_name
-from .metrics import DraftCounts, ServerMeter
+from ...base.endpoint import Endpoint, EndpointRefusal, EndpointReply
+from ...base.errors import UnservableError, first_line
+from ..loading import Models
+from ..params import SamplingParams
+from ..scheduling.detokenizer import Detokenizer
+from ..targets.precision import Precision
+from .acceptance import PinnedRun, deepest_draft
+from .estimate import Acceptance, PromptAcceptance, paired_difference
+from .job import TOLERANCES, Trial, dtype_name
+from .judge import NOT_COMPARED, Judge, first_difference
+from .reference import AnsweredDialogue, AnsweredTurn
+from .remote_metrics import DraftCounts, ServerMeter
+from .report import Report
+from .results import Reply
 
 CLEARLY_LESS = 0.85  # of the drafts that our engine accepts a round
 WARM_UP_TOKENS = 16

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ....base.endpoint import Endpoint
+from ...base.endpoint import Endpoint
 
 CATCH_UP_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.3, 1, 2)  # counters move a little after the reply has been sent
 COUNTERS = {

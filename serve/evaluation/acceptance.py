@@ -7,21 +7,21 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ....base.data.conversations import Dialogue
-from ....base.data.turns import Turns
-from ....base.errors import UserError
-from ....base.stats import Stats
-from ....kernels.backends import activated
-from ...engine import Engine
-from ...loading import Models
-from ...options import MAX_DEPTH, EngineOptions
-from ...request import Delta, Request
-from ..budget import Deadline
-from ..decoding_modes import Decoded
-from ..prompts import question_of, row_id
-from ..settings import Trial
+from ...base.data.conversations import Dialogue
+from ...base.data.turns import Turns
+from ...base.errors import UserError
+from ...base.stats import Stats
+from ...kernels.backends import activated
+from ..engine import Engine
+from ..loading import Models
+from ..options import MAX_DEPTH, EngineOptions
+from ..request import Delta, Request
 from .estimate import Acceptance, PromptAcceptance
+from .job import Trial
+from .modes import Decoded
+from .prompts import question_of, row_id
 from .teacher_forced import CHAIN
+from .time_limit import Deadline
 
 GROWTH = 4  # under a deadline, a batch is at most this many times all before it, on which its time is estimated
 

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....base.errors import UserError
-from ....base.models.architecture import run_for_features
-from ....base.stats import Stats
-from ....kernels.backends import reference_kernels
-from ...drafting.models.heads import serve_head
-from ...drafting.models.on_known_text import DraftingAlone
-from ...loading import Models
-from ..reference.replies import AnsweredTurn, load_where_it_fits
+from ...base.errors import UserError
+from ...base.models.architecture import run_for_features
+from ...base.stats import Stats
+from ...kernels.backends import reference_kernels
+from ..drafting.models.heads import serve_head
+from ..drafting.models.on_known_text import DraftingAlone
+from ..loading import Models
+from .reference import AnsweredTurn, load_where_it_fits
 
 CHAIN = 3
 

@@ -1,1 +1,0 @@
-"""Measuring a head's acceptance length."""

@@ -1,1 +1,0 @@
-"""The replies that transformers generates, and how other replies are compared with them."""

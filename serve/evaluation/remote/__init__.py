@@ -1,1 +1,0 @@
-"""Evaluating a running OpenAI-compatible server."""
