@@ -18,12 +18,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from ...base.data.dialect import Dialect
 from ...base.errors import UserError
 from ...base.version import version
 from ..request import Request
 from . import access_log
 from .access_log import AccessLog, entry_of
-from .chat.dialect import Dialect
 from .job_response import JobResponse, json_response
 from .openai.bodies import (
     B,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...base.data.call_forms import REASONING_PARSERS, TOOL_CALL_PARSERS
 from ...base.errors import UserError, run_command
 from ...base.version import version
 from ..options import EngineOptions, add_engine_flags, engine_arguments, token_count
@@ -27,7 +28,6 @@ from ..settings import (
     setting,
     switch,
 )
-from .chat.forms import REASONING_PARSERS, TOOL_CALL_PARSERS
 from .head_watcher import HeadWatcher
 from .vllm_flags import VllmStyleParser, add_vllm_flags, apply_vllm_flags, check_speculative_config
 
@@ -206,8 +206,8 @@ def start_worker(command: ServeCommand) -> "Worker":
 
 
 def _http_server(worker: "Worker", options: ServerOptions) -> "HttpServer":
+    from ...base.data.dialect import Dialect
     from .app import HttpServer, Server
-    from .chat.dialect import Dialect
 
     tokenizer = worker.engine.tokenizer
     dialect = Dialect(tokenizer, options.tool_call_parser, options.reasoning_parser, options.enable_auto_tool_choice)

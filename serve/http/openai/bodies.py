@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, ValidationError, field_validator
 
+from ....base.data.chat import effort_options
 from ...params import MAX_LOGPROBS, SamplingParams
 from ..chat.plan import Toolset
 from .chat_fields import ChatMessage, NamedToolChoice, ResponseFormat, ToolDefinition
@@ -169,13 +170,7 @@ class MessagesBody(Body):
     _drop_nulls = field_validator("chat_template_kwargs", mode="before")(without_nulls)
 
     def template_options(self) -> dict[str, Any]:
-        """Return the chat template's options.
-
-        As in vLLM, reasoning_effort also sets enable_thinking, since most templates have only that switch.
-        """
-        options: dict[str, Any] = {"continue_final_message": self.continue_final_message}
-        if self.reasoning_effort is not None:
-            options |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+        options = {"continue_final_message": self.continue_final_message, **effort_options(self.reasoning_effort)}
         return options | self.chat_template_kwargs
 
     def toolset(self) -> Toolset:

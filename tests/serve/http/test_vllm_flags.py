@@ -120,6 +120,8 @@ def test_the_positional_name_is_a_head_or_a_model_by_what_it_holds(paths, tmp_pa
         (["--speculative-config", '{"dtype": "float16"}'], "dtype is float16"),
         (["--speculative-config", '{"num_speculative_tokens": 2}', "--num-speculative-tokens", "3"], "Drop one"),
         (["--api-key", ""], "empty"),
+        (["--record", ""], "--record must be the path of a folder"),
+        (["--record-max-size", "1k"], "--record-max-size must be an integer of at least 4096"),
     ],
 )
 def test_unsupported_options_are_refused_by_name(trained, arguments, cause):
