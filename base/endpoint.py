@@ -1,4 +1,4 @@
-"""A client for an OpenAI-compatible server. It asks in token ids, so the server's chat template plays no part."""
+"""A client for an OpenAI-compatible server. It sends token ids, so the server's chat template is not used."""
 
 from __future__ import annotations
 
@@ -13,38 +13,55 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
+import tenacity
 
 from .data.chat import encode
 from .errors import UserError, first_line, suggest
 
 logger = logging.getLogger(__name__)
 KEY_VARIABLE = "OPENAI_API_KEY"
-RETRY_SECONDS = (0.5, 1, 2, 4, 8, 16, 30, 30)  # the pause before each new attempt
-LONGEST_PAUSE_SECONDS = 60  # whatever Retry-After asks for
-_TIMEOUT = httpx.Timeout(1800, connect=10)  # a reply may wait long in the server's queue
+RETRIES, RETRIES_BEFORE_FIRST_ANSWER = 8, 2
+BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=30)  # The eight pauses add up to about 90 seconds.
+MAX_RETRY_AFTER_SECONDS = 60
+_TIMEOUT = httpx.Timeout(1800, connect=10)  # A request may wait for a long time in the server's queue.
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-# Beyond OpenAI's API. Without the last three, a server applies those of the model's generation_config.json.
+# These fields extend OpenAI's API. Without the last three, a server takes their values from generation_config.json.
 _EXTENSIONS = {"return_token_ids": True, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class EndpointRefusal(UserError):
-    """An answer of the server's that asking again would not change."""
+    """The server refused a request, and a retry would get the same answer."""
 
     def __init__(self, message: str, status: int, cause: str) -> None:
         super().__init__(message)
         self.status, self.cause = status, cause
 
 
+class _TemporaryFailure(UserError):
+    """A request failed in a way that a retry may cure."""
+
+    def __init__(self, message: str, retry_after: str = "") -> None:
+        super().__init__(message)
+        self.requested_pause = min(float(retry_after), MAX_RETRY_AFTER_SECONDS) if retry_after.isdecimal() else 0.0
+
+
+def _pause_seconds(state: tenacity.RetryCallState) -> float:
+    """Back off, or wait as long as the server asked. Jitter keeps threads from all retrying at once."""
+    failure = state.outcome.exception() if state.outcome else None
+    assert isinstance(failure, _TemporaryFailure)
+    return max(failure.requested_pause, BACKOFF(state) * random.uniform(0.75, 1.25))
+
+
 @dataclass(frozen=True)
 class EndpointReply:
-    token_ids: list[int]  # with the final EOS, if there is one
+    token_ids: list[int]  # includes the final EOS, if there is one
     text: str
     finish_reason: str  # stop or length
-    is_retokenized: bool  # the server gave no ids, so these are the text's, and may not be those that it sampled
+    is_retokenized: bool  # The server gave no ids, so we tokenized its text. It may have sampled other tokens.
 
 
 def server_root(url: str) -> str:
-    """http://host:8000/v1/ becomes http://host:8000. No message repeats `url`, which may hold a secret."""
+    """Reduce http://host:8000/v1/ to http://host:8000. Errors never quote `url`, since it may contain a secret."""
     try:
         parts = urlsplit(url.strip())
         is_url = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -54,18 +71,23 @@ def server_root(url: str) -> str:
     if not is_url:
         raise UserError("the server's URL is not valid. Write it like http://127.0.0.1:8000/v1.")
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise UserError(f"the server's URL may hold no user, password or query. Put an API key in ${KEY_VARIABLE}.")
+        raise UserError(
+            f"the server's URL must not contain a user, password or query. Put the API key in ${KEY_VARIABLE}."
+        )
     path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions").removesuffix("/v1")
     return f"{parts.scheme}://{parts.netloc}{path}"
 
 
 class Endpoint:
-    """Threads may share one. Nothing is sent until a method needs the server."""
+    """A connection to one server, which threads may share. Nothing is sent until a method needs the server."""
 
     def __init__(
         self, url: str, model: str | None = None, tokenizer: Any = None, eos_token_ids: Collection[int] = ()
     ) -> None:
-        """`model` may be left out if the server has only one. The last two are for servers that give no token ids."""
+        """`model` may be left out if the server has only one.
+
+        `tokenizer` and `eos_token_ids` are needed only for servers that do not return token ids.
+        """
         self.url, self._asked_model = server_root(url), model
         self._tokenizer, self._eos = tokenizer, eos_token_ids
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -75,14 +97,14 @@ class Endpoint:
             headers={"authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=_TIMEOUT,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            trust_env=urlsplit(self.url).hostname not in _LOOPBACK,  # a proxy cannot reach those
+            trust_env=urlsplit(self.url).hostname not in _LOOPBACK,  # A proxy cannot reach our loopback address.
         )
         self._extensions = dict(_EXTENSIONS)
         self._has_answered = False
         self._closed = threading.Event()
 
     def close(self) -> None:
-        """Other threads give up at their next attempt."""
+        """Close the connection. Other threads that are waiting to retry give up."""
         self._closed.set()
         self._client.close()
 
@@ -94,7 +116,7 @@ class Endpoint:
 
     @cached_property
     def card(self) -> dict[str, Any]:
-        """The model's entry in /v1/models. vLLM and serve-head give `root` (what was loaded) and `max_model_len`."""
+        """Fetch the model's entry in /v1/models. vLLM and serve-head add the keys `root` and `max_model_len`."""
         try:
             cards = {str(card["id"]): card for card in self._json("GET", "/v1/models")["data"]}
         except (LookupError, TypeError):
@@ -105,7 +127,8 @@ class Endpoint:
             if self._asked_model not in cards:
                 raise UserError(f"{self.url} does not serve {self._asked_model}. {suggest(self._asked_model, cards)}")
             return cards[self._asked_model]
-        if len({str(card.get("root") or name) for name, card in cards.items()}) > 1:  # not just names for one model
+        loaded_models = {str(card.get("root") or name) for name, card in cards.items()}  # One may have several names.
+        if len(loaded_models) > 1:
             raise UserError(
                 f"{self.url} serves several models: {', '.join(cards):.300}. Name one (for train-head, with "
                 "data.endpoint_model=NAME)."
@@ -117,7 +140,7 @@ class Endpoint:
         return str(self.card["id"])
 
     def metrics(self) -> str | None:
-        """The text of Prometheus' /metrics, or None if the server does not offer it."""
+        """Return the text of the server's /metrics, or None if it has no such route."""
         try:
             return self._send("GET", "/metrics").text
         except EndpointRefusal:
@@ -126,7 +149,7 @@ class Endpoint:
     def complete(
         self, prompt: Sequence[int], max_tokens: int, temperature: float = 0.0, seed: int | None = None, **fields: Any
     ) -> EndpointReply:
-        """A continuation from the model's raw distribution. `fields` are added to the request's body."""
+        """Sample a continuation from the model's raw distribution. `fields` are added to the request's body."""
         body = {"model": self.model, "prompt": list(prompt), "max_tokens": max_tokens, "temperature": temperature}
         answer = self._post_completion(body | {"top_p": 1.0} | ({} if seed is None else {"seed": seed}) | fields)
         try:
@@ -143,7 +166,7 @@ class Endpoint:
         return EndpointReply(token_ids, text, reason, is_retokenized=False)
 
     def _post_completion(self, body: dict[str, Any]) -> Any:
-        """An extension that the server refuses by name is left out from then on."""
+        """Post a completion. If the server refuses an extension by name, leave it out of all further requests."""
         while True:
             extensions = self._extensions
             try:
@@ -153,7 +176,9 @@ class Endpoint:
                 if refusal.status not in (400, 422) or not refused:
                     raise
                 if refused[0] in self._extensions:
-                    logger.warning("note: %s does not take %s, so its own default holds.", self.url, ", ".join(refused))
+                    logger.warning(
+                        "note: %s does not accept %s, so its own default applies.", self.url, ", ".join(refused)
+                    )
                 self._extensions = {name: value for name, value in self._extensions.items() if name not in refused}
 
     def _retokenized(self, text: str, finish_reason: str) -> list[int]:
@@ -173,26 +198,37 @@ class Endpoint:
             raise self._not_openai(path) from None
 
     def _send(self, method: str, path: str, body: Any = None) -> httpx.Response:
-        """A server that has never answered gets only two more attempts, since its URL is probably wrong."""
-        pauses = list(RETRY_SECONDS if self._has_answered else RETRY_SECONDS[:2])
-        while True:
-            asked_pause = 0.0
-            try:
-                response = self._client.request(method, self.url + path, json=body)
-            except httpx.RequestError as error:
-                failure = f"cannot be reached ({self._without_key(first_line(error))}). Check that it is running."
-            else:
-                if response.is_success:
-                    self._has_answered = True
-                    return response
-                if response.status_code not in (408, 429) and not response.is_server_error:
-                    raise self._refusal(path, response)
-                failure = f"keeps answering {response.status_code} to {path} ({self._cause(response)}). See its log."
-                retry_after = response.headers.get("retry-after", "")
-                asked_pause = min(float(retry_after), LONGEST_PAUSE_SECONDS) if retry_after.isdecimal() else 0
-            # The jitter keeps threads that failed together from coming back together.
-            if not pauses or self._closed.wait(max(asked_pause, pauses.pop(0) * random.uniform(0.75, 1.25))):
-                raise UserError(f"{self.url} {failure}")
+        """Send a request, and retry temporary failures.
+
+        A server that has never answered gets fewer retries, since its URL is probably wrong.
+        """
+        retries = RETRIES if self._has_answered else RETRIES_BEFORE_FIRST_ANSWER
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_TemporaryFailure),
+            stop=tenacity.stop_after_attempt(1 + retries),
+            wait=_pause_seconds,
+            sleep=self._pause,
+            reraise=True,
+        )
+        return retrying(self._send_once, method, path, body)
+
+    def _pause(self, seconds: float) -> None:
+        if self._closed.wait(seconds):
+            raise UserError(f"the connection to {self.url} was closed while a request waited to be retried.")
+
+    def _send_once(self, method: str, path: str, body: Any) -> httpx.Response:
+        try:
+            response = self._client.request(method, self.url + path, json=body)
+        except httpx.RequestError as error:
+            cause = self._without_key(first_line(error))
+            raise _TemporaryFailure(f"{self.url} cannot be reached ({cause}). Check that it is running.") from None
+        if response.is_success:
+            self._has_answered = True
+            return response
+        if response.status_code not in (408, 429) and not response.is_server_error:
+            raise self._refusal(path, response)
+        message = f"{self.url} keeps answering {response.status_code} to {path} ({self._cause(response)}). See its log."
+        raise _TemporaryFailure(message, response.headers.get("retry-after", ""))
 
     def _refusal(self, path: str, response: httpx.Response) -> EndpointRefusal:
         status, cause = response.status_code, self._cause(response)

@@ -1,4 +1,4 @@
-"""Having a running server write the replies, for data.endpoint."""
+"""Generates the replies on a running server, for data.endpoint."""
 
 from __future__ import annotations
 
@@ -14,19 +14,20 @@ from ...base.endpoint import Endpoint
 from ...base.errors import UserError
 from ...base.models.source import ModelSource
 from ..recipe import Recipe
-from .generation import Keep, Writer
+from .examples import up_to_eos
+from .generation import Keep, TextGenerator
 
 logger = logging.getLogger(__name__)
 _PROBE_TEXT, _PROBE_REPLY_TOKENS = "The days of the week are Monday,", 16
 
 
-def endpoint_writer(recipe: Recipe, source: ModelSource) -> Writer:
+def endpoint_generator(recipe: Recipe, source: ModelSource) -> TextGenerator:
     data = recipe.data
     assert data.endpoint is not None
     endpoint = Endpoint(data.endpoint, data.endpoint_model, source.tokenizer, source.eos_token_ids)
     _check_model(endpoint, source)
 
-    def write(
+    def generate(
         prompts: list[list[int]],
         seeds: list[int],
         limits: list[int],
@@ -38,11 +39,12 @@ def endpoint_writer(recipe: Recipe, source: ModelSource) -> Writer:
         def ask(index: int) -> tuple[int, list[int]]:
             reply = endpoint.complete(prompts[index], limits[index], temperature, seeds[index])
             _check_vocabulary(reply.token_ids, endpoint, source)
-            return index, _up_to_eos(reply.token_ids[: limits[index]], source.eos_token_ids)
+            # The server may know fewer end-of-turn tokens than we do.
+            return index, up_to_eos(reply.token_ids[: limits[index]], source.eos_token_ids)
 
         _check_context(endpoint, max((len(prompt) + limit for prompt, limit in zip(prompts, limits)), default=0))
         replies: list[list[int]] = [[] for _ in prompts]
-        # Unlike those of concurrent.futures, these threads do not hold up Ctrl-C until their replies end.
+        # With concurrent.futures instead, Ctrl-C would have to wait until the threads' replies have ended.
         with ThreadPool(max(1, min(data.max_num_seqs, len(prompts)))) as pool:
             try:
                 for index, reply in pool.imap_unordered(ask, range(len(prompts))):
@@ -51,15 +53,15 @@ def endpoint_writer(recipe: Recipe, source: ModelSource) -> Writer:
                         keep(index, reply)
                     tick()
             except UserError as error:
-                endpoint.close()  # so that the other threads stop trying
+                endpoint.close()  # This makes the other threads stop retrying.
                 raise UserError(f"{error}\nThe replies so far are kept: add --resume to go on.") from error
         return replies
 
-    return write
+    return generate
 
 
 def _check_model(endpoint: Endpoint, source: ModelSource) -> None:
-    """Another tokenizer is refused. Another name only earns a warning, since a server may call a model anything."""
+    """Refuse a server with another tokenizer. Another name only gets a warning, since a model can have any name."""
     reply = endpoint.complete(encode(source.tokenizer, _PROBE_TEXT), _PROBE_REPLY_TOKENS)
     _check_vocabulary(reply.token_ids, endpoint, source)
     ours, theirs = _letters(source.tokenizer.decode(reply.token_ids, skip_special_tokens=True)), _letters(reply.text)
@@ -68,7 +70,7 @@ def _check_model(endpoint: Endpoint, source: ModelSource) -> None:
             "note: %s gives no token ids, so its text is tokenized again, and special tokens in it are lost.",
             endpoint.url,
         )
-    elif not (ours.startswith(theirs) or theirs.startswith(ours)):  # a server leaves a stop token out of its text
+    elif not (ours.startswith(theirs) or theirs.startswith(ours)):  # A server's text omits the stop token.
         raise _another_tokenizer(endpoint, source)
     names = [endpoint.model, str(endpoint.card.get("root") or endpoint.model)]
     if not any(_letters(PurePath(source.recorded_name).name).lower() in _letters(name).lower() for name in names):
@@ -79,7 +81,7 @@ def _check_model(endpoint: Endpoint, source: ModelSource) -> None:
 
 
 def _letters(text: str) -> str:
-    """What is left is the same however a detokenizer treats spaces and unfinished characters."""
+    """Keep only letters and digits, since detokenizers differ on spaces and on incomplete characters."""
     return re.sub("[^A-Za-z0-9]", "", text)
 
 
@@ -104,6 +106,4 @@ def _check_context(endpoint: Endpoint, needed: int) -> None:
         )
 
 
-def _up_to_eos(tokens: list[int], eos: frozenset[int]) -> list[int]:
-    """The server may know fewer end-of-turn tokens than we do."""
-    return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in eos), len(tokens))]
+endpoint_writer = endpoint_generator  # TEMPORARY

@@ -1,9 +1,9 @@
-"""Turning dialogues into token ids, each marked as ignored, prompt or reply."""
+"""Turns dialogues into training examples: token ids, each marked as ignored, prompt or reply."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +13,10 @@ from ...base.data.dropped import Unusable
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
 from ...base.models.source import ModelSource
-from .replies import Note, note_unseen_context, note_unseen_tool_calls, shared_length, written_reply
+from .replies import Note, note_lost_context, note_lost_tool_calls, reply_text, shared_length
 
 IGNORED, PROMPT, REPLY = 0, 1, 2
-# Prompts, and a seed and a token limit for each -> replies. The temperature is bound in.
+# It takes the prompts, with a seed and a token limit for each, and returns the replies. Its temperature is fixed.
 Generate = Callable[[list[list[int]], list[int], list[int]], list[list[int]]]
 
 
@@ -27,21 +27,21 @@ class Example:
 
 
 @dataclass
-class _Rewrite:
-    """A dialogue whose replies the target is writing."""
+class _OpenDialogue:
+    """A dialogue whose replies the target is generating."""
 
     turns: Turns
     seed: int
-    prompt: list[int] = field(default_factory=list)  # of the next reply
+    prompt: list[int] = field(default_factory=list)  # the prompt for the next reply
     examples: list[Example] = field(default_factory=list)
 
 
 def _ignore(reason: Unusable) -> None:
-    """For callers that keep no count."""
+    """Do nothing, for callers that do not count what is left out."""
 
 
 class Encoder:
-    """An example is the prompt that the server would build, followed by the tokens that the model would write."""
+    """Makes examples. Each is the prompt that the server would build, followed by what the model would generate."""
 
     def __init__(
         self, source: ModelSource, max_length: int, chat_template_kwargs: Mapping[str, Any] | None = None
@@ -61,15 +61,18 @@ class Encoder:
         return Turns(self.tokenizer, dialogue.with_template_defaults(self.template_kwargs))
 
     def check(self, dialogue: Dialogue, note: Note = _ignore) -> None:
-        """Raise `Unusable` unless a first reply can be generated. `note` hears of context that would be lost."""
+        """Raise `Unusable` unless a first reply can be generated. Report any context that would be lost to `note`."""
         turns = self.turns(dialogue)
         self._prompt(turns)
         _skip_to_end(turns)
-        note_unseen_context(turns, note)
-        note_unseen_tool_calls(turns, note)
+        note_lost_context(turns, note)
+        note_lost_tool_calls(turns, note)
 
     def with_given_replies(self, dialogue: Dialogue, note: Note = _ignore) -> list[Example]:
-        """Raises `Unusable` if no turn is of use. Otherwise `note` hears of each part that is left out."""
+        """Make examples from the replies in the data, and report each part that is left out to `note`.
+
+        Raises `Unusable` if no turn can be used.
+        """
         if dialogue.token_ids and dialogue.reply_ids:
             recorded = list[Example]()
             self._append(recorded, dialogue.token_ids, dialogue.reply_ids)
@@ -80,7 +83,7 @@ class Encoder:
         lost_turns, lost_parts = list[Unusable](), list[Unusable]()
         while turns:
             try:
-                if turns.given is None:  # and later turns would follow a reply that nobody gave
+                if turns.given is None:  # All later turns are lost too, since their prompts would lack this reply.
                     raise Unusable("with no reply")
                 prompt = self._prompt(turns)
             except Unusable as reason:
@@ -93,7 +96,7 @@ class Encoder:
             turns.answer()
         if not examples:
             raise lost_turns[0]
-        note_unseen_context(turns, note)
+        note_lost_context(turns, note)
         for part in (*map(_as_turn, lost_turns), *lost_parts):
             note(part)
         return examples
@@ -101,26 +104,26 @@ class Encoder:
     def with_new_replies(
         self, dialogues: list[Dialogue], seeds: list[int], max_new_tokens: int, generate: Generate, note: Note = _ignore
     ) -> list[Example]:
-        """Generate every dialogue's first reply in one batch, then every second one, and so on."""
-        rewrites = [_Rewrite(self.turns(dialogue), seed) for dialogue, seed in zip(dialogues, seeds)]
-        going = rewrites
-        while going := [rewrite for rewrite in going if self._find_next_prompt(rewrite, note)]:
-            prompts = [rewrite.prompt for rewrite in going]
+        """Make examples from new replies: generate all first replies in one batch, then all second ones, and so on."""
+        opened = [_OpenDialogue(self.turns(dialogue), seed) for dialogue, seed in zip(dialogues, seeds)]
+        unfinished = opened
+        while unfinished := [current for current in unfinished if self._find_next_prompt(current, note)]:
+            prompts = [current.prompt for current in unfinished]
             limits = [min(max_new_tokens, self.max_length - len(prompt)) for prompt in prompts]
-            replies = generate(prompts, [rewrite.seed for rewrite in going], limits)
-            for rewrite, reply in zip(going, replies, strict=True):
-                self._append(rewrite.examples, rewrite.prompt, reply)
-                rewrite.turns.answer(self.tokenizer.decode(reply, skip_special_tokens=True))
-        return [example for rewrite in rewrites for example in rewrite.examples]
+            replies = generate(prompts, [current.seed for current in unfinished], limits)
+            for current, reply in zip(unfinished, replies, strict=True):
+                self._append(current.examples, current.prompt, reply)
+                current.turns.answer(self.tokenizer.decode(reply, skip_special_tokens=True))
+        return [example for current in opened for example in current.examples]
 
-    def _find_next_prompt(self, rewrite: _Rewrite, note: Note) -> bool:
-        """False if the dialogue is over, or cannot go on."""
-        if not rewrite.turns:
+    def _find_next_prompt(self, current: _OpenDialogue, note: Note) -> bool:
+        """Set the prompt for the next reply. Return False if the dialogue is over or cannot continue."""
+        if not current.turns:
             return False
         try:
-            rewrite.prompt = self._prompt(rewrite.turns)
+            current.prompt = self._prompt(current.turns)
         except Unusable as reason:
-            for _ in range(_skip_to_end(rewrite.turns)):
+            for _ in range(_skip_to_end(current.turns)):
                 note(_as_turn(reason))
             return False
         return True
@@ -143,17 +146,16 @@ class Encoder:
         return prompt
 
     def _given_reply(self, turns: Turns, note: Note) -> list[int]:
-        """The turn's tokens up to and including its end-of-turn token."""
+        """Return the tokens of the data's reply, up to and including its end-of-turn token."""
         given = turns.given
         if given is None or not (given["content"].strip() or given.get("tool_calls")):
             raise Unusable("with no reply")
         with _refusal_as_unusable():
-            tokens = encode_continuation(self.tokenizer, turns.prompt_text(), written_reply(turns, note))
-        length = next((index + 1 for index, token in enumerate(tokens) if token in self.eos), len(tokens))
-        return tokens[:length]
+            tokens = encode_continuation(self.tokenizer, turns.prompt_text(), reply_text(turns, note))
+        return up_to_eos(tokens, self.eos)
 
     def _append(self, examples: list[Example], prompt: list[int], reply: list[int]) -> None:
-        """Extend the last example if the template kept it as it was; some rewrite earlier turns."""
+        """Extend the last example, or start a new one if the template has changed the earlier turns."""
         if not examples or prompt[: len(examples[-1].tokens)] != examples[-1].tokens:
             shared = shared_length(self.user_prefix, prompt)
             examples.append(Example(prompt[:shared], [IGNORED] * shared))
@@ -162,8 +164,13 @@ class Encoder:
         example.tokens = prompt + reply
 
 
+def up_to_eos(tokens: list[int], eos: Collection[int]) -> list[int]:
+    """Cut the tokens off after the first end-of-turn token."""
+    return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in eos), len(tokens))]
+
+
 def _skip_to_end(turns: Turns) -> int:
-    """Returns how many of the assistant's turns were left."""
+    """Skip the remaining assistant turns, and return how many there were."""
     count = 0
     while turns:
         turns.answer()
@@ -181,5 +188,5 @@ def _refusal_as_unusable() -> Iterator[None]:
 
 
 def _as_turn(reason: Unusable) -> Unusable:
-    """The same reason, for one turn of a row whose other turns are used."""
+    """Reword the reason for a single turn, in a row whose other turns are used."""
     return Unusable(f"turns {reason}", reason.detail)

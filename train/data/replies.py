@@ -1,13 +1,14 @@
-"""What the served model would have to write, after its generation prompt, to give a reply from the data.
+"""Works out the text that a model would have to generate, after its prompt, to give a reply that is in the data.
 
-Often that is simply what the finished conversation adds to the prompt. But templates render a finished turn for
-later turns to read, and may change it or what precedes it. With R1's template:
+Often that is just the text that the finished conversation adds to the prompt. But a template renders a finished turn
+as context for later turns, and may change that turn or the text before it. For example, with DeepSeek-R1's template:
 
     prompt      <User>Half of 18?<Assistant><think>\\n
     finished    <User>Half of 18?<Assistant>It is 9.<End>
-    written     9 + 9 = 18\\n</think>\\n\\nIt is 9.<End>
+    generated   9 + 9 = 18\\n</think>\\n\\nIt is 9.<End>
 
-We learn what a template does by rendering messages that hold `PROBE`, never by searching for the reply's own text.
+We find out what a template does by rendering messages that contain `PROBE`, and never by searching for the reply's
+own text.
 """
 
 from __future__ import annotations
@@ -29,16 +30,16 @@ _REASONING_END = re.compile(r"</([\w:]*(?:think|thought)\w*)>")
 
 
 @dataclass(frozen=True)
-class _Reasoning:
-    """A reply, taken apart."""
+class _SplitReply:
+    """A reply, split into its reasoning and its answer."""
 
-    block: str  # as a model writes it, tags and following space included; empty if there is no reasoning
-    answer: Message  # the reply without it
+    block: str  # the reasoning as a model generates it, with its tags and trailing space; empty if there is none
+    answer: Message  # the reply without its reasoning
     probed: Message  # the reply with PROBE in its reasoning
 
 
-def written_reply(turns: Turns, note: Note) -> str:
-    """The text of `turns.given`, followed by whatever ends a turn."""
+def reply_text(turns: Turns, note: Note) -> str:
+    """Return the text that the model would generate for `turns.given`, including whatever ends the turn."""
     reply, prompt = turns.given, turns.render()
     assert reply is not None
     if reply.get("tool_calls") and not turns.can_call_tools:
@@ -46,7 +47,7 @@ def written_reply(turns: Turns, note: Note) -> str:
     tag = _REASONING_END.search(str(turns.tokenizer.chat_template))
     opener, closer = (f"<{tag[1]}>", tag[0]) if tag else ("<think>", "</think>")
     prompt_opens, prompt_closes = prompt.rstrip().endswith(opener), prompt.rstrip().endswith(closer)
-    reasoning = _take_apart(reply, opener, closer)
+    reasoning = _split_reasoning(reply, opener, closer)
 
     block = ""
     if reasoning.block and prompt_closes:
@@ -61,13 +62,13 @@ def written_reply(turns: Turns, note: Note) -> str:
             note(Unusable("turns' reasoning, which the chat template has no place for"))
     if not block and (text := _continuation(turns, prompt, reasoning.answer)) is not None:
         return text
-    if prompt_opens:  # the prompt has written the block's start, and the model must close it even with nothing to say
-        written_space = prompt[len(prompt.rstrip()) :]
-        block = block.lstrip().removeprefix(opener).removeprefix(written_space) or f"\n{closer}\n\n"
+    if prompt_opens:  # The prompt has opened the reasoning, so the model must close it even if it is empty.
+        trailing_space = prompt[len(prompt.rstrip()) :]
+        block = block.lstrip().removeprefix(opener).removeprefix(trailing_space) or f"\n{closer}\n\n"
     return block + _finished_body(turns, reasoning.answer)
 
 
-def note_unseen_context(finished: Turns, note: Note) -> None:
+def note_lost_context(finished: Turns, note: Note) -> None:
     """Count what the template silently leaves out of a dialogue's last prompt. The server would leave it out too."""
     history = finished.history[:-1]
     probes = {index: f"{PROBE}{index}_" for index, each in enumerate(history) if each["role"] in ("system", "tool")}
@@ -75,7 +76,7 @@ def note_unseen_context(finished: Turns, note: Note) -> None:
         return
     probed = [each | {"content": each["content"] + probes.get(index, "")} for index, each in enumerate(history)]
     without_tools = Turns(finished.tokenizer, replace(finished.dialogue, tools=None))
-    with contextlib.suppress(UserError):  # a refusal is counted with the turn that meets it
+    with contextlib.suppress(UserError):  # A refusal is counted for the turn that causes it.
         prompt = finished.render_messages(probed, True)
         for index, probe in probes.items():
             if probe not in prompt:
@@ -84,46 +85,47 @@ def note_unseen_context(finished: Turns, note: Note) -> None:
             note(Unusable("lists of tools that the chat template has no place for"))
 
 
-def note_unseen_tool_calls(finished: Turns, note: Note) -> None:
+def note_lost_tool_calls(finished: Turns, note: Note) -> None:
     """Count the tool calls that are lost from the context. This happens only if the model has no chat template."""
     for message in finished.history[:-1]:
         if message.get("tool_calls") and not finished.tokenizer.chat_template:
             note(Unusable(f"turns {_NO_PLACE_FOR_CALL}"))
 
 
-def _take_apart(reply: Message, opener: str, closer: str) -> _Reasoning:
-    """Reasoning is in a field of its own, or in the content up to `closer`."""
+def _split_reasoning(reply: Message, opener: str, closer: str) -> _SplitReply:
+    """Separate the reasoning, which is either in a field of its own or in the content up to `closer`."""
     bare = {name: value for name, value in reply.items() if name not in REASONING_FIELDS}
     if text := next(filter(None, map(reply.get, REASONING_FIELDS)), None):
         block = f"{opener}\n{str(text).strip()}\n{closer}\n\n"
-        return _Reasoning(block, bare, bare | {"reasoning_content": PROBE})
+        return _SplitReply(block, bare, bare | {"reasoning_content": PROBE})
     thoughts, found, rest = reply["content"].rpartition(closer)
     if not found:
-        return _Reasoning("", reply, reply)
+        return _SplitReply("", reply, reply)
     answer = rest.lstrip()
     block = reply["content"].removesuffix(answer)
-    return _Reasoning(block, bare | {"content": answer}, bare | {"content": thoughts + PROBE + closer + rest})
+    return _SplitReply(block, bare | {"content": answer}, bare | {"content": thoughts + PROBE + closer + rest})
 
 
 def _continuation(turns: Turns, prompt: str, reply: Message) -> str | None:
-    """What the finished turn adds to the generation prompt; None if it opens in another way."""
+    """Return what the finished turn adds to the generation prompt, or None if it does not start with that prompt."""
     finished = turns.render(reply)
-    if not finished.startswith(prompt):  # perhaps only earlier text has changed, as when the system text moves
+    if not finished.startswith(prompt):  # Perhaps only earlier text changed, as when the system text moves.
         prompt, finished = _after_history(turns), _after_history(turns, reply)
     return finished.removeprefix(prompt) if finished.startswith(prompt) else None
 
 
 def _finished_body(turns: Turns, reply: Message) -> str:
-    """The finished turn, from where its content or its tool calls begin."""
+    """Return the finished turn, from the point where its content or its tool calls begin."""
     finished = _after_history(turns, reply)
     opening = _after_history(turns, {"role": "assistant", "content": PROBE}).partition(PROBE)[0]
-    if not finished.startswith(opening):  # a tool call may open otherwise; keep the tag in which they part whole
+    if not finished.startswith(opening):
+        # A tool call may have another opening. Cut before the tag in which the two differ, so that it stays whole.
         opening = re.sub(r"<[^<>]*$|\[[^\[\]]*$", "", opening[: shared_length(opening, finished)])
     return finished.removeprefix(opening)
 
 
 def _after_history(turns: Turns, *more: Message) -> str:
-    """Like `turns.render(*more)`, but only what follows the text of the history's last message."""
+    """Return the part of `turns.render(*more)` that follows the text of the history's last message."""
     *earlier, last = turns.history
     end = PROBE + "End"
     text = turns.render_messages([*earlier, last | {"content": last["content"] + end}, *more], not more)

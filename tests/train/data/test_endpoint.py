@@ -1,4 +1,4 @@
-"""data.endpoint, against our own server's routes and a stand-in that misbehaves. No socket is opened."""
+"""data.endpoint is tested against our own server's routes and a stand-in that misbehaves. No socket is opened."""
 
 import asyncio
 import functools
@@ -10,16 +10,14 @@ import pytest
 from tiny import EOS, make_target, make_tokenizer, quick_recipe, random_prompts
 
 from drafthead.base import endpoint as client_module
-from drafthead.base.endpoint import Endpoint, server_root
+from drafthead.base.endpoint import BACKOFF, Endpoint, server_root
 from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError
-from drafthead.serve import SamplingParams
-from drafthead.serve.http import cli
+from drafthead.serve import Engine, SamplingParams
 from drafthead.serve.http.app import Server
 from drafthead.serve.http.worker import Worker
-from drafthead.serve.options import EngineOptions
 from drafthead.train.data.corpus import Corpus
-from drafthead.train.data.endpoint import endpoint_writer
+from drafthead.train.data.endpoint import endpoint_generator
 from drafthead.train.data.shards import open_corpus
 from drafthead.train.recipe import load_recipe
 
@@ -28,9 +26,9 @@ URL, KEY = "http://127.0.0.1:1/v1", "sk-sesame"
 
 @pytest.fixture
 def answer_with(monkeypatch):
-    """Sends every request to a function."""
+    """Return a function that routes all HTTP requests to a given handler."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(client_module, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(client_module, "BACKOFF", lambda _: 0)
     client = httpx.Client
     return lambda handler: monkeypatch.setattr(
         httpx, "Client", functools.partial(client, transport=httpx.MockTransport(handler))
@@ -51,11 +49,10 @@ def recipe_for(target, output, **settings):
     return load_recipe(None, quick_recipe(target, output, **{"data.endpoint": URL} | settings))
 
 
-def test_our_server_writes_the_targets_raw_replies(tmp_path, answer_with, caplog):
-    narrow = {"eos_token_id": EOS, "top_k": 1, "top_p": 0.1, "min_p": 0.9, "repetition_penalty": 2.0}
-    target = make_target(tmp_path / "target", generation=narrow)
-    names, options = {"target": target, "head": None, "draft_model": None}, EngineOptions(device="cpu", lookup=False)
-    worker = Worker(lambda: cli._load(names, options, {}), "alias", 1000)
+def test_our_server_generates_the_targets_raw_replies(tmp_path, answer_with, caplog):
+    filtering = {"eos_token_id": EOS, "top_k": 1, "top_p": 0.1, "min_p": 0.9, "repetition_penalty": 2.0}
+    target = make_target(tmp_path / "target", generation=filtering)
+    worker = Worker(lambda: Engine(target, device="cpu", lookup=False), "alias", 1000)
     app, one_loop = httpx.ASGITransport(Server(worker, [], [KEY], 100).app()), threading.Lock()
 
     async def forward(request):
@@ -69,14 +66,14 @@ def test_our_server_writes_the_targets_raw_replies(tmp_path, answer_with, caplog
     answer_with(handle)
     prompts, seeds = random_prompts(4), [2**62 + index for index in range(4)]
     try:
-        write = endpoint_writer(recipe_for(target, tmp_path / "run"), ModelSource(target))
-        replies = write(prompts, seeds, [12] * 4, temperature=1.0, tick=lambda: None)
+        generate = endpoint_generator(recipe_for(target, tmp_path / "run"), ModelSource(target))
+        replies = generate(prompts, seeds, [12] * 4, temperature=1.0, tick=lambda: None)
         assert "warning" not in caplog.text and "vllm:generation_tokens" in Endpoint(URL).metrics()
         with pytest.raises(UserError, match=r"Set data\.max_length=256"):
-            write(prompts[:1], [0], [256], temperature=0, tick=lambda: None)
+            generate(prompts[:1], [0], [256], temperature=0, tick=lambda: None)
         other = make_target(tmp_path / "other", tokenizer=make_tokenizer(reverse=True))
         with pytest.raises(UserError, match="whose tokens are not those of"):
-            endpoint_writer(recipe_for(other, tmp_path / "run"), ModelSource(other))
+            endpoint_generator(recipe_for(other, tmp_path / "run"), ModelSource(other))
     finally:
         worker.stop()
     raw = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "max_tokens": 12}
@@ -101,14 +98,14 @@ def test_replies_are_asked_for_together_and_kept_across_an_outage(target, tmp_pa
 
     answer_with(stand_in(complete))
     corpus = Corpus(recipe_for(target, tmp_path / "run", **settings), source, 64, "engine")
-    make_writer = functools.partial(endpoint_writer, corpus.recipe, source)
+    make_generator = functools.partial(endpoint_generator, corpus.recipe, source)
     with pytest.raises(UserError, match=r"(?s)keeps answering 503.*no room for \[the key\].*--resume"):
-        corpus.write([0], make_writer)
+        corpus.write([0], make_generator)
     kept = len((corpus.folder / "000000.journal").read_text().splitlines()) - 1
     answered.clear()
     budget = 8
     together = threading.Barrier(1)
-    corpus.write([0], make_writer)
+    corpus.write([0], make_generator)
     corpus.write_manifest()
     assert kept >= 3 and len(set(answered)) == 8 - kept
     assert [row[-2:] for row in open_corpus(corpus.folder)["tokens"]] == [[40 + seed, EOS] for seed in range(8)]
@@ -121,7 +118,7 @@ def test_replies_are_asked_for_together_and_kept_across_an_outage(target, tmp_pa
         assert (Corpus(recipe, source, 64, "engine").key == corpus.key) == is_same
 
 
-def test_passing_failures_are_retried_and_text_is_tokenized_if_no_ids_come(answer_with):
+def test_temporary_failures_are_retried_and_text_is_tokenized_if_no_ids_come(answer_with):
     failures, tokenizer = [429, 502, None], make_tokenizer()
 
     def complete(body):
@@ -136,6 +133,40 @@ def test_passing_failures_are_retried_and_text_is_tokenized_if_no_ids_come(answe
     answer_with(stand_in(complete))
     reply = Endpoint(URL, None, tokenizer, {EOS}).complete([5], 9)
     assert reply.is_retokenized and reply.token_ids == [*tokenizer.encode("Hi"), EOS]
+
+
+@pytest.mark.parametrize(
+    ("has_answered", "headers", "pauses"),
+    [
+        (False, {}, [0.5, 1]),
+        (True, {}, [0.5, 1, 2, 4, 8, 16, 30, 30]),
+        (False, {"retry-after": "7"}, [7, 7]),
+        (False, {"retry-after": "3600"}, [60, 60]),
+    ],
+)
+def test_retries_back_off_or_wait_as_long_as_the_server_asks(answer_with, monkeypatch, has_answered, headers, pauses):
+    answers, waited = [httpx.Response(200)] * has_answered, []
+    answer_with(lambda _: answers.pop() if answers else httpx.Response(503, headers=headers))
+    monkeypatch.setattr(client_module, "BACKOFF", BACKOFF)
+    monkeypatch.setattr(client_module.random, "uniform", lambda low, high: (low + high) / 2)
+    monkeypatch.setattr(Endpoint, "_pause", lambda _, seconds: waited.append(seconds))
+    endpoint = Endpoint(URL)
+    if has_answered:
+        endpoint.metrics()
+    with pytest.raises(UserError, match="keeps answering 503"):
+        endpoint.metrics()
+    assert waited == pauses
+
+
+def test_closing_ends_a_wait_for_a_retry(answer_with):
+    def close_and_fail(_):
+        endpoint.close()
+        return httpx.Response(429, headers={"retry-after": "60"})
+
+    answer_with(close_and_fail)
+    endpoint = Endpoint(URL)
+    with pytest.raises(UserError, match="was closed"):
+        endpoint.metrics()
 
 
 @pytest.mark.parametrize(
