@@ -1,14 +1,19 @@
-"""Which files of a folder hold data, and which of those belong to a split or a subset.
+"""Finds the data files in a folder, and chooses those of a split or a subset.
 
-The conventions are the Hub's, since most such folders are downloaded from it.
+The naming conventions are the Hub's, since most such folders are downloaded from it, and the patterns for them come
+from `datasets`. We match those patterns against our own list of files, because its resolver is case-sensitive and lets
+files that are not data decide the splits. Nothing here uses the network.
 """
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
+import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +22,9 @@ from ..errors import UserError, first_line, suggest
 logger = logging.getLogger(__name__)
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
 DEFAULT_SPLIT = "train"
-_SPLIT_OF_WORD = {
-    "train": "train", "training": "train",
-    "validation": "validation", "valid": "validation", "val": "validation", "dev": "validation",
-    "test": "test", "testing": "test", "eval": "test", "evaluation": "test",
-}  # fmt: skip
-_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # train_sft-00000-of-00003-0a1b2c3d.parquet
-_PAPERWORK = re.compile(
+Splits = dict[str | None, list[Path]]  # The key None holds the files whose names give no split.
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # such as train_sft-00000-of-00003-0a1b2c3d.parquet
+_METADATA_FILE = re.compile(
     r"(readme|licen[cs]e|notice|changelog|citation|requirements)\.(txt|json)"
     r"|(dataset_infos?|dataset_dict|dataset-metadata|config|metadata|manifest|croissant|stats|statistics)\.json"
 )
@@ -34,12 +35,12 @@ def data_suffix(path: Path) -> str:
 
 
 def is_saved_dataset(path: Path) -> bool:
-    """Whether `save_to_disk` wrote this folder for one split."""
+    """Return whether `save_to_disk` wrote this folder for one split."""
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
 def split_files(source: Path, split: str, subset: str | None) -> list[Path]:
-    """The files and saved datasets of `source` that make up a split. `source` may be one of those itself."""
+    """Return the files and saved datasets in `source` that make up a split. `source` may itself be one of them."""
     if source.is_file() or is_saved_dataset(source):
         if subset is not None:
             raise UserError(f"{source} has no subsets. Remove data.subset (or --subset).")
@@ -50,36 +51,33 @@ def split_files(source: Path, split: str, subset: str | None) -> list[Path]:
     files = _data_files(folder)
     if not files:
         raise UserError(f"{folder} holds no data files ({', '.join(SUFFIXES)}).")
-    if (folder / "dataset_dict.json").is_file():  # each split is in a folder of its exact name
+    if (folder / "dataset_dict.json").is_file():  # Each split is then in a folder with exactly its name.
         return _choose_split(source, {file.name: [file] for file in files if file.is_dir()}, split)
-    # Names that follow no convention, such as red/ and blue.jsonl, can still be asked for.
-    if split not in _SPLIT_OF_WORD and (named := [file for file in files if split in _names(file.relative_to(folder))]):
+    # A user can also ask for a name that follows no convention, such as red/ or blue.jsonl.
+    named = [file for file in files if split in _names(file.relative_to(folder))]
+    if named and _standard_split(split) is None:
         return named
-    splits = defaultdict(list)
-    for file in files:
-        splits[_split_of(file.relative_to(folder))].append(file)
-    return _choose_split(source, splits, split)
+    return _choose_split(source, _splits_by_name(folder, files), split)
 
 
-def _choose_split(source: Path, splits: dict[str | None, list[Path]], split: str) -> list[Path]:
-    """The key None holds the files whose names give no split."""
-    for name in (split, _SPLIT_OF_WORD.get(split, split)):
-        if name in splits:
-            if name == DEFAULT_SPLIT and (others := splits.get(None)):
-                logger.warning("note: %d files of no split are left out, such as %s.", len(others), others[0])
-            return splits[name]
+def _choose_split(source: Path, splits: Splits, split: str) -> list[Path]:
+    if split == DEFAULT_SPLIT and len(splits) == 1:
+        return next(iter(splits.values()))
+    name = split if split in splits else _standard_split(split) or split
+    if name in splits:
+        if name == DEFAULT_SPLIT and (others := splits.get(None)):
+            logger.warning("note: %d files belong to no split and are left out, such as %s.", len(others), others[0])
+        return splits[name]
     own_name = Path(source.resolve().name)
     if None in splits and split in (DEFAULT_SPLIT, _split_of(own_name), *_names(own_name)):
         return splits[None]
-    if split == DEFAULT_SPLIT and len(splits) == 1:
-        return next(iter(splits.values()))
     if known := sorted(name for name in splits if name):
         raise UserError(f"{source} has no split {split}, only {', '.join(known)}. Set data.split (or --split).")
     raise UserError(f"{source} has no splits, so none named {split}. Remove data.split (or --split).")
 
 
 def _data_files(folder: Path) -> list[Path]:
-    """In the order of their paths. Hidden files, paperwork, models and training runs are not data."""
+    """List the data files, sorted by path. Hidden files, metadata, models and training runs are skipped."""
     found = []
     for parent_name, children, names in os.walk(folder):
         parent = Path(parent_name)
@@ -96,24 +94,57 @@ def _data_files(folder: Path) -> list[Path]:
 
 def _is_data_file(path: Path) -> bool:
     is_hidden = path.name.startswith((".", "~$"))
-    return data_suffix(path) in SUFFIXES and not is_hidden and not _PAPERWORK.fullmatch(path.name.lower())
+    return data_suffix(path) in SUFFIXES and not is_hidden and not _METADATA_FILE.fullmatch(path.name.lower())
 
 
 def _names(path: Path) -> list[str]:
-    """data/train_sft-00000-of-00001.parquet has the names data and train_sft."""
+    """Return the names in a path. For data/train_sft-00000-of-00001.parquet, they are data and train_sft."""
     shard = _SHARD.match(path.name)
     return [*path.parts[:-1], shard[1] if shard else path.name.partition(".")[0]]
 
 
+def _standard_split(word: str) -> str | None:
+    """Return the split that a word stands for, such as "validation" for "dev", or None if it stands for none."""
+    from datasets.data_files import SPLIT_KEYWORDS
+
+    return next((str(split) for split, words in SPLIT_KEYWORDS.items() if word in words), None)
+
+
+def _splits_by_name(folder: Path, files: list[Path]) -> Splits:
+    splits: Splits = defaultdict(list)
+    for file in files:
+        splits[_split_of(file.relative_to(folder))].append(file)
+    return splits
+
+
 def _split_of(path: Path) -> str | None:
-    """A shard's name is its split in full, so train_sft and train_gen stay apart. Elsewhere one word decides."""
-    shard = _SHARD.match(path.name)
-    for part in path.parts:
-        words = re.split(r"[-._ \d]+", part.lower())
-        if split := next((_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD), None):
-            is_shard_name = shard is not None and part == path.name
-            return _SPLIT_OF_WORD.get(shard[1], shard[1]) if shard and is_shard_name else split
-    return shard[1] if shard and path.parent == Path("data") else None
+    """Return the split that a relative path names. A folder's name takes precedence over the file's.
+
+    A shard is named after its split in full, so train_sft and train_gen are different splits.
+    """
+    from datasets.data_files import DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME, DEFAULT_PATTERNS_SPLIT_IN_FILENAME
+
+    def first_match(patterns_by_split: dict[Any, list[str]]) -> str | None:
+        text = path.as_posix().lower() + "."  # The patterns expect a suffix, which a saved dataset does not have.
+        return next((str(split) for split, patterns in patterns_by_split.items() if _matches(text, patterns)), None)
+
+    if split := first_match(DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME):
+        return split
+    split, shard = first_match(DEFAULT_PATTERNS_SPLIT_IN_FILENAME), _SHARD.match(path.name)
+    if shard and (split or path.parent == Path("data")):
+        return _standard_split(shard[1]) or shard[1]
+    return split
+
+
+def _matches(path: str, patterns: Iterable[str]) -> bool:
+    return any(_compiled(pattern).match(path) for pattern in patterns)
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    from fsspec.utils import glob_translate
+
+    return re.compile(glob_translate(posixpath.normpath(pattern)))
 
 
 def _subset_folder(source: Path, subset: str) -> Path:
@@ -125,8 +156,8 @@ def _subset_folder(source: Path, subset: str) -> Path:
     raise UserError(f"{source} has no subset {subset}: there is no folder of that name in it.")
 
 
-def _splits_in_card(source: Path, subset: str | None) -> dict[str | None, list[Path]]:
-    """The downloaded files of each split that the `configs` of README.md list, if it has any."""
+def _splits_in_card(source: Path, subset: str | None) -> Splits:
+    """Return the splits that the `configs` in README.md's header list, with those of their files that exist."""
     card = source / "README.md"
     if not card.is_file():
         return {}
@@ -137,7 +168,7 @@ def _splits_in_card(source: Path, subset: str | None) -> dict[str | None, list[P
         files = _data_files(source)
         subsets = {str(config["config_name"]): _listed_splits(source, config, files) for config in configs}
         default = next((str(config["config_name"]) for config in configs if config.get("default")), "default")
-    except Exception as error:  # from YAML, or from a list of another shape
+    except Exception as error:  # The YAML may be invalid, or have another structure.
         logger.warning("note: the header of %s is ignored, as it cannot be read (%s).", card, first_line(error))
         return {}
     present = {name: splits for name, splits in subsets.items() if splits}
@@ -150,18 +181,16 @@ def _splits_in_card(source: Path, subset: str | None) -> dict[str | None, list[P
     return present.get(subset, {})
 
 
-def _listed_splits(source: Path, config: dict[str, Any], files: list[Path]) -> dict[str | None, list[Path]]:
-    """`data_files` is a pattern, a list of patterns, or a list of {split, path}; without it, names decide."""
-    folder, entries = source / config.get("data_dir", ""), config.get("data_files")
-    splits: dict[str | None, list[Path]] = defaultdict(list)
-    if entries is None:
-        for file in filter(lambda file: file.is_relative_to(folder), files):
-            splits[_split_of(file.relative_to(folder))].append(file)
-        return splits
-    for entry in entries if isinstance(entries, list) else [entries]:
-        split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else (DEFAULT_SPLIT, entry)
-        for pattern in patterns if isinstance(patterns, list) else [patterns]:
-            matches = set(folder.glob(re.sub(r"\*\*$", "**/*", pattern)))
-            if listed := [file for file in files if file in matches]:
-                splits[str(split)] += listed
+def _listed_splits(source: Path, config: dict[str, Any], files: list[Path]) -> Splits:
+    """Return the files of one subset by split. If its config lists no `data_files`, their names decide."""
+    from datasets.data_files import sanitize_patterns
+
+    folder = source / config.get("data_dir", "")
+    files = [file for file in files if file.is_relative_to(folder)]
+    if config.get("data_files") is None:
+        return _splits_by_name(folder, files)
+    splits: Splits = {}
+    for split, patterns in sanitize_patterns(config["data_files"]).items():
+        if listed := [file for file in files if _matches(file.relative_to(folder).as_posix(), patterns)]:
+            splits[split] = listed
     return splits

@@ -67,7 +67,7 @@ def test_rows_with_tools_give_the_same_tokens_from_every_format(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "a.json").write_text(json.dumps(rows))
     table = datasets.Dataset.from_list(rows)
-    assert table[0]["tools"] != rows[0]["tools"]  # Arrow has padded them
+    assert table[0]["tools"] != rows[0]["tools"]  # Arrow has padded them.
     table.to_parquet(tmp_path / "a[1].parquet")
     table.to_json(tmp_path / "exported.jsonl")
     table.with_format("numpy").save_to_disk(tmp_path / "saved")
@@ -89,6 +89,9 @@ def test_an_empty_cell_of_pandas_is_no_text(tmp_path):
         (["test/part-00000-of-00001.json", "train/a.json"], {"split": "test"}, ["test/part-00000-of-00001.json"]),
         (["a.jsonl", "latest.jsonl", "test.jsonl"], {}, ["a.jsonl", "latest.jsonl"]),
         (["test.jsonl"], {}, ["test.jsonl"]),
+        (["Train.JSONL", "TEST.jsonl", "test/notes.py"], {}, ["Train.JSONL"]),
+        (["train/a.jsonl", "test.jsonl"], {"split": "test"}, ["test.jsonl"]),
+        ([f"en/{name[5:]}" for name in SHARDS], {"subset": "en", "split": "train_sft"}, [f"en/{SHARDS[2][5:]}"]),
         (SHARDS, {"split": "train_sft"}, SHARDS[2:]),
         (["red.jsonl", "blue.jsonl"], {"split": "red+blue"}, ["red.jsonl", "blue.jsonl"]),
         (["a.jsonl", "b.jsonl", "c.jsonl", "d.jsonl"], {"split": "train[1:-50%]"}, ["b.jsonl"]),
@@ -99,8 +102,8 @@ def test_an_empty_cell_of_pandas_is_no_text(tmp_path):
     ],
 )
 def test_a_folder_gives_the_files_asked_for(tmp_path, names, options, chosen):
-    fill(tmp_path / "data", names)
-    assert prompts(tmp_path / "data", **options) == chosen
+    fill(tmp_path / "data [v2]", names)
+    assert prompts(tmp_path / "data [v2]", **options) == chosen
 
 
 @pytest.mark.parametrize(
