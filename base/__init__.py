@@ -1,1 +1,1 @@
-"""What users bring: errors, files, model sources, chat rendering, data readers and the W&B login."""
+"""What all other layers share: errors, files, hardware, model sources, data readers and chat rendering."""

@@ -1,4 +1,4 @@
-"""Errors that the user can act on, and how commands report them."""
+"""The errors that a user can act on, and the wrapper that makes commands report them."""
 
 import difflib
 import io
@@ -9,15 +9,15 @@ from typing import NoReturn
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and the way out; commands print it without a traceback."""
+    """The input is wrong. The message names the cause and a remedy, and commands print it without a traceback."""
 
 
 class UnavailableError(UserError):
-    """A model that may be sound, but that the Hub does not provide or transformers does not load here."""
+    """The model may be fine, but the Hub does not provide it, or transformers cannot load it on this machine."""
 
 
 class UnservableError(UserError):
-    """A model that the engine cannot run, although transformers may."""
+    """The engine cannot run this model, although transformers may be able to."""
 
     @staticmethod
     def because(name: str, cause: str) -> "UnservableError":
@@ -28,7 +28,7 @@ class UnservableError(UserError):
 
 
 def first_line(error: BaseException) -> str:
-    """And the next one too, if the first only announces it."""
+    """Return the error's first line. If that ends in a colon, include the next line too."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if not lines:
         return type(error).__name__
@@ -36,7 +36,7 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch reports a failed allocation as a RuntimeError, which on a CPU only its words set apart."""
+    """Recognize a failed allocation. On a CPU, PyTorch raises a plain RuntimeError, so the message must be checked."""
     phrases = ("out of memory", "allocate memory", "bad_alloc")
     from_torch = isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
     return from_torch or isinstance(error, MemoryError)
@@ -49,12 +49,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def run_command(command: Callable[[], int | None]) -> NoReturn:
+    """Run a command with logging set up, and exit. Errors that the user can act on get one line and status 2."""
     logger = logging.getLogger("drafthead")
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal's encoding may not cover users' text.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(command())

@@ -1,4 +1,4 @@
-"""Reading model folders from disk or the Hub, and writing files so that a crash leaves no half of one."""
+"""Reads model folders from disk or the Hub, and writes files atomically, so that a crash leaves no partial file."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ SHARD_INDEX = "model.safetensors.index.json"
 _DESCRIPTOR_FOLDER = re.compile(r"/dev/fd|/proc/.+/fd")
 
 
-class _PatientBar(tqdm):
-    """Shows only when a download takes a while, so that cached files pass in silence."""
+class _DelayedProgressBar(tqdm):
+    """A progress bar that appears only if a download takes a while, so that cached files print nothing."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
@@ -38,7 +38,7 @@ class _PatientBar(tqdm):
 
 
 def find_folder(name: str | Path, patterns: list[str]) -> Path:
-    """`name` if it is a folder; otherwise the files of that Hub repository which match `patterns`."""
+    """Return `name` if it is a folder. Otherwise download the files that match `patterns` from that Hub repository."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -51,9 +51,9 @@ def find_folder(name: str | Path, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=patterns, tqdm_class=_PatientBar))
-    except Exception as error:  # the Hub client raises its own, its HTTP library's and the system's errors
-        # Offline, the cache may lack files that match `patterns` and that nothing reads. Readers name what they miss.
+        return Path(snapshot_download(str(name), allow_patterns=patterns, tqdm_class=_DelayedProgressBar))
+    except Exception as error:  # It may come from the Hub client, its HTTP library or the system.
+        # When offline, the cache may lack only files that we never read. If one is needed, its reader reports that.
         if partly_cached := getattr(error, "snapshot_path", None):
             return Path(partly_cached)
         raise UnavailableError(
@@ -75,7 +75,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def shard_of_tensor(folder: Path) -> dict[str, str]:
-    """The file that holds each tensor of a sharded model; empty for any other."""
+    """Map each tensor's name to the file that holds it. The map is empty if the model is not sharded."""
     index = folder / SHARD_INDEX
     return read_json(index).get("weight_map", {}) if index.exists() else {}
 
@@ -88,7 +88,7 @@ def open_safetensors(path: Path) -> Any:
 
 
 def read_tensor(path: Path, name: str) -> Tensor:
-    """A copy in memory. safetensors' own tensor is mapped to the file, and would change or crash with it."""
+    """Read a copy of a tensor. The one that safetensors returns is memory-mapped, and breaks if the file changes."""
     return open_safetensors(path).get_tensor(name).clone()
 
 
@@ -97,7 +97,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return {name: read_tensor(path, name) for name in open_safetensors(path).keys()}  # noqa: SIM118
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=False)
-    except Exception as error:  # a damaged pickle can raise anything
+    except Exception as error:  # A damaged pickle can raise anything.
         raise UserError(
             f"{path} is damaged or holds more than tensors ({first_line(error)}). Get a fresh copy."
         ) from error
@@ -113,23 +113,23 @@ def write_json(path: Path, value: Any) -> None:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a path at which to write a file or a folder. It reaches `path` only once it is whole.
+    """Yield a temporary path at which to write a file or a folder, and move that to `path` once it is complete.
 
-    What is at `path` already decides how:
+    If something is at `path` already:
 
-        a file             a file replaces it, with its permissions; a folder is refused
-        a folder           a folder's files move into it, and its other files stay; a file is refused
-        a link             is followed
-        a pipe or device   is written to, as /dev/stdout is
+    - A file is replaced by a new file, which keeps its permissions. A new folder is refused.
+    - A folder receives the files of a new folder, and keeps its other files. A new file is refused.
+    - A link is followed.
+    - A pipe or a device, such as /dev/stdout, is written to.
 
-    Each call has a path of its own, so processes may write the same `path` at once. The last to finish wins.
+    Each call gets its own temporary path, so several processes may write to `path` at once. The last to finish wins.
     """
     path = path.expanduser()
     is_stream = _is_stream(path)
     destination = path if is_stream else Path(os.path.realpath(path))
     if is_stream:
         workspace = Path(tempfile.gettempdir())
-    else:  # a rename cannot leave its file system, and an existing folder may be a mount point
+    else:  # A rename cannot cross file systems, and an existing folder may be a mount point.
         workspace = destination if destination.is_dir() else destination.parent
     partial = workspace / f".{secrets.token_hex(8)}.partial"
     try:
@@ -140,7 +140,7 @@ def atomic(path: Path) -> Iterator[Path]:
                 stream.write(partial.read_bytes())
         else:
             _move_into_place(partial, destination)
-    except OSError as error:  # it would name the partial file, or none
+    except OSError as error:  # The original error names the temporary file, or no file at all.
         raise OSError(error.errno, error.strerror or first_line(error), str(path)) from error
     except SafetensorError as error:
         raise OSError(f"{path} could not be written ({first_line(error)}). The disk may be full.") from error
@@ -150,7 +150,10 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def partial_path(path: Path) -> Path:
-    """Where several ranks together write what `commit` moves to `path`. The caller must keep other writers out."""
+    """Return a fixed temporary path, at which several ranks can write together before `commit` moves it to `path`.
+
+    The caller must keep other writers out.
+    """
     return path.with_name(f".{path.name}.partial")
 
 
@@ -159,7 +162,7 @@ def commit(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """A link is removed itself, never what it points to."""
+    """Remove a file or a folder. For a link, remove only the link and never what it points to."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -167,7 +170,7 @@ def remove(path: Path) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """Whether `path` is a pipe, a device, or an open descriptor, which a shell may have pointed at a plain file."""
+    """Return whether `path` is a pipe, a device or an open descriptor, even one redirected to a regular file."""
     if not path.exists() or path.is_dir():
         return False
     if not path.is_file():
@@ -184,7 +187,7 @@ def _move_into_place(partial: Path, destination: Path) -> None:
         if file.is_file():
             with file.open("r+b") as handle:
                 os.fsync(handle.fileno())
-    moves = list(_plan_moves(partial, destination))  # whatever is refused is refused before anything moves
+    moves = list(_plan_moves(partial, destination))  # Planning first means that a refusal changes nothing.
     for source, replaced in moves:
         with suppress(FileNotFoundError):
             shutil.copymode(replaced, source)
@@ -202,7 +205,7 @@ def _plan_moves(source: Path, destination: Path) -> Iterator[tuple[Path, Path]]:
         raise UserError(f"{destination} is a folder. Give the name of a file.")
     elif source.is_dir():
         raise UserError(f"{destination} is a file. Give the name of a folder.")
-    elif not destination.stat().st_mode & 0o222:  # nobody may write it, though a rename would succeed
+    elif not destination.stat().st_mode & 0o222:  # A rename would ignore that the file is read-only.
         raise UserError(f"{destination} is read-only. Give another name, or make it writable.")
     else:
         yield source, destination

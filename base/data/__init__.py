@@ -1,1 +1,1 @@
-"""Users' data: file readers, logs, records, and conversations rendered to tokens."""
+"""Reads users' data (files, logs and a server's records), and renders conversations to tokens."""

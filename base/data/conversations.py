@@ -1,4 +1,4 @@
-"""Recognising the many shapes in which people store prompts and conversations."""
+"""Converts rows into dialogues, from any of the many shapes in which people store prompts and conversations."""
 
 from __future__ import annotations
 
@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from .batch_files import BatchJoin
+from .call_forms import function_of
 from .chat import REASONING_EFFORTS, check_template_kwargs, effort_options
-from .dropped import Dropped, Unusable
+from .dropped import Dropped, Fields, Row, Unusable, column_key, from_json_text, lowercase_keys, without_padding
 from .folders import DEFAULT_SPLIT
-from .logs import LOG_COLUMNS, Fields, lowered, unwrap
+from .logs import LOG_COLUMNS, BatchJoin, unwrap
 from .readers import read_rows
 from .records import Record, RecordsHeader, check_no_selection, read_records, records_folder
-from .text_files import Row, column_key
-from .tool_data import from_json_text, read_tool_call, read_tools, unpadded
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 TEXT_COLUMNS = ("instruction", "prompt", "question", "text")
@@ -40,18 +38,18 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Dialogue:
-    """OpenAI-style messages. None stands for an assistant's turn that the data leaves open."""
+    """One row of users' data, as OpenAI-style messages. None stands for an assistant turn that has no reply yet."""
 
     messages: list[Message | None]
     tools: list[Any] | None = None
     category: str | None = None
-    is_text: bool = False  # it came as bare text, which can also be trained on as it is
-    token_ids: list[int] | None = None  # the whole prompt, if it came as tokens
+    is_text: bool = False  # whether the row is plain text, which can also be trained on as a document
+    token_ids: list[int] | None = None  # the whole prompt, if the row gives it as tokens
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-    bare_prompt: str | None = None  # the prompt, if it came as one string; a template may have rendered it already
-    id: str | None = field(default=None, compare=False)  # the row's own, for reports; no text depends on it
-    reply_ids: list[int] | None = None  # what a server answered to `token_ids`
-    recorded_in: RecordsHeader | None = None  # which says whose tokens those are
+    bare_prompt: str | None = None  # the prompt, if the row gives it as one string, which may be rendered already
+    id: str | None = field(default=None, compare=False)  # names the row in reports, and never affects the text
+    reply_ids: list[int] | None = None  # a server's recorded reply to `token_ids`
+    recorded_in: RecordsHeader | None = None  # says which tokenizer the recorded tokens belong to
     tool_choice: str = "auto"  # auto, none or required
     reasoning_effort: str | None = None
 
@@ -79,7 +77,7 @@ def read_dialogues(
     subset: str | None = None,
     stream: bool = False,
 ) -> Iterator[tuple[str, Dialogue]]:
-    """Rows in their order, or a server's records from the newest back."""
+    """Return each dialogue with where it was found. Rows keep their order, and a server's records come newest first."""
     if folder := records_folder(name):
         check_no_selection(folder, column, split, subset)
         header = RecordsHeader.read(folder)
@@ -117,11 +115,11 @@ def to_dialogues(rows: Iterable[Row], dropped: Dropped, column: str | None = Non
 
 
 def row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
-    """A row's fields, and those of them that may hold its prompt."""
+    """Return a row's fields, and the names of the fields that may hold its prompt."""
     if not isinstance(row, Mapping):
         name = "text" if isinstance(row, str) else "messages"
         return {name: row}, [name]
-    fields = lowered(row)
+    fields = lowercase_keys(row)
     return fields, [name for name in prompt_columns(column) if name in fields]
 
 
@@ -131,7 +129,7 @@ def _dialogue(fields: Fields, columns: list[str]) -> Dialogue:
     effort = fields.get("reasoning_effort")
     return replace(
         dialogue,
-        id=row_id(fields),
+        id=_row_id(fields),
         tools=tools,
         tool_choice=_tool_choice(fields) if tools else "auto",
         reasoning_effort=effort if effort in REASONING_EFFORTS else None,
@@ -139,15 +137,15 @@ def _dialogue(fields: Fields, columns: list[str]) -> Dialogue:
     )
 
 
-def row_id(fields: Fields) -> str | None:
-    """Half an emoji becomes a question mark, so that any report can hold the id."""
-    values = (unpadded(fields.get(name)) for name in ID_COLUMNS)
+def _row_id(fields: Fields) -> str | None:
+    """Return the row's id. Invalid Unicode becomes a question mark, so that any report can hold the id."""
+    values = (without_padding(fields.get(name)) for name in ID_COLUMNS)
     found = next((value for value in values if type(value) in (str, int) and value != ""), None)
     return None if found is None else str(found).encode(errors="replace").decode()
 
 
 def arrange(fields: Fields, columns: list[str], read_message: Callable[[Fields], Message]) -> Dialogue:
-    """Put the row's system text, prompts and replies in order. The first of `columns` that is filled has the prompt."""
+    """Put the row's system text, prompts and replies in order. The prompt is in the first non-empty column."""
     column = next((name for name in columns if fields[name] not in (None, "", [])), None)
     if column is None:
         raise Unusable("with no prompt")
@@ -180,15 +178,15 @@ def arrange(fields: Fields, columns: list[str], read_message: Callable[[Fields],
 
 
 def _none_if_nan(value: Any) -> Any:
-    """pandas has NaN in an empty cell, where Parquet has null."""
+    """Treat NaN as null, because pandas writes NaN for an empty cell."""
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _first_instance(fields: Fields) -> Fields:
-    """Self-Instruct keeps input and output one level down."""
+    """Return the input and output of a Self-Instruct row, which nests them in `instances`."""
     instances = fields.get("instances")
     if isinstance(instances, list) and instances and isinstance(instances[0], Mapping):
-        return lowered(instances[0])
+        return lowercase_keys(instances[0])
     return {}
 
 
@@ -202,7 +200,7 @@ def _with_reply(turns: list[Any], reply: Any) -> list[Any]:
 
 
 def _messages(turns: list[Any], read_message: Callable[[Fields], Message]) -> list[Message | None]:
-    """A bare string is a user's turn, so ["a", "b"] becomes [user a, None, user b, None]."""
+    """Convert turns to messages. A string is a user turn, so ["a", "b"] becomes [user a, None, user b, None]."""
     messages: list[Message | None] = []
     for turn in turns:
         if isinstance(turn, Mapping):
@@ -218,7 +216,7 @@ def _messages(turns: list[Any], read_message: Callable[[Fields], Message]) -> li
 
 
 def _filled(turn: Mapping[Any, Any]) -> Fields:
-    return {name: value for name, value in lowered(turn).items() if value is not None}
+    return {name: value for name, value in lowercase_keys(turn).items() if value is not None}
 
 
 def _stored_role(turn: Fields) -> str:
@@ -233,32 +231,35 @@ def role_and_content(turn: Fields) -> Message:
 
 
 def _message(turn: Fields, tools: list[Any] | None) -> Message:
-    """Every other field goes along, since only the template knows which it has a place for."""
+    """Convert a stored turn to a message. Unknown fields are kept, since the chat template may read them."""
     turn = {name: value for name, value in turn.items() if _none_if_nan(value) is not None}
     message = role_and_content(turn)
     for name in sorted(turn.keys() - {"role", "from", "content", "value", "tool_calls", "function_call"}):
         if turn[name] not in ("", []):
-            message[name] = unpadded(turn[name])
+            message[name] = without_padding(turn[name])
     if calls := turn.get("tool_calls"):
         is_list = isinstance(calls, list)
-        message["tool_calls"] = [read_tool_call(call, tools) for call in calls] if is_list else from_json_text(calls)
-    elif older_call := read_tool_call(turn.get("function_call"), tools):
-        message["tool_calls"] = [{"type": "function", "function": older_call}]
+        message["tool_calls"] = [_tool_call(call, tools) for call in calls] if is_list else from_json_text(calls)
+    elif legacy_call := _tool_call(turn.get("function_call"), tools):
+        message["tool_calls"] = [{"type": "function", "function": legacy_call}]
     elif _stored_role(turn) == "function_call" and (functions := _sharegpt_functions(message["content"])):
         message |= {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
     return message
 
 
 def _sharegpt_functions(content: str) -> list[Any]:
-    """ShareGPT has a turn's calls as JSON in its text: {"name": ..., "arguments": ...}, or a list of those."""
+    """Parse the calls in the text of a ShareGPT turn: {"name": ..., "arguments": ...}, or a list of those."""
     parsed = from_json_text(content)
     functions = parsed if isinstance(parsed, list) else [parsed]
     return functions if all(isinstance(each, Mapping) and "name" in each for each in functions) else []
 
 
 def _tools(fields: Fields) -> list[Any] | None:
-    column = "tools" if fields.get("tools") else "functions"  # the older name
-    tools = read_tools(fields.get(column))
+    column = "tools" if fields.get("tools") else "functions"  # OpenAI's earlier name for tools
+    if isinstance(stored := fields.get(column), list):
+        tools = [from_json_text(tool) if isinstance(tool, str) else without_padding(tool) for tool in stored]
+    else:
+        tools = from_json_text(stored)
     tools = [tools] if tools and isinstance(tools, Mapping) else tools
     if column == "functions":
         is_schemas = isinstance(tools, list) and all(isinstance(each, Mapping) and "name" in each for each in tools)
@@ -277,7 +278,7 @@ def _tool_choice(fields: Fields) -> str:
 
 
 def _template_kwargs(fields: Fields) -> dict[str, Any]:
-    options = unpadded(from_json_text(fields.get("chat_template_kwargs"))) or {}
+    options = without_padding(from_json_text(fields.get("chat_template_kwargs"))) or {}
     try:
         check_template_kwargs(options)
     except UserError as error:
@@ -287,7 +288,7 @@ def _template_kwargs(fields: Fields) -> dict[str, Any]:
 
 def _text(content: Any) -> str:
     if isinstance(content, list):
-        parts = [lowered(part).get("text") if isinstance(part, Mapping) else part for part in content]
+        parts = [lowercase_keys(part).get("text") if isinstance(part, Mapping) else part for part in content]
         if all(isinstance(part, str) for part in parts):
             return "\n".join(map(_text, parts))
     if isinstance(content, list | Mapping):
@@ -298,3 +299,26 @@ def _text(content: Any) -> str:
     except UnicodeEncodeError:
         raise Unusable("with invalid Unicode") from None
     return text
+
+
+def _tool_call(stored: Any, tools: list[Any] | None) -> Any:
+    """Remove Arrow's padding from a call. A null argument is kept if the tool requires it, as it is then real."""
+    if not isinstance(stored, Mapping):
+        return from_json_text(stored)
+    call = without_padding(stored)
+    arguments = function_of(stored).get("arguments")
+    if isinstance(arguments, Mapping):
+        required = _required_parameters(function_of(stored).get("name"), tools or [])
+        function_of(call)["arguments"] = {
+            name: without_padding(value) for name, value in arguments.items() if value is not None or name in required
+        }
+    return call
+
+
+def _required_parameters(name: Any, tools: list[Any]) -> list[Any]:
+    for function in map(function_of, tools):
+        parameters = function.get("parameters")
+        if function.get("name") == name and isinstance(parameters, Mapping):
+            required = parameters.get("required")
+            return required if isinstance(required, list) else []
+    return []

@@ -1,8 +1,7 @@
-"""The rows of a JSON Lines file or of one JSON array, without holding the whole file.
+"""Reads the rows of a JSON Lines file or of one JSON array, without loading the whole file.
 
-The standard library parses each row. Stepping from row to row is ours, because the streaming libraries refuse or
-alter files that people have (tests/test_json_libraries.py): jsonlines a row over several lines, ijson a NaN, and
-json-stream a whole file for half an emoji in one row.
+The standard library parses each row, but we step from row to row ourselves, because the streaming libraries refuse
+files that users have: rows that span several lines, NaN, trailing commas, or half of a surrogate pair.
 """
 
 from __future__ import annotations
@@ -14,7 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import UserError
-from .text_files import MAX_ROW_CHARS, Row, check_row_size, check_text
+from .dropped import Row
+from .text_files import MAX_ROW_CHARS, check_row_size, check_text
 
 _DECODER = json.JSONDecoder(strict=False)  # allows raw tabs and line breaks in strings
 _SPACE = re.compile(r"[\s\ufeff\x1a]+")
@@ -22,7 +22,7 @@ _LIST_OF_MESSAGES = re.compile(r'\[\s*{\s*"(role|from|content)"')
 
 
 def json_rows(path: Path, file: IO[str], is_json_lines: bool) -> Iterator[Row]:
-    """A file that starts with `[` is an array of rows, unless it is JSON Lines whose rows are lists of messages."""
+    """Yield the rows. A leading `[` opens an array of rows, except in JSON Lines whose rows are lists of messages."""
     cursor = _Cursor(path, file)
     in_array = cursor.peek() == "[" and not (is_json_lines and cursor.is_at(_LIST_OF_MESSAGES))
     if in_array:
@@ -41,7 +41,7 @@ def json_rows(path: Path, file: IO[str], is_json_lines: bool) -> Iterator[Row]:
 
 
 class _Cursor:
-    """A place in a file. After `peek`, enough of the text ahead is in memory for any row within the limit."""
+    """A position in a file. After `peek`, the buffer holds the whole next row, unless that row exceeds the limit."""
 
     def __init__(self, path: Path, file: IO[str]) -> None:
         self._path, self._file = path, file
@@ -53,7 +53,7 @@ class _Cursor:
         return f"{self._path}, line {self._line}"
 
     def peek(self) -> str:
-        """Skip white space, and return the next character; at the end of the file, an empty string."""
+        """Skip whitespace and return the next character, or an empty string at the end of the file."""
         self._read_ahead()
         while space := _SPACE.match(self._text, self._offset):
             self.advance(space.end() - self._offset)
@@ -71,7 +71,7 @@ class _Cursor:
         try:
             value, end = _DECODER.raw_decode(self._text, self._offset)
         except json.JSONDecodeError as error:
-            # A row past the limit is only partly in memory, so it looks broken too.
+            # A row that exceeds the limit is only partly in the buffer, so it also fails to parse.
             reached = len(self._text) if error.msg.startswith("Unterminated") else error.pos
             check_row_size(self.where, reached - self._offset)
             raise UserError(f"{self.where}: the row is not valid JSON ({error.msg}). Repair or remove it.") from None

@@ -1,27 +1,28 @@
-"""Rows in which the prompt lies deeper: a gateway's log of requests and responses, a batch file, or a dotted path.
+"""Reads rows whose prompt is nested: gateways' logs, OpenAI's batch files, and rows read by a dotted path.
 
-Each becomes the fields of a plain row. A body may be an object or JSON text, and may be wrapped as {"body": ...}.
+Each such row is converted to the fields of a plain row. The body of a request or a response may be an object or JSON
+text, and may be wrapped as {"body": ...}.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from .dropped import Unusable
-from .text_files import column_key
-from .tool_data import from_json_text
+from ..errors import UserError
+from .dropped import Dropped, Fields, Row, Unusable, column_key, from_json_text, lowercase_keys
 
-Fields = dict[str, Any]  # of a row or a stored message, by lower-case name
-# In order: LiteLLM's spend logs, Helicone, Portkey, a batch's input file, and Langfuse.
+# These names are used by, in order, LiteLLM's spend logs, Helicone, Portkey, a batch's input file, and Langfuse.
 _REQUEST_COLUMNS = ("proxy_server_request", "request_body", "request", "body", "input")
 _RESPONSE_COLUMNS = ("response_body", "response", "output")
 _STATUS_COLUMNS = ("status", "status_code", "response_status", "response_status_code", "level")
 _ERROR_COLUMNS = ("error", "error_str")
 _TRACE_COLUMNS = ("trace_id", "traceid")
 _LITELLM_COLUMNS = {"call_type", "starttime"}
-# What is of use beside a prompt's own column.
+# A log is read with these columns, besides the one that holds the prompt.
 LOG_COLUMNS = (
     *_RESPONSE_COLUMNS, *_STATUS_COLUMNS, *_ERROR_COLUMNS, *_LITELLM_COLUMNS,
     "is_success", "proxy_server_request", "model_parameters",
@@ -33,29 +34,25 @@ _FAILED_STATUSES = ("error", "failure", "failed", "cancelled", "canceled", "time
 _NOT_GENERATION = re.compile("embed|rerank|moderation|image|transcription|speech")  # in LiteLLM's call_type
 
 
-def lowered(row: Mapping[Any, Any]) -> Fields:
-    return {column_key(key): value for key, value in row.items()}
-
-
 def is_log_header(names: Collection[str]) -> bool:
     has_request = any(name in names for name in _REQUEST_COLUMNS)
     return has_request and any(name in names for name in (*_RESPONSE_COLUMNS, "custom_id"))
 
 
 def unwrap(fields: Fields, columns: list[str], column: str | None) -> tuple[Fields, list[str]]:
-    """A row's fields and the names of those that may hold its prompt, as `row_fields` gives them for a plain row.
+    """Flatten a nested row. Return its fields, and the names of the fields that may hold its prompt.
 
     {"request": {"messages": M, "tools": T}, "response": {"choices": [{"message": R}]}}
-    becomes {"messages": M, "tools": T, "response": [R]}, ["messages"]. A plain row stays as it is.
+    becomes {"messages": M, "tools": T, "response": [R]}, ["messages"]. A plain row is returned unchanged.
     """
     if column is not None:
-        if not _lies_deeper(fields, columns, column_key(column)):
+        if not _is_nested(fields, columns, column_key(column)):
             return fields, columns
-        check_succeeded(fields)
+        _check_succeeded(fields)
         request, prompt_name = _at_path(fields, column_key(column))
-        plain = fields | request  # a reply or a system text may lie beside the prompt, or at the top
+        plain = fields | request  # The reply and the system text may be next to the prompt, or at the top level.
     elif _is_log(fields, columns):
-        check_succeeded(fields)
+        _check_succeeded(fields)
         request, prompt_name = _logged_request(fields, columns)
         plain = {name: value for name, value in fields.items() if name not in _RESPONSE_COLUMNS}
         plain |= {name: request[name] for name in (prompt_name, *_CONTEXT_NAMES) if name in request}
@@ -68,15 +65,15 @@ def unwrap(fields: Fields, columns: list[str], column: str | None) -> tuple[Fiel
     return plain, [prompt_name]
 
 
-def as_object(value: Any) -> Fields:
-    """Empty for anything but an object or its JSON text."""
+def _as_object(value: Any) -> Fields:
+    """Return the fields of an object or of its JSON text. Any other value has no fields."""
     parsed = from_json_text(value)
-    return lowered(parsed) if isinstance(parsed, Mapping) else {}
+    return lowercase_keys(parsed) if isinstance(parsed, Mapping) else {}
 
 
 def _body(value: Any) -> Fields:
-    outer = as_object(value)
-    return as_object(outer.get("body")) or outer
+    outer = _as_object(value)
+    return _as_object(outer.get("body")) or outer
 
 
 def _response(fields: Fields) -> Any:
@@ -87,7 +84,10 @@ def _response(fields: Fields) -> Any:
 
 
 def _is_log(fields: Fields, columns: list[str]) -> bool:
-    """With a prompt's column, it takes more to tell: a dataset may have a status too, or replies in JSON."""
+    """Return whether the row comes from a log.
+
+    A row that has a prompt column needs stronger evidence, since a dataset may also have a status or replies in JSON.
+    """
     if columns:
         return fields.keys() >= _LITELLM_COLUMNS or _has_api_response(fields)
     requests = [from_json_text(fields[name]) for name in _REQUEST_COLUMNS if name in fields]
@@ -106,8 +106,8 @@ def _has_api_response(fields: Fields) -> bool:
     return False
 
 
-def check_succeeded(fields: Fields) -> None:
-    envelopes = [as_object(fields.get(name)) for name in ("response_body", "response")]
+def _check_succeeded(fields: Fields) -> None:
+    envelopes = [_as_object(fields.get(name)) for name in ("response_body", "response")]
     response = _response(fields)
     for part in (fields, *envelopes, response if isinstance(response, Mapping) else {}):
         marks = [name for name in _STATUS_COLUMNS if _is_failure(part.get(name))]
@@ -118,7 +118,7 @@ def check_succeeded(fields: Fields) -> None:
 
 
 def _is_failure(status: Any) -> bool:
-    """A word or an HTTP status. Helicone has negative ones too, for requests that never ended."""
+    """Judge a word or an HTTP status. Helicone also uses negative statuses, for requests that never finished."""
     try:
         return float(str(status)) >= 400 or float(str(status)) < 0
     except ValueError:
@@ -126,16 +126,17 @@ def _is_failure(status: Any) -> bool:
 
 
 def _logged_request(fields: Fields, columns: list[str]) -> tuple[Fields, str]:
-    """The request's body, and the name of the prompt in it."""
+    """Return the request's body, and the name of the field in it that holds the prompt."""
     is_trace = any(name in fields for name in _TRACE_COLUMNS)
-    is_span = is_trace and column_key(fields.get("type") or "generation") != "generation"  # it would repeat its calls
+    # A span is skipped, because the generations inside it are logged as rows of their own.
+    is_span = is_trace and column_key(fields.get("type") or "generation") != "generation"
     if not is_span and not _NOT_GENERATION.search(str(fields.get("call_type"))):
         for name in _REQUEST_COLUMNS:
             if found := _as_request(fields.get(name)):
                 return found
         for name in columns:
             if from_json_text(fields[name]) not in (None, "", [], {}):
-                return as_object(fields.get("model_parameters")) | {name: fields[name]}, name
+                return _as_object(fields.get("model_parameters")) | {name: fields[name]}, name
         if is_trace and isinstance(from_json_text(fields.get("input")), str):
             return {"prompt": fields["input"]}, "prompt"
     raise Unusable("with no chat or completion request", "if the prompt is there, give its path in data.column")
@@ -151,23 +152,23 @@ def _as_request(value: Any) -> tuple[Fields, str] | None:
     if name is None:
         return None
     if name == "prompt" and isinstance(body[name], list) and isinstance(body[name][0], str | list):
-        body[name] = body[name][0]  # of several prompts, the one that the first choice answers
-    return as_object(body.get("extra_body")) | body, name
+        body[name] = body[name][0]  # The first choice answers the first of several prompts.
+    return _as_object(body.get("extra_body")) | body, name
 
 
 def _reply(response: Any) -> Any:
-    """The first choice, as a reply's column holds it: text or a list of one message. None if there is none."""
+    """Return the response's first choice as text or as a list of one message, or None if it has no reply."""
     if not isinstance(response, Mapping):
         return response if isinstance(response, str) and from_json_text(response) != {} else None
     choices = response.get("choices")
-    choice = as_object(choices[0]) if isinstance(choices, list) and choices else {}
-    message = as_object(choice.get("message")) or (response if response.get("role") == "assistant" else {})
+    choice = _as_object(choices[0]) if isinstance(choices, list) and choices else {}
+    message = _as_object(choice.get("message")) or (response if response.get("role") == "assistant" else {})
     parts = {name: message[name] for name in _REPLY_NAMES if message.get(name)}
     return [{"role": "assistant", **parts}] if parts else choice.get("text")
 
 
-def _lies_deeper(fields: Fields, columns: list[str], path: str) -> bool:
-    """A column whose own name has dots comes before any path."""
+def _is_nested(fields: Fields, columns: list[str], path: str) -> bool:
+    """Return whether `path` leads into a nested value. A column whose own name has dots takes precedence."""
     if not columns:
         return path.partition(".")[0] in fields
     holds_request = isinstance(_body(fields[path]).get("messages"), list) and path not in ("text", "prompt")
@@ -175,7 +176,7 @@ def _lies_deeper(fields: Fields, columns: list[str], path: str) -> bool:
 
 
 def _at_path(fields: Fields, path: str) -> tuple[Fields, str]:
-    """The object that holds the prompt, and its name there. A number picks from a list: messages.-1.content."""
+    """Return the object that holds the prompt, and the prompt's key. A number indexes a list: messages.-1.content."""
     *steps, name = [path] if path in fields else path.split(".")
     holder = fields
     for step in steps:
@@ -191,4 +192,65 @@ def _members(value: Any) -> Fields:
     parsed = from_json_text(value)
     if isinstance(parsed, list):
         return {str(index): parsed[index] for index in range(-len(parsed), len(parsed))}
-    return as_object(parsed)
+    return _as_object(parsed)
+
+
+class _BatchIndex(NamedTuple):
+    request_counts: Counter[str]  # by custom_id
+    results: dict[str, Fields]  # by custom_id
+
+
+class BatchJoin:
+    """Joins each request in OpenAI's batch input files with its result from the output and error files."""
+
+    def __init__(self, all_rows: Callable[[], Iterable[Row]], dropped: Dropped) -> None:
+        """`all_rows` reads the source a second time. It is called only if the source holds a batch."""
+        self._all_rows, self._dropped = all_rows, dropped
+
+    def joined(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for where, row in rows:
+            fields = lowercase_keys(row) if isinstance(row, Mapping) else {}
+            if _is_batch_request(fields):
+                yield where, fields | self._result_for(str(fields["custom_id"]), where)
+            elif not _is_batch_result(fields):
+                yield where, row
+            elif not self._index.request_counts:
+                raise UserError(
+                    f"{where}: this is a batch's output file, which holds no prompts. "
+                    "Put the batch's input file in one folder with it, and give that folder."
+                )
+            elif str(fields["custom_id"]) not in self._index.request_counts:
+                self._dropped.note("batch results whose request is missing", where)
+
+    def _result_for(self, custom_id: str, where: str) -> Fields:
+        requests, results = self._index
+        if requests[custom_id] > 1 and custom_id in results:
+            self._dropped.note(Unusable("replies to a custom_id that several requests have", custom_id), where)
+            return {}
+        return results.get(custom_id, {})
+
+    @cached_property
+    def _index(self) -> _BatchIndex:
+        """Index the whole source. If a request has several results, a success is preferred to a failure."""
+        requests, results = Counter[str](), dict[str, Fields]()
+        for _, row in self._all_rows():
+            fields = lowercase_keys(row) if isinstance(row, Mapping) else {}
+            if _is_batch_request(fields):
+                requests[str(fields["custom_id"])] += 1
+            elif _is_batch_result(fields):
+                result = {name: fields.get(name) for name in ("response", "error")}
+                try:
+                    _check_succeeded(result)
+                    results[str(fields["custom_id"])] = result
+                except Unusable:
+                    results.setdefault(str(fields["custom_id"]), result)
+        return _BatchIndex(requests, results)
+
+
+def _is_batch_request(fields: Fields) -> bool:
+    return "custom_id" in fields and "response" not in fields and bool(_as_object(fields.get("body")))
+
+
+def _is_batch_result(fields: Fields) -> bool:
+    has_only_a_result = "custom_id" in fields and fields.keys() <= {"id", "custom_id", "response", "error"}
+    return has_only_a_result and bool("body" in _as_object(fields.get("response")) or fields.get("error"))

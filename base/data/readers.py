@@ -1,7 +1,7 @@
-"""Rows from users' data, one at a time. Shared by training and evaluation.
+"""Reads rows one at a time from any source of users' data, for both training and evaluation.
 
-Text formats do not go through `datasets`, which cannot name a bad line or hold a column whose type varies between
-rows.
+Text formats are not read through `datasets`, because it cannot name a bad line, and cannot hold a column whose type
+varies between rows.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, first_line
+from .dropped import Row, column_key
 from .folders import DEFAULT_SPLIT, SUFFIXES, data_suffix, split_files
 from .json_rows import json_rows
-from .table_rows import table_rows
-from .text_files import Row, check_row_size, column_key, open_text, read_lines
+from .text_files import check_row_size, open_text, read_lines, table_rows
 
 _SLICED_SPLIT = re.compile(r"(?P<split>[^\[\]]+)(\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
 _PARQUET_BATCH_ROWS = 256
@@ -34,20 +34,20 @@ def read_rows(
     other_columns: Collection[str] | None = None,
     stream: bool = False,
 ) -> Iterator[Row]:
-    """Rows of a file, a folder of files, a `save_to_disk` folder or a Hub dataset.
+    """Yield the rows of a file, a folder of files, a `save_to_disk` folder or a Hub dataset.
 
-    One of `columns` holds the prompt. If `other_columns` names the rest that are of use, a format that stores columns
-    apart reads no more. `stream` is for callers that stop early: a Hub dataset is then not downloaded whole.
+    One of `columns` holds the prompt. If `other_columns` is given, columnar formats read only those columns besides.
+    A caller that stops early should set `stream`, so that a Hub dataset is not downloaded whole.
     """
     path = Path(name).expanduser()
     if path.exists():
+
+        def rows_of(whole_split: str) -> Iterator[Row]:
+            for file in split_files(path, whole_split, subset):
+                yield from file_rows(file, columns, other_columns)
+
         for part in split.split("+"):
-            yield from _sliced_rows(
-                part.strip(),
-                lambda whole: itertools.chain.from_iterable(
-                    file_rows(file, columns, other_columns) for file in split_files(path, whole, subset)
-                ),
-            )
+            yield from _sliced_rows(part.strip(), rows_of)
     elif data_suffix(path) in SUFFIXES or path.is_absolute() or str(name).startswith(".") or len(path.parts) > 2:
         raise UserError(f"{name} does not exist. Give a file, a folder or the name of a dataset on the Hub.")
     else:
@@ -57,17 +57,17 @@ def read_rows(
         options = {"streaming": True} if stream and not set(split) & set("[+") else {}
         yield from _dataset_rows(
             name,
-            lambda: _narrowed(datasets.load_dataset(str(name), subset, split=split, **options), columns, other_columns),
+            lambda: _selected(datasets.load_dataset(str(name), subset, split=split, **options), columns, other_columns),
             "is not a file or folder, and the Hub did not provide it",
         )
 
 
 def file_rows(path: Path, columns: Collection[str], other_columns: Collection[str] | None = None) -> Iterator[Row]:
-    """Rows of one file, or of one split that `save_to_disk` wrote."""
+    """Return the rows of one file, or of one split that `save_to_disk` wrote."""
     if path.is_dir():
         import datasets
 
-        return _dataset_rows(path, lambda: _narrowed(datasets.load_from_disk(str(path)), columns, other_columns))
+        return _dataset_rows(path, lambda: _selected(datasets.load_from_disk(str(path)), columns, other_columns))
     if data_suffix(path) == ".parquet":
         return _dataset_rows(path, lambda: _open_parquet(path, columns, other_columns))
     if data_suffix(path) in SUFFIXES:
@@ -76,7 +76,7 @@ def file_rows(path: Path, columns: Collection[str], other_columns: Collection[st
 
 
 def _sliced_rows(split: str, rows_of: Callable[[str], Iterator[Row]]) -> Iterator[Row]:
-    """A split, or a part of one as the Hub spells it: train[:100], train[-10%:]."""
+    """Return the rows of a split, or of a slice in the Hub's notation, such as train[:100] or train[-10%:]."""
     asked = _SLICED_SPLIT.fullmatch(split)
     if asked is None:
         raise UserError(f"{split!r} is not a split. Write it like train, train[:100] or train[:10%]+test.")
@@ -95,13 +95,13 @@ def _sliced_rows(split: str, rows_of: Callable[[str], Iterator[Row]]) -> Iterato
 def _useful_columns(
     names: list[str] | None, columns: Collection[str], other_columns: Collection[str] | None
 ) -> list[str] | None:
-    """None for all. With no prompt among `names`, all are read, so that the error can list them."""
+    """Return the columns to read, or None for all. Without a prompt column all are read, for the error to list."""
     if names is None or other_columns is None or not any(column_key(name) in columns for name in names):
         return None
     return [name for name in names if column_key(name) in (*columns, *other_columns)]
 
 
-def _narrowed(dataset: Any, columns: Collection[str], other_columns: Collection[str] | None) -> Any:
+def _selected(dataset: Any, columns: Collection[str], other_columns: Collection[str] | None) -> Any:
     useful = _useful_columns(getattr(dataset, "column_names", None), columns, other_columns)
     dataset = dataset if useful is None else dataset.select_columns(useful)
     # save_to_disk remembers set_format(), which would turn lists into tensors.
@@ -124,7 +124,7 @@ def _dataset_rows(name: str | Path, load: Callable[[], Any], failure: str = "can
             yield where, row
     except UserError:
         raise
-    except Exception as error:  # from the Hub client, Arrow or the system
+    except Exception as error:  # It may come from the Hub client, Arrow or the system.
         raise UserError(f"{name} {failure}: {first_line(error)}") from error
 
 

@@ -1,9 +1,11 @@
-"""The folder that `serve-head --record` writes, and reading it while servers write and delete.
+"""The format of the folder that `serve-head --record` writes. It can be read while servers add and delete files.
 
     records.json                       the format's version, the target and its tokenizer
     20261226T101500-1a2b3c4d.records   a segment, which one server appends to
 
-A segment has a line a finished request: {"id": "9f8e", "time": 1798280100.25, "tokens": [1, 50, 2], "reply_start": 1}
+A segment has one line per finished request:
+
+    {"id": "9f8e", "time": 1798280100.25, "tokens": [1, 50, 2], "reply_start": 1}
 """
 
 from __future__ import annotations
@@ -22,14 +24,14 @@ from .folders import DEFAULT_SPLIT
 
 FORMAT, FORMAT_VERSION = "drafthead-records", 1
 HEADER = "records.json"
-SEGMENT = re.compile(r"\d{8}T\d{6}-[0-9a-f]{8}\.records")  # any other file there is the user's
+SEGMENT = re.compile(r"\d{8}T\d{6}-[0-9a-f]{8}\.records")  # Any other file in the folder is the user's.
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     id: str
     time: float  # when the reply ended, in Unix seconds
-    tokens: Sequence[int]  # the prompt, and then the reply with any final EOS
+    tokens: Sequence[int]  # the prompt followed by the reply, including any final EOS
     reply_start: int
 
     def to_line(self) -> bytes:
@@ -38,7 +40,7 @@ class Record:
 
     @classmethod
     def from_line(cls, line: bytes) -> Record | None:
-        """None if the line is damaged."""
+        """Parse a line of a segment, or return None if it is damaged."""
         try:
             fields = json.loads(line)
             record = cls(str(fields["id"]), float(fields["time"]), array("I", fields["tokens"]), fields["reply_start"])
@@ -49,10 +51,10 @@ class Record:
 
 @dataclass(frozen=True)
 class RecordsHeader:
-    id: str  # tells this folder from any other, wherever it is moved
+    id: str  # identifies this folder, wherever it is moved
     target: str
     weights: str | None  # the target's fingerprint
-    tokenizer: str  # its tokenizer's
+    tokenizer: str  # the tokenizer's fingerprint
 
     @classmethod
     def read(cls, folder: Path) -> RecordsHeader:
@@ -76,12 +78,12 @@ class RecordsHeader:
             )
 
     def has_other_weights(self, fingerprint: str | None) -> bool:
-        """Rounding to 8 bits, which follows a + in a fingerprint, does not count."""
+        """Compare two fingerprints, ignoring the quantization that follows the + in each."""
         return str(self.weights).partition("+")[0] != str(fingerprint).partition("+")[0]
 
 
 def records_folder(name: str | Path | None) -> Path | None:
-    """`name` as a path, if serve-head records there. A dataset may have a records.json of its own."""
+    """Return `name` as a path if it holds a server's records. A dataset's own records.json does not count."""
     if name is None or not (folder := Path(name).expanduser()).is_dir():
         return None
     if segments(folder):
@@ -102,15 +104,15 @@ def segments(folder: Path) -> list[Path]:
 
 
 def read_records(folder: Path, dropped: Dropped) -> Iterator[tuple[str, Record]]:
-    """Each record with where it was found. Those of different servers are not in the order of their times."""
+    """Yield each record with its file and line. Records from different servers are not ordered by time."""
     for segment in segments(folder):
         try:
             file = segment.open("rb")
-        except FileNotFoundError:  # a server has just made room
+        except FileNotFoundError:  # A server has just deleted it to make room.
             continue
         with file:
             for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n"):  # it is being written, or a kill cut it short
+                if not line.endswith(b"\n"):  # The line is still being written, or its server was killed.
                     break
                 where = f"{segment}, line {number}"
                 if record := Record.from_line(line):

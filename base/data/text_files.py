@@ -1,28 +1,31 @@
-"""Users' text files, opened so that every error can name its line."""
+"""Reads users' text files line by line or as CSV and TSV tables, in such a way that every error names its line."""
 
 from __future__ import annotations
 
+import csv
 import gzip
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from ..errors import UserError
+from .dropped import Row, column_key
+from .logs import is_log_header
 
 MAX_ROW_CHARS = 2_000_000
-Row = tuple[str, Any]  # where it was found, and its value
-_UNDECODED = re.compile("[\udc80-\udcff\0]")  # what `surrogateescape` makes of bad bytes, and the NUL of binary files
-
-
-def column_key(name: Any) -> str:
-    return str(name).strip().lower()
+# This matches what `surrogateescape` turns invalid bytes into, and the NUL that marks a binary file.
+_UNDECODED = re.compile("[\udc80-\udcff\0]")
+_DELIMITERS = ",;\t|"
+_MAX_HEADER_LINE = 30
 
 
 def open_text(path: Path) -> IO[str]:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Bad bytes are left for `check_text` to locate."""
+    """Open a file in UTF-8, UTF-16 or UTF-32. Invalid bytes are kept, so that `check_text` can name their line."""
     binary: Any = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
     return io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]), errors="surrogateescape")
 
@@ -41,10 +44,61 @@ def check_row_size(where: str, size: int) -> None:
 
 
 def read_lines(path: Path, file: IO[str]) -> Iterator[str]:
-    """Joined files leave byte order marks at the start of a line, and DOS tools a Ctrl-Z at the end."""
+    """Yield the lines, without the byte order marks of concatenated files or the final Ctrl-Z of DOS tools."""
     number = 0
     while line := file.readline(MAX_ROW_CHARS + 1):
         number += 1
         check_row_size(f"{path}, line {number}", len(line))
         check_text(path, number, line)
         yield line.lstrip("\ufeff").rstrip("\x1a")
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def table_rows(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator[Row]:
+    """Yield a table's rows. Its header is the first line that names one of `columns`, or the columns of a log."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    header = _find_header(path, lines, columns)
+    if repeated := [name for name in header.names if name in columns and header.names.count(name) > 1]:
+        raise UserError(f"{path}, line {header.line}: two columns are named {repeated[0]}. Rename one.")
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    while True:
+        where = f"{path}, line {header.line + reader.line_num + 1}"
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise UserError(f"{where}: the row is not valid CSV ({error}). Check its quotes and its size.") from None
+        if any(cells[len(header.names) :]):
+            raise UserError(
+                f"{where}: the row has more cells than the header. Quote text that contains {header.delimiter!r}."
+            )
+        repeats_header = [column_key(cell) for cell in cells] == header.names
+        if any(cells) and not repeats_header:
+            yield where, dict(zip(header.names, cells))
+
+
+def _find_header(path: Path, lines: Iterator[str], columns: Collection[str]) -> _Header:
+    """Skip any title lines. Of the delimiters that reveal a known column, choose the one that gives most cells."""
+    start = ""
+    for number, line in enumerate(itertools.islice(lines, _MAX_HEADER_LINE), 1):
+        start = start or line.strip()
+        readings = [_Header(number, delimiter, _column_keys(line, delimiter)) for delimiter in _DELIMITERS]
+        headers = [reading for reading in readings if any(name in columns for name in reading.names)]
+        if headers := headers or [reading for reading in readings if is_log_header(reading.names)]:
+            return max(headers, key=lambda header: len(header.names))
+    raise UserError(
+        f"{path}, line 1: no header names a known column (the file starts {start[:80]!r}). "
+        f"Name one of {', '.join(columns)}, or give the column's name (data.column, or --column)."
+    )
+
+
+def _column_keys(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [column_key(cell) for cell in cells]

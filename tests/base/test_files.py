@@ -76,7 +76,7 @@ def test_a_pipe_is_written_to(tmp_path):
 
 
 def test_a_redirected_descriptor_keeps_what_it_holds(tmp_path):
-    """As in `--json /dev/stdout >> log`."""
+    """This is what `--json /dev/stdout >> log` does."""
     (tmp_path / "log").write_text("earlier\n")
     with (tmp_path / "log").open("a") as log:
         (tmp_path / "stdout").symlink_to(f"/dev/fd/{log.fileno()}")

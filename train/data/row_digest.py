@@ -1,4 +1,4 @@
-"""A hash of the rows that a run uses, which is the same whatever they were stored in."""
+"""A hash of the rows that a run uses. It does not depend on the format in which they were stored."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class RowDigest:
         # This second hash covers what else decides the tokens of rows with tools or a reasoning effort. It stays None
         # if there are no such rows, so that a change in how tools are rendered leaves other rows' stored text usable.
         self.rendering: str | None = None
-        self.are_plain = True  # every row is roles and text that no template has rendered, and nothing more
+        self.are_plain = True  # whether every row has only roles and text, which no template has rendered yet
 
     def add(self, dialogue: Dialogue) -> None:
         messages = [message and self._fields_that_count(message) for message in dialogue.messages]

@@ -18,7 +18,7 @@ REQUEST = {"model": "m", "messages": ASKED, "tools": TOOLS, "temperature": 0}
 RESPONSE = {"object": "chat.completion", "choices": [{"index": 0, "message": ANSWER | {"refusal": None}}]}
 ERROR = {"error": {"message": "Slow down."}}
 LITELLM = {"call_type": "acompletion", "startTime": 1.5, "status": "success"}
-# For each gateway: a row, and what differs in a row whose request failed.
+# Each gateway has a sample row, and the fields that differ if the request failed.
 LOGS = {
     "pairs": ({"id": "r1", "request": REQUEST, "response": RESPONSE}, {"response": ERROR}),
     "litellm": (
@@ -150,7 +150,7 @@ def test_batch_files_are_joined_by_custom_id(tmp_path):
     assert dropped == {"whose request failed": 2, "batch results whose request is missing": 1}
     assert read(tmp_path, split="train[3:4]")[0] == [EXPECTED]
 
-    save(tmp_path / "second-batch.jsonl", [batch_request("a")])  # nothing says which of the two was answered
+    save(tmp_path / "second-batch.jsonl", [batch_request("a")])  # Nothing says which of the two was answered.
     dialogues, dropped = read(tmp_path)
     assert [each for each in dialogues if each.id == "a"] == [unanswered] * 2
     assert dropped["replies to a custom_id that several requests have"] == 2

@@ -86,6 +86,22 @@ def test_files_as_people_save_them(tmp_path, name, content):
     assert read(tmp_path / name) == read(tmp_path) == [CHAT, CHAT]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{\n  "prompt": "a\\tb"\n}\n',  # as jq prints rows
+        '{"prompt": "a\\tb"},\n',
+        '{"prompt": "a\tb"}\n',
+        '[{"prompt": "a\\tb", "score": NaN}]',  # as Python writes it
+        '[{"prompt": "a\\tb"},]',
+        '[{"prompt": "cut \\ud83d"}, {"prompt": "a\\tb"}]',  # Only the first row is lost.
+    ],
+)
+def test_json_that_is_not_quite_standard_is_read(tmp_path, text):
+    (tmp_path / "a.jsonl").write_text(text)
+    assert read(tmp_path / "a.jsonl") == [[{"role": "user", "content": "a\tb"}, None]]
+
+
 def test_datasets_formats(tmp_path):
     data = datasets.Dataset.from_list([{"messages": CHAT}] * 2)
     data.to_parquet(tmp_path / "a.parquet")
