@@ -1,4 +1,4 @@
-"""Small chat templates and tokenizers in each model family's style, and the server's handling of a chat in them."""
+"""Small chat templates and tokenizers in each model family's style, and helpers that run the server's code on them."""
 
 import functools
 import itertools
@@ -82,11 +82,11 @@ FAMILIES = {
         _template(_each(_nine("c.id") + "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"), "", MISTRAL_TURN),
         ("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"),
     ),
-    # Tells the model how to call, but drops the calls of a history.
+    # This one tells the model how to call a tool, but drops the calls of earlier turns.
     "granite": Family(
         _template("", tools="{% if tools %}Begin with <|tool_call|>.{% endif %}" + SHOW_TOOLS), ("<|tool_call|>",)
     ),
-    # Shows only a message's first call.
+    # This one shows only a message's first call.
     "gpt-oss": Family(
         _template(
             "{% if m.content and m.thinking %}{{ raise_exception('Not both') }}{% endif %}{{ m.thinking }}"
@@ -156,7 +156,7 @@ def tokens_of(family, text):
 
 
 def answer(family, tokens, cuts=None, **fields):
-    """(reasoning, content, calls, finish_reason) of a reply: whole, or streamed in rounds that end at `cuts`."""
+    """Return the reasoning, content, calls and finish reason of a reply. With `cuts`, stream it in rounds."""
     chat = encoded(family, stream=cuts is not None, **fields)
     request = Request(tuple(chat.prompts[0]), chat.params, len(tokens), 0, frozenset([EOS]))
     writer, outputs = ReplyWriter(request, tokenizer_of(family)), []

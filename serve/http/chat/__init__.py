@@ -1,1 +1,1 @@
-"""Tools and reasoning: into a model's prompt and grammar, and out of its reply. Start with `plan.py`."""
+"""Enforces tool calls and answer formats with grammars, and parses replies into their parts. Start at `plan.py`."""

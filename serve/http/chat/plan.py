@@ -1,27 +1,24 @@
-"""From a chat request's tools and format to its prompt, its grammar and the way to parse its replies."""
+"""Decides from a chat request's tools and format which grammar constrains its replies, and how they are parsed."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....base.data.call_forms import Schemas
-from ....base.data.dialect import Dialect
+from ....base.data.dialect import Dialect, Json
 from ....base.errors import UserError
-from .grammars import Reasoning, ReplyGrammar, Spec
-from .parser import Outline
-from .response_templates import outline_of_forms, outline_of_response_template
-
-Json = dict[str, Any]
+from .grammars import ReasoningState, ReplyGrammar, Spec
+from .parser import ParserConfig, config_from_forms, config_from_response_template
 
 
 @dataclass(frozen=True)
 class Toolset:
-    """The default is a request without tools."""
+    """A request's tools, and what it demands of them. The defaults describe a request without tools."""
 
-    shown: list[Json] = field(default_factory=list)  # in the prompt, in OpenAI's shape
-    schemas: Schemas = field(default_factory=dict)  # of those that may be called
-    strict: frozenset[str] = frozenset()  # their names, if their arguments must follow their schemas
+    shown: list[Json] = field(default_factory=list)  # the tools for the prompt, in OpenAI's form
+    schemas: Schemas = field(default_factory=dict)  # the parameters of the tools that may be called
+    strict: frozenset[str] = frozenset()  # the names of the tools whose arguments must follow their schemas
     required: bool = False  # whether the reply must be a call
     parallel: bool = True
 
@@ -40,21 +37,23 @@ class Toolset:
 
 class ReplyPlan(NamedTuple):
     constraint: Spec | None
-    outline: Outline | None  # None: the whole reply is content
+    parser_config: ParserConfig | None  # is None if the whole reply is content
 
 
 def plan_reply(dialect: Dialect, prompt: str, continued: str | None, tools: Toolset, answer: Spec | None) -> ReplyPlan:
-    """`continued` is the final message, if the reply goes on with it. `answer` constrains the content."""
+    """Plan a reply. `continued` is the final message if the reply continues it, and `answer` constrains the content."""
     reasoning = _reasoning_after(dialect, prompt, continued)
     constraint = _constraint(dialect, reasoning, continued is not None, tools, answer)
     if dialect.response_template and constraint is None:
-        return ReplyPlan(None, outline_of_response_template(dialect, tools.schemas, tools.parallel, prompt))
-    outline = outline_of_forms(dialect, tools.schemas, tools.parallel, reasoning, is_enforced=constraint is not None)
-    return ReplyPlan(constraint, outline)
+        return ReplyPlan(None, config_from_response_template(dialect, tools.schemas, tools.parallel, prompt))
+    parser_config = config_from_forms(
+        dialect, tools.schemas, tools.parallel, reasoning, is_enforced=constraint is not None
+    )
+    return ReplyPlan(constraint, parser_config)
 
 
-def _reasoning_after(dialect: Dialect, prompt: str, continued: str | None) -> Reasoning:
-    """A template may open the reasoning itself, or switch it off by opening and closing it."""
+def _reasoning_after(dialect: Dialect, prompt: str, continued: str | None) -> ReasoningState:
+    """Find out where the prompt leaves the reasoning. A template may open it, or turn it off by also closing it."""
     form = dialect.reasoning
     if form is None:
         return "is over"
@@ -68,11 +67,11 @@ def _reasoning_after(dialect: Dialect, prompt: str, continued: str | None) -> Re
 
 
 def _constraint(
-    dialect: Dialect, reasoning: Reasoning, is_continued: bool, tools: Toolset, answer: Spec | None
+    dialect: Dialect, reasoning: ReasoningState, is_continued: bool, tools: Toolset, answer: Spec | None
 ) -> Spec | None:
     if answer is None and not tools.is_enforced:
         return None
-    if answer is not None and answer.get("after") is not None:  # the client says itself where its grammar begins
+    if answer is not None and answer.get("after") is not None:  # The client says where its grammar begins.
         if tools.schemas:
             raise UserError("structured_outputs cannot have a marker together with tools. Leave one of them out.")
         return answer

@@ -1,4 +1,4 @@
-"""The objects within a chat request: messages, tools and the response format."""
+"""The pydantic models for the objects inside a chat request: messages, tools and the response format."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class FunctionName(StrictModel):
 
 
 class CalledFunction(FunctionName):
-    ignored_keys = frozenset({"parsed_arguments"})  # the openai client's own
+    ignored_keys = frozenset({"parsed_arguments"})  # The openai client adds this.
 
     arguments: str | Json = Field("{}", union_mode="left_to_right")
 
@@ -39,7 +39,7 @@ class MessageToolCall(StrictModel):
 
 
 class ChatMessage(StrictModel):
-    # Clients and proxies add these, or echo them back from earlier replies.
+    # Clients and proxies add these keys, or echo them back from earlier replies.
     ignored_keys = frozenset({"type", "id", "index", "status", "annotations", "parsed", "cache_control", "metadata",
                        "provider_specific_fields"})  # fmt: skip
     harmless_values: ClassVar[dict[str, list[Any]]] = {
@@ -82,13 +82,13 @@ class ChatMessage(StrictModel):
 
 
 class FunctionDefinition(StrictModel):
-    ignored_keys = frozenset({"type", "cache_control"})  # some clients repeat the tool's type here
+    ignored_keys = frozenset({"type", "cache_control"})  # Some clients repeat the tool's type here.
 
     name: str
     description: str = ""
     parameters: Json | None = None
     strict: bool = False
-    # What the tool returns, under the names that transformers and Gemini's clients use. The template may show it.
+    # transformers and Gemini's clients describe the tool's result under these names. The template may show it.
     return_: Json | None = Field(None, alias="return")
     response: Json | None = None
 
@@ -131,7 +131,7 @@ class NamedToolChoice(StrictModel):
 
 
 class JsonSchemaFormat(StrictModel):
-    ignored_keys = frozenset({"name", "description", "strict"})  # the schema is always enforced
+    ignored_keys = frozenset({"name", "description", "strict"})  # The schema is always enforced.
 
     schema_: Json = Field(alias="schema")
 

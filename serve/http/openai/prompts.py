@@ -1,4 +1,4 @@
-"""From a checked body to the engine's requests. Runs off the event loop, since long prompts take a while."""
+"""Turns a validated request body into requests for the engine. Long prompts are slow, so it runs off the event loop."""
 
 from __future__ import annotations
 
@@ -19,32 +19,36 @@ from ...request import Request
 from ...scheduling.detokenizer import Detokenizer
 from ...scheduling.intake import Intake
 from ..chat.grammars import Spec, with_tool_named
-from ..chat.parser import Outline
+from ..chat.parser import ParserConfig
 from ..chat.plan import Toolset, plan_reply
 from .bodies import MAX_CHOICES, MAX_TEXT_TOKENS, ChatBody, CompletionBody, GenerationBody, MessagesBody
 from .errors import CONTEXT_OVERFLOW, ApiError
 from .validation import check_json_limits
 
-SLICE_CHARS = 2**15  # tokenizing takes a few hundred bytes a character
-MAX_PROMPT_LOGPROBS = 2**20  # in one answer, alternatives included
+SLICE_CHARS = 2**15  # Tokenizing takes a few hundred bytes of memory per character.
+MAX_PROMPT_LOGPROBS = 2**20  # per response, counting the alternatives
 _GRAMMAR_SUBJECT = re.compile(r"structured_outputs(\['\w+'\])?")
 
 
 class Echo(NamedTuple):
-    """What comes before a reply with `echo`."""
+    """The text that is put before a reply if the request sets `echo`."""
 
     text: str
-    token_lengths: list[int]  # in characters, of each of the prompt's tokens
+    token_lengths: list[int]  # the number of characters in each of the prompt's tokens
 
 
 class EncodedBody(NamedTuple):
-    """All of a request but its compiled grammar."""
+    """A request whose prompts are tokenized, but whose grammar is not compiled yet."""
 
     body: GenerationBody
     prompts: list[list[int]]
     params: SamplingParams
-    echoes: list[Echo]  # one a prompt, or none
-    outline: Outline | None
+    echoes: list[Echo]  # one per prompt, or empty
+    parser_config: ParserConfig | None
+
+    @property
+    def outline(self) -> ParserConfig | None:  # TEMPORARY
+        return self.parser_config
 
 
 class PromptEncoder:
@@ -53,29 +57,29 @@ class PromptEncoder:
         self.intake, self.tokenizer, self.max_model_len = intake, intake.source.tokenizer, intake.max_model_len
         self.max_text_tokens = max(self.max_model_len, MAX_TEXT_TOKENS)
         self._longest_token = max(map(len, self.tokenizer.get_vocab()))
-        # Template variables only: apply_chat_template's own arguments would let a client supply the template itself.
+        # A client may set only template variables. apply_chat_template's own arguments could replace the template.
         self._reserved = {
             *inspect.signature(self.tokenizer.apply_chat_template).parameters,
             "messages",
             "tokenizer",
             "self",
         }
-        encode(self.tokenizer, "a")  # the first call may change the tokenizer's settings, which is not thread-safe
+        encode(self.tokenizer, "a")  # The first call may change the tokenizer's settings, which is not thread-safe.
 
     def encode(self, text: str, add_special_tokens: bool, room: int) -> list[int]:
-        """The tokens of `text`. One that is far past `room` tokens is refused without being tokenized whole."""
+        """Tokenize `text`. A text that has far more than `room` tokens is refused without being tokenized whole."""
         if len(text) > self.max_model_len * self._longest_token or self._surely_exceeds(text, room):
             raise self._too_long(f"the prompt has {len(text)} characters")
         return encode(self.tokenizer, text, add_special_tokens)
 
     def _surely_exceeds(self, text: str, room: int) -> bool:
-        """Counts a long text's tokens slice by slice, and stops once they pass `room`."""
+        """Count a long text's tokens slice by slice, and stop as soon as they exceed `room`."""
         if len(text) <= SLICE_CHARS or len(text.encode(errors="replace")) <= room:
             return False
         at_least = 0
         for start in range(0, len(text), SLICE_CHARS):
             tokens = encode(self.tokenizer, text[start : start + SLICE_CHARS], add_special_tokens=False)
-            at_least += len(tokens) - 2 * self._longest_token  # a cut may shatter the token at either end
+            at_least += len(tokens) - 2 * self._longest_token  # A cut may split the token at either end.
             if at_least > room:
                 return True
         return False
@@ -83,7 +87,7 @@ class PromptEncoder:
     def render(self, body: MessagesBody, tools: Toolset) -> str:
         for name in body.chat_template_kwargs.keys() & self._reserved:
             raise ApiError(400, f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
-        # JSON within strings is about to be parsed, and so is held to the limits of the body's own.
+        # Arguments given as JSON strings are about to be parsed, so they get the same limits as the body.
         arguments = [call.function.arguments for message in body.messages for call in message.tool_calls]
         if in_strings := "".join(text for text in arguments if isinstance(text, str)):
             check_json_limits(in_strings.encode())
@@ -122,7 +126,7 @@ class PromptEncoder:
         echoes = [Echo(last.text, [])] if body.echo and last.role == "assistant" else []
         if plan.constraint is not None:
             params = replace(params, structured_outputs=plan.constraint)
-        return EncodedBody(body, [tokens], params, echoes, plan.outline)
+        return EncodedBody(body, [tokens], params, echoes, plan.parser_config)
 
     def _encode_prompts(self, body: GenerationBody, params: SamplingParams) -> EncodedBody:
         assert isinstance(body, CompletionBody)
@@ -142,7 +146,7 @@ class PromptEncoder:
         return tokens
 
     def _echo(self, given: str | list[int], tokens: list[int]) -> Echo:
-        """Special tokens are spelled out, but for those that the tokenizer added to a text."""
+        """Return the prompt's text. Special tokens are shown, except those that the tokenizer added to a text."""
         special = self.dialect.special_tokens
         spelled = {token for token in special.keys() & tokens if isinstance(given, list) or special[token] in given}
         detokenizer = Detokenizer(self.tokenizer)
@@ -151,12 +155,12 @@ class PromptEncoder:
             for token in self.intake.check_tokens("the prompt", tokens)
         ]
         text = given if isinstance(given, str) else "".join(pieces) + detokenizer.flush()
-        # The last token takes what is left, so that the reply's offsets hold even if the tokenizer changes a text.
+        # The last token gets the remainder, so the reply's offsets are right even if the tokenizer altered the text.
         lengths = list(map(len, pieces[:-1]))
         return Echo(text, [*lengths, len(text) - sum(lengths)])
 
     def requests(self, encoded: EncodedBody) -> list[Request]:
-        """`n` requests a prompt. Every prompt is checked once before any is copied `n` times. Compiles the grammar."""
+        """Compile the grammar and return `n` requests per prompt. All prompts are checked before any is copied."""
         params, requests = encoded.params, []
         with _grammar_errors_named(encoded.body, params.structured_outputs):
             first_choices = [self.intake.new_request(tokens, params) for tokens in encoded.prompts]
@@ -177,7 +181,7 @@ class PromptEncoder:
 
 @contextlib.contextmanager
 def _grammar_errors_named(body: GenerationBody, compiled: Spec | None = None) -> Iterator[None]:
-    """The engine calls every grammar structured_outputs. The client should read the field that it sent."""
+    """Make a grammar's error name the field that the client sent. The engine always says structured_outputs."""
     try:
         yield
     except UserError as error:
@@ -193,12 +197,12 @@ def _grammar_errors_named(body: GenerationBody, compiled: Spec | None = None) ->
 
 
 def _salt(api_key: bytes | None, cache_salt: str | None) -> str | None:
-    """No choice of `cache_salt` leads to the salt of another key."""
+    """Combine the API key with `cache_salt`, in such a way that no client can produce another key's salt."""
     return cache_salt if api_key is None else json.dumps([hashlib.sha256(api_key).hexdigest(), cache_salt])
 
 
 def _choice_seed(seed: int | None, choice: int) -> int | None:
-    """For the choices after the first, which keeps the seed. Hashing keeps them apart from those of seed + 1."""
+    """Derive the seed of a choice after the first. Hashing keeps it apart from the choices of seed + 1."""
     if seed is None:
         return seed
     return int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8])

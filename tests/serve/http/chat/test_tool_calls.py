@@ -1,4 +1,4 @@
-"""Tools and reasoning in each family's spelling: the prompt and the parsed reply. No model runs."""
+"""Tools and reasoning reach the prompt, and are parsed from the reply, in each family's format. No model runs."""
 
 import itertools
 import json
@@ -142,7 +142,7 @@ def test_replies_are_split_into_their_parts(family, text, reasoning, content, ca
 
 
 @pytest.mark.parametrize(("family", "text"), NO_CALLS, ids=range(len(NO_CALLS)))
-def test_what_is_no_whole_call_comes_back_as_it_was_written(family, text):
+def test_a_malformed_call_comes_back_unchanged_as_content(family, text):
     assert answer(family, tokens_of(family, text)) == ("", text, [], "stop")
 
 
@@ -218,7 +218,7 @@ def test_a_continued_message_goes_on_where_it_was(begun, expected):
 def test_arguments_keep_their_spelling():
     arguments = '{"days":1e999, "more": 0.10000000000000000001}'
     chat, text = encoded("hermes"), hermes(f'{{"name": "wait", "arguments": {arguments}}}')
-    assert chat.outline.read_calls(text) == ([("wait", arguments)], "")
+    assert chat.parser_config.read_calls(text) == ([("wait", arguments)], "")
 
 
 def history(ids=("call_for_the_weather", "call_to_wait")):

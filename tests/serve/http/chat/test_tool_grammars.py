@@ -1,4 +1,4 @@
-"""The grammars that enforce tools and schemas, after any reasoning, in each family's spelling. No model runs."""
+"""Grammars enforce tools and schemas after any reasoning, in each family's format. No model runs."""
 
 import functools
 import json
@@ -40,7 +40,7 @@ def matcher_of(family, **fields):
 
 
 def random_reply(family, matcher, rng):
-    """Free text is kept short by a liking for markers, and for the characters that spell them."""
+    """Generate a random reply that the grammar allows. It prefers markers, which keeps free text short."""
     tokenizer, matcher, tokens = tokenizer_of(family), matcher.deep_copy(), []
     form, thinking = encoder_of(family).dialect.calls, encoder_of(family).dialect.reasoning
     phrases = [*form.triggers, *form.markers, *(thinking.markers if thinking else ()), '"', "}", "\n", "a"]
