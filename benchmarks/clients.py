@@ -1,11 +1,12 @@
-"""Bursts of streaming clients on loopback: the head against plain decoding, and plain decoding against a peer.
+"""Sends bursts of streaming clients to servers on loopback, and compares their tokens per second.
 
-python benchmarks/clients.py [HEAD] --prompts FILE [--clients 4 16 64] [--repeats 3]
-python benchmarks/clients.py [HEAD] --prompts FILE --clients 16 --peer-port PORT
+python benchmarks/clients.py [HEAD] --prompts FILE [--clients 4 16 64]           the head against plain decoding
+python benchmarks/clients.py [HEAD] --prompts FILE --clients 16 --peer-port PORT   plain decoding against a peer
+python benchmarks/clients.py [HEAD] --prompts FILE --clients 32 --http-overhead    plain decoding against no HTTP
 
-Without a peer, every repeat starts both servers afresh, and one client sends them a few requests first. Each burst is
-thus the first of its size that they meet. A peer is an OpenAI-compatible server that already runs the same model on
-127.0.0.1. Our servers run with their defaults, so give enough prompts that none of them meets one twice.
+Every repeat starts our servers afresh, and one client sends them a few requests first. Each burst is therefore the
+first of its size that they meet. A peer is an OpenAI-compatible server that already runs the same model on 127.0.0.1.
+Our servers run with their defaults, so give enough prompts that no server gets the same one twice.
 """
 
 from __future__ import annotations
@@ -16,41 +17,67 @@ import itertools
 import random
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 
 import harness
 from servers import burst, running_server
 
+from drafthead.serve.loading import Models
+
 LONE_REQUESTS = 3
+Sender = Callable[[list[list[int]]], int]  # sends all prompts at once, and returns the number of generated tokens
+
+
+def without_http(models: Models, max_tokens: int) -> Sender:
+    engine = harness.engine(models, num_speculative_tokens=0, enable_prefix_caching=True)
+    return lambda prompts: harness.count_tokens(harness.generate(engine, prompts, max_tokens))
 
 
 def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("--clients", type=int, nargs="+", default=[4, 16, 64])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer-port", type=int)
+    other_side = parser.add_mutually_exclusive_group()
+    other_side.add_argument("--peer-port", type=int)
+    other_side.add_argument("--http-overhead", action="store_true")
     args = parser.parse_args()
-    _, prompts = harness.load(args)
+    models, prompts = harness.load(args)
     model = harness.server_arguments(args)
     random.Random(0).shuffle(prompts)
     upcoming, ratios = itertools.cycle(prompts), defaultdict[int, list[float]](list)
     for repeat in range(args.repeats):
         with contextlib.ExitStack() as stack:
-            ports = {"plain": stack.enter_context(running_server(*model, "--num-speculative-tokens", 0)).port}
+
+            def server(*flags: object) -> Sender:
+                port = stack.enter_context(running_server(*model, *flags)).port
+                return functools.partial(burst, port, max_tokens=args.max_tokens)
+
+            plain = server("--num-speculative-tokens", 0)
             if args.peer_port:
-                ports["peer"] = args.peer_port
+                contenders = {
+                    "plain": plain,
+                    "peer": functools.partial(burst, args.peer_port, max_tokens=args.max_tokens),
+                }
+            elif args.http_overhead:
+                contenders = {"plain": plain, "no HTTP": without_http(models, args.max_tokens)}
             else:
-                ports = {"head": stack.enter_context(running_server(*model)).port} | ports
-            arms = {name: functools.partial(burst, port, max_tokens=args.max_tokens) for name, port in ports.items()}
-            harness.rates(arms, [[next(upcoming)] for _ in range(LONE_REQUESTS)])
+                contenders = {"head": server(), "plain": plain}
+            harness.rates(contenders, [[next(upcoming)] for _ in range(LONE_REQUESTS)])
             for index, clients in enumerate(args.clients):
-                order = list(arms)[:: -1 if (repeat + index) % 2 else 1]
-                rates = harness.rates({name: arms[name] for name in order}, [list(itertools.islice(upcoming, clients))])
-                first, second = (rates[name] for name in arms)
+                order = list(contenders)[:: -1 if (repeat + index) % 2 else 1]
+                rates = harness.rates(
+                    {name: contenders[name] for name in order}, [list(itertools.islice(upcoming, clients))]
+                )
+                first, second = (rates[name] for name in contenders)
                 ratios[clients].append(first / second)
-                print(f"{clients} clients:", ", ".join(f"{name} {rates[name]:.0f} tok/s" for name in arms), flush=True)
+                print(
+                    f"{clients} clients:",
+                    ", ".join(f"{name} {rates[name]:.0f} tok/s" for name in contenders),
+                    flush=True,
+                )
     for clients, found in ratios.items():
         each = " ".join(f"{ratio:.2f}" for ratio in found)
-        print(f"{clients} clients, {' / '.join(arms)}: median {statistics.median(found):.2f} of {each}")
+        print(f"{clients} clients, {' / '.join(contenders)}: median {statistics.median(found):.2f} of {each}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Batch 1 on the CPU: plain decoding, lookup and the head, against the memory's limit and llama.cpp.
+"""Compares plain decoding, lookup and the head at batch size 1 on a CPU, with llama.cpp and the memory bandwidth.
 
 python benchmarks/cpu.py [HEAD] [--target MODEL] [--prompts FILE] [--llama-python PYTHON] [--context TOKENS]
 
-PYTHON is that of an environment for llama_cpp_peer.py, which needs a GGUF file as the target. With --context, it times
+PYTHON is an interpreter that has llama-cpp-python, and the target must then be a GGUF file. With --context, this times
 the prefill of that many tokens, and plain decoding after it, instead of whole replies. To measure AVX2 alone on a
 machine with AVX-512, set DRAFTHEAD_CFLAGS="-march=native -mno-avx512f -mno-avxvnni".
 """
@@ -64,28 +64,28 @@ def whole_replies(models: Models, peers: dict[str, Peer], prompts: list[list[int
 
 
 def time_stages(engine: Engine, prompt: list[int], max_tokens: int, stop_ids: list[int]) -> dict[str, Any]:
-    """Answers as a llama.cpp peer does: the seconds to the first token, and those for all the others."""
+    """Return the seconds to the first token and the seconds for all the others, in the form of a llama.cpp peer."""
     stream = engine.stream(prompt, SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True))
     return {"prefill": harness.timed(lambda: next(stream))[1], "decoding": harness.timed(lambda: list(stream))[1]}
 
 
 def long_context(models: Models, peers: dict[str, Peer], prompts: list[list[int]], context: int) -> None:
-    """The context is the prompts, one after another."""
+    """Time the prefill of `context` tokens, which are the prompts one after another, and the decoding after it."""
     text = [token for prompt in prompts for token in prompt]
     prompt = (text * -(-context // len(text)))[:context]
-    arms = {"plain": functools.partial(time_stages, harness.engine(models, num_speculative_tokens=0))} | peers
+    contenders = {"plain": functools.partial(time_stages, harness.engine(models, num_speculative_tokens=0))} | peers
     runs = defaultdict(list)
     for length in (8, *[context] * CONTEXT_REPEATS):  # the first warms up
-        for name, arm in arms.items():
-            runs[name].append(arm(prompt=prompt[:length], max_tokens=1 + TOKENS_AFTER_CONTEXT, stop_ids=[]))
+        for name, contender in contenders.items():
+            runs[name].append(contender(prompt=prompt[:length], max_tokens=1 + TOKENS_AFTER_CONTEXT, stop_ids=[]))
     for stage, tokens in (("prefill", context), ("decoding", TOKENS_AFTER_CONTEXT)):
-        rates = {name: tokens / statistics.median(run[stage] for run in runs[name][1:]) for name in arms}
+        rates = {name: tokens / statistics.median(run[stage] for run in runs[name][1:]) for name in contenders}
         print(f"{stage}:", "; ".join(f"{name} {rate:.1f} tok/s" for name, rate in rates.items()))
         print_ratios(rates, peers)
 
 
 def share_of_bandwidth(models: Models, prompts: list[list[int]], max_tokens: int) -> str:
-    """Whole plain steps, host time included, in turns with merely summing as many bytes on huge pages."""
+    """Compare a whole plain step, host time included, with merely summing as many bytes as the weights have."""
     target = models.target
     matrices = [matrix for layer in target.layers for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down)]
     weight_bytes = sum(matrix.nbytes for matrix in [*matrices, target.logits])

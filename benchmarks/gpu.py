@@ -1,8 +1,9 @@
-"""The GPU table, at Llama-3.1-8B's shape with random bfloat16 weights. Needs no download.
+"""Measures decoding on a GPU at Llama-3.1-8B's shape, with random bfloat16 weights. It downloads nothing.
 
 python benchmarks/gpu.py [--tiny]
 
-Random weights give costs, never acceptance. --tiny only shows that the script runs, on any device.
+Random weights show what rounds cost, but not what they accept.
+--tiny only shows that the script runs, on any device.
 """
 
 from __future__ import annotations
@@ -14,12 +15,12 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import harness
+import harness  # This also puts tests/support on the path.
 import torch
 import torch.nn.functional as F
+from tiny import SHAPE, make_tokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from drafthead.base.models.source import ModelSource
@@ -30,19 +31,16 @@ from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.params import SamplingParams
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
-from tiny import SHAPE, make_tokenizer
-
 LLAMA_8B = {
     "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
     "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 128256,
 }  # fmt: skip
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-STEPS = 16  # rounds between changes of arm
+STEPS = 16  # rounds that one engine runs before the next takes its turn
 
 
 def random_target(tiny: bool) -> tuple[Any, Head]:
-    """A transformers model on the device, and an EAGLE-3 head for it."""
+    """Return a transformers model on the device, and an EAGLE-3 head for it."""
     config = LlamaConfig(**(SHAPE if tiny else LLAMA_8B) | {"max_position_embeddings": 20480, "eos_token_id": None})
     head = HeadConfig(
         "eagle3",
@@ -63,7 +61,7 @@ def random_target(tiny: bool) -> tuple[Any, Head]:
 
 
 def engine_models(model: Any, head: Head, folder: str) -> Models:
-    """The engine's own copy of the weights, without a trip through the disk."""
+    """Load the engine's own copy of the weights, without writing them to disk first."""
     model.config.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     ModelSource.weights = lambda *_: {name: tensor.detach for name, tensor in model.state_dict().items()}
@@ -73,7 +71,7 @@ def engine_models(model: Any, head: Head, folder: str) -> Models:
 
 
 def with_block_head(models: Models) -> Models:
-    """The same target, with a DSpark head of the published shape: five layers, and the whole vocabulary."""
+    """Return the same target with a DSpark head of the published shape: five layers, and the whole vocabulary."""
     assert models.head is not None
     config = replace(
         models.head.config, head_type="dspark", draft_vocab_size=None, fc_norm=False,
@@ -88,7 +86,7 @@ def with_block_head(models: Models) -> Models:
 def decoding(
     models: Models, context: int, batch: int = 1, depth: int = 0, nodes: int = 0, **settings: Any
 ) -> Callable[[], None]:
-    """STEPS whole rounds, host time included, of requests that already have `context` tokens."""
+    """Return a function that runs STEPS whole rounds of requests that already have `context` tokens."""
     shape = {"num_speculative_tokens": depth, "tree_nodes": nodes or "auto", "lookup": False}
     engine: Engine = harness.engine(models, **shape, max_num_seqs=batch, kv_cache_tokens=batch * (context + 1024))
     params = SamplingParams(**{"temperature": 0} | settings, max_tokens=1000, ignore_eos=True)
@@ -116,7 +114,7 @@ def replayable(work: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def matmul_ratio(models: Models, model: Any, rows: int) -> float:
-    """Ours over cuBLAS, for the four fused matmuls of eight layers, which together overflow the cache."""
+    """Return our time over cuBLAS's for the four fused matmuls of eight layers, which together overflow the cache."""
     ours, theirs = [], []
     for fused, layer in zip(models.target.layers[:8], model.model.layers):
         attention, mlp = layer.self_attn, layer.mlp
@@ -131,24 +129,24 @@ def matmul_ratio(models: Models, model: Any, rows: int) -> float:
             x = torch.randn(rows, weight.shape[1], dtype=weight.dtype, device=DEVICE)
             ours.append(functools.partial(linear, x))
             theirs.append(functools.partial(F.linear, x, weight))
-    arms = {
+    contenders = {
         name: replayable(lambda calls=calls: [call() for call in calls])
         for name, calls in (("ours", ours), ("cublas", theirs))
     }
-    seconds = harness.median_seconds(arms, 15)
+    seconds = harness.median_seconds(contenders, 15)
     return seconds["ours"] / seconds["cublas"]
 
 
 def against_transformers(models: Models, model: Any, context: int) -> float:
-    """Its step is the difference between a long and a short generation, which leaves out prefill."""
+    """Return transformers' time per step over ours. A short generation is subtracted to leave out its prefill."""
     ids = torch.randint(256, (1, context), device=DEVICE)
 
     def generate(count: int) -> None:
         model.generate(ids, max_new_tokens=count, do_sample=False, pad_token_id=0, cache_implementation="static")
 
-    arms = {"long": lambda: generate(136), "short": lambda: generate(8), "ours": decoding(models, context)}
-    arms["long"]()  # with a static cache, transformers compiles the step on a GPU
-    seconds = harness.median_seconds(arms, 3)
+    contenders = {"long": lambda: generate(136), "short": lambda: generate(8), "ours": decoding(models, context)}
+    contenders["long"]()  # with a static cache, transformers compiles the step on a GPU
+    seconds = harness.median_seconds(contenders, 3)
     return (seconds["long"] - seconds["short"]) / 128 / (seconds["ours"] / STEPS)
 
 
@@ -171,7 +169,7 @@ def main() -> None:
         chain, starting = harness.timed(lambda: decoding(models, short, depth=3))
         show("start-up to the first round, s (disk reads aside)", loading + starting, "< 60 with a warm kernel cache")
         buffer = torch.randn(2**16 if tiny else 2**29, device=DEVICE)
-        arms = {
+        contenders = {
             "copy": buffer.clone,
             "plain": decoding(models, short),
             "chain": chain,
@@ -183,13 +181,13 @@ def main() -> None:
             "chain long": decoding(models, long, depth=3),
             "top-p": decoding(models, short, depth=3, temperature=1, top_p=0.9),
         }
-        seconds = harness.median_seconds(arms, 7)
+        seconds = harness.median_seconds(contenders, 7)
         weight_bytes = sum(x.nbytes for name, x in model.named_parameters() if "embed_tokens" not in name)
         step, bandwidth = seconds["plain"] / STEPS, 2 * buffer.nbytes / seconds["copy"]
-        del arms, chain, buffer
+        del contenders, chain, buffer
         show("plain step, ms", step * 1e3)
         show("copy bandwidth, TB/s", bandwidth / 1e12)
-        show("plain decoding: weight bytes a second over copy bandwidth", weight_bytes / step / bandwidth, ">= 0.75")
+        show("plain decoding: weight bytes per second over copy bandwidth", weight_bytes / step / bandwidth, ">= 0.75")
         for name, slow, fast, goal in (
             ("round over plain step: chain of 3", "chain", "plain", 1.25),
             ("round over plain step: 32 nodes, depth 5", "tree", "plain", 1.45),

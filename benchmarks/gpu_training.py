@@ -1,4 +1,4 @@
-"""Time and peak memory of a training step at Llama-3.1-8B's shape: 8,192 tokens, 5 unrolled steps, random weights.
+"""Measures a training step's time and peak memory at Llama-3.1-8B's shape, with 8,192 tokens and random weights.
 
 python benchmarks/gpu_training.py [--tiny]
 """

@@ -1,4 +1,4 @@
-"""What the benchmarks share: prompts, engines on one copy of the weights, and interleaved timing."""
+"""Shared code of the benchmarks: loading prompts, starting engines that share weights, and timing them in turns."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import functools
 import itertools
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from importlib import metadata
@@ -27,17 +28,24 @@ from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.params import SamplingParams
 from drafthead.serve.request import Output
+from drafthead.serve.startup import lookup_only, model_drafter
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))  # for the tiny models and the engine's parts
+from rigs import executor_of
 
 DEMO_HEAD = "runs/demo/head"
 
 
 def arguments(doc: str | None, num_prompts: int | None = None) -> argparse.ArgumentParser:
+    """Return a parser with the flags that choose the models and the prompts."""
     parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("head", nargs="?", help=f"(default: {DEMO_HEAD}, or none with --target)")
     parser.add_argument("--target", help="(default: the one that the head records)")
     parser.add_argument("--quantization", help="round the target at load")
-    parser.add_argument("--prompts", help="first turns are used (default: the built-in set)")
-    parser.add_argument("--num-prompts", type=int, default=num_prompts, help="spread evenly over the file")
+    parser.add_argument("--prompts", help="a data file, whose first turns are used (default: the built-in set)")
+    parser.add_argument(
+        "--num-prompts", type=int, default=num_prompts, help="take this many, spread evenly over the file"
+    )
     parser.add_argument("--max-tokens", type=int, default=128)
     return parser
 
@@ -46,15 +54,19 @@ def load(args: argparse.Namespace, **options: Any) -> tuple[Models, list[list[in
     args.head = args.head or (None if args.target else DEMO_HEAD)
     models = Models(args.target, args.head, None, EngineOptions(**{"quantization": args.quantization} | options))
     print_machine(models.device)
-    dialogues = load_prompts(args.prompts)
-    count = min(args.num_prompts or len(dialogues), len(dialogues))
-    return models, [
-        Turns(models.source.tokenizer, dialogues[i * len(dialogues) // count]).prompt() for i in range(count)
-    ]
+    return models, first_turns(models, args.prompts, args.num_prompts)
+
+
+def first_turns(models: Models, file: str | None, num_prompts: int | None) -> list[list[int]]:
+    """Return the tokens of the first turn of that many dialogues, which are spread evenly over the file."""
+    dialogues = load_prompts(file)
+    count = min(num_prompts or len(dialogues), len(dialogues))
+    chosen = [dialogues[index * len(dialogues) // count] for index in range(count)]
+    return [Turns(models.source.tokenizer, dialogue).prompt() for dialogue in chosen]
 
 
 def server_arguments(args: argparse.Namespace) -> list[str]:
-    """What makes serve-head run the models that `load` opened."""
+    """Return the arguments that make serve-head run the models that `load` opened."""
     named = {"--target": args.target, "--quantization": args.quantization}
     return [*filter(None, [args.head]), *(f"{flag}={value}" for flag, value in named.items() if value)]
 
@@ -70,9 +82,9 @@ def print_machine(device: torch.device) -> None:
 
 
 def engine(models: Models, with_model: bool = True, **options: Any) -> Engine:
-    """Unless `options` say otherwise, it keeps nothing of a request, so that a prompt can be timed twice."""
-    forgetful = {"kv_cache_tokens": 32768, "enable_prefix_caching": False, "shared_lookup": False}
-    return Engine.on(models, EngineOptions(**forgetful | options), with_model)
+    """Start an engine that by default caches nothing between requests, so that a prompt can be timed twice."""
+    no_caches = {"kv_cache_tokens": 32768, "enable_prefix_caching": False, "shared_lookup": False}
+    return Engine(models, drafter=model_drafter if with_model else lookup_only, **no_caches | options)
 
 
 def generate(engine: Engine, prompts: list[list[int]], max_tokens: int, **settings: Any) -> list[Output]:
@@ -84,8 +96,8 @@ def generate(engine: Engine, prompts: list[list[int]], max_tokens: int, **settin
 
 
 def without_device(engine: Engine) -> None:
-    """Leave the engine only the host's work: every round accepts nothing, and samples the token 5."""
-    executor = engine._loop.executor
+    """Replace the device's work by constants, so that only the host's is timed. Every round samples token 5."""
+    executor = executor_of(engine)
 
     def outputs(layout: Layout) -> RoundTensors:
         path = torch.zeros(layout.requests, layout.shape.depth + 1, dtype=torch.long)
@@ -108,17 +120,28 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return result, time.perf_counter() - started
 
 
-def median_seconds(arms: dict[Any, Callable[[], Any]], repeats: int) -> dict[Any, float]:
-    """Each arm's median time, the arms taking turns, after one pass to warm up."""
-    passes = [{name: timed(arm)[1] for name, arm in arms.items()} for _ in range(repeats + 1)]
-    return {name: statistics.median(times[name] for times in passes[1:]) for name in arms}
+def median_seconds(contenders: dict[Any, Callable[[], Any]], repeats: int) -> dict[Any, float]:
+    """Return the median time of each function. They take turns, after one untimed call each."""
+    passes = [{name: timed(work)[1] for name, work in contenders.items()} for _ in range(repeats + 1)]
+    return {name: statistics.median(times[name] for times in passes[1:]) for name in contenders}
 
 
-def rates(arms: dict[str, Callable[[Any], int]], work: list[Any]) -> dict[str, float]:
-    """Tokens a second over all of `work`. Each arm returns its tokens, and each item starts with another arm."""
-    names, tokens, seconds = list(arms), dict.fromkeys(arms, 0), dict.fromkeys(arms, 0.0)
-    for index, item in enumerate(work):
-        for name in names[index % len(names) :] + names[: index % len(names)]:
-            count, elapsed = timed(lambda: arms[name](item))  # noqa: B023
-            tokens[name], seconds[name] = tokens[name] + count, seconds[name] + elapsed
+def rates(contenders: dict[str, Callable[[Any], int]], items: list[Any]) -> dict[str, float]:
+    """Return each contender's tokens per second over all `items`.
+
+    A contender takes an item and returns how many tokens it generated. Another one goes first on each item, so that a
+    drift in the machine's speed affects all alike.
+    """
+    names, tokens, seconds = list(contenders), dict.fromkeys(contenders, 0), dict.fromkeys(contenders, 0.0)
+    for index, item in enumerate(items):
+        first = index % len(names)
+        for name in names[first:] + names[:first]:
+            count, elapsed = timed(functools.partial(contenders[name], item))
+            tokens[name] += count
+            seconds[name] += elapsed
     return {name: tokens[name] / seconds[name] for name in names}
+
+
+def process_memory(key: str) -> int:
+    """Return this process's resident bytes for the key "VmRSS", or their peak for "VmHWM"."""
+    return int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0]) * 1024

@@ -1,4 +1,4 @@
-"""Running llama_cpp_peer.py on the target's own GGUF file, once with flash attention and once without."""
+"""Runs llama_cpp_peer.py on the target's own GGUF file, once with flash attention and once without."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _ask(process: subprocess.Popen[str], **request: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def llama_cpp_peers(python: str | None, source: ModelSource, context: int) -> Iterator[dict[str, Peer]]:
-    """By the name of their arm. Without `python` there are none."""
+    """Yield a function that sends a request to each llama.cpp process, by name. Without `python` there are none."""
     if python and not isinstance(source, GgufSource):
         raise SystemExit("error: both sides must run the same file. Give a GGUF file with --target.")
     peers = {}

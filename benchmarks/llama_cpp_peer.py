@@ -27,7 +27,7 @@ def generate(model: llama_cpp.Llama, prompt: list[int], max_tokens: int, stop_id
 
 
 def save_logits(model: llama_cpp.Llama, prompt: list[int], reply: list[int], path: str) -> dict:
-    """Those from which each token of the reply would be chosen."""
+    """Save the logits from which each token of the reply would be chosen."""
     rows = []
     for unread in (prompt, *([token] for token in reply[:-1])):
         model.eval(unread)

@@ -1,4 +1,4 @@
-"""What a quantized target costs on a CPU: in accuracy, in memory, and beside a busy process.
+"""Measures a quantized target on a CPU: its accuracy, its memory, and its speed beside a busy process.
 
 python benchmarks/quantized.py --target FILE.gguf --measure kl --llama-python PYTHON [--prompts FILE]
 python benchmarks/quantized.py --target FILE.gguf --measure memory
@@ -27,7 +27,7 @@ from drafthead.serve.targets.protocol import run_from_start
 
 @torch.no_grad()
 def kl_from_dequantized(args: argparse.Namespace) -> None:
-    """Along our greedy replies, from transformers' float32 reading of the same file."""
+    """Print the mean KL divergence from transformers' float32 reading of the same file, along our greedy replies."""
     models, prompts = harness.load(args, device="cpu")
     outputs = harness.generate(harness.engine(models, num_speculative_tokens=0), prompts, args.max_tokens)
     reference, divergences = models.source.load_transformers(torch.float32), defaultdict(list)
@@ -49,18 +49,14 @@ def kl_from_dequantized(args: argparse.Namespace) -> None:
         print(f"drafthead / the closer llama.cpp: {means['drafthead'] / min(means[name] for name in peers):.2f}")
 
 
-def memory_status(key: str) -> int:
-    return int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0]) * 1024
-
-
 def resident_memory(args: argparse.Namespace) -> None:
-    """Beyond that of importing the engine, after one short reply. The KV pool is small, and is taken off."""
-    idle = memory_status("VmRSS")
+    """Print the memory in use after one short reply, less that of the imports and of a small KV cache."""
+    idle = harness.process_memory("VmRSS")
     engine = Engine(args.target, args.head, device="cpu", kv_cache_tokens=256)
     harness.generate(engine, [engine.tokenizer.encode("Why is the sky blue?")], 240)
-    kv, size = engine._loop.executor.cache.nbytes, Path(args.target).stat().st_size
+    kv, size = harness.executor_of(engine).cache.nbytes, Path(args.target).stat().st_size
     for name, key in (("resident", "VmRSS"), ("peak", "VmHWM")):
-        used = memory_status(key) - idle - kv
+        used = harness.process_memory(key) - idle - kv
         print(f"{name}: {used / 2**20:.0f} MiB, {used / size:.2f} times the file's {size / 2**20:.0f} MiB")
 
 
@@ -68,18 +64,21 @@ def beside_a_busy_process(args: argparse.Namespace) -> None:
     models, prompts = harness.load(args, device="cpu")
     threads = torch.get_num_threads()
 
-    def count_tokens(engine: Engine, team: int, prompt: list[int]) -> int:
-        torch.set_num_threads(team)
+    def count_tokens(engine: Engine, thread_count: int, prompt: list[int]) -> int:
+        torch.set_num_threads(thread_count)
         return harness.count_tokens(harness.generate(engine, [prompt], args.max_tokens))
 
-    arms = {}
-    for team in (1, threads):  # each engine measures its costs with its own threads, before the neighbour starts
-        torch.set_num_threads(team)
+    contenders = {}
+    for thread_count in (
+        1,
+        threads,
+    ):  # each engine measures its costs with its own threads, before the neighbour starts
+        torch.set_num_threads(thread_count)
         engine = harness.engine(models, num_speculative_tokens="auto" if models.head else 0)
-        arms[team] = functools.partial(count_tokens, engine, team)
+        contenders[thread_count] = functools.partial(count_tokens, engine, thread_count)
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
         try:
-            rates = harness.rates(arms, prompts)
+            rates = harness.rates(contenders, prompts)
         finally:
             neighbour.kill()
     ratio = rates[threads] / rates[1]

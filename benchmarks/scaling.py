@@ -1,4 +1,4 @@
-"""Does host-side cost grow faster than the work? Scheduling, lookup and packing, and memory for training data.
+"""Measures how the host's time grows with the requests and the context, and training's memory with the data.
 
 python benchmarks/scaling.py
 """
@@ -13,21 +13,20 @@ import tempfile
 import time
 from pathlib import Path
 
-import harness
+import harness  # This also puts tests/support on the path.
 import psutil
+from rigs import scheduler_of
+from tiny import make_target, quick_recipe, random_prompts
 
 from drafthead.serve import SamplingParams
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
-from tiny import make_target, quick_recipe, random_prompts
-
 AS_SERVED = {"num_speculative_tokens": 3, "shared_lookup": True}  # the index's upkeep is part of the host's work
 
 
 def host_seconds(models: Models, requests: int, context: int) -> float:
-    """The engine's whole loop, with the device's work replaced by zeros."""
+    """Time the engine's whole loop, with the device's work replaced by zeros."""
     engine = harness.engine(models, **AS_SERVED, kv_cache_tokens=65 * (context + 64), enable_prefix_caching=True)
     harness.without_device(engine)
     prompts = random_prompts(requests, context, context)
@@ -35,10 +34,10 @@ def host_seconds(models: Models, requests: int, context: int) -> float:
 
 
 def host_round_seconds(models: Models, requests: int) -> float:
-    """One round's median time on the host, with a chain of 3 and lookup, from 400 tokens of context on."""
+    """Return the host's median time per round, with n-gram drafts of 3 tokens and at least 400 tokens of context."""
     engine = harness.engine(models, **AS_SERVED, max_num_seqs=requests, kv_cache_tokens=requests * 600)
     harness.without_device(engine)
-    engine._loop.scheduler.budget_beside_replies = 2048  # as on a GPU, so that all start together
+    scheduler_of(engine).budget_beside_replies = 2048  # as on a GPU, so that all start together
     for prompt in random_prompts(requests, 400, 400):
         engine.add(engine.intake.new_request(prompt, SamplingParams(temperature=0, max_tokens=180)))
     while engine.load.waiting:
@@ -47,7 +46,7 @@ def host_round_seconds(models: Models, requests: int) -> float:
 
 
 def training_memory(target: str, folder: Path, rows: int) -> float:
-    """Peak resident MiB of a whole run on `rows` prompts."""
+    """Return the peak resident MiB of a whole run on `rows` prompts."""
     data = folder / f"{rows}.jsonl"
     data.write_text("".join(json.dumps({"prompt": f"prompt {index} " * 8}) + "\n" for index in range(rows)))
     settings = quick_recipe(target, folder / str(rows), data=str(data), num_samples=rows, max_steps=50) | {

@@ -1,4 +1,4 @@
-"""Starting serve-head on loopback and reading its metrics. The tests use this too."""
+"""Starts serve-head on loopback and reads its metrics. The tests use this too."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Server:
         return int(self.url.rpartition(":")[2])
 
     def metrics(self, key: str = "none") -> dict[str, float]:
-        """Samples by name, summed over their labels."""
+        """Return each metric by name, summed over their labels."""
         text = httpx.get(f"{self.url}/metrics", headers={"authorization": f"Bearer {key}"}).raise_for_status().text
         totals: dict[str, float] = {}
         for sample in (sample for family in text_string_to_metric_families(text) for sample in family.samples):
@@ -42,7 +42,7 @@ def burst(port: int, prompts: list[list[int]], max_tokens: int) -> int:
     """Stream a greedy reply to every prompt at once, and count their tokens."""
 
     async def stream(prompt: list[int]) -> int:
-        """A bare client, so that it takes little of the CPU that it shares with the server."""
+        """Use a bare socket, which takes little of the CPU that the client shares with the server."""
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         body = {"prompt": prompt, "temperature": 0, "max_tokens": max_tokens}
         content = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
@@ -68,7 +68,7 @@ def wait_until(condition: Callable[[], object], seconds: float = 180) -> None:
 
 @contextlib.contextmanager
 def running_server(*arguments: object, prelude: str | None = None) -> Iterator[Server]:
-    """`prelude` is Python to run in the server's process first."""
+    """Run serve-head on a free port. `prelude` is Python code to run in the server's process first."""
     command = [str(Path(sys.executable).with_name("serve-head"))]
     if prelude is not None:
         command = [sys.executable, "-c", f"{prelude}\nfrom drafthead.serve.http.cli import main\nmain()"]

@@ -1,4 +1,4 @@
-"""A bounded soak of serve-head on loopback: mixed requests, schemas, tools, preemption, disconnects and bad bodies.
+"""Puts serve-head under a mixed load on loopback, with schemas, tools, preemption, disconnects and bad bodies.
 
 python benchmarks/soak.py [--requests 10000]
 """
@@ -23,8 +23,8 @@ import pydantic
 import torch
 from servers import Server, running_server, wait_until
 
+from drafthead.base.data.dialect import Dialect
 from drafthead.serve import Engine, SamplingParams
-from drafthead.serve.http.chat.dialect import Dialect
 from drafthead.serve.http.openai.bodies import ChatBody, validate
 from drafthead.serve.http.openai.prompts import PromptEncoder
 
@@ -85,12 +85,12 @@ CHAT_TEMPLATE = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor 
 
 class Reply(NamedTuple):
     token_ids: list[int]
-    text: str  # with tools, as the model wrote it
+    text: str  # with tools, as the model generated it
     finish_reason: str | None
 
 
 def make_requests(count: int) -> list[dict[str, Any]]:
-    """A quarter have a constraint. Those with tools are chats."""
+    """Return seeded random requests, of which a quarter have a constraint. Those with tools are chats."""
     rng, shared, requests = random.Random(0), list(range(20, 40)), []
     for index in range(count):
         prompt = shared[: rng.choice((0, 0, 20))] + [rng.randrange(3, 259) for _ in range(rng.randint(1, 40))]
@@ -121,7 +121,7 @@ def decode_alone(target: str, requests: list[dict[str, Any]]) -> list[Reply]:
 
 
 def _judge(request: dict[str, Any], choices: list[dict[str, Any]], expected: Reply) -> str:
-    """The outcome of a reply, given as its chunks. Raises if a finished one breaks its schema."""
+    """Return the outcome of a reply that is given as its chunks. Raise if a finished reply breaks its schema."""
     if [token for choice in choices for token in choice.get("token_ids", ())] != expected.token_ids:
         return "different"
     if "tools" in request:
@@ -139,7 +139,7 @@ def _judge(request: dict[str, Any], choices: list[dict[str, Any]], expected: Rep
 
 
 def _judge_calls(choices: list[dict[str, Any]], expected: Reply) -> str:
-    """The calls must fit their tools and, written out again, be the text that was decoded alone."""
+    """Check that the calls fit their tools and, once spelled out again, equal the text that was decoded alone."""
     reason, written = choices[-1]["finish_reason"], []
     if expected.finish_reason == "length":
         return "equal" if reason == "length" else "different"
@@ -175,7 +175,7 @@ async def _send(client: httpx.AsyncClient, index: int, request: dict[str, Any], 
 async def _drive(
     server: Server, requests: list[dict[str, Any]], expected: list[Any]
 ) -> tuple[Counter[str], list[tuple[float, float]]]:
-    """The outcomes, and after each tenth of the requests the server's memory in MiB and its draft tokens so far."""
+    """Return the outcomes, and the server's memory in MiB and its draft tokens after each tenth of the requests."""
     outcomes, samples, todo, rng = Counter[str](), [], iter(enumerate(requests)), random.Random(1)
 
     async def run_client() -> None:
@@ -193,7 +193,7 @@ async def _drive(
 
 
 def soak(target: str, head: Path | None, requests: list[dict[str, Any]], expected: list[Any]) -> dict[str, Any]:
-    """With no head, the drafter always proposes the same four tokens. Raises if anything but memory is amiss."""
+    """Send the requests, and raise if a check fails. Without a head, the drafts are always the same four tokens."""
     options = [
         "--target", target, "--dtype", "float64", "--device", "cpu", "--num-speculative-tokens", 4,
         "--kv-cache-tokens", 1024, "--block-size", 4, "--chat-template", CHAT_TEMPLATE,

@@ -1,4 +1,4 @@
-"""Real tokens a second with and without a head, by batch size, with "auto" drafting.
+"""Measures tokens per second with and without a head, by batch size. The two engines take turns every 8 steps.
 
 python benchmarks/throughput.py [HEAD] [--batch-sizes 1 8 64] [--useless]
 
@@ -42,7 +42,9 @@ def main() -> None:
             for _ in range(8):
                 engine.step()
 
-        while any(engine.busy for engine in engines.values()):  # the arms take turns often, since machines drift
+        while any(
+            engine.busy for engine in engines.values()
+        ):  # they take turns often, since the machine's speed drifts
             for name, engine in engines.items():
                 seconds[name] += harness.timed(lambda engine=engine: few_steps(engine))[1]
         stats = {name: engine.stats.since(before[name]) for name, engine in engines.items()}

@@ -1,4 +1,4 @@
-"""How far rounding moves the engine from transformers, and the self-check from the trainer, in each precision.
+"""Measures how far rounding moves the engine from transformers, and the self-check from the trainer, by precision.
 
 python benchmarks/tolerances.py [HEAD]
 python benchmarks/tolerances.py --target FILE.gguf

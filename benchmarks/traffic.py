@@ -1,4 +1,4 @@
-"""Stand in for users: send each prompt of a file to a running server, and print a hash of the greedy replies.
+"""Stands in for users: it sends each prompt of a file to a running server, and prints a hash of the greedy replies.
 
 python benchmarks/traffic.py FILE [--port 8000] [--clients 32] [--max-tokens 128]
 """

@@ -1,4 +1,4 @@
-"""Serve each head's export in a real vLLM, and compare its tokens and acceptance length with our engine's.
+"""Serves each head's export in a real vLLM, and compares its tokens and acceptance length with our engine's.
 
 python benchmarks/vllm_exports.py --python VLLM_PYTHON HEAD [HEAD ...] [--prompts FILE] [--format speculators]
 
@@ -30,14 +30,12 @@ from typing import Any
 
 import harness
 
-from drafthead.base.data.turns import Turns
 from drafthead.base.errors import UserError, run_command
 from drafthead.heads import export_head, load_head
 from drafthead.heads.modules import BlockHead
 from drafthead.serve import Engine, SamplingParams
 from drafthead.serve.drafting.models.heads import serve_head
 from drafthead.serve.drafting.models.protocol import DraftModel
-from drafthead.serve.evaluation.prompts import load_prompts
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 
@@ -102,7 +100,7 @@ class Comparison:
 
 
 def _sizes_before(rounds: Rounds, end: int) -> list[int]:
-    """Of the rounds that finish before token `end`, which neither the reply's end nor another token cut short."""
+    """Return the sizes of the rounds that finish before token `end`, since later ones may have been cut short."""
     sizes = [len(tokens) for tokens in rounds]
     return [size for size, total in zip(sizes, itertools.accumulate(sizes)) if total < end]
 
@@ -121,14 +119,14 @@ def run_vllm(python: str, job: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def our_rounds(engine: Engine, prompt: list[int], max_tokens: int) -> tuple[Rounds, list[float]]:
-    """The reply, and the margin at each of its tokens."""
+    """Return the reply, and the gap between the two best logprobs at each of its tokens."""
     parts = list(engine.stream(prompt, greedy(max_tokens)))
     best_two = [list(entry.top.values()) for part in parts for entry in part.logprobs or ()]
     return [part.token_ids for part in parts if part.token_ids], [first - second for first, second, *_ in best_two]
 
 
 def greedy(max_tokens: int) -> SamplingParams:
-    """Without the penalty that a model's generation_config.json may ask for."""
+    """Return greedy settings without the penalty that a model's generation_config.json may ask for."""
     return SamplingParams(temperature=0, repetition_penalty=1.0, max_tokens=max_tokens, logprobs=2)
 
 
@@ -160,10 +158,7 @@ def compare(name: str, args: argparse.Namespace) -> Comparison:
         share_key_norms(head)
         name += " with one k_norm"
     models = ExactHeadModels(args.target, head, None, EngineOptions(dtype="float32"))
-    dialogues = load_prompts(args.prompts)
-    count = min(args.num_prompts or len(dialogues), len(dialogues))
-    prompts = [Turns(models.source.tokenizer, dialogues[i * len(dialogues) // count]).prompt() for i in range(count)]
-
+    prompts = harness.first_turns(models, args.prompts, args.num_prompts)
     with tempfile.TemporaryDirectory() as scratch:
         words = shlex.split(export_head(head, args.format, Path(scratch, "export"), args.target))
         if "--enable-lora" in words:
@@ -181,7 +176,7 @@ def compare(name: str, args: argparse.Namespace) -> Comparison:
         f"{name}: {drafting['method']}, chain of {depth}. Acceptance length {their_length:.3f} in vLLM "
         f"{served['version']} ({len(comparison.theirs)} rounds), {ours_length:.3f} here ({len(comparison.ours)}), "
         f"and {in_eight_bits.lengths[0]:.3f} with our usual 8-bit head. "
-        f"Of {count} replies, {comparison.same_tokens} have the same tokens, {comparison.same_rounds} the same "
+        f"Of {len(prompts)} replies, {comparison.same_tokens} have the same tokens, {comparison.same_rounds} the same "
         f"rounds too, and {comparison.near_ties} part at a near-tie.",
         flush=True,
     )

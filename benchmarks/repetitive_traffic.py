@@ -1,7 +1,7 @@
-"""Batch 1 on repetitive traffic, with the default settings: templated replies, and replies under a JSON schema.
+"""Measures the speed at batch size 1 on repetitive traffic: templated replies, and replies under a JSON schema.
 
-python benchmarks/agents.py [HEAD | --target MODEL] [--kinds templated schema] [--earlier 100] [--num-prompts 30]
-python benchmarks/agents.py [HEAD | --target MODEL] --kinds file --prompts FILE --earlier 40 --num-prompts 40
+python benchmarks/repetitive_traffic.py [HEAD] [--kinds templated schema] [--earlier 100] [--num-prompts 30]
+python benchmarks/repetitive_traffic.py [HEAD] --kinds file --prompts FILE --earlier 40 --num-prompts 40
 
 Each drafting engine first serves `--earlier` requests of the kind, untimed. The timed prompts differ from those and
 from each other, so no timed reply is in the index. Speeds include prefill.
@@ -36,7 +36,7 @@ TICKET = {
     "required": ["customer", "order_number", "product", "problem", "days_ago", "needs_refund", "summary"],
     "additionalProperties": False,
 }
-ARMS = {
+MODES = {
     "plain": {"num_speculative_tokens": 0},
     "unshared": {"shared_lookup": False},
     "defaults": {"shared_lookup": True},
@@ -57,7 +57,7 @@ def questions(kind: str, count: int, seed: int) -> list[str]:
 def compare(models: Models, kind: str, prompts: list[list[int]], args: argparse.Namespace) -> None:
     settings = {"structured_outputs": {"json": TICKET}} if kind == "schema" else {}
     earlier, timed = prompts[: args.earlier], prompts[args.earlier :]
-    engines = {name: harness.engine(models, enable_prefix_caching=True, **ARMS[name]) for name in args.arms}
+    engines = {name: harness.engine(models, enable_prefix_caching=True, **MODES[name]) for name in args.modes}
     replies: dict[str, list[list[int]]] = {name: [] for name in engines}
 
     def reply(engine: Engine, prompt: list[int]) -> list[int]:
@@ -72,7 +72,7 @@ def compare(models: Models, kind: str, prompts: list[list[int]], args: argparse.
             reply(engine, prompt)
     before = {name: engine.stats.copy() for name, engine in engines.items()}
     rates = harness.rates({name: functools.partial(count, name) for name in engines}, timed)
-    baseline = args.arms[0]
+    baseline = args.modes[0]
     print(f"{kind}: {len(timed)} replies, {sum(map(len, replies[baseline]))} tokens, after {len(earlier)} requests")
     for name, rate in rates.items():
         same = sum(ours == theirs for ours, theirs in zip(replies[name], replies[baseline]))
@@ -87,7 +87,9 @@ def compare(models: Models, kind: str, prompts: list[list[int]], args: argparse.
 def main() -> None:
     parser = harness.arguments(__doc__, num_prompts=30)
     parser.add_argument("--kinds", nargs="+", choices=["templated", "schema", "file"], default=["templated", "schema"])
-    parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=["plain", "defaults"], help="baseline first")
+    parser.add_argument(
+        "--modes", nargs="+", choices=list(MODES), default=["plain", "defaults"], help="the first is the baseline"
+    )
     parser.add_argument("--earlier", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
