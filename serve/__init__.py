@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..base.lazy import lazy_exports
+from ..base.package import lazy_exports
 from .params import SamplingParams
 
 if TYPE_CHECKING:

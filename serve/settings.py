@@ -67,12 +67,14 @@ def number(default: float | None, low: float, high: float = math.inf, *, whole: 
 
 def switch(default: bool, **flag: Any) -> Any:
     """Declare a boolean, whose flags are `--name` and `--no-name`."""
-    return setting(default, "True or False", **{"action": argparse.BooleanOptionalAction} | flag)
+    flag.setdefault("action", argparse.BooleanOptionalAction)
+    return setting(default, "True or False", **flag)
 
 
 def choice(default: str | None, known: Collection[str], **flag: Any) -> Any:
     """Declare a field that holds one of the `known` names."""
-    return setting(default, " or ".join(known), known=known, **{"choices": list(known)} | flag)
+    flag.setdefault("choices", list(known))
+    return setting(default, " or ".join(known), known=known, **flag)
 
 
 def add_flags(parser: argparse._ActionsContainer, declaration: type) -> None:

@@ -124,7 +124,7 @@ def _bring_up(
         if executor.pads and layout.shape.depth:
             executor.prepare_preview(layout)
     check_graphs(executor)
-    with activated(models.device, models.exact):  # as in a step
+    with activated(models.device, models.exact):  # rounds are timed under the same settings as in a step
         planner.measure_costs(executor.time_round, executor.time_drafting)
     caches_prefixes = bool(options.enable_prefix_caching)
     if caches_prefixes and models.target.recurrent_shape:

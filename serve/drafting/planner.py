@@ -15,7 +15,7 @@ from .lookup.ngram_drafts import NO_DRAFT, Lookup, NgramDraft, NgramProposer
 from .policy import GOOD_GRADE, Outcome, Policy, shapes_allowed
 from .protocol import Drafter
 
-LONGEST_PAUSE = 15  # rounds
+LONGEST_PAUSE = 15  # the most plain rounds that may pass without looking for n-gram drafts
 
 
 class PlannedRequest(Protocol):

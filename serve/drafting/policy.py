@@ -12,7 +12,7 @@ from .costs import CostModel
 
 # Each pair is a number of passes of the draft model and a number of drafts.
 TREES = ((1, 1), (1, 2), (2, 3), (2, 5), (3, 7), (4, 11), (5, 15), (6, 31))
-NGRAM_TREES = ((0, 1), (0, 3), (1, 5), (2, 7), (3, 11), (5, 15), (6, 31))  # small trees need no model
+NGRAM_TREES = ((0, 1), (0, 3), (1, 5), (2, 7), (3, 11), (5, 15), (6, 31))  # the first two run no model
 CHAINS = tuple(Shape(depth, depth) for depth in (1, 2, 3, 5, 7, 11))
 NGRAM_DEPTH = 8
 GOOD_GRADE = 3  # NGRAM_TREES are used when the n-gram drafts' mean grade is at least this

@@ -117,7 +117,8 @@ class Executor:
     def run_round(self, round_input: RoundInput) -> RoundResult:
         settings = [self._settings[index] for index in round_input.request_indices]
         count = len(settings)
-        penalties = self.pads or any(own.has_penalties for own in settings)  # saves capturing each graph twice
+        # Padded rounds always run the penalty kernel. When it is idle, it costs less than a second set of graphs.
+        penalties = self.pads or any(own.has_penalties for own in settings)
         layout = Layout(self.padded(count), round_input.shape, penalties)
         run = self.prepare(layout, if_common=True)
         started = time.perf_counter()
@@ -234,7 +235,7 @@ class Executor:
         for first in range(chunk.scored.start - chunk.start, end, LOGPROB_ROWS):
             last = min(first + LOGPROB_ROWS, end)
             next_tokens = torch.tensor(chunk.tokens[first + 1 : last + 1]).to(self.device)
-            states = hidden[first:last].clone()  # aligned, as the kernels were compiled for
+            states = hidden[first:last].clone()  # the copy is aligned, which the kernels were compiled to expect
             scores += self._score(states, next_tokens, [chunk.alternatives] * (last - first))
         return scores
 

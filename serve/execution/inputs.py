@@ -64,7 +64,7 @@ class InputBuffers:
         self, max_requests: int, max_pages: int, spare_index: int, page_size: int, device: torch.device, lookahead: int
     ) -> None:
         """Allocate the buffers. `lookahead` is that of the drafter."""
-        room = max_requests + max_requests % 2  # every field then starts on 16 bytes, which Triton specializes on
+        room = max_requests + max_requests % 2  # every field then is 16-byte aligned, which Triton specializes on
         self._field_words = len(_FIELDS) * room
         self._host = torch.zeros(self._field_words + room * (MAX_DEPTH + 1), dtype=torch.long)
         self._host_tables = torch.zeros(room, max_pages, dtype=torch.long)

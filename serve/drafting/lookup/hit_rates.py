@@ -19,7 +19,7 @@ class Evidence(NamedTuple):
 
     source: str  # own, shared or grammar
     length: int  # the length of the n-gram that matched
-    support: int  # 1 if the token followed it once, 2 if up to three times, 3 if more often
+    support: int  # 1 if the token followed the n-gram once, 2 if up to three times, 3 if more often
     majority: int  # 2 if no other token did, 1 if this one did more than half of the time, 0 otherwise
     agreement: int  # 1 if the other index guesses the same token, -1 if another, 0 if none
 

@@ -87,7 +87,7 @@ class NgramProposer:
         recent = self._tokens[-MAX_NGRAM:]
         drafts: list[int] = []
         hit_rates = []
-        chance = 1.0  # that every token so far is right
+        chance = 1.0  # the probability that every token so far is right
         while len(drafts) < depth and chance >= LEAST_CHANCE and (guesses := self._guess(recent, drafts)):
             best = guesses[0]
             self._guesses.append(guesses)
