@@ -1,4 +1,4 @@
-"""Draft heads: their weights, their maths and their file formats."""
+"""Draft heads: their configs, their PyTorch modules and their file formats."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""export-head"""
+"""The export-head command."""
 
 from __future__ import annotations
 
@@ -11,19 +11,25 @@ from ..base.version import version
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="export-head",
-        description="Write a head in another engine's layout, or push it to the Hub.",
+        description="Write a head in the layout that another engine loads, or push it to the Hugging Face Hub.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
-    parser.add_argument("head", metavar="HEAD", help="a head's folder or Hub name")
+    parser.add_argument("head", metavar="HEAD", help="the head's folder, or its name on the Hub")
     parser.add_argument(
         "--format",
         choices=["vllm", "sglang", "speculators", "drafthead"],
-        help="drafthead is our own, and the default with --push-to-hub",
+        help="the layout to write; with --push-to-hub, the default is drafthead's own",
     )
-    parser.add_argument("--output", metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--push-to-hub", metavar="REPO", help="upload it to OWNER/NAME; a new repository is private")
-    parser.add_argument("--target", metavar="MODEL", help="the model it drafts for (default: the one HEAD records)")
+    parser.add_argument("--output", metavar="DIR", help="the folder to write, which must be new or empty")
+    parser.add_argument(
+        "--push-to-hub",
+        metavar="REPO",
+        help="upload the head to the repository OWNER/NAME, which is private if it is new",
+    )
+    parser.add_argument(
+        "--target", metavar="MODEL", help="the model that the head drafts for (default: the one that HEAD records)"
+    )
     return parser
 
 

@@ -1,4 +1,4 @@
-"""Rotary tables. Scaled frequencies come from transformers, so that every scaling agrees with it."""
+"""Tables for rotary position embeddings. transformers computes the scaled frequencies, so ours match its own."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..base.errors import UserError, first_line
 
-# The other types change their frequencies with the sequence's length, so cached keys would go stale.
+# These types are supported. The others change their frequencies as the text grows, which invalidates cached keys.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _REQUIRED = {
     "linear": ("factor",),
@@ -19,6 +19,7 @@ _REQUIRED = {
 
 
 def check_rope(parameters: dict[str, Any]) -> None:
+    """Refuse rotary settings that the engine cannot run."""
     if parameters.get("rope_type") not in ROPE_TYPES:
         raise UserError(
             f"rotary scaling {parameters.get('rope_type')!r} is not supported, only {', '.join(ROPE_TYPES)}."
@@ -29,7 +30,7 @@ def check_rope(parameters: dict[str, Any]) -> None:
 
 
 def check_rope_values(parameters: dict[str, Any]) -> None:
-    """Whether the settings are complete, be their type supported or not."""
+    """Refuse rotary settings that are incomplete, whether or not their type is supported."""
     if not isinstance(parameters.get("rope_type"), str):
         raise UserError("the rotary settings lack rope_type. Restore rope_parameters in config.json.")
     for key in ("rope_theta", *_REQUIRED.get(parameters["rope_type"], ())):
@@ -42,7 +43,7 @@ def check_rope_values(parameters: dict[str, Any]) -> None:
 
 
 def rotary_table(parameters: dict[str, Any], head_dim: int, trained_length: int, length: int) -> Tensor:
-    """The angles [length, 1, 2, D] that `kernels.reference.layers.rotate` takes, in float32."""
+    """Return the float32 cosines and sines [length, 1, 2, D] that `kernels.reference.layers.rotate` takes."""
     check_rope(parameters)
     try:
         frequencies, gain = _frequencies(parameters, head_dim, trained_length)
@@ -57,7 +58,10 @@ def rotary_table(parameters: dict[str, Any], head_dim: int, trained_length: int,
 
 
 def _frequencies(parameters: dict[str, Any], head_dim: int, trained_length: int) -> tuple[Tensor, float]:
-    """Also returns the factor for the sines and cosines. Importing a model's own code for this would take 100 MB."""
+    """Return the frequencies, and the factor that scales the sines and cosines.
+
+    A model's own rotary module computes the same, but importing it takes 100 MB of memory.
+    """
     from transformers import LlamaConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 

@@ -1,1 +1,1 @@
-"""Heads on disk: our checkpoint, import and export."""
+"""Heads on disk. There is one file per layout, which both reads and writes it; `checkpoint.py` has our own."""

@@ -1,10 +1,11 @@
-"""The model card, and the training facts that it shows. Both are made to be shared, so neither holds a local path."""
+"""The model card and the training facts that it shows. Both are meant to be shared, so they hold no local path."""
 
 from __future__ import annotations
 
 import logging
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -15,21 +16,21 @@ from huggingface_hub.utils import validate_repo_id
 from ...base.errors import UserError
 from ...base.files import read_json, write_json
 from ..config import HeadConfig
+from ..kinds import KINDS
 
 logger = logging.getLogger(__name__)
 
 FACTS_FILE = "training_facts.json"
 FACTS_VERSION = 1
 TAG = "drafthead"
-TARGET_STAND_IN = "TARGET"  # in a card's commands, for a target that is a local folder
-_KINDS = {"eagle3": "EAGLE-3", "eagle": "EAGLE-1", "medusa": "Medusa", "dflash": "DFlash", "dspark": "DSpark"}
+TARGET_PLACEHOLDER = "TARGET"  # the commands on a card use this in place of a target that is a local folder
 _CACHED_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/[^/]+/?$")
 _PATH = re.compile(r"(?<![\w:/.~])(~|\.\.?)?/[^\s/]\S*")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&#~$]")
 
 
 def hub_name(model: str | None) -> str | None:
-    """What others can find `model` by: None for a local folder, unless it is in the Hub client's cache."""
+    """Return the model's name on the Hub, or None if it is a local folder outside the Hub client's cache."""
     if not model:
         return None
     if cached := _CACHED_SNAPSHOT.search(model):
@@ -43,10 +44,16 @@ def hub_name(model: str | None) -> str | None:
     return model.strip()
 
 
+def own_commands(location: str, recorded_target: str | None) -> list[str]:
+    """Return the commands that a card in our own format shows. The first serves the head at `location`."""
+    head = shlex.quote(location) + ("" if hub_name(recorded_target) else f" --target {TARGET_PLACEHOLDER}")
+    return [f"serve-head {head}", f"eval-head {head}", f"export-head {head} --format vllm --output ../head-vllm"]
+
+
 def write_card(
     folder: Path, config: HeadConfig, facts: Mapping[str, str], format: str, target: str | None, commands: Sequence[str]
 ) -> None:
-    """`commands` must already be free of local paths."""
+    """Write README.md and the training facts into `folder`. `commands` must already be free of local paths."""
     facts = {_without_folders(str(label)): _without_folders(str(text)) for label, text in facts.items()}
     if facts:
         write_json(folder / FACTS_FILE, {"format_version": FACTS_VERSION, "facts": facts})
@@ -55,7 +62,7 @@ def write_card(
 
 
 def read_facts(folder: Path) -> dict[str, str]:
-    """Empty if there are none. A head drafts as well without them, so a damaged file is only a warning."""
+    """Return the training facts, if any. A head works without them, so a damaged file only causes a warning."""
     path = folder / FACTS_FILE
     if not path.exists():
         return {}
@@ -71,21 +78,21 @@ def read_facts(folder: Path) -> dict[str, str]:
 
 
 def _without_folders(text: str) -> str:
-    """Cuts each path down to its last name: "40 rows of /home/me/chats.jsonl" becomes "40 rows of chats.jsonl"."""
-    if _PATH.match(text):  # all of it may be one path, with spaces
+    """Shorten each path to its last part: "40 rows of /home/me/chats.jsonl" becomes "40 rows of chats.jsonl"."""
+    if _PATH.match(text):  # the whole text may be one path that contains spaces
         return Path(text).name
     return _PATH.sub(lambda path: Path(path[0]).name, text)
 
 
-def _as_text(text: str) -> str:
-    """On one line, and with no meaning in Markdown."""
+def _escaped(text: str) -> str:
+    """Put the text on one line, and escape the characters that Markdown would interpret."""
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
 
 def _card(
     config: HeadConfig, facts: dict[str, str], format: str, base_model: str | None, commands: Sequence[str]
 ) -> str:
-    kind = _KINDS[config.head_type]
+    kind = KINDS[config.head_type].title
     metadata = {
         "library_name": format,
         **({"base_model": base_model} if base_model else {}),
@@ -93,7 +100,7 @@ def _card(
     }
     if config.acceptance_length is not None:
         facts = facts | {"Held-out acceptance length (chain of 3, no lookup)": f"{config.acceptance_length:.2f}"}
-    target = _as_text(base_model) if base_model else "its target"
+    target = _escaped(base_model) if base_model else "its target"
     paragraphs = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {kind} draft head" + (f" for {target}" if base_model else ""),
@@ -102,9 +109,9 @@ def _card(
         "## Serving",
         "\n".join(f"    {command}" for command in commands),
     ]
-    if any(TARGET_STAND_IN in command for command in commands) and not base_model:
-        paragraphs.append(f"In place of {TARGET_STAND_IN}, name the model that the head was trained for.")
+    if any(TARGET_PLACEHOLDER in command for command in commands) and not base_model:
+        paragraphs.append(f"In place of {TARGET_PLACEHOLDER}, name the model that the head was trained for.")
     if facts:
-        rows = [f"| {_as_text(label)} | {_as_text(text)} |" for label, text in facts.items()]
+        rows = [f"| {_escaped(label)} | {_escaped(text)} |" for label, text in facts.items()]
         paragraphs += ["## Training", "\n".join(["| | |", "|---|---|", *rows])]
     return "\n\n".join(paragraphs) + "\n"

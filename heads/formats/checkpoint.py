@@ -1,4 +1,7 @@
-"""Saving and strictly loading heads."""
+"""Saves heads in our own format, and loads heads in any format.
+
+Loading is strict: a tensor that is missing, unknown or of the wrong shape is an error.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +11,32 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ...base.errors import UserError
+from ...base.errors import UserError, first_line
 from ...base.files import atomic, find_folder, read_json, read_tensors, write_json
-from ..config import HeadConfig
+from ..config import HeadConfig, LayeredConfig
 from ..modules import Head, Probe, build_head
 from ..rotary import ROPE_TYPES, check_rope_values, rotary_table
-from .card import FACTS_FILE, read_facts, write_card
-from .commands import own_commands
-from .foreign import WHOLE_MODEL, check_foreign_kind, convert_foreign
-from .foreign_parts import foreign_target
+from . import dflash, eagle, medusa, speculators
+from .card import FACTS_FILE, own_commands, read_facts, write_card
+from .published import published_target, refuse_whole_model
 
 WEIGHT_FILES = ("model.safetensors", "medusa_lm_head.safetensors", "pytorch_model.bin", "medusa_lm_head.pt")
 
 
 def save_head(head: Head, folder: str | Path) -> None:
-    """Replaces a head that is there already, but nothing else."""
+    """Save the head in our own format. A head that is already in `folder` is replaced, but other files never are."""
     _refuse_to_replace_other_files(Path(folder))
     config = head.config
     with atomic(Path(folder)) as partial:
         write_folder(partial, config.to_json(), stored_tensors(head))
         write_card(partial, config, head.facts, "drafthead", config.target, own_commands(".", config.target))
-    if not head.facts:  # those of the head that it replaced
+    if not head.facts:  # then the facts of the head that it replaced must not stay
         (Path(folder).expanduser() / FACTS_FILE).unlink(missing_ok=True)
 
 
@@ -61,47 +64,83 @@ def write_folder(folder: Path, config: dict, tensors: dict[str, Tensor]) -> None
 def load_head(name: str | Path, *, taps: Sequence[int] | None = None, rope_theta: float | None = None) -> Head:
     """Load a head from a folder or the Hub, in drafthead's format or a published one.
 
-    `taps` and `rope_theta` replace the head's own, for checkpoints whose config is not what they were trained with.
+    `taps` and `rope_theta` replace the head's own settings. They are for checkpoints whose config differs from what
+    they were trained with.
     """
     folder = _find_head(name)
     saved = read_json(folder / "config.json")
     is_ours = saved.get("format") == "drafthead"
     if not is_ours:
-        with _naming(name):
-            check_foreign_kind(saved)
+        with _errors_naming(name), _published_config_errors():
+            _check_supported(saved)
     tensors = _read_weights(name)
-    with _naming(name):
+    with _errors_naming(name):
         if is_ours:
             config = HeadConfig.from_json(saved)
         else:
-            config, tensors = convert_foreign(saved, tensors, taps)
-        head = assemble(_overridden(config, taps, rope_theta), tensors)
+            with _published_config_errors():
+                config, tensors = _read_published(saved, tensors, taps)
+        config = _with_overrides(config, taps, rope_theta)
+        if isinstance(config, LayeredConfig):
+            _check_rotary(config)
+        head = assemble(config, tensors)
     head.facts = read_facts(folder)
     return head
 
 
+def _check_supported(saved: dict[str, Any]) -> None:
+    """Refuse a published head whose config alone shows that it is unsupported, before its weights download."""
+    if speculators.matches(saved):
+        speculators.check_supported(saved)
+    elif dflash.matches(saved):
+        dflash.check_supported(saved)
+
+
+def _read_published(
+    saved: dict[str, Any], tensors: dict[str, Tensor], taps: Sequence[int] | None
+) -> tuple[HeadConfig, dict[str, Tensor]]:
+    """Convert a published head to our config and tensor names. Unknown tensors are left for `assemble` to refuse."""
+    for layout in (speculators, dflash, medusa):
+        if layout.matches(saved):
+            return layout.read(saved, tensors, taps)
+    return eagle.read(saved, tensors, taps)  # this layout has no key that identifies it
+
+
 @contextmanager
-def _naming(name: str | Path) -> Iterator[None]:
+def _errors_naming(name: str | Path) -> Iterator[None]:
     try:
         yield
     except UserError as error:
         raise UserError(f"{name} cannot be loaded: {error}") from error
 
 
-def _overridden(config: HeadConfig, taps: Sequence[int] | None, rope_theta: float | None) -> HeadConfig:
+@contextmanager
+def _published_config_errors() -> Iterator[None]:
+    """Turn the exceptions that a malformed config causes into errors for the user."""
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"it lacks {error.args[0]}, which its layout requires.") from error
+    except UserError:
+        raise
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"a value in config.json is not of the kind its layout has ({first_line(error)}).") from error
+
+
+def _with_overrides(config: HeadConfig, taps: Sequence[int] | None, rope_theta: float | None) -> HeadConfig:
     if taps is not None:
         config = replace(config, taps=list(taps))
-    if rope_theta is not None:
-        if not rope_theta > 0 or config.head_type == "medusa":
-            raise UserError("rope_theta must be positive, and Medusa heads have none.")
-        config = replace(config, rope_parameters=config.rope_parameters | {"rope_theta": float(rope_theta)})
-    if config.head_type != "medusa":
-        _check_rotary(config)
-    return config
+    if rope_theta is None:
+        return config
+    if not isinstance(config, LayeredConfig):
+        raise UserError(f"a head of type {config.head_type} has no rope_theta.")
+    if not rope_theta > 0:
+        raise UserError("rope_theta must be positive.")
+    return replace(config, rope_parameters=config.rope_parameters | {"rope_theta": float(rope_theta)})
 
 
-def _check_rotary(config: HeadConfig) -> None:
-    """A type that only other engines run still loads, so that it can be exported."""
+def _check_rotary(config: LayeredConfig) -> None:
+    """Refuse invalid rotary settings. A type that only other engines run is accepted, so the head can be exported."""
     rope = config.rope_parameters
     check_rope_values(rope)
     if rope["rope_type"] in ROPE_TYPES and rope.get("partial_rotary_factor", 1.0) == 1.0:
@@ -109,15 +148,16 @@ def _check_rotary(config: HeadConfig) -> None:
 
 
 def recorded_target(name: str | Path) -> str:
-    """The target that a head names, without loading its weights."""
+    """Return the target that a head names, without loading its weights."""
     saved = read_json(_find_head(name) / "config.json")
-    target = saved.get("target") if saved.get("format") == "drafthead" else foreign_target(saved)
+    target = saved.get("target") if saved.get("format") == "drafthead" else published_target(saved)
     if not target:
         raise UserError(f"{name} does not record its target. Name it with --target MODEL.")
     return str(target)
 
 
 def assemble(config: HeadConfig, tensors: dict[str, Tensor]) -> Head:
+    """Build a frozen head from its tensors, which must be exactly those that the config calls for."""
     with torch.device("meta"):
         head = build_head(config)
     expected = head.state_dict()
@@ -150,7 +190,7 @@ def _mismatches(tensors: dict[str, Tensor], expected: dict[str, Tensor], also_ex
 
 
 def _find_head(name: str | Path) -> Path:
-    """The folder with its small files."""
+    """Return the head's folder. For a head on the Hub, this downloads only its config and training facts."""
     folder = find_folder(name, ["config.json", FACTS_FILE])
     if not (folder / "config.json").exists() and (folder / "head/config.json").exists():
         raise UserError(f"{name} is a training run. Its head is {folder / 'head'}.")
@@ -175,8 +215,8 @@ def _read_shards(name: str | Path, index: Path) -> dict[str, Tensor]:
     for shard in shard_of.values():
         if not isinstance(shard, str) or not re.fullmatch(r"[^/]+\.(safetensors|bin|pt)", shard):
             raise UserError(f"{index} names {shard!r}, which is not a weights file beside it. Get a fresh copy.")
-    if "model.embed_tokens.weight" in shard_of and not {"fc.weight", "model.fc.weight"} & shard_of.keys():
-        raise UserError(f"{name} cannot be loaded: {WHOLE_MODEL}")  # before its shards download
+    with _errors_naming(name):
+        refuse_whole_model(shard_of)  # before its shards download
     shards = sorted(set(shard_of.values()))
     folder = find_folder(name, shards)
     tensors: dict[str, Tensor] = {}

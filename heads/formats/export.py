@@ -1,38 +1,59 @@
-"""Writing a head for another engine, or to be shared. Everything is checked before anything is written."""
+"""Exports a head for another engine or for the Hub. Every check runs before anything is written."""
 
 from __future__ import annotations
 
 import logging
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ...base.errors import UserError, suggest
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from ...base.errors import UserError, first_line, suggest
 from ...base.files import atomic
+from ..fit import check_finite
 from ..modules import Head
-from .block_layouts import to_block_layout
-from .card import hub_name, write_card
+from . import dflash, eagle, medusa, speculators
+from .card import FACTS_FILE, TAG, hub_name, own_commands, write_card
 from .checkpoint import load_head, stored_tensors, write_folder
-from .commands import own_commands, serving_command
-from .destinations import doubt_about
-from .export_target import ExportTarget, fitting_source
-from .hub import check_repo_name, open_repo, upload
-from .layout_parts import HeadLayout
-from .layouts import to_layout
+from .engines import serving_command, support_warning
+from .export_target import ExportTarget, open_checked_target
+from .published import ExportedHead, cannot_express
 
 logger = logging.getLogger(__name__)
-FORMATS = ("vllm", "sglang", "speculators", "drafthead")
+
+_ENGINE_WRITERS: dict[str, Callable[..., ExportedHead]] = {
+    "eagle3": eagle.write_eagle3,
+    "eagle": eagle.write_eagle,
+    "dflash": dflash.write,
+    "dspark": dflash.write,
+}
+# For each format, this gives the function that writes each kind of head. A kind that is not listed is refused.
+WRITERS: dict[str, dict[str, Callable[..., ExportedHead]]] = {
+    "vllm": _ENGINE_WRITERS | {"medusa": medusa.write},
+    "sglang": _ENGINE_WRITERS,
+    "speculators": {
+        "eagle3": speculators.write_eagle3,
+        "dflash": speculators.write_block,
+        "dspark": speculators.write_block,
+    },
+}
+FORMATS = (*WRITERS, "drafthead")
 
 
 class _Export(NamedTuple):
-    layout: HeadLayout
+    """An export that is ready to be written. Both functions take the folder or Hub name where the head will be."""
+
+    head: ExportedHead
     target: str | None
-    command: Callable[[str], str]  # from where the head is to what serves it on this machine
-    card_commands: Callable[[str], list[str]]  # likewise, for anyone
+    command: Callable[[str], str]  # returns the command that serves the head on this machine
+    card_commands: Callable[[str], list[str]]  # returns the commands for the model card, without local paths
 
 
 def export_head(
@@ -45,27 +66,26 @@ def export_head(
 ) -> str:
     """Write `head` to the new or empty folder `output`, and return the command that serves it there.
 
-    `push_to_hub` names a repository that gets the same files, and is created private. `output` may then be None.
+    `push_to_hub` names a repository that receives the same files. A new repository is private. With `push_to_hub`,
+    `output` may be None.
     """
     _check_arguments(format, output, push_to_hub)
     name, loaded = ("the head", head) if isinstance(head, Head) else (str(head), load_head(head))
-    for key, tensor in loaded.state_dict().items():
-        if not tensor.isfinite().all():
-            raise UserError(f"{name} is damaged: tensor {key} holds NaN or infinity. Get a fresh copy, or train again.")
+    check_finite(name, loaded)
     given_target = os.path.expanduser(target) if target else None
     if format == "drafthead":
         export = _in_our_format(loaded, name, given_target)
     else:
         export = _for_another_engine(loaded, name, given_target, format, is_pushed=push_to_hub is not None)
 
-    repo = None if push_to_hub is None else open_repo(push_to_hub)
+    repo = None if push_to_hub is None else _open_repo(push_to_hub)
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if output is None else output).expanduser()
         with atomic(folder) as partial:
-            write_folder(partial, export.layout.saved, export.layout.tensors)
+            write_folder(partial, export.head.saved, export.head.tensors)
             write_card(partial, loaded.config, loaded.facts, format, export.target, export.card_commands(repo or "."))
         if repo is not None:
-            upload(folder, repo)
+            _upload(folder, repo)
     return export.command(str(repo if output is None else folder))
 
 
@@ -73,7 +93,10 @@ def _check_arguments(format: str, output: str | Path | None, repo: str | None) -
     if format not in FORMATS:
         raise UserError(f"format {format!r} is unknown. {suggest(format, FORMATS)}")
     if repo is not None:
-        check_repo_name(repo)
+        try:
+            validate_repo_id(repo)
+        except HFValidationError:
+            raise UserError(f"{repo!r} is not a name on the Hub. Give --push-to-hub OWNER/NAME.") from None
     elif output is None:
         raise UserError("say where the head goes: --output DIR, --push-to-hub REPO, or both.")
     if output is not None:
@@ -83,12 +106,12 @@ def _check_arguments(format: str, output: str | Path | None, repo: str | None) -
 
 
 def _in_our_format(head: Head, name: str, given_target: str | None) -> _Export:
-    """A copy that records its target only by a name on the Hub."""
+    """Prepare a copy that records its target's name on the Hub, and no local path."""
     if given_target:
-        fitting_source(given_target, name, head.config)
+        open_checked_target(given_target, name, head.config)
     config = replace(head.config, target=hub_name(given_target or head.config.target))
     return _Export(
-        HeadLayout(config, config.to_json(), stored_tensors(head)),
+        ExportedHead(config, config.to_json(), stored_tensors(head)),
         config.target,
         command=lambda location: own_commands(location, config.target)[0],
         card_commands=lambda location: own_commands(location, config.target),
@@ -98,22 +121,27 @@ def _in_our_format(head: Head, name: str, given_target: str | None) -> _Export:
 def _for_another_engine(head: Head, name: str, given_target: str | None, format: str, is_pushed: bool) -> _Export:
     config = head.config
     target = ExportTarget(given_target or _recorded_target(name, config.target), name, config)
+    write = WRITERS[format].get(config.head_type)
+    if write is None:
+        other_format = "vllm" if config.head_type in WRITERS["vllm"] else "drafthead"
+        raise cannot_express(format, f"a head of type {config.head_type}. Use --format {other_format}")
     tensors = {key: tensor.cpu() for key, tensor in head.state_dict().items()}
-    layout = (to_block_layout if config.is_block else to_layout)(config, tensors, format, target)
+    exported = write(config, tensors, format, target)
     if format == "speculators" and is_pushed:
         if (shared_name := hub_name(target.model)) is None:
             raise UserError(
                 f"the speculators layout loads its target by name, and {target.model} is a local folder. "
                 "Give its name on the Hub with --target, or push with --format vllm."
             )
-        layout.saved["speculators_config"]["verifier"]["name_or_path"] = shared_name
-    if target.family and (doubt := doubt_about(format, layout.head, target.family)):
-        logger.warning("note: %s", doubt)
+        exported.saved["speculators_config"]["verifier"]["name_or_path"] = shared_name
+    if target.family and (warning := support_warning(format, exported.config, target.family)):
+        logger.warning("note: %s", warning)
+    served, shared = target.served, target.served.without_paths()
     return _Export(
-        layout,
+        exported,
         target.name,
-        command=lambda location: serving_command(format, layout.head, location, target.served),
-        card_commands=lambda location: [serving_command(format, layout.head, location, target.served.without_paths())],
+        command=lambda location: serving_command(format, exported.config, location, served),
+        card_commands=lambda location: [serving_command(format, exported.config, location, shared)],
     )
 
 
@@ -123,3 +151,37 @@ def _recorded_target(head_name: str, recorded: str | None) -> str:
     if os.path.isabs(recorded) and not os.path.exists(recorded):
         raise UserError(f"{head_name} was trained for {recorded}, which is not here. Name it with --target MODEL.")
     return recorded
+
+
+def _open_repo(repo: str) -> str:
+    """Create the repository if it does not exist, and return its full name, OWNER/NAME.
+
+    A new repository is private, since a head may have learned from private text.
+    """
+    with _hub_errors(repo):
+        api = huggingface_hub.HfApi()
+        name = api.create_repo(repo, private=True, exist_ok=True).repo_id
+        info = api.model_info(name)
+    files = {file.rfilename for file in info.siblings or ()}
+    if files & {"config.json", "model.safetensors"} and TAG not in (info.tags or ()):
+        raise UserError(f"{name} holds a model that drafthead did not write. Push to another repository.")
+    return name
+
+
+def _upload(folder: Path, repo: str) -> None:
+    """Upload the folder in one commit, which also removes an earlier head's training facts."""
+    with _hub_errors(repo):
+        huggingface_hub.HfApi().upload_folder(
+            repo_id=repo, folder_path=folder, commit_message="Upload a draft head", delete_patterns=[FACTS_FILE]
+        )
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the Hub client raises its own errors, its HTTP library's and the system's
+        raise UserError(
+            f"the head was not pushed to {repo} ({first_line(error)}).\n"
+            "Check the name and the connection, and run `hf auth login` with a token that may write."
+        ) from error

@@ -1,4 +1,4 @@
-"""The target of an export: whether the head fits it, and what the layouts need to know of it."""
+"""The target of an export. This checks that the head fits it, and reads what the layouts need from it."""
 
 from __future__ import annotations
 
@@ -17,23 +17,23 @@ from ...base.models.source import ModelSource
 from ...base.models.weights import widened
 from ..config import HeadConfig
 from ..fit import check_fit
-from .commands import ServedModel
+from .engines import ServedModel
 
 logger = logging.getLogger(__name__)
 
 EMBEDDING = "embed_tokens.weight"
 OUTPUT_LAYER = "lm_head.weight"
-# Settings with which an adapter is more than the low-rank matrices that vLLM and SGLang apply.
+# With any of these settings, an adapter holds more than the low-rank matrices that vLLM and SGLang apply.
 _BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "lora_bias", "layer_replication", "trainable_token_indices",
                       "alpha_pattern", "rank_pattern")  # fmt: skip
 
 
-def fitting_source(name: str, head_name: str, head: HeadConfig) -> ModelSource | None:
-    """Refuses a target that the head does not fit. None, with a warning, if that cannot be told."""
+def open_checked_target(name: str, head_name: str, head: HeadConfig) -> ModelSource | None:
+    """Open the target and check that the head fits it. If the target is unavailable, warn and return None."""
     try:
         source = open_model(name)
         check_fit(head_name, head, source)
-    except UnavailableError as error:  # offline, gated, or with code of its own: the head may still be right
+    except UnavailableError as error:  # it is offline, gated or needs custom code; the head may still fit
         logger.warning("warning: the head was not checked against its target. %s", error)
         return None
     return source
@@ -41,8 +41,8 @@ def fitting_source(name: str, head_name: str, head: HeadConfig) -> ModelSource |
 
 class ExportTarget:
     def __init__(self, name: str, head_name: str, head: HeadConfig) -> None:
-        """Refuses a target that the head does not fit, or that the other engines could not serve."""
-        source = fitting_source(name, head_name, head)
+        """Open the target. Refuse it if the head does not fit it, or if the other engines could not serve it."""
+        source = open_checked_target(name, head_name, head)
         self.name, self.served = name, ServedModel(name)
         self.family: str | None = None if source is None else source.config.model_type
         if source is not None and source.adapter is not None and source.base is not None:
@@ -53,7 +53,7 @@ class ExportTarget:
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        """Read as plain JSON, which works for models with code of their own too."""
+        """The target's config as plain JSON, which can be read even for a model that needs custom code."""
         if self._gguf is not None:
             return self._gguf.config.to_dict() | {"architectures": [type(self._gguf.skeleton).__name__]}
         return read_json(find_folder(self.model, ["config.json"]) / "config.json")
@@ -72,7 +72,7 @@ class ExportTarget:
 
     @property
     def dtype(self) -> str:
-        """As SGLang will read it."""
+        """The target's dtype, as SGLang will read it from the config."""
         return self._setting("dtype", "torch_dtype") or "float16"
 
     def read_embedding(self) -> Tensor:
@@ -83,12 +83,12 @@ class ExportTarget:
         return embedding
 
     def read_output_layer(self) -> Tensor:
-        """A model that ties it to its embedding stores only that."""
+        """Read the output layer. A model with tied weights stores only its embedding, which is then returned."""
         weight = self._read(OUTPUT_LAYER)
         return self.read_embedding() if weight is None else weight
 
     def _read(self, ending: str) -> Tensor | None:
-        """Downloads only the shard that holds it."""
+        """Read the tensor whose name has this ending, if there is one. Only the shard that holds it is downloaded."""
         if self._gguf is not None:
             readers = self._gguf.weights(torch.float32)
             return next((widened(read()) for name, read in readers.items() if name.endswith(ending)), None)

@@ -1,4 +1,4 @@
-"""Our rotary tables have the bits of those in transformers' Llama."""
+"""Our rotary tables are bit for bit those of transformers' Llama."""
 
 import pytest
 import torch

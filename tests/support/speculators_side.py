@@ -1,4 +1,4 @@
-"""The other half of test_speculators.py, run in the Python that has `speculators`, in the folder that the test made."""
+"""The other half of test_speculators.py. It runs in the Python that has `speculators`, in the test's folder."""
 
 import json
 import sys
@@ -34,7 +34,7 @@ def run_eagle3(model):
 
 
 def run_block(model):
-    """A block at every position that has room for one. The results are what the model hands to its loss."""
+    """Run a block at every position that has room for one, and return what the model passes to its loss."""
     anchors, final = tokens.shape[1] - model.block_size, torch.zeros(*tokens.shape, model.hidden_size)
     with mock.patch.object(sys.modules[type(model).__module__], "compute_metrics", return_value=(0, {})) as loss:
         model(features, tokens, torch.ones_like(tokens), final, torch.zeros_like(tokens), max_anchors=anchors)
@@ -46,7 +46,7 @@ def run_block(model):
 
 
 def new_block_head(kind, layer_types, flags):
-    """As its trainer makes one, with random weights."""
+    """Build a random head in the way that speculators' trainer does."""
     layers = Qwen3Config(
         hidden_size=40, intermediate_size=28, num_attention_heads=4, num_key_value_heads=2, head_dim=6, vocab_size=263,
         num_hidden_layers=len(layer_types), layer_types=layer_types, use_sliding_window=True, sliding_window=7,

@@ -1,4 +1,4 @@
-"""Tiny random targets and heads. Every dimension differs from the others, so a swapped stride cannot pass."""
+"""Tiny random targets and heads. All their dimensions differ, so code that confuses two of them fails."""
 
 import json
 import random
@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from drafthead.heads.config import BLOCK_TYPES, HeadConfig
+from drafthead.heads.kinds import KINDS
 from drafthead.heads.modules import build_head
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,7 +22,7 @@ SHAPE = {
     "num_key_value_heads": 2, "head_dim": 12, "max_position_embeddings": 256, "vocab_size": VOCAB,
 }  # fmt: skip
 MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "sliding_window": 6}
-BLOCK_HEADS = {  # settings for `make_head`, by a name that starts with the type
+BLOCK_HEADS = {  # settings for `make_head`; each name starts with the head's type
     "dflash": {},
     "dflash-sliding-own-embedding": MIXED_LAYERS | {"own_embedding": True},
     "dflash-causal-windows-from-anchor": MIXED_LAYERS | {"causal": True, "window_from_anchor": True},
@@ -45,7 +45,7 @@ def make_tokenizer(template=CHATML, reverse=False):
 
 
 def make_target(folder, family="llama", seed=0, generation=None, shard="1GB", tokenizer=None, mixing=0.04, **config):
-    """`mixing` scales the layers: the lower it is, the more the next token follows from the last one."""
+    """Save a random target. `mixing` scales its layers: the lower it is, the more each token follows from the last."""
     torch.manual_seed(seed)
     settings = SHAPE | {"eos_token_id": EOS, "bos_token_id": 0, "tie_word_embeddings": False} | config
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
@@ -61,7 +61,7 @@ def make_target(folder, family="llama", seed=0, generation=None, shard="1GB", to
 
 
 def make_head(head_type="eagle3", seed=0, **settings):
-    """Random weights, with norms that are not all ones and a draft vocabulary that is not the identity."""
+    """Build a random head, with norms that are not all ones and a draft vocabulary that is not the identity."""
     torch.manual_seed(seed)
     layer = {"intermediate_size": 28, "num_q_heads": 6, "num_kv_heads": 3, "head_dim": 8, "max_position_embeddings": 16}
     block = layer | {"taps": [0, 2], "layer_types": ["full_attention"] * 2, "block_size": 5, "mask_token_id": 260}
@@ -73,7 +73,8 @@ def make_head(head_type="eagle3", seed=0, **settings):
         "dflash": block,
         "dspark": block | markov | {"sample_from_anchor": True},
     }
-    head = build_head(HeadConfig(head_type, SHAPE["hidden_size"], VOCAB, **defaults[head_type] | settings))
+    sizes = {"hidden_size": SHAPE["hidden_size"], "vocab_size": VOCAB}
+    head = build_head(KINDS[head_type].config_class(**sizes | defaults[head_type] | settings))
     with torch.no_grad():
         for name, parameter in head.named_parameters():
             parameter.uniform_(0.5, 1.5) if "norm" in name else parameter.normal_(0, 0.15)
@@ -88,8 +89,8 @@ def random_prompts(count, shortest=1, longest=30, seed=0, vocab=259):
 
 
 def quick_recipe(target, output, **overrides):
-    """Arguments for `train` that finish in a second or two."""
-    if overrides.get("head_type") in BLOCK_TYPES:
+    """Return arguments for `train` with which a run finishes in a second or two."""
+    if overrides.get("head_type") in ("dflash", "dspark"):
         overrides = {
             "head.num_layers": 1,
             "head.block_size": 4,

@@ -1,4 +1,4 @@
-"""The head that training starts from."""
+"""Builds the head that training starts from, either a new one or a copy of an earlier one."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from torch import Tensor
 from ...base.errors import UserError
 from ...base.models.architecture import FINAL, first_layer_config
 from ...base.models.source import ModelSource
-from ...heads.config import HeadConfig
+from ...heads.config import HeadConfig, LayeredConfig
 from ...heads.fit import check_fit
 from ...heads.formats.checkpoint import load_head
+from ...heads.kinds import KINDS
 from ...heads.modules import Head, build_head
 from ..objectives import OBJECTIVES
 from ..recipe import HeadRecipe
@@ -25,17 +26,26 @@ logger = logging.getLogger(__name__)
 
 
 def plan_head(recipe: HeadRecipe, source: ModelSource) -> tuple[HeadConfig, Head | None]:
-    """The head's config, and the head to warm-start from. Needs none of the target's weights."""
+    """Return the head's config, and the head to warm-start from if there is one. This loads no target weights."""
     target = source.text_config
     if recipe.init_from is None:
-        warm_start = None
-        architecture = OBJECTIVES[recipe.type].architecture(recipe, first_layer_config(target))
-        config = HeadConfig(recipe.type, target.hidden_size, target.vocab_size, **architecture)
+        config, warm_start = new_config(recipe, first_layer_config(target)), None
     else:
         warm_start = load_head(recipe.init_from)
         config = _warm_start_config(recipe, warm_start.config, source)
-    config = replace(config, target=source.recorded_name, tokenizer_fingerprint=source.tokenizer_fingerprint)
-    return OBJECTIVES[config.head_type].for_target(config, target), warm_start
+    if config.has_taps:
+        layers = target.num_hidden_layers
+        taps = config.taps_for(layers)
+        if max(taps) >= layers:
+            raise UserError(f"head.taps is {taps}, but the target's layers are 0 to {layers - 1}.")
+        config = replace(config, taps=taps)
+    return replace(config, target=source.recorded_name, tokenizer_fingerprint=source.tokenizer_fingerprint), warm_start
+
+
+def new_config(recipe: HeadRecipe, target: Any) -> HeadConfig:
+    """Build the config that the recipe describes, for a target with this transformers config."""
+    architecture = OBJECTIVES[recipe.type].architecture(recipe, target)
+    return KINDS[recipe.type].config_class(hidden_size=target.hidden_size, vocab_size=target.vocab_size, **architecture)
 
 
 def _warm_start_config(recipe: HeadRecipe, config: HeadConfig, source: ModelSource) -> HeadConfig:
@@ -43,29 +53,33 @@ def _warm_start_config(recipe: HeadRecipe, config: HeadConfig, source: ModelSour
         raise UserError(f"head.type is {recipe.type}, but {recipe.init_from} is {config.head_type}. Drop one.")
     check_fit(str(recipe.init_from), config, source)
     target = source.text_config
-    # A published copy of the embedding is stale after a fine-tune, so the target's serves wherever it fits.
-    own_embedding = config.own_embedding and config.hidden_size != target.hidden_size
-    return replace(config, vocab_size=config.vocab_size or target.vocab_size, own_embedding=own_embedding)
+    # A stored copy of the embedding is out of date after a fine-tune, so use the target's wherever the widths match.
+    if isinstance(config, LayeredConfig) and config.hidden_size == target.hidden_size:
+        config = replace(config, own_embedding=False)
+    return replace(config, vocab_size=config.vocab_size or target.vocab_size)
 
 
 @torch.no_grad()
 def new_head(config: HeadConfig, warm_start: Head | None, recipe: HeadRecipe, teacher: Teacher, dataset: Any) -> Head:
-    """In float32."""
-    head, counts = build_head(config), TokenCounts.in_dataset(dataset, len(teacher.weight))
+    """Build the head in float32 on the teacher's device, with a draft vocabulary that suits `dataset`."""
+    head = build_head(config)
     if warm_start is not None:
         weights = warm_start.state_dict()
         head.load_state_dict({name: weights[name] for name in head.state_dict()})
-        return _fit_vocabulary(head, counts, recipe, teacher).to(teacher.device)
+        return _extend_vocabulary(head, dataset, recipe, teacher).to(teacher.device)
     if head.token_ids is not None:
+        counts = TokenCounts.in_dataset(dataset, len(teacher.weight))
         head.token_ids.copy_(counts.commonest(len(head.token_ids)))
     head.to(teacher.device)
     OBJECTIVES[config.head_type].initialise(head, recipe, teacher, _final_rms(teacher, dataset))
     return head
 
 
-def _fit_vocabulary(head: Head, counts: TokenCounts, recipe: HeadRecipe, teacher: Teacher) -> Head:
+def _extend_vocabulary(head: Head, dataset: Any, recipe: HeadRecipe, teacher: Teacher) -> Head:
+    """Add the replies' tokens that a warm-started head's draft vocabulary lacks, if the recipe allows it."""
     if head.token_ids is None:
         return head
+    counts = TokenCounts.in_dataset(dataset, len(teacher.weight))
     missing = counts.missing_from(head.token_ids)
     covered = (
         f"The {len(head.token_ids)} draft tokens of {recipe.init_from} cover "
@@ -83,7 +97,7 @@ def _fit_vocabulary(head: Head, counts: TokenCounts, recipe: HeadRecipe, teacher
 
 
 def _final_rms(teacher: Teacher, dataset: Any) -> Tensor:
-    """[H]: the root mean square of each channel that the target's output layer reads, over one text."""
+    """Return the root mean square [H] of each channel of the target's final hidden state, measured on one text."""
     text = max(dataset[:16]["tokens"], key=len)[:256]
     _, final = teacher.features(torch.tensor([text], device=teacher.device), [FINAL])
     return final[0].float().square().mean(0).sqrt()

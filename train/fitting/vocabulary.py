@@ -1,4 +1,4 @@
-"""The draft vocabulary: the tokens that a head with an output layer of its own can propose."""
+"""Chooses and extends the draft vocabulary, which is the set of tokens that a head's own output layer covers."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from torch import Tensor
 from ...heads.modules import Head, build_head
 from ..data.examples import REPLY, Example
 
-LEAST_GROWTH = 4096  # tokens that a warm start may gain; a larger vocabulary may double
+LEAST_GROWTH = 4096  # a warm start may gain this many tokens, or as many as it already has if that is more
 
 
 class TokenCounts(NamedTuple):
-    """How often each of the target's tokens occurs."""
+    """The number of times that each of the target's tokens occurs in some text."""
 
     in_replies: np.ndarray
     elsewhere: np.ndarray
 
     @staticmethod
     def of(chunks: Iterable[tuple[np.ndarray, np.ndarray]], vocab_size: int) -> TokenCounts:
-        """`chunks` are tokens and their marks."""
+        """Count the tokens in `chunks`, each of which is a pair of arrays: tokens and their marks."""
         in_replies, elsewhere = np.zeros((2, vocab_size), dtype=np.int64)
         for tokens, marks in chunks:
             in_replies += np.bincount(tokens[marks == REPLY], minlength=vocab_size)
@@ -44,17 +44,20 @@ class TokenCounts(NamedTuple):
         return TokenCounts.of(((np.array(each.tokens), np.array(each.marks)) for each in examples), vocab_size)
 
     def commonest(self, count: int) -> Tensor:
-        """Of the replies, then of the prompts, then the lowest ids; in order of id."""
+        """Return the ids of the commonest tokens, sorted by id.
+
+        A token in a prompt counts far less than one in a reply, and ties go to the lower id.
+        """
         by_score = np.argsort(-(self.in_replies + 0.01 * self.elsewhere), kind="stable")
         return torch.from_numpy(np.sort(by_score[:count]))
 
     def coverage(self, token_ids: Tensor) -> float:
-        """The share of the replies' tokens that are among `token_ids`."""
+        """Return the share of the replies' tokens that are among `token_ids`."""
         is_known = np.isin(np.arange(len(self.in_replies)), token_ids.numpy())
         return float(self.in_replies[is_known].sum() / max(1, self.in_replies.sum()))
 
     def missing_from(self, token_ids: Tensor) -> Tensor:
-        """The replies' tokens that `token_ids` should gain, commonest first."""
+        """Return the tokens of the replies that should be added to `token_ids`, commonest first."""
         by_count = np.argsort(-self.in_replies, kind="stable")[: np.count_nonzero(self.in_replies)]
         missing = by_count[~np.isin(by_count, token_ids.numpy())]
         return torch.from_numpy(missing[: most_growth(len(token_ids))])
@@ -66,9 +69,10 @@ def most_growth(size: int) -> int:
 
 @torch.no_grad()
 def with_more_tokens(head: Head, new_ids: Tensor, target_rows: Tensor) -> Head:
-    """A copy whose output layers have rows for `new_ids` too. `target_rows` [V, H] is the target's output layer.
+    """Return a copy of the head whose output layers also have rows for `new_ids`.
 
-    The trained rows are kept, and all end up in order of id, as other engines need them.
+    `target_rows` [V, H] is the target's output layer. The trained rows are kept. All rows are sorted by token id,
+    because other engines need that order.
     """
     assert head.token_ids is not None
     old_ids, weights = head.token_ids.long(), dict(head.state_dict())
@@ -87,7 +91,7 @@ def with_more_tokens(head: Head, new_ids: Tensor, target_rows: Tensor) -> Head:
 
 
 def _rows_like(trained: Tensor, old_target: Tensor, new_target: Tensor) -> Tensor:
-    """The target's new rows, scaled and shifted as its old ones must be to come closest to the trained ones."""
+    """Fit a scale and a shift that map the target's old rows to the trained ones, and apply them to its new rows."""
     if trained.shape != old_target.shape:
         return trained.mean(0).expand(len(new_target), -1)
     centred = old_target - old_target.mean(0)

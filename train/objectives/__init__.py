@@ -1,23 +1,21 @@
-"""One file a kind of head: how it starts, how it unrolls and how it is scored."""
+"""The training objectives. Each one says how a kind of head is initialised, unrolled and scored."""
 
-from ...heads.kinds import HeadType
 from ...heads.modules import Head
 from ..recipe import TrainRecipe
 from ..teacher.transformers_model import Teacher
-from .block import BlockObjective
-from .eagle import EagleObjective
-from .eagle3 import Eagle3Objective
+from .block import DFlashObjective, DSparkObjective
+from .eagle import Eagle3Objective, EagleObjective
 from .medusa import MedusaObjective
 from .objective import Objective
 
 __all__ = ["OBJECTIVES", "Objective", "build_objective"]
 
-OBJECTIVES: dict[HeadType, type[Objective]] = {
+OBJECTIVES: dict[str, type[Objective]] = {
     "eagle3": Eagle3Objective,
     "eagle": EagleObjective,
     "medusa": MedusaObjective,
-    "dflash": BlockObjective,
-    "dspark": BlockObjective,
+    "dflash": DFlashObjective,
+    "dspark": DSparkObjective,
 }
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ...base.hardware import without_cudnn_attention
-from ...heads.config import BlockView
+from ...heads.block import BlockMask
 from ...kernels.reference.layers import rotate
 
-MASK_CELLS = 2**24  # at once; on a CPU, an eighth of that
-FEWEST_ROWS = 128  # a chunk, where memory allows
+MASK_CELLS = 2**24  # the largest mask that is built at once; a CPU takes an eighth of this
+FEWEST_ROWS = 128  # the rows per chunk, where memory allows
 
 
 def mask_cells(device: torch.device) -> int:
@@ -20,9 +20,9 @@ def mask_cells(device: torch.device) -> int:
 
 
 class AnchoredAttention:
-    """One layer's. Each block sees the context before its anchor, and itself, in one softmax.
+    """The attention function of one layer. In one softmax, a block sees itself and the context before its anchor.
 
-    Two blocks of two rows, at the anchors 1 and 3, in a layer that sees both ways:
+    This is the mask for two blocks of two rows, at the anchors 1 and 3, in a layer that is not causal:
 
                         context       block 0   block 1
         position        0  1  2  3    1  2      3  4
@@ -31,13 +31,14 @@ class AnchoredAttention:
         block 1    3    x  x  x  .    .  .      x  x
                    4    x  x  x  .    .  .      x  x
 
-    That mask is built for a few blocks at a time. If those of all chunks would together be large, none is kept, and
-    the backward pass computes each chunk again. Shapes: B texts of T tokens, A anchors a text, R rows a block.
+    The mask is built for a chunk of a few blocks at a time. If the masks of all chunks would be large together, none
+    is kept, and the backward pass computes each chunk again. Shapes use B for texts, T for tokens per text, A for
+    anchors per text and R for rows per block.
     """
 
-    def __init__(self, context: tuple[Tensor, Tensor], anchors: Tensor, angles: Tensor, view: BlockView) -> None:
-        """`context` holds the unrotated keys and the values [B, T, num_kv_heads * D], and `anchors` is [B, A]."""
-        self.anchors, self.angles, self.view, self.head_dim = anchors, angles, view, angles.shape[-1]
+    def __init__(self, context: tuple[Tensor, Tensor], anchors: Tensor, angles: Tensor, mask: BlockMask) -> None:
+        """Take the context's unrotated keys and its values [B, T, num_kv_heads * D], and the anchors [B, A]."""
+        self.anchors, self.angles, self.mask, self.head_dim = anchors, angles, mask, angles.shape[-1]
         keys, self.values = (x.unflatten(-1, (-1, self.head_dim)) for x in context)
         self.keys = rotate(keys, angles[: keys.shape[1]]).to(self.values.dtype)
 
@@ -49,7 +50,7 @@ class AnchoredAttention:
         q, k = (rotate(x, angles).to(v.dtype) for x in (q, k))
 
         length, limit = self.keys.shape[1], mask_cells(q.device)
-        # Blocks of one chunk are scored against each other in vain, so a chunk has fewer rows than the text.
+        # The scores between different blocks of a chunk are wasted work, so a chunk is kept shorter than the text.
         rows = min(max(FEWEST_ROWS, length // 2), limit // (texts * (length + length // 2 + FEWEST_ROWS)))
         recomputes = torch.is_grad_enabled() and texts * blocks * block_size * (length + rows) > limit
         results = []
@@ -61,7 +62,7 @@ class AnchoredAttention:
         return torch.cat(results, 1).view(texts, blocks, block_size, -1)
 
     def _attend(self, positions: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """For some of the blocks. Returns [B, their rows, num_q_heads, D]."""
+        """Compute the output [B, blocks * R, num_q_heads, D] for one chunk of blocks."""
         queries_per_key = q.shape[3] // k.shape[3]  # fused attention takes a mask or grouped queries, but not both
         keys, values = (
             torch.cat((context, own.flatten(1, 2)), 1).repeat_interleave(queries_per_key, 2).transpose(1, 2)
@@ -73,21 +74,21 @@ class AnchoredAttention:
         return out.transpose(1, 2)
 
     def _sees_context(self, positions: Tensor) -> Tensor:
-        """From `positions` [B, blocks, R] to [B, blocks * R, T]."""
-        view, context = self.view, torch.arange(self.keys.shape[1], device=positions.device)
+        """Return the mask over the context [B, blocks * R, T] for the rows at `positions` [B, blocks, R]."""
+        mask, context = self.mask, torch.arange(self.keys.shape[1], device=positions.device)
         anchors = positions[:, :, :1].expand_as(positions).flatten(1)[:, :, None]
-        if not view.window:
+        if not mask.window:
             return context < anchors
         oldest = (
-            anchors - view.window if view.window_from_anchor else positions.flatten(1)[:, :, None] - view.window + 1
+            anchors - mask.window if mask.window_from_anchor else positions.flatten(1)[:, :, None] - mask.window + 1
         )
         return (context < anchors) & (context >= oldest)
 
     def _sees_blocks(self, positions: Tensor) -> Tensor:
-        """[B, blocks * R, blocks * R]. No window is shorter than a block."""
+        """Return the mask over the blocks [B, blocks * R, blocks * R]. A window always covers a whole block."""
         texts, blocks, block_size = positions.shape
         rows = torch.arange(blocks * block_size, device=positions.device)
         visible = rows[:, None] // block_size == rows // block_size
-        if self.view.causal:
+        if self.mask.causal:
             visible = visible & (rows[:, None] >= rows)
         return visible.expand(texts, -1, -1)

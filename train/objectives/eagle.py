@@ -1,30 +1,86 @@
-"""EAGLE-1 and 2: the readout is a guess of the target's next final state, and the target's output layer reads it."""
+"""The objectives of the EAGLE heads. At each depth, their one layer takes its own last state and the next token."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...heads.config import HeadConfig
-from ...heads.modules import EagleHead
+from ...heads.eagle import NORM_FLAGS, Eagle3Config, Eagle3Head, EagleConfig, EagleHead
 from ..recipe import HeadRecipe
 from ..teacher.transformers_model import Teacher
-from .autoregressive import AutoregressiveObjective
+from .eagle_attention import UnrolledAttention
+from .layered import LayeredObjective
+from .objective import copy_target_output_rows, draft_vocab_size
+
+
+class AutoregressiveObjective(LayeredObjective):
+    head: EagleHead
+
+    def unroll(self, tokens: Tensor, features: Tensor, depth: int) -> list[Tensor]:
+        head = self.head
+        dtype = next(head.parameters()).dtype
+        attention = UnrolledAttention(self._angles_for(tokens.shape[1] + depth), head.config.head_dim)
+        state = head.first_state(features.to(dtype))
+        hidden_by_depth = []
+        for ahead in range(1, depth + 1):
+            next_tokens = tokens.roll(-ahead, 1)  # the tokens that wrap around never count in the loss
+            hidden, state = head(self._embed(next_tokens).to(dtype), state, attention)
+            hidden_by_depth.append(hidden)
+        return hidden_by_depth
 
 
 class EagleObjective(AutoregressiveObjective):
+    """EAGLE-1 and EAGLE-2 also learn to reproduce the target's next final hidden state."""
+
     @staticmethod
     def initialise(head: EagleHead, recipe: HeadRecipe, teacher: Teacher, final_rms: Tensor) -> None:
-        """Nothing normalises the embedding and the state that `fc` joins, so even out their scales in its weights."""
+        """Scale `fc` so that the embedding and the state, which no norm evens out, contribute equally."""
         embedding_scale = teacher.embedding[:4096].float().std()
         head.fc.weight[:, : head.config.hidden_size] *= final_rms.median() / embedding_scale
 
     @staticmethod
-    def activation_bytes(config: HeadConfig, depth: int, itemsize: int) -> int:
-        regression = 2 * config.hidden_size * 4  # the readout and its distance, in float32
-        return depth * regression + AutoregressiveObjective.activation_bytes(config, depth, itemsize)
+    def activation_bytes(config: EagleConfig, depth: int, itemsize: int) -> int:
+        regression = 2 * config.hidden_size * 4  # the output hidden state and its error, in float32
+        return depth * (regression + _layer_bytes(config, itemsize))
 
-    def auxiliary_loss(self, readouts: Tensor, final: Tensor, weights: Tensor) -> Tensor:
-        wanted = final.float().expand_as(readouts)
-        distance = F.smooth_l1_loss(readouts.float(), wanted, reduction="none").mean(-1)
+    def auxiliary_loss(self, hidden: Tensor, final: Tensor, weights: Tensor) -> Tensor:
+        expected = final.float().expand_as(hidden)
+        distance = F.smooth_l1_loss(hidden.float(), expected, reduction="none").mean(-1)
         return self.recipe.feature_weight * (distance * weights).sum()
+
+
+class Eagle3Objective(AutoregressiveObjective):
+    """EAGLE-3 has an output layer of its own, and is scored only on its logits."""
+
+    @staticmethod
+    def architecture(recipe: HeadRecipe, target: Any) -> dict[str, Any]:
+        return {
+            **LayeredObjective.architecture(recipe, target),
+            **recipe.model_dump(include={"taps", *NORM_FLAGS}),
+            "draft_vocab_size": draft_vocab_size(recipe, target),
+        }
+
+    @staticmethod
+    def initialise(head: Eagle3Head, recipe: HeadRecipe, teacher: Teacher, final_rms: Tensor) -> None:
+        if recipe.output_init == "target":
+            copy_target_output_rows(head, teacher)
+            # Those rows expect inputs at the target's scale. Its few huge channels are left out.
+            head.norm.weight.copy_(final_rms.clamp(max=final_rms.median()))
+
+    @staticmethod
+    def activation_bytes(config: Eagle3Config, depth: int, itemsize: int) -> int:
+        tap_width = config.num_taps * config.feature_size
+        normed_taps = tap_width * (2 * 4 + itemsize)  # two copies in float32, and fc's input
+        norms = 3 * 2 * config.hidden_size * 4  # the norms of the embedding, the state and the output
+        joined_input = 3 * 2 * config.hidden_size * itemsize  # autocast copies it for each of q, k and v
+        return normed_taps + depth * (norms + joined_input + _layer_bytes(config, itemsize))
+
+
+def _layer_bytes(config: EagleConfig, itemsize: int) -> int:
+    """Estimate the bytes per token and per depth that the Llama layer keeps for the backward pass."""
+    stream = 2 * config.hidden_size * 4  # the input and the output of the layer's norm, in float32
+    projections = (2 * config.hidden_size + 4 * config.intermediate_size) * itemsize
+    attention = 8 * config.num_q_heads * config.head_dim * itemsize
+    return stream + projections + attention

@@ -1,4 +1,4 @@
-"""What the heads with attention layers share: the layers' shape, an embedding and a rotary table."""
+"""The base class for heads with attention layers, which need the layers' sizes, an embedding and a rotary table."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...base.errors import UserError
-from ...heads.config import HeadConfig
-from ...heads.modules import BlockHead, EagleHead
+from ...heads.block import BlockHead
+from ...heads.eagle import EagleHead
 from ...heads.rotary import ROPE_TYPES, rotary_table
 from ..recipe import HeadRecipe, TrainRecipe
 from ..teacher.transformers_model import Teacher
@@ -26,7 +25,7 @@ class LayeredObjective(Objective):
 
     @staticmethod
     def architecture(recipe: HeadRecipe, target: Any) -> dict[str, Any]:
-        """A layer of the target's shape. Where the target has no such thing, as in Mamba, usual sizes stand in."""
+        """Size the layers like the target's. If the target has no attention or MLP, as in Mamba, use common sizes."""
         hidden_size = target.hidden_size
         if num_q_heads := getattr(target, "num_attention_heads", None):
             head_dim = getattr(target, "head_dim", None) or hidden_size // num_q_heads
@@ -50,16 +49,9 @@ class LayeredObjective(Objective):
         return self.teacher.embedding[tokens] if self.head.embed_tokens is None else self.head.embed_tokens(tokens)
 
     def _angles_for(self, length: int) -> Tensor:
+        """Return a rotary table of at least this length."""
         if len(self.angles) < length:
             config = self.head.config
             table = rotary_table(config.rope_parameters, config.head_dim, config.max_position_embeddings, 2 * length)
             self.angles = table.to(self.teacher.device)
         return self.angles
-
-
-def checked_taps(config: HeadConfig, target: Any) -> list[int]:
-    layers = target.num_hidden_layers
-    taps = config.taps_for(layers)
-    if max(taps) >= layers:
-        raise UserError(f"head.taps is {taps}, but the target's layers are 0 to {layers - 1}.")
-    return taps

@@ -1,17 +1,17 @@
-"""What every kind of head is trained to do: match the teacher's next-token distribution at each draft depth.
+"""The base class of all objectives. Every head learns to match the teacher's next-token distribution at each depth.
 
-Shapes: B examples of T tokens, K draft depths, N tokens to predict, H the hidden size. A readout is the vector that
-the output layer turns into draft logits. The readout of depth k at position t predicts token t + k + 2:
+Shapes use B for examples, T for tokens per example, K for draft depths, N for the tokens to predict and H for the
+hidden size. The head's output hidden state at depth k and position t predicts token t + k + 2:
 
     tokens     a  b  c  d  e
-    depth 0    c  d  e            the target's features at `a` have already given `b`
+    depth 0    c  d  e            the target itself has already generated `b` from `a`
     depth 1    d  e
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,75 +20,92 @@ from torch import Tensor, nn
 from ...heads.config import HeadConfig
 from ...heads.modules import Head
 from ..data.batches import TrainBatch
+from ..losses import LOSSES
 from ..recipe import HeadRecipe, TrainRecipe
 from ..teacher.transformers_model import Teacher
-from .losses import ChunkedLoss, cross_entropy, lk_loss, rows_per_chunk
+from .chunked_loss import ChunkedLoss, rows_per_chunk
+
+
+class StepMemory(NamedTuple):
+    """The bytes that a head keeps for the backward pass of one training step."""
+
+    per_token: int
+    loss_depths: int  # the number of depths whose logits one chunk of the loss holds at once
+    per_anchor: int = 0  # only a block head has anchors
+    fixed: int = 0  # this part does not depend on the size of the batch
 
 
 class Objective(nn.Module, ABC):
-    """The module that accelerate wraps. Its only parameters are the head's: the teacher stays outside.
+    """The module that accelerate wraps for training. Its only parameters are the head's, not the teacher's.
 
-    A kind of head fills in the abstract methods.
+    Each kind of head has a subclass that implements the abstract methods.
     """
 
     def __init__(self, head: Head, teacher: Teacher, recipe: TrainRecipe) -> None:
         super().__init__()
         self.head, self.teacher, self.recipe = head, teacher, recipe
+        self.loss = LOSSES[recipe.loss]
         self.depth = self.trained_depth(head.config, recipe)
         self.token_ids = None if head.token_ids is None else head.token_ids.to(teacher.device)
         self.teacher_rows = None if self.token_ids is None else teacher.output_rows(self.token_ids)
 
-    # How it starts
+    # Initialising
 
     @staticmethod
     @abstractmethod
     def architecture(recipe: HeadRecipe, target: Any) -> dict[str, Any]:
-        """The fields of a new head's `HeadConfig`, given the target's transformers config."""
-
-    @staticmethod
-    def for_target(config: HeadConfig, target: Any) -> HeadConfig:
-        """A new or warm-started head's config, with whatever the target still decides."""
-        return config
+        """Return a new head's config fields, except hidden_size and vocab_size. `target` is a transformers config."""
 
     @staticmethod
     @abstractmethod
     def initialise(head: Any, recipe: HeadRecipe, teacher: Teacher, final_rms: Tensor) -> None:
-        """Improve on random weights. `final_rms` [H] is the size of each channel of the target's final state."""
+        """Replace a new head's random weights by better ones.
 
-    # How it unrolls
+        `final_rms` [H] is the root mean square of each channel of the target's final hidden state.
+        """
+
+    # Unrolling
 
     @staticmethod
-    @abstractmethod
     def trained_depth(config: HeadConfig, recipe: TrainRecipe) -> int:
-        """K: how many draft depths the loss covers."""
+        """Return K, the number of draft depths that the loss covers."""
+        return config.max_depth or recipe.unroll_steps
 
     @property
     def max_depth(self) -> int | None:
-        """How deep the head can draft, if there is a limit."""
-        return None
+        return self.head.config.max_depth
+
+    @property
+    def probe_depth(self) -> int:
+        """The number of draft depths that the head's probe records."""
+        return 1
 
     @abstractmethod
     def unroll(self, tokens: Tensor, features: Tensor, depth: int) -> list[Tensor]:
-        """A readout [B, T, H] for each depth, as in the engine when all earlier drafts are the text's own tokens."""
+        """Return the head's output hidden states [B, T, H] for each depth.
+
+        They equal what the engine computes when all earlier drafts are the text's own tokens.
+        """
 
     @staticmethod
     @abstractmethod
-    def activation_bytes(config: HeadConfig, depth: int, itemsize: int) -> int:
-        """What one token's unroll keeps for the backward pass, if matmuls run in a type of `itemsize` bytes."""
+    def activation_bytes(config: Any, depth: int, itemsize: int) -> int:
+        """Estimate the bytes per token that `unroll` keeps for the backward pass. Matmuls use `itemsize` bytes."""
 
-    @staticmethod
-    def anchor_bytes(config: HeadConfig, itemsize: int) -> int:
-        """The same for each anchor of a block head, beyond what the tokens keep."""
-        return 0
+    @classmethod
+    def step_memory(cls, config: Any, depth: int, itemsize: int, device: torch.device) -> StepMemory:
+        """Estimate what `score` keeps, including the unroll. A subclass that overrides `score` overrides this too."""
+        hidden_states = 3 * depth * config.hidden_size * 4  # the gathered ones, their stack and its gradient
+        return StepMemory(cls.activation_bytes(config, depth, itemsize) + hidden_states, loss_depths=depth)
 
-    # How it is scored
+    # Scoring
 
-    def auxiliary_loss(self, readouts: Tensor, final: Tensor, weights: Tensor) -> Tensor | float:
-        """Added to the loss on the logits. `readouts` is [K, N, H], `final` [N, H] and `weights` [K, N]."""
+    def auxiliary_loss(self, hidden: Tensor, final: Tensor, weights: Tensor) -> Tensor | float:
+        """Return a term to add to the loss on the logits. `hidden` is [K, N, H], `final` [N, H], `weights` [K, N]."""
         return 0.0
 
     def token_weights(self, marks: Tensor) -> Tensor:
-        """[K, B, T]: how much predicting each token counts at each depth. Depth k cannot reach the first k + 2."""
+        """Return the weight [K, B, T] of each token at each depth. Depth k cannot predict the first k + 2 tokens."""
         weight_of_mark = torch.tensor([0.0, self.recipe.prompt_weight, 1.0], device=marks.device)
         positions = torch.arange(marks.shape[1], device=marks.device)
         depths = torch.arange(self.depth, device=marks.device)
@@ -96,86 +113,90 @@ class Objective(nn.Module, ABC):
         return weight_of_mark[marks] * reachable[:, None]
 
     def forward(self, batch: TrainBatch, total_weights: Tensor | None = None, depth: int = 0) -> Any:
-        """`score` if `total_weights` is given, else `draft`. Both go through here, where ZeRO-3 gathers weights."""
+        """Call `score` if `total_weights` is given, and otherwise `draft`. ZeRO-3 gathers weights only in here."""
         return self.draft(batch, depth) if total_weights is None else self.score(batch, total_weights)
 
     def score(self, batch: TrainBatch, total_weights: Tensor) -> tuple[Tensor, Tensor]:
-        """This batch's share of the step's loss, and of its accuracy [K].
+        """Return this batch's share of the step's loss, and its share of the step's accuracy per depth [K].
 
-        `total_weights` [K] sums `token_weights` over the whole step, on all ranks.
+        `total_weights` [K] is the sum of `token_weights` over the whole step, on all ranks.
         """
         shares = self.token_weights(batch.marks) / total_weights.clamp(min=1e-9)[:, None, None]
         examples, positions = shares[0].nonzero(as_tuple=True)  # [N] the tokens to predict
         shares = shares[:, examples, positions]  # [K, N]
-        final = batch.final[examples, positions - 1]  # [N, H] from which the teacher predicts them
+        final = batch.final[examples, positions - 1]  # [N, H] the states from which the teacher predicts them
 
-        readouts_by_depth = []
-        for depth, readout in enumerate(self.unroll(batch.tokens, batch.features, self.depth)):
+        hidden_by_depth = []
+        for depth, unrolled in enumerate(self.unroll(batch.tokens, batch.features, self.depth)):
             drafted_from = (positions - 2 - depth).clamp(min=0)  # where this clamps, the share is 0
-            readouts_by_depth.append(readout[examples, drafted_from])
-        readouts = torch.stack(readouts_by_depth)  # [K, N, H]
+            hidden_by_depth.append(unrolled[examples, drafted_from])
+        hidden = torch.stack(hidden_by_depth)  # [K, N, H]
 
         loss_weights = shares * self._depth_weights(shares.device)[:, None]
-        loss, hits = self._distillation_loss(readouts, final, loss_weights)
-        return loss + self.auxiliary_loss(readouts, final, loss_weights), (hits * shares).sum(1)
+        loss, hits = self._distillation_loss(hidden, final, loss_weights)
+        return loss + self.auxiliary_loss(hidden, final, loss_weights), (hits * shares).sum(1)
 
     def _depth_weights(self, device: torch.device) -> Tensor:
-        """[K], which sum to 1."""
+        """Return the weight of each depth in the loss. The K weights sum to 1."""
         decay = self.recipe.depth_decay ** torch.arange(self.depth, device=device)
         return decay / decay.sum()
 
-    def _distillation_loss(self, readouts: Tensor, final: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The weighted loss on the logits, and whether each draft [K, N] is the teacher's likeliest token."""
-        divergence = lk_loss if self.recipe.loss == "lk" else cross_entropy
+    def _distillation_loss(self, hidden: Tensor, final: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weighted loss on the logits, and whether each draft [K, N] is the teacher's likeliest token."""
         hits = torch.zeros_like(weights, dtype=torch.bool)
 
         def chunk_loss(span: slice, chunk: Tensor, *matrices: Tensor) -> Tensor:
-            wanted = self._teacher_probabilities(final[span])
-            likeliest = wanted.argmax(-1, keepdim=True)
+            probabilities = self._teacher_probabilities(final[span])
+            likeliest = probabilities.argmax(-1, keepdim=True)
             loss = chunk.new_zeros((), dtype=torch.float32)
-            for depth, readout in enumerate(chunk):
+            for depth, states in enumerate(chunk):
                 matrix = matrices[depth % len(matrices)]
-                logits = F.linear(readout, matrix.to(readout.dtype)).float()
-                loss = loss + (divergence(logits, wanted) * weights[depth, span]).sum()
+                logits = F.linear(states, matrix.to(states.dtype)).float()
+                loss = loss + (self.loss.function(logits, probabilities) * weights[depth, span]).sum()
                 hits[depth, span] = logits.detach().gather(1, likeliest)[:, 0] == logits.detach().amax(-1)
             return loss
 
-        output_layers = 1 if self.head.config.shared_lm_head else self.depth
-        matrices = [self._output_matrix(depth) for depth in range(output_layers)]
-        return ChunkedLoss.apply(chunk_loss, self._rows_at_once(), readouts, *matrices), hits
+        is_shared = all(self.head.output_layer(depth) is self.head.output_layer(0) for depth in range(self.depth))
+        matrices = [self._output_matrix(depth) for depth in range(1 if is_shared else self.depth)]
+        return ChunkedLoss.apply(chunk_loss, self._rows_at_once(), hidden, *matrices), hits
 
     def _teacher_probabilities(self, final: Tensor) -> Tensor:
-        """Over the draft vocabulary. Not renormalised for LK, so that the overlap is the true acceptance rate."""
-        if self.recipe.loss == "lk" and self.token_ids is not None:
+        """Return the teacher's probabilities for the tokens of the draft vocabulary."""
+        if not self.loss.renormalised and self.token_ids is not None:
             return self.teacher.logits(final).softmax(-1)[:, self.token_ids]
         return self.teacher.logits(final, self.teacher_rows).softmax(-1)
 
     def draft(self, batch: TrainBatch, depth: int) -> Tensor:
-        """The greedy drafts [depth, B, T], as the target's token ids."""
+        """Return the greedy drafts [depth, B, T], as the target's token ids."""
         drafts = []
-        for at_depth, readout in enumerate(self.unroll(batch.tokens, batch.features, depth)):
-            chunks = readout.flatten(0, 1).split(self._rows_at_once())
+        for at_depth, hidden in enumerate(self.unroll(batch.tokens, batch.features, depth)):
+            chunks = hidden.flatten(0, 1).split(self._rows_at_once())
             picks = torch.cat([self.draft_logits(chunk, at_depth).argmax(-1) for chunk in chunks])
             token_ids = picks if self.token_ids is None else self.token_ids[picks]
             drafts.append(token_ids.view_as(batch.tokens))
         return torch.stack(drafts)
 
-    def draft_logits(self, readout: Tensor, depth: int) -> Tensor:
+    def draft_logits(self, hidden: Tensor, depth: int) -> Tensor:
         matrix = self._output_matrix(depth)
-        return F.linear(readout.to(matrix.dtype), matrix)
+        return F.linear(hidden.to(matrix.dtype), matrix)
 
     def _output_matrix(self, depth: int) -> Tensor:
         layer = self.head.output_layer(depth)
         return self.teacher.weight if layer is None else layer.weight
 
     def _rows_at_once(self) -> int:
-        whole_vocabulary = self.token_ids is None or self.recipe.loss == "lk"
+        whole_vocabulary = self.token_ids is None or not self.loss.renormalised
         columns = len(self.teacher.weight) if whole_vocabulary else self.head.config.draft_vocab_size
         return rows_per_chunk(columns or 1, self.teacher.device)
 
 
 def copy_target_output_rows(head: Head, teacher: Teacher) -> None:
-    """Start the head's output layer as the target's rows for the draft vocabulary."""
+    """Initialise the head's output layer with the target's rows for the draft vocabulary."""
     layer = head.output_layer(0)
     assert layer is not None
     layer.weight.copy_(teacher.weight[head.token_ids])
+
+
+def draft_vocab_size(recipe: HeadRecipe, target: Any) -> int:
+    """Return the recipe's size of the draft vocabulary, limited to the target's vocabulary."""
+    return min(recipe.draft_vocab_size or target.vocab_size, target.vocab_size)

@@ -1,7 +1,7 @@
-"""How much of one rank's device a training step needs, and so how many examples may run at once.
+"""Estimates the memory that a training step needs on one rank, and from that how many examples can run at once.
 
-These are estimates from shapes, made before any weights load. tests/train/planning/test_memory.py holds them against
-the tensors that a step really allocates.
+The estimates need only shapes, so they are made before any weights load. tests/train/planning/test_memory.py compares
+them with the tensors that a step really allocates.
 """
 
 from __future__ import annotations
@@ -14,10 +14,9 @@ import torch
 
 from ...base.errors import UserError
 from ...heads.config import HeadConfig
-from ...heads.modules import build_head
+from ...heads.modules import count_head_parameters
 from ..objectives import OBJECTIVES
-from ..objectives.block_attention import mask_cells
-from ..objectives.losses import rows_per_chunk
+from ..objectives.chunked_loss import rows_per_chunk
 from ..recipe import Recipe
 
 GIB = 2**30
@@ -26,13 +25,13 @@ ALLOCATOR_SLACK = 1.1  # freed blocks do not always fit the next tensor
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes on one rank's device."""
+    """The bytes that training needs on one rank's device."""
 
     target: int
     head: int  # its weights, gradients and optimizer state, and the loss's buffers
-    per_token: int  # the activations of each token of a micro-batch
-    per_anchor: int = 0  # and those of each of a block head's anchors
-    num_anchors: int = 0  # an example, at most
+    per_token: int  # the activations per token of a micro-batch
+    per_anchor: int = 0  # the further activations per anchor of a block head
+    num_anchors: int = 0  # the most anchors per example
 
     def example(self, length: int) -> int:
         return self.per_token * length + self.per_anchor * min(length, self.num_anchors)
@@ -41,7 +40,7 @@ class Footprint:
         return self.target + self.head + examples * self.example(length)
 
     def check_fits(self, free: int, length: int, target_name: str) -> None:
-        """Refuses a run that cannot take even one example of `length` tokens at a time."""
+        """Refuse a run if not even one example of `length` tokens fits in `free` bytes."""
         if self.total(length) <= free:
             return
         anchors = "train.num_anchors, " if self.per_anchor else ""
@@ -54,15 +53,10 @@ class Footprint:
         )
 
     def micro_batches(self, free: int, examples: int, length: int) -> int:
-        """The fewest parts to cut `examples` of `length` tokens into, so that each part fits in `free` bytes."""
+        """Return the fewest micro-batches for `examples` of `length` tokens such that each fits in `free` bytes."""
         room = free - self.total(0)
         examples_at_once = max(1, room // self.example(length))
         return math.ceil(examples / examples_at_once)
-
-
-def count_head_parameters(config: HeadConfig) -> int:
-    with torch.device("meta"):
-        return sum(parameter.numel() for parameter in build_head(config).parameters())
 
 
 def estimate_footprint(
@@ -76,44 +70,36 @@ def estimate_footprint(
     ranks: int = 1,
     target_shards: int = 1,
 ) -> Footprint:
-    """`target` is a transformers config, and `target_shards` the number of devices that share its weights."""
+    """Estimate the footprint. `target` is a transformers config, whose weights `target_shards` devices share."""
     objective = OBJECTIVES[head.head_type]
     depth = objective.trained_depth(head, recipe.train)
     target_bytes = target_parameters * dtype.itemsize // target_shards
-    if target_shards > 1:  # the teacher keeps its embedding and output layer whole
+    if target_shards > 1:  # the teacher keeps a whole copy of its embedding and output layer
         target_bytes += 2 * target.vocab_size * target.hidden_size * dtype.itemsize
 
     # The head runs in 16 bits only under autocast. Where that is not certain, the larger size is assumed.
     itemsize = 2 if dtype == torch.bfloat16 and device.type != "cpu" and recipe.train.precision != "float32" else 4
     head_bytes = count_head_parameters(head) * _bytes_per_parameter(recipe, ranks)
-    if head.is_block:  # its loss takes all slots as rows of one depth
-        loss_bytes = _loss_bytes(head, target, 1, dtype, itemsize, device) + _block_bytes(head, itemsize, device)
-    else:
-        loss_bytes = _loss_bytes(head, target, depth, dtype, itemsize, device)
+    step = objective.step_memory(head, depth, itemsize, device)
+    head_bytes += step.fixed + _loss_bytes(head, target, step.loss_depths, dtype, itemsize, device)
 
-    # The teacher's pass ends before the head's begins, and only its taps and final state outlive it.
+    # The teacher's pass ends before the head's begins. Only its taps and its final hidden state are kept after it.
     state = target.hidden_size * dtype.itemsize
     features = (len(head.taps_for(target.num_hidden_layers)) + 1) * state
     mlp_size = getattr(target, "intermediate_size", None)
     mlp = 3 * mlp_size * dtype.itemsize if isinstance(mlp_size, int) else 12 * state
-    teacher_pass = (target.num_hidden_layers + 3) * state + mlp  # every layer's output, and one layer at work
-    readouts = 0 if head.is_block else 3 * depth * head.hidden_size * 4  # gathered, stacked, and their gradient
-    head_pass = objective.activation_bytes(head, depth, itemsize) + readouts
-    per_token = features + max(teacher_pass, head_pass)
-    per_token, per_anchor = (
-        int(size * ALLOCATOR_SLACK) for size in (per_token, objective.anchor_bytes(head, itemsize))
+    teacher_pass = (target.num_hidden_layers + 3) * state + mlp  # every layer's output, and the inside of one layer
+    return Footprint(
+        target=target_bytes,
+        head=int(head_bytes),
+        per_token=int((features + max(teacher_pass, step.per_token)) * ALLOCATOR_SLACK),
+        per_anchor=int(step.per_anchor * ALLOCATOR_SLACK),
+        num_anchors=recipe.train.num_anchors,
     )
-    return Footprint(target_bytes, int(head_bytes + loss_bytes), per_token, per_anchor, recipe.train.num_anchors)
-
-
-def _block_bytes(head: HeadConfig, itemsize: int, device: torch.device) -> int:
-    """Autocast's copy of the weights, which is large with several layers, and the attention's masks."""
-    casts = 0 if itemsize == 4 else count_head_parameters(head) * itemsize
-    return casts + len(head.layer_types) * mask_cells(device) * itemsize
 
 
 def _bytes_per_parameter(recipe: Recipe, ranks: int) -> float:
-    weight, gradient, moments = 4, 4, 8  # AdamW's two moments; Muon has one, and uses the rest as it steps
+    weight, gradient, moments = 4, 4, 8  # AdamW has two moments; Muon has one, and needs as much again to step
     if not recipe.deepspeed.stage:
         all_reduce_bucket = gradient if ranks > 1 else 0
         return weight + gradient + moments + all_reduce_bucket
@@ -124,12 +110,12 @@ def _bytes_per_parameter(recipe: Recipe, ranks: int) -> float:
 def _loss_bytes(
     head: HeadConfig, target: Any, depth: int, dtype: torch.dtype, itemsize: int, device: torch.device
 ) -> int:
-    """What the chunked loss holds, whatever the size of the batch."""
+    """Estimate the bytes that the chunked loss holds, which do not depend on the size of the batch."""
     vocab_size = head.draft_vocab_size or target.vocab_size
     logits = rows_per_chunk(vocab_size, device) * vocab_size * 4
-    chunk = (4 + 2 * depth) * logits  # the teacher's, the backward pass's, and two for each depth
+    chunk = (4 + 2 * depth) * logits  # four for the teacher and the backward pass, and two per depth
     output_layer = vocab_size * head.hidden_size
-    if head.draft_vocab_size:  # the teacher's rows, and the loss's own gradient, as taken and as scaled
+    if head.draft_vocab_size:  # the teacher's rows, and the loss's own gradient before and after scaling
         return chunk + output_layer * (dtype.itemsize + 2 * 4)
-    casts_of_the_targets = 0 if itemsize == dtype.itemsize else depth
-    return chunk + output_layer * itemsize * casts_of_the_targets
+    copies_of_the_targets = 0 if itemsize == dtype.itemsize else depth
+    return chunk + output_layer * itemsize * copies_of_the_targets

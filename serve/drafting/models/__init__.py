@@ -1,1 +1,1 @@
-"""Drafts from a trained head or a smaller model."""
+"""Drafting with a trained head or with a smaller model."""

@@ -1,90 +1,24 @@
-"""Trained heads as `DraftModel`s, which run on the target's features."""
+"""The table of the classes that serve each kind of head."""
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-
-from ....heads.modules import BlockHead, EagleHead, Head, MedusaHead
-from ....kernels.records import Layer
-from ...batch import DecodeBatch
-from ...targets.protocol import KVShape, TargetEnds
-from ..protocol import FinalTokens
-from .blocks import ServedBlockHead
-from .protocol import DraftModel, Frontier
+from ....heads.modules import Head
+from ...targets.protocol import TargetEnds
+from .block import ServedBlockHead
+from .eagle import ServedEagle
+from .medusa import ServedMedusa
+from .protocol import DraftModel
 from .served_head import ServedHead
 
-
-class ServedMedusa(ServedHead):
-    head: MedusaHead
-
-    def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
-        super().__init__(head, target, page_size, requests, rounded)
-        self.max_depth = head.config.medusa_depth
-        self._move_onto_kernels()
-
-    def observe(self, final: FinalTokens, kv: Tensor) -> None:
-        assert final.features is not None
-        self.states.index_copy_(0, final.request_indices, final.features.index_select(0, final.last))
-
-    def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, None]:
-        logits = self._logits(
-            self.head(self.states.index_select(0, batch.request_indices), frontier.depth), frontier.depth
-        )
-        return logits[:, None].expand(-1, frontier.tokens.shape[1], -1).contiguous(), None
-
-
-class ServedEagle(ServedHead):
-    """Observing writes keys and values only, which keeps the head current at little cost in rounds without drafts."""
-
-    head: EagleHead
-
-    def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
-        super().__init__(head, target, page_size, requests, rounded)
-        config, layer = head.config, self.head.layer
-        self.angles = self._rotary_table(target, target.max_positions)
-        self.kv_shape = KVShape(1, config.num_kv_heads, config.head_dim)
-        fused = Layer(
-            attention_norm=None,
-            qkv=self._pack(layer.q_proj, layer.k_proj, layer.v_proj),
-            qk_norm=None,
-            out=self._pack(layer.o_proj),
-            mlp_norm=layer.post_attention_layernorm.weight.data,
-            gate_up=self._pack(layer.gate_proj, layer.up_proj),
-            down=self._pack(layer.down_proj),
-        )
-        self.stack = self.kernels.stack([fused], self.angles, config.rms_norm_eps)
-        self.keys_and_values = self._pack(layer.k_proj, layer.v_proj)
-        del self.head.layer
-        self._move_onto_kernels()
-
-    def observe(self, final: FinalTokens, kv: Tensor) -> None:
-        assert final.features is not None
-        states = self.head.first_state(final.features)
-        attention_input, _ = self.head.enter(self._embed(final.next_tokens), states)
-        self.kernels.rotate_and_store(self.keys_and_values(attention_input), self.angles, kv[0], final.rows)
-        self.states.index_copy_(0, final.request_indices, states.index_select(0, final.last))
-
-    def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, Tensor]:
-        prefix = (batch.prefix - 1).clamp(min=0)  # the row that embeds the root sits one position before it
-        rows = self.kernels.place_tree(
-            batch.tables, prefix, frontier.parents, frontier.first, frontier.depth, self.page_size
-        )
-        if frontier.states is None:
-            inherited = self.states.index_select(0, batch.request_indices)
-        else:
-            parents = frontier.parents[:, frontier.first :, None].expand(-1, -1, frontier.states.shape[2])
-            inherited = frontier.states.gather(1, parents).flatten(0, 1)
-        attention_input, stream = self.head.enter(self._embed(frontier.tokens.flatten()), inherited)
-        readout, states = self.head.leave(self.stack(stream, rows, kv, first_input=attention_input)[1])
-        logits = self._logits(readout, frontier.depth).view(*frontier.tokens.shape, -1)
-        states = states.view(*frontier.tokens.shape, -1)
-        return logits, states if frontier.states is None else torch.cat((frontier.states, states), 1)
+SERVED_HEADS: dict[str, type[ServedHead]] = {
+    "eagle3": ServedEagle,
+    "eagle": ServedEagle,
+    "medusa": ServedMedusa,
+    "dflash": ServedBlockHead,
+    "dspark": ServedBlockHead,
+}
 
 
 def serve_head(head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> DraftModel:
-    """`requests` is the number of request indices."""
-    if isinstance(head, BlockHead):
-        return ServedBlockHead(head, target, page_size, requests, rounded)
-    kind = ServedMedusa if isinstance(head, MedusaHead) else ServedEagle
-    return kind(head, target, page_size, requests, rounded)
+    """Copy the head onto the target's kernels. `ServedHead` explains the arguments."""
+    return SERVED_HEADS[head.config.head_type](head, target, page_size, requests, rounded)

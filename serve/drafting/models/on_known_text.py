@@ -1,4 +1,4 @@
-"""Running a head over one known text, with no engine around it."""
+"""Runs a served head over one known text, without an engine."""
 
 from __future__ import annotations
 
@@ -16,39 +16,39 @@ from .protocol import DraftModel, Frontier
 
 
 class DraftingAlone:
-    """Roots are positions in the text, and must be asked for in rising order."""
+    """Drafts from any position of one text. Each `root` is such a position, and the roots must never decrease."""
 
     def __init__(self, model: DraftModel, tokens: Tensor, features: Tensor, page_size: int) -> None:
-        """`features` [T, taps * H] are the target's for `tokens` [T]. One page holds the text and its drafts."""
+        """Take `tokens` [T] and the target's `features` [T, taps * H]. One page must hold the text and its drafts."""
         self.model, self.tokens, self.features, self.page_size = model, tokens, features, page_size
         self.kv = model.kv_shape.empty(page_size, features.dtype, features.device)
         self.table, self.zero, self.observed = tokens.new_zeros(1, 1), tokens.new_zeros(1), 0
 
     def logits_along(self, root: int, path: Sequence[int]) -> Tensor:
-        """[len(path) + 1, C]: for the draft that follows `root`, and for that after each token of `path`."""
+        """Return the logits [len(path) + 1, C] for the draft after `root`, and after each token of `path`."""
         batch = self._advance_to(root, len(path) + 1)
         logits, states = self.model.step(batch, Frontier.at(batch.roots), self.kv)
         by_depth = [logits[0, 0]]
         for depth, token in enumerate(path, 1):
-            logits, states = self.model.step(batch, self._link(depth, token, states), self.kv)
+            logits, states = self.model.step(batch, self._chain_frontier(depth, token, states), self.kv)
             by_depth.append(logits[0, 0])
         return torch.stack(by_depth)
 
     def chain(self, root: int, depth: int) -> list[int]:
-        """The greedy drafts that follow `root`."""
+        """Return the greedy drafts that follow `root`."""
         batch = self._advance_to(root, depth)
         frontier, drafts = Frontier.at(batch.roots), list[int]()
         while len(drafts) < depth:
             logits, states = self.model.step(batch, frontier, self.kv)
             drafts.append(int(self.model.token_ids[logits.argmax()]))
-            frontier = self._link(len(drafts), drafts[-1], states)
+            frontier = self._chain_frontier(len(drafts), drafts[-1], states)
         return drafts
 
-    def _link(self, depth: int, token: int, states: Tensor | None) -> Frontier:
-        """The frontier of a chain."""
+    def _chain_frontier(self, depth: int, token: int, states: Tensor | None) -> Frontier:
         return Frontier(depth, self.table.new_tensor([[token]]), self.table.new_tensor([[0, *range(depth)]]), states)
 
     def _advance_to(self, root: int, depth: int) -> DecodeBatch:
+        """Let the model observe the text before `root`, and return a batch of one request with that root."""
         zero, first = self.zero, self.observed
         if root > first:
             rows = CausalRows.build(self.table, [first], [root - first], self.page_size)

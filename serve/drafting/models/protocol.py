@@ -1,4 +1,4 @@
-"""What a tree is grown from: a head or a smaller model, which only produces logits."""
+"""The interface of a head or a smaller model. It only produces logits, and the engine grows trees from them."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from ..protocol import FinalTokens
 
 @dataclass(frozen=True)
 class Frontier:
-    """The R nodes a request that a draft step expands. They are the last of the nodes expanded so far."""
+    """The R nodes per request that a draft step expands. They are the last of all the nodes expanded so far."""
 
     depth: int
     tokens: Tensor  # [B, R]
-    parents: Tensor  # [B, expanded so far] numbered in that order, which is also their order in the drafter's KV
-    states: Tensor | None  # what the step before passed on: for EAGLE, [B, expanded before, H]
+    parents: Tensor  # [B, expanded so far] nodes are numbered in order of expansion, as in the drafter's KV
+    states: Tensor | None  # what the previous step returned; for EAGLE, this is [B, expanded before, H]
 
     @property
     def first(self) -> int:
-        """The number of its first node."""
+        """The number of the frontier's first node."""
         return self.parents.shape[1] - self.tokens.shape[1]
 
     @staticmethod
@@ -33,14 +33,14 @@ class Frontier:
 
 
 class DraftModel(Protocol):
-    taps: Sequence[int]  # without any, it needs only tokens, and can catch up later on rounds that it sat out
+    taps: Sequence[int]  # a model without taps needs only tokens, so it can skip rounds and catch up later
     kv_shape: KVShape
     max_depth: int
-    lookahead: int  # KV entries that it writes from the root on, however small the round's shape
+    lookahead: int  # the KV entries that it writes from the root on, however small the round's tree is
     token_ids: Tensor  # [C] the target's id for each draft logit
 
     def observe(self, final: FinalTokens, kv: Tensor) -> None:
-        """Bring its state up to date."""
+        """Update the model's KV and other state with tokens that have become final."""
 
     def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Draft logits [B, R, C] for the frontier's children, and the states for the next step's frontier."""
+        """Return the draft logits [B, R, C] for the frontier's children, and the states for the next frontier."""

@@ -1,4 +1,7 @@
-"""Does this head fit this target? The target corrects bad drafts, so the output would never tell."""
+"""The self-check: the engine must reproduce what the trainer computed for the head's probe.
+
+The target corrects every bad draft, so a head that runs wrongly would never show in the output.
+"""
 
 from __future__ import annotations
 
@@ -20,22 +23,23 @@ from .on_known_text import DraftingAlone
 
 logger = logging.getLogger(__name__)
 
-# Limits on the features' relative error and on the drafts' mean error in logprob (benchmarks/tolerances.py).
+# Each pair limits the features' relative error and the drafts' mean error in logprob. benchmarks/tolerances.py
+# measures these errors.
 FULL_PRECISION_LIMITS = (0.005, 0.005)
 HALF_PRECISION_LIMITS = (0.1, 0.1)
 
 
 class ProbeErrors(NamedTuple):
-    features: float
-    drafts: float  # at the worst depth
+    features: float  # the median relative error of the worst tap
+    drafts: float  # the mean error in logprob at the worst depth
     agreement: float  # how often the first draft is the target's choice
 
 
 def replay_probe(head: Head, probe: Probe, target: Target) -> ProbeErrors:
-    """Run the probe's text through the engine's own target and head, the latter before its weights are rounded."""
+    """Run the probe's text through the engine's target and head, without quantizing the head's weights."""
     text = probe.tokens.long().clamp(0, target.vocab_size - 1)
     tokens = text[: target.max_positions].to(target.device)
-    count, page_size = len(tokens) - 1, len(tokens) + head.config.block_size  # one page holds it all
+    count, page_size = len(tokens) - 1, len(tokens) + head.config.lookahead  # one page holds everything
     model = serve_head(head, target, page_size, 1, rounded=False)
     rows = CausalRows.build(tokens.new_zeros(1, 1), [0], [len(tokens)], page_size)
     hidden, features = run_from_start(target, tokens, rows, model.taps)
@@ -45,7 +49,7 @@ def replay_probe(head: Head, probe: Probe, target: Target) -> ProbeErrors:
     depth = min(ids.shape[1], model.max_depth)
     draft_errors, first_drafts = [], []
     for root in range(1, len(tokens)):
-        path = text.roll(-root - 1)[torch.arange(depth - 1) % len(text)].tolist()  # it wraps, as the trainer's does
+        path = text.roll(-root - 1)[torch.arange(depth - 1) % len(text)].tolist()  # it wraps, as in training
         drafted = drafting.logits_along(root, path).float().log_softmax(-1)
         probed = drafted.gather(1, ids[root - 1, :depth].to(target.device)).cpu()
         draft_errors.append(probed - logprobs[root - 1, :depth])
@@ -61,14 +65,18 @@ def replay_probe(head: Head, probe: Probe, target: Target) -> ProbeErrors:
 
 
 def self_check(name: str, head: Head, target: Target, source: ModelSource) -> None:
-    """Heads from other tools have no probe, and pass."""
+    """Refuse a head that fails on the target it was trained on, and warn if it fails on a target with other weights.
+
+    Heads from other tools have no probe, and always pass.
+    """
     config, probe = head.config, head.probe
     if probe is None:
         return
     feature_error, draft_error, agreement = replay_probe(head, probe, target)
-    was_trained_rounded = (config.target_fingerprint or "").endswith(ROUNDINGS)  # and may now draft for the original
-    rough = probe.half_precision or target.precision.is_narrow or was_trained_rounded
-    feature_limit, draft_limit = HALF_PRECISION_LIMITS if rough else FULL_PRECISION_LIMITS
+    # A head that was trained on a quantized target may be drafting for the original.
+    was_trained_quantized = (config.target_fingerprint or "").endswith(ROUNDINGS)
+    is_low_precision = probe.half_precision or target.precision.is_narrow or was_trained_quantized
+    feature_limit, draft_limit = HALF_PRECISION_LIMITS if is_low_precision else FULL_PRECISION_LIMITS
     if feature_error <= feature_limit and draft_error <= draft_limit:
         return
     if source.fingerprint is None or config.target_fingerprint != source.fingerprint:

@@ -1,42 +1,47 @@
-"""What every served head does: copy its weights to the target's device, and run them on the target's kernels."""
+"""The base class of served heads. It copies a head to the target's device and runs it on the target's kernels."""
 
 from __future__ import annotations
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from ....heads.config import LayeredConfig
 from ....heads.modules import Head
 from ....heads.rotary import rotary_table
 from ....kernels.records import Linear
+from ...batch import DecodeBatch
 from ...options import MAX_DEPTH
 from ...targets.protocol import TargetEnds
-from ..protocol import NO_KV
+from ..protocol import NO_KV, FinalTokens
+from .protocol import Frontier
 
 
 class OnKernels(nn.Module):
-    """Stands in for one of a head's linear layers or norms."""
+    """A module that replaces one of a head's linear layers or norms, and calls a kernel."""
 
     def __init__(self, forward: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.forward = forward
 
-    def __call__(self, x: Tensor) -> Tensor:  # skips nn.Module's hooks, which cost as much as a small kernel
+    def __call__(self, x: Tensor) -> Tensor:  # this skips nn.Module's hooks, which cost as much as a small kernel
         return self.forward(x)
 
 
-class ServedHead:
-    """In `states`, EAGLE and Medusa keep their input at the token before each request's root."""
+class ServedHead(ABC):
+    """A trained head as a `DraftModel`. Each kind of head has a subclass that implements the abstract methods."""
 
     taps: Sequence[int]
     kv_shape = NO_KV
-    max_depth = MAX_DEPTH
-    lookahead = 0
 
     def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
-        """`rounded` keeps 8 bits of each weight. Drafts need no exactness, and a step then reads half as much."""
+        """Copy the head to the target's device, with state for `requests` request indices.
+
+        With `rounded`, the weights are quantized to 8 bits. Drafts need not be exact, and a step reads half as much.
+        """
         self.head = copy.deepcopy(head).to(target.device, target.dtype).requires_grad_(False)
         ids = self.head.token_ids
         ids = torch.arange(target.vocab_size, device=target.device) if ids is None else ids
@@ -46,6 +51,20 @@ class ServedHead:
         self.taps, self.rounded = head.config.taps_for(target.num_layers), rounded
         self._own_embedding = getattr(self.head, "embed_tokens", None)
         self._target_embed, self.target_logits, self._vocab_size = target.embed, target.logits, target.vocab_size
+        self.max_depth, self.lookahead = min(head.config.max_depth or MAX_DEPTH, MAX_DEPTH), head.config.lookahead
+        self.prepare(target)
+
+    @abstractmethod
+    def prepare(self, target: TargetEnds) -> None:
+        """Pack the weights of `self.head` for the kernels, and set `kv_shape` if the head has attention."""
+
+    @abstractmethod
+    def observe(self, final: FinalTokens, kv: Tensor) -> None:
+        """Take in the tokens that have become final, as `DraftModel.observe` describes."""
+
+    @abstractmethod
+    def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Draft one depth, as `DraftModel.step` describes."""
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self._own_embedding is None:
@@ -53,14 +72,13 @@ class ServedHead:
         table = self._own_embedding.weight.data
         return table.index_select(0, tokens.clamp(max=len(table) - 1) if len(table) < self._vocab_size else tokens)
 
-    def _rotary_table(self, target: TargetEnds, length: int) -> Tensor:
-        """As long as the engine needs, whatever length the head's config claims."""
-        config = self.head.config
+    def _rotary_table(self, config: LayeredConfig, target: TargetEnds, length: int) -> Tensor:
+        """Build a rotary table of this length, even if that is longer than the head's config allows."""
         angles = rotary_table(config.rope_parameters, config.head_dim, config.max_position_embeddings, length)
         return angles.to(target.device, target.dtype)
 
     def _pack(self, *layers: nn.Linear, logits: bool = False, rounded: bool = True) -> Linear:
-        """One matrix for layers that share their input."""
+        """Pack layers that share their input into one matrix."""
         weight = torch.cat([layer.weight for layer in layers])
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
         return self.kernels.pack_linear(weight, bias, logits=logits, rounded=self.rounded and rounded)
@@ -79,6 +97,6 @@ class ServedHead:
             elif isinstance(module, nn.RMSNorm):
                 self.head.set_submodule(name, OnKernels(norm(module.weight.data, module.eps or 0.0)))
 
-    def _logits(self, readout: Tensor, depth: int) -> Tensor:
+    def _logits(self, hidden: Tensor, depth: int) -> Tensor:
         own_layer = self.head.output_layer(depth)
-        return self.target_logits(readout) if own_layer is None else own_layer(readout)
+        return self.target_logits(hidden) if own_layer is None else own_layer(hidden)

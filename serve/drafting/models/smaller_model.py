@@ -1,4 +1,4 @@
-"""A smaller model with the target's tokenizer, as a `DraftModel`."""
+"""Serves a smaller model that has the target's tokenizer as a `DraftModel`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .protocol import Frontier
 
 
 class SmallerModel:
-    """Observing costs a whole forward pass, so it sits out rounds that it does not draft in."""
+    """`observe` costs a whole forward pass, so the engine skips it in rounds in which this model does not draft."""
 
     taps: Sequence[int] = ()
     max_depth = MAX_DEPTH
@@ -24,7 +24,8 @@ class SmallerModel:
 
     def __init__(self, model: Target, target_vocab_size: int, page_size: int) -> None:
         self.model, self.kv_shape, self.page_size = model, model.kv_shape, page_size
-        self.token_ids = torch.arange(min(model.vocab_size, target_vocab_size), device=model.device)  # padding differs
+        # The two models may pad their vocabularies to different sizes.
+        self.token_ids = torch.arange(min(model.vocab_size, target_vocab_size), device=model.device)
 
     def observe(self, final: FinalTokens, kv: Tensor) -> None:
         self._run(final.tokens, final.rows, kv)

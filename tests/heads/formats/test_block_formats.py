@@ -7,10 +7,9 @@ import pytest
 import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file
-from test_formats import read, write
+from head_files import read, unroll, write
 from tiny import VOCAB, make_head, make_target
 from transformers import AutoModelForCausalLM, Qwen3Config
-from unrolling import unroll
 
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.heads.formats.checkpoint import save_head
@@ -18,7 +17,7 @@ from drafthead.heads.formats.checkpoint import save_head
 FULL, SLIDING = "full_attention", "sliding_attention"
 WINDOW = {"layer_types": [SLIDING, FULL], "sliding_window": 6}
 NO_MARKOV = {"markov_rank": 0, "confidence_head_with_markov": False}
-# Written out, and not taken from an export, so that a mistake on both sides cannot cancel.
+# These configs are written out, and not taken from an export, so that a mistake in both directions cannot cancel.
 QWEN3 = {
     "model_type": "qwen3", "hidden_size": 40, "intermediate_size": 28, "num_attention_heads": 6, "head_dim": 8,
     "num_key_value_heads": 3, "num_hidden_layers": 2, "layer_types": [FULL, FULL], "max_window_layers": 2,
@@ -43,11 +42,11 @@ SPECULATORS = {
 
 
 def block_logits(head, target):
-    """For every slot of a block at each of 20 positions, scattered to the target's ids."""
+    """Return the logits of every slot of a block at each of 20 positions, indexed by the target's token ids."""
     weights, config = load_file(f"{target}/model.safetensors"), head.config
     tokens, features = torch.arange(20)[None] * 7, torch.arange(20 * 80).mul(0.23).cos().view(1, 20, -1)
-    readouts = torch.cat(unroll(head, weights["model.embed_tokens.weight"], tokens, features, config.block_drafts))
-    hidden, previous = readouts.split([config.hidden_size, config.markov_rank], -1)
+    outputs = torch.cat(unroll(head, weights["model.embed_tokens.weight"], tokens, features, config.num_slots))
+    hidden, previous = outputs.split([config.hidden_size, config.markov_rank], -1)
     own = hidden @ (weights["lm_head.weight"] if head.lm_head is None else head.lm_head.weight).T
     logits = torch.zeros(*own.shape[:2], VOCAB)
     ids = slice(None) if head.token_ids is None else head.token_ids

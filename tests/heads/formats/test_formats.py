@@ -1,4 +1,4 @@
-"""Heads on disk: our format, published layouts, and exports."""
+"""Our own format, and the EAGLE and Medusa layouts in both directions."""
 
 import json
 import shlex
@@ -12,13 +12,12 @@ from rigs import engine
 from safetensors.torch import load_file, save_file
 from tiny import SHAPE, VOCAB, make_head, make_target, make_tokenizer
 from transformers import AutoModelForCausalLM
-from unrolling import unroll
+from head_files import draft_logits, read, write
 
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.heads.formats.checkpoint import save_head
 from drafthead.serve import SamplingParams
 
-H = SHAPE["hidden_size"]
 LLAMA3 = {
     "rope_type": "llama3",
     "rope_theta": 5e5,
@@ -27,32 +26,6 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8,
 }
-
-
-def draft_logits(head, embedding=None):
-    """On fixed inputs, for three depths, scattered to target ids."""
-    stand_in, output = (torch.arange(VOCAB * H).view(VOCAB, H).mul(rate).sin() for rate in (0.37, 0.11))
-    embedding = stand_in if embedding is None else embedding
-    features = torch.arange(20 * H * len(head.config.taps_for(9))).mul(0.23).cos().view(1, 20, -1)
-    logits = torch.zeros(3, 20, VOCAB)
-    for depth, readout in enumerate(unroll(head, embedding, torch.arange(20)[None] * 7, features, 3)):
-        layer = head.output_layer(depth)
-        logits[depth, :, slice(None) if layer is None else head.token_ids] = (
-            readout[0] @ (output if layer is None else layer.weight).T
-        )
-    return logits
-
-
-def write(folder, config, tensors, name="model.safetensors"):
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    (save_file if name.endswith("safetensors") else torch.save)(tensors, folder / name)
-    return folder
-
-
-def read(folder):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    return json.loads((folder / "config.json").read_text()), tensors
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +142,7 @@ def test_export_does_not_overwrite(target, tmp_path):
 
 
 def test_original_eagle_layouts(deep_target, tmp_path):
-    """A pickle, the old rotary keys, no taps, and a bias that the config leaves unsaid."""
+    """They have pickled weights, the old rotary keys, no taps, and a bias that the config does not mention."""
     for kind, settings in (("eagle3", {"taps": None}), ("eagle", {"fc_bias": True, "own_embedding": True})):
         head = make_head(kind, target=deep_target, rope_parameters=LLAMA3, **settings)
         export_head(head, "sglang", tmp_path / kind)
@@ -277,14 +250,14 @@ def test_the_self_check_names_the_cause(target, trained, tmp_path, caplog):
     with pytest.raises(UserError, match=r"self-check.*rotary"):
         engine(target, head, rope_theta=100)
     engine(shutil.copytree(target, tmp_path / "moved"), head, dtype="bfloat16")
-    assert not [record for record in caplog.records if record.name.endswith("selfcheck")]
+    assert not [record for record in caplog.records if record.name.endswith("self_check")]
     engine(make_target(tmp_path / "tuned", mixing=0.05), head)
     assert "other weights" in caplog.text
     assert "acceptance is now" in caplog.text
 
 
 def test_format_version_1_still_loads(tmp_path):
-    """tests/stored is never regenerated: it is what users have on disk."""
+    """tests/stored is never regenerated, since it stands for what users have on disk."""
     head = load_head(STORED / "run-v1/head")
     torch.testing.assert_close(
         draft_logits(head)[:, -1], load_file(STORED / "head-v1-logits.safetensors")["logits"], atol=1e-4, rtol=0

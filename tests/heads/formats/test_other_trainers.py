@@ -1,4 +1,4 @@
-"""Heads from today's other trainers load, and an export is checked before it is written."""
+"""Heads from other trainers load, and an export is checked before it is written."""
 
 import json
 import shlex
@@ -7,7 +7,7 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
-from test_formats import draft_logits, read, write
+from head_files import draft_logits, read, write
 from tiny import make_head, make_target, make_tokenizer
 from transformers import LlamaConfig
 
@@ -19,7 +19,7 @@ LAYER = {"num_q_heads": 4, "num_kv_heads": 2}
 
 
 def published(target, folder, format="vllm", kind="eagle3", **settings):
-    """A head, and its config and tensors as another trainer would write them: with no flag at the top level."""
+    """Return a head, and its config and tensors as another trainer writes them, with no flag at the top level."""
     head = make_head(kind, target=target, **LAYER | settings)
     export_head(head, format, folder)
     config, tensors = read(folder)
@@ -38,7 +38,7 @@ def published(target, folder, format="vllm", kind="eagle3", **settings):
         {"rope_parameters": None, "rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}},
     ],
 )
-def test_inert_keys_are_accepted(target, tmp_path, keys):
+def test_irrelevant_keys_are_accepted(target, tmp_path, keys):
     head, config, tensors = published(target, tmp_path)
     assert torch.equal(draft_logits(load_head(write(tmp_path, config | keys, tensors))), draft_logits(head))
 
@@ -83,14 +83,6 @@ def test_a_sliding_window_head_loads_with_a_note(target, tmp_path, caplog):
     config["transformer_layer_config"] |= window
     assert torch.equal(draft_logits(load_head(write(tmp_path, config, tensors))), draft_logits(head))
     assert "sliding window of 2048" in caplog.text
-
-
-@pytest.mark.parametrize(
-    "wrong", [{"hidden_size": True}, {"taps": [0, "1"]}, {"head_type": "hydra"}, {"vocab_size": -1}, {"fc_norm": 1}]
-)
-def test_a_config_names_its_wrong_field(wrong):
-    with pytest.raises(UserError, match=next(iter(wrong))):
-        HeadConfig(**vars(make_head().config) | wrong)
 
 
 @pytest.mark.parametrize("format", ["vllm", "speculators"])

@@ -22,7 +22,7 @@ FACTS = {"Steps": "600", "Speed": "90 tok/s"}
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    """Offline, with a client that has the real one's signatures. `hub.files` is the last upload."""
+    """Replace the Hub's client by an offline mock with the same signatures. `hub.files` holds the last upload."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     api = mock.create_autospec(huggingface_hub.HfApi, instance=True)

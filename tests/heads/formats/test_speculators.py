@@ -1,4 +1,4 @@
-"""Opt-in: code that we did not write computes the same draft logits. SPECULATORS_PYTHON names a Python with it."""
+"""The speculators library computes the same draft logits as we do. To run this, set SPECULATORS_PYTHON."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import torch
 from paths import SUPPORT
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB, make_head, make_target
-from unrolling import unroll
+from head_files import unroll
 
 from drafthead.heads import export_head, load_head
 
@@ -58,7 +58,7 @@ def our_block(kind, settings, target):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """After one run of speculators_side.py, which loads our exports and makes heads of its own."""
+    """Run speculators_side.py, which loads our exports and makes heads of its own, and return its folder."""
     folder = tmp_path_factory.mktemp("speculators")
     target = make_target(folder / "target", num_hidden_layers=9)
     for index, flags in enumerate(EAGLE3_FLAGS):
@@ -75,7 +75,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def readouts_of(head, folder, depth):
+def hidden_states_of(head, folder, depth):
     given, weights = load_file(folder / "inputs"), load_file(folder / "target/model.safetensors")
     return torch.cat(unroll(head, weights["model.embed_tokens.weight"], given["tokens"], given["features"], depth))
 
@@ -84,18 +84,18 @@ def readouts_of(head, folder, depth):
 def test_eagle3_logits_are_equal(folder, index):
     theirs = load_file(folder / f"our-eagle3-{index}.outputs")
     for ours in (our_eagle3(EAGLE3_FLAGS[index], "target"), load_head(folder / f"our-eagle3-{index}.saved-again")):
-        logits = ours.lm_head(readouts_of(ours, folder, 3))
+        logits = ours.lm_head(hidden_states_of(ours, folder, 3))
         torch.testing.assert_close(theirs["logits"][:, :-3], logits[:, :-3], atol=1e-4, rtol=0)
         assert torch.equal(theirs["ids"], ours.token_ids)
 
 
 def assert_same_block(head, folder, name):
-    """Theirs are [anchors, rows, ...] from anchor 0 on. Ours start at anchor 1, the first with a context."""
+    """Their outputs [anchors, rows, ...] start at anchor 0. Ours start at anchor 1, the first that has a context."""
     theirs, config = load_file(folder / f"{name}.outputs"), head.config
-    anchors, slots = len(theirs["logits"]), config.block_drafts
+    anchors, slots = len(theirs["logits"]), config.num_slots
     assert anchors == LENGTH - config.block_size
-    readouts = readouts_of(head, folder, slots).transpose(0, 1)[: anchors - 1]
-    hidden, previous = readouts.split([config.hidden_size, config.markov_rank], -1)
+    outputs = hidden_states_of(head, folder, slots).transpose(0, 1)[: anchors - 1]
+    hidden, previous = outputs.split([config.hidden_size, config.markov_rank], -1)
     target_rows = load_file(folder / "target/model.safetensors")["lm_head.weight"]
     logits = hidden @ (target_rows if head.lm_head is None else head.lm_head.weight).T
     if head.markov_head is not None:

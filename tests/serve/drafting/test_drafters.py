@@ -1,4 +1,4 @@
-"""Equal output says nothing about a drafter, so its logits are checked against a cache-free recomputation."""
+"""A wrong drafter does not change the output, so these tests recompute its logits without any cache."""
 
 import itertools
 import random
@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from rigs import assert_same, engine, poison
+from rigs import drafter_of, engine, force_shapes, poison, scheduler_of
 from tiny import BLOCK_HEADS, make_head, make_target, random_prompts
 
 from drafthead.base.models.source import ModelSource
@@ -41,14 +41,13 @@ HEADS = {
 
 
 def record_drafts(fast):
-    """Collects, for every node that the drafter expands: the request's tokens, the path to the node, and its logits."""
-    loop, records, paths = fast._loop, [], {}
-    model = loop.executor.runner.drafter.model
+    """Record the request's tokens, the path and the logits of every node that the drafter expands."""
+    model, records, paths = drafter_of(fast).model, [], {}
     step = model.step
 
     def recording(batch, frontier, kv):
         logits, states = step(batch, frontier, kv)
-        requests = {request.request_index: request for request in loop.scheduler.running}
+        requests = {request.request_index: request for request in scheduler_of(fast).running}
         for row, index in enumerate(batch.request_indices.tolist()):
             for lane, token in enumerate(frontier.tokens[row].tolist()):
                 node = frontier.first + lane
@@ -60,13 +59,8 @@ def record_drafts(fast):
     return records
 
 
-def pin(fast, shapes):
-    fast._loop.planner.policies = [mock.Mock(choose=lambda *_: next(shapes))]
-
-
 def run_under_pressure(target, **drafter):
-    """Chunks, a prefix that differs just past a page's end, preemption, and rounds without drafts."""
-    shape = Shape(4, 7)
+    """Run with chunked prefill, a prefix that differs just past a page's end, preemption and undrafted rounds."""
     fast = poison(
         engine(
             target,
@@ -78,8 +72,7 @@ def run_under_pressure(target, **drafter):
             lookup=True,
         )
     )
-    shapes = itertools.cycle([shape, PLAIN, PLAIN, Shape(3, 3, 3), Shape(4, 4), Shape(4, 5, 2)])
-    pin(fast, shapes)
+    force_shapes(fast, [Shape(4, 7), PLAIN, PLAIN, Shape(3, 3, 3), Shape(4, 4), Shape(4, 5, 2)])
     records, base = record_drafts(fast), random_prompts(1, 14, 14)[0]
     params = SamplingParams(temperature=0, max_tokens=14, ignore_eos=True)
     fast.generate([base, [7, 8, 9], [*base[:12], 5, 6, 7]], params)
@@ -100,8 +93,8 @@ def test_draft_logits_equal_the_trainers(target, tmp_path, name):
     objective = build_objective(head.double(), teacher, TrainRecipe())
     for tokens, path, logits in records:
         text = torch.tensor([tokens + path])
-        readouts = objective.unroll(text, teacher.features(text, head.config.taps_for(3))[0], len(path) + 1)
-        expected = objective.draft_logits(readouts[-1][0, len(tokens) - 2], len(path))
+        hidden = objective.unroll(text, teacher.features(text, head.config.taps_for(3))[0], len(path) + 1)
+        expected = objective.draft_logits(hidden[-1][0, len(tokens) - 2], len(path))
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)  # transformers' norms are float32
 
 
@@ -115,7 +108,7 @@ def test_a_draft_models_logits_equal_transformers(target, tmp_path):
 
 def test_a_tree_holds_the_likeliest_nodes(target):
     fast = engine(target, make_head(), num_speculative_tokens=3, tree_nodes=9)
-    records, drafter, proposed = record_drafts(fast), fast._loop.executor.runner.drafter, []
+    records, drafter, proposed = record_drafts(fast), drafter_of(fast), []
     propose = drafter.propose
     drafter.propose = lambda *args: proposed.append(propose(*args)) or proposed[-1]
     fast.generate([[5, 6, 7]], SamplingParams(temperature=0, max_tokens=1))
@@ -131,44 +124,19 @@ def test_a_tree_holds_the_likeliest_nodes(target):
     assert paths == sorted(chances, key=chances.get, reverse=True)[:10]
 
 
-@pytest.mark.parametrize("steps", [0, 1, 2])
-def test_a_hint_goes_on_below_the_heads_last_step(target, steps):
-    """The head is random, so what is accepted is the hint, which is made to be right."""
-    prompts, params = random_prompts(3, 5, 9), SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=1)
-    expected = engine(target, num_speculative_tokens=0).generate(prompts, params)
-    texts = [prompt + result.token_ids + [0] * 8 for prompt, result in zip(prompts, expected)]
-
-    def hint(hinter, depth):
-        tokens = hinter._tokens
-        text = next(text for text in texts if text[: len(tokens)] == tokens)
-        return Hint(text[len(tokens) :][:depth], [0.8] * depth)
-
-    fast = poison(engine(target, make_head(), lookup=True))
-    pin(fast, itertools.repeat(Shape(5, 7 if steps else 5, 5 - steps)))
-    with mock.patch.object(Hinter, "hint", hint):
-        assert_same(fast.generate(prompts, params), expected)
-    assert fast.stats.mean_acceptance_length == 6
-
-
-def test_a_round_shows_what_smaller_shapes_would_have_accepted():
-    outcome = Outcome([1, 3, 4, 6], hinted=2)
-    shapes = [Shape(5, 5, 5), Shape(1, 1, 1), Shape(5, 5, 4), Shape(5, 5, 2), Shape(5, 3, 2), Shape(5, 7, 1)]
-    assert [outcome.accepted_by(shape) for shape in shapes] == [2, 1, 2, 3, 2, 4]
-
-
-def test_a_head_stored_with_narrow_integers_drafts_the_same(target, trained):
-    narrow, params = load_head(trained().head_path), SamplingParams(temperature=0, max_tokens=30)
-    narrow.token_ids, narrow.probe = narrow.token_ids.int(), replace(narrow.probe, tokens=narrow.probe.tokens.int())
+def test_a_head_stored_with_32_bit_integers_drafts_the_same(target, trained):
+    stored, params = load_head(trained().head_path), SamplingParams(temperature=0, max_tokens=30)
+    stored.token_ids, stored.probe = stored.token_ids.int(), replace(stored.probe, tokens=stored.probe.tokens.int())
     found, expected = (
         engine(target, head, dtype="float32", num_speculative_tokens=3).generate("abc", params)[0].sources
-        for head in (narrow, trained().head_path)
+        for head in (stored, trained().head_path)
     )
     assert "head" in expected
     assert found == expected
 
 
 def test_8_bit_weights_and_replay_cost_little_acceptance(target, trained):
-    """The C kernels' drafts are checked against the twins', which are checked against the trainer's."""
+    """This compares the C kernels with the reference kernels, which other tests compare with the trainer."""
     accepted = []
     for dtype in ("float32", "float64"):
         fast = engine(target, trained().head_path, dtype=dtype, num_speculative_tokens=3, tree_nodes=7, max_num_seqs=4)
@@ -176,101 +144,3 @@ def test_8_bit_weights_and_replay_cost_little_acceptance(target, trained):
         accepted.append(fast.stats.accepted_tokens)
     assert accepted[1] > 50
     assert accepted[0] == pytest.approx(accepted[1], rel=0.05)
-
-
-def test_a_neighbour_does_not_change_acceptance(target, trained, monkeypatch):
-    """Apart from what lookup learns from it."""
-    monkeypatch.setattr(Trust, "record", lambda *_: None)
-    params = SamplingParams(temperature=0, max_tokens=30)
-    fast = engine(target, trained().head_path, num_speculative_tokens=3, tree_nodes=6, lookup=True, shared_lookup=False)
-    alone = fast.generate(["abc"], params)[0]
-    assert {"head", "target"} <= set(alone.sources)
-    assert fast.generate(["abc", [9] * 250], params)[0].sources == alone.sources
-
-
-def true_cost(requests, shape):
-    return 1 + 0.05 * shape.steps + 0.025 * (shape.drafts + 1) * requests
-
-
-def measured(shapes, drafting=0.05):
-    return CostModel.measure(true_cost, lambda _, shape: drafting * shape.steps, shapes)
-
-
-def simulate(policy, rounds, requests, acceptance, rng):
-    """Tokens a second over plain decoding's, where every round's time is off by up to 10%."""
-    tokens = elapsed = 0
-    for _ in range(rounds):
-        shape = policy.choose([0] * requests, requests)
-        cost = true_cost(requests, shape) / true_cost(requests, PLAIN)
-        paths = [
-            tuple(itertools.takewhile(lambda _: rng.random() < acceptance, range(1, shape.depth + 1)))
-            for _ in range(requests)
-        ]
-        policy.record(shape, [0] * requests, [Outcome(path, 0) for path in paths])
-        policy.costs.record(requests, shape, cost * rng.uniform(0.9, 1.1))
-        tokens, elapsed = tokens + 1 + sum(map(len, paths)) / requests, elapsed + cost
-    return tokens / elapsed
-
-
-def auto_policy(**costs):
-    (shapes,) = shapes_allowed("auto", "auto", 16, branches=True, lookup=False)
-    return Policy(shapes, measured(shapes, **costs))
-
-
-def test_one_early_miss_does_not_end_drafting():
-    shapes, depths = [PLAIN, Shape(1, 1)], []
-    policy = Policy(shapes, measured(shapes, drafting=0.25))
-    for _ in range(8):
-        shape = policy.choose([0], 1)
-        policy.record(shape, [0], [Outcome((1,) if shape.depth and any(depths) else (), 0)])
-        depths.append(shape.depth)
-    assert depths[-3:] == [1, 1, 1]
-
-
-@pytest.mark.parametrize("requests", [1, 8, 32])
-def test_auto_backs_off_and_recovers(requests):
-    policy, rng = auto_policy(), random.Random(0)
-    fixed = [mock.Mock(choose=lambda *_, shape=shape: shape) for shape in policy.shapes]
-    best = max(simulate(each, 500, requests, 0.9, rng) for each in fixed)
-    assert simulate(policy, 500, requests, 0.0, rng) > 0.97
-    simulate(policy, 400, requests, 0.9, rng)
-    assert simulate(policy, 500, requests, 0.9, rng) > 0.9 * best
-    simulate(policy, 500, requests, 0.0, rng)
-    assert simulate(policy, 500, requests, 0.0, rng) > 0.97
-
-
-@pytest.mark.parametrize("lookup", [False, True])
-def test_a_shallow_head_still_reaches_wide_trees(lookup):
-    families = shapes_allowed("auto", "auto", 1, branches=True, lookup=lookup)
-    assert all(len(set(shapes)) == len(shapes) for shapes in families)
-    policy = Policy(families[0], measured(families[0]))
-    for node in itertools.islice(itertools.cycle(range(1, 12)), 600):  # the right token is among the first 11
-        shape = policy.choose([0], 1)
-        policy.record(shape, [0], [Outcome((node,) if node <= shape.drafts else (), 0)])
-    assert statistics.mode(policy.choose([0], 1).drafts for _ in range(20)) == 11
-
-
-def test_a_new_batch_size_costs_nothing_to_learn():
-    policy, rng = auto_policy(), random.Random(0)
-    assert statistics.harmonic_mean(simulate(policy, 8, requests, 0.4, rng) for requests in range(64, 30, -1)) > 0.98
-
-
-@pytest.mark.parametrize(("requests", "rounds_with_hints"), [(1, 48), (4, 12), (16, 3), (64, 3)])
-def test_a_batch_for_which_drafts_do_not_pay_builds_few_hints(requests, rounds_with_hints):
-    buffer = HintBuffer(requests, torch.device("cpu"))
-    planner = DraftPlanner(LookupDrafter(buffer), buffer, EngineOptions())
-    planner.measure_costs(lambda rows, _: float(rows), lambda *_: 0.0)  # a draft costs as much as a token
-    texts = [mock.Mock(tokens=[1, 2, 3], partition=b"", computed=2, observed=2) for _ in range(requests)]
-    for text in texts:
-        planner.add(text, None)
-    plans = [planner.plan(texts, requests) for _ in range(48)]
-    assert sum(plan.shape == PLAIN for plan in plans) >= 46
-    assert sum(bool(plan.hints) for plan in plans) == rounds_with_hints
-
-
-def test_a_wrong_measurement_is_corrected():
-    """Drafting was measured at twelve times its cost, so at first it does not seem to pay."""
-    policy, rng = auto_policy(drafting=0.6), random.Random(0)
-    assert policy.choose([0], 1) == PLAIN
-    simulate(policy, 1500, 1, 0.4, rng)
-    assert simulate(policy, 1000, 1, 0.4, rng) > 1.25

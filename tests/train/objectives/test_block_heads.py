@@ -1,4 +1,4 @@
-"""DFlash and DSpark against their definition, one block at a time. test_drafters.py holds the engine to the trainer."""
+"""Compares DFlash and DSpark with their definition. test_drafters.py compares the engine with the trainer."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_rigs import chain, close, everywhere, paged_cache
-from rigs import engine
+from rigs import engine, executor_of, scheduler_of, target_of
 from tiny import BLOCK_HEADS, make_head, make_target
 from torch.testing import assert_close
 from transformers import AutoConfig
@@ -26,7 +26,7 @@ from drafthead.train.data.examples import IGNORED, PROMPT, REPLY
 from drafthead.train.fitting.new_head import plan_head
 from drafthead.train.fitting.probe import make_probe
 from drafthead.train.objectives import block_attention, build_objective
-from drafthead.train.objectives.anchors import sample_anchors
+from drafthead.train.objectives.block import sample_anchors
 from drafthead.train.recipe import TrainRecipe, load_recipe
 from drafthead.train.teacher.transformers_model import Teacher
 
@@ -49,7 +49,7 @@ def gradients(objective, loss):
 
 
 def one_block(head, embedding, tokens, features, anchor):
-    """The readouts of its slots, by the published rules, with no code of the trainer's attention."""
+    """Compute the hidden states of one block's slots by the published rules, without the trainer's attention."""
     config, size = head.config, head.config.block_size
     angles = rotary_table(config.rope_parameters, 8, config.max_position_embeddings, anchor + size)
     context = head.hidden_norm(head.fc(features[:anchor]))
@@ -73,7 +73,7 @@ def one_block(head, embedding, tokens, features, anchor):
 
 @pytest.mark.parametrize("name", BLOCK_HEADS)
 def test_the_loss_equals_its_definition(teacher, monkeypatch, name):
-    """With few enough cells that the attention is chunked and recomputed."""
+    """The limit on masks is set so low that the attention is chunked and recomputed."""
     monkeypatch.setattr(block_attention, "MASK_CELLS", 8 * 3000)
     loss = "lk" if "draft-vocabulary" in name else "ce"
     objective, batch = setup(teacher, name, length=16, loss=loss, confidence_weight=0.7)
@@ -90,9 +90,9 @@ def test_the_loss_equals_its_definition(teacher, monkeypatch, name):
     expected, hits = 0, torch.zeros(objective.depth)
     for row, tokens in enumerate(batch.tokens):
         for anchor in range(1, 15):
-            readouts = one_block(head, teacher.embedding, tokens, batch.features[row], anchor)[: 15 - anchor]
-            slots = torch.arange(len(readouts))
-            p, logits, codes = wanted[row, anchor + slots], readouts @ output.T, None
+            hidden = one_block(head, teacher.embedding, tokens, batch.features[row], anchor)[: 15 - anchor]
+            slots = torch.arange(len(hidden))
+            p, logits, codes = wanted[row, anchor + slots], hidden @ output.T, None
             if head.markov_head is not None:
                 codes = head.markov_head.markov_w1(tokens[anchor + slots])
                 logits = logits + head.markov_head.markov_w2(codes)
@@ -101,7 +101,7 @@ def test_the_loss_equals_its_definition(teacher, monkeypatch, name):
             if loss == "lk":
                 each = torch.lerp(1 - overlap, each, (-3 * overlap).exp().detach())
             if head.confidence_head is not None:
-                confidence = head.confidence_head(readouts, codes).sigmoid()
+                confidence = head.confidence_head(hidden, codes).sigmoid()
                 each = each + 0.7 * F.binary_cross_entropy(confidence, overlap.detach(), reduction="none")
             shares = weights[slots, row, anchor + 1 + slots] / weights.sum((1, 2))[slots]
             expected += (each * shares * decay[slots] / decay.sum()).sum()
@@ -124,7 +124,7 @@ def test_padding_and_splitting_leave_the_sampled_gradient_alone(teacher):
     totals = objective.token_weights(batch.marks).sum((1, 2))
     tensors = (batch.tokens, batch.marks, batch.features, batch.final)
     parts = [TrainBatch(*(x[row, None, :end] for x in tensors), [11 + row]) for row, end in enumerate((12, 10))]
-    parts.append(TrainBatch(*(x[:1, :3] * 0 for x in tensors)))  # an idle rank's
+    parts.append(TrainBatch(*(x[:1, :3] * 0 for x in tensors)))  # the batch of a rank with no examples
     split, whole = sum(objective(part, totals)[0] for part in parts), objective(batch, totals)[0]
     assert_close(gradients(objective, split), gradients(objective, whole), atol=1e-5, rtol=1e-4)
     assert not any(each.any() for each in gradients(objective, objective(parts[2], totals)[0]))
@@ -190,10 +190,10 @@ def test_the_self_check_covers_the_block(target, teacher, change):
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_a_block_longer_than_the_round_stays_in_its_pages(target, dtype):
-    """It reaches past the context's end, and over several pages more than a round of one draft."""
+    """The block reaches past the end of the context, and several pages further than a round of one draft does."""
     params, prompts = SamplingParams(temperature=0, ignore_eos=True), [[5] * 9, [6, 7]]
     fast = engine(target, make_head("dspark", block_size=40), dtype=dtype, max_model_len=20, num_speculative_tokens=1)
-    assert fast._loop.scheduler.lookahead == 40
+    assert scheduler_of(fast).lookahead == 40
     expected = engine(target, dtype=dtype, max_model_len=20).generate(prompts, params)
     assert [each.token_ids for each in fast.generate(prompts, params)] == [each.token_ids for each in expected]
 
@@ -218,14 +218,6 @@ def test_a_new_head_of_a_tied_target_does_not_draft_its_own_input(tmp_path):
     assert (drafts[0] == tokens.roll(-1, 1)).float().mean() < 0.2
 
 
-def test_only_block_heads_need_format_2():
-    for kind, version in (("eagle3", 1), ("medusa", 1), ("dflash", 2), ("dspark", 2)):
-        config = make_head(kind).config
-        saved = config.to_json()
-        assert (saved["format_version"], saved.keys().isdisjoint(BLOCK_KEYS)) == (version, version == 1)
-        assert HeadConfig.from_json(saved) == config
-
-
 def test_each_type_has_its_published_defaults(tmp_path):
     sizes = {"num_hidden_layers": 36, "vocab_size": 151936, "eos_token_id": 151645}
     AutoConfig.for_model("qwen3", **sizes).save_pretrained(make_target(tmp_path))
@@ -234,8 +226,8 @@ def test_each_type_has_its_published_defaults(tmp_path):
         for kind in ("dflash", "dspark")
     )
     assert (dflash.taps, dflash.draft_vocab_size, dflash.mask_token_id) == ([2, 10, 18, 26, 34], None, 151645)
-    assert (dflash.block_size, dflash.block_drafts, dflash.markov_rank) == (16, 15, 0)
-    assert (dspark.block_size, dspark.block_drafts, dspark.markov_rank, dspark.confidence_head) == (7, 7, 256, True)
+    assert (dflash.block_size, dflash.num_slots, dflash.markov_rank) == (16, 15, 0)
+    assert (dspark.block_size, dspark.num_slots, dspark.markov_rank, dspark.confidence_head) == (7, 7, 256, True)
 
 
 @pytest.mark.parametrize(
@@ -259,19 +251,19 @@ def test_bad_settings_are_refused(target, settings, cause):
 def test_the_c_kernels_pass_the_trainers_probe(target, teacher, name):
     objective, batch = setup(teacher, name)
     probe = make_probe(objective, batch.tokens[0], batch.features[0], 2)
-    served = engine(target, dtype="float32")._loop.executor.runner.target
+    served = target_of(engine(target, dtype="float32"))
     assert served.kernels.exact
     assert replay_probe(objective.head, probe, served).drafts < 1e-4
 
 
 def test_a_trained_head_drafts_alike_on_the_c_kernels(target, trained):
-    """Replayed and with 8-bit weights, against the twins, which test_drafters.py holds to the trainer."""
+    """The C kernels replay rounds with 8-bit weights. test_drafters.py checks the reference kernels."""
     head, accepted = load_head(trained("dspark").head_path), []
     prompts, params = [[token, 9] for token in range(40, 52)], SamplingParams(temperature=0, max_tokens=24)
     for dtype in ("float32", "float64"):
         fast = engine(target, head, dtype=dtype, num_speculative_tokens=3, tree_nodes=7, max_num_seqs=4)
         fast.generate(prompts, params)
         accepted.append(fast.stats.accepted_tokens)
-        assert bool(fast._loop.executor.graphs) == (dtype == "float32")
+        assert bool(executor_of(fast).graphs) == (dtype == "float32")
     assert accepted[1] > 50
     assert accepted[0] == pytest.approx(accepted[1], rel=0.05)

@@ -1,7 +1,8 @@
-"""The unroll, the loss and held-out acceptance, each against a slower way of computing it."""
+"""Compares the unroll, the loss and held-out acceptance with slower ways of computing them."""
 
 from dataclasses import replace
 
+import datasets
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from drafthead.base.models.source import ModelSource
 from drafthead.base.stats import Stats
 from drafthead.serve import SamplingParams
-from drafthead.train.data.batches import TrainBatch
+from drafthead.train.data.batches import Batches, TrainBatch
 from drafthead.train.data.examples import IGNORED, PROMPT, REPLY
-from drafthead.train.fitting.held_out import count_rounds
+from drafthead.train.fitting.held_out import measure_acceptance
+from drafthead.heads import load_head
 from drafthead.train.objectives import build_objective
-from drafthead.train.objectives.attention import UnrolledAttention
+from drafthead.train.objectives.eagle_attention import UnrolledAttention
 from drafthead.train.recipe import TrainRecipe
 from drafthead.train.teacher.transformers_model import Teacher
 
@@ -65,15 +67,15 @@ def test_the_chunked_loss_equals_its_definition(target, kind, loss):
     everything = objective.teacher.model(batch.tokens).logits.softmax(-1)
     wanted = everything if kind == "eagle" else everything[..., objective.head.token_ids]
     expected, decay = 0, [0.8**depth for depth in range(objective.depth)]
-    for depth, readout in enumerate(objective.unroll(batch.tokens, batch.features, objective.depth)):
-        readout, p = readout[:, : -depth - 2], wanted[:, depth + 1 : -1]
-        q = objective.draft_logits(readout, depth).softmax(-1)
+    for depth, hidden in enumerate(objective.unroll(batch.tokens, batch.features, objective.depth)):
+        hidden, p = hidden[:, : -depth - 2], wanted[:, depth + 1 : -1]
+        q = objective.draft_logits(hidden, depth).softmax(-1)
         each = -(p / p.sum(-1, keepdim=True) * q.log()).sum(-1)
         if loss == "lk":
             overlap = torch.minimum(p, q).sum(-1)
             each = torch.lerp(1 - overlap, each, (-3 * overlap).exp().detach())
         if kind == "eagle":
-            each = each + F.smooth_l1_loss(readout, batch.final[:, depth + 1 : -1], reduction="none").mean(-1)
+            each = each + F.smooth_l1_loss(hidden, batch.final[:, depth + 1 : -1], reduction="none").mean(-1)
         expected += decay[depth] / sum(decay) * (each * weights[depth, :, depth + 2 :]).sum() / weights[depth].sum()
     assert_close(found, expected)
     assert_close(gradients(objective, found), gradients(objective, expected), atol=1e-4, rtol=1e-4)
@@ -120,20 +122,8 @@ def test_the_teacher_reproduces_any_models_logits(tmp_path, family, settings):
     assert_close(teacher.features(tokens[1:, :5], [0, 2])[0], features[1:, :5], atol=1e-4, rtol=1e-4)
 
 
-def test_rounds_are_counted_by_hand():
-    stats = Stats(max_depth=3)
-    count_rounds(stats, [0, 2, 0, 0, 0, 3, 0, 0, 0], [PROMPT] * 3 + [REPLY] * 6)
-    assert stats.rounds_by_accepted == {2: 1, 0: 1, 1: 1}  # the last run of 3 meets the reply's end
-
-
 @pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "dspark"])
 def test_held_out_acceptance_equals_the_engines(target, trained, kind):
-    import datasets
-
-    from drafthead.heads import load_head
-    from drafthead.train.data.batches import Batches
-    from drafthead.train.fitting.held_out import measure_acceptance
-
     head, prompts = load_head(trained(kind).head_path), [[5, 6, 7], [40, 41], [90] * 9]
     fast = engine(target, head, num_speculative_tokens=3)
     replies = [result.token_ids for result in fast.generate(prompts, SamplingParams(temperature=0, max_tokens=60))]

@@ -1,4 +1,4 @@
-"""What training asks of a GPU, checked without one: its memory, its devices and its attention backend."""
+"""Checks, without a GPU, how training would use one: its memory, its devices and its attention backend."""
 
 import functools
 import gc
@@ -30,7 +30,8 @@ from drafthead.train.data.corpus import Corpus
 from drafthead.train.data.examples import REPLY
 from drafthead.train.fitting.loop import Trainer
 from drafthead.train.fitting.optimizers import build_optimizers
-from drafthead.train.objectives import OBJECTIVES, build_objective, losses
+from drafthead.train.objectives import OBJECTIVES, build_objective, chunked_loss
+from drafthead.train.fitting.new_head import new_config
 from drafthead.train.planning.memory import GIB, estimate_footprint
 from drafthead.train.planning.plan import Plan
 from drafthead.train.recipe import load_recipe
@@ -48,7 +49,7 @@ def tensors_in(*trees):
 
 
 class OneDevice(TorchDispatchMode):
-    """Refuses what a GPU would: an operation on tensors of two devices, other than a copy or a scalar."""
+    """Refuses an operation on tensors of two devices, as a GPU would. Copies and scalars are allowed."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         devices = {tensor.device for tensor in tensors_in(args, kwargs) if tensor.ndim or not tensor.is_cpu}
@@ -63,7 +64,7 @@ def read_no_positions(monkeypatch):
 
 @pytest.fixture
 def meta_trainer(target, monkeypatch):
-    """meta_trainer(kind, ...) has its teacher, head, batches and optimizers on a device that is not the CPU."""
+    """Return a function that builds a trainer whose teacher, head, batches and optimizers are on the meta device."""
     read_no_positions(monkeypatch)
     monkeypatch.setattr(Teacher, "_measure_logit_scale", lambda _: 2.0)
     adamw = torch.optim.AdamW  # whose fused kernel refuses the meta device
@@ -104,7 +105,7 @@ def test_a_stray_cpu_tensor_fails_that_check(meta_trainer, monkeypatch):
 
 
 class PeakBytes(TorchDispatchMode):
-    """The most bytes that tensors made inside it ever hold together."""
+    """Records the peak of the bytes held by the tensors that are created inside it."""
 
     def __init__(self):
         super().__init__()
@@ -122,9 +123,7 @@ class PeakBytes(TorchDispatchMode):
 
 
 def head_for_8b(recipe):
-    objective = OBJECTIVES[recipe.head.type]
-    config = HeadConfig(recipe.head.type, 4096, 128256, **objective.architecture(recipe.head, LLAMA_8B))
-    return objective.for_target(config, LLAMA_8B)
+    return new_config(recipe.head, LLAMA_8B)
 
 
 def footprint_at_8b(recipe, dtype=torch.bfloat16, **options):
@@ -132,10 +131,10 @@ def footprint_at_8b(recipe, dtype=torch.bfloat16, **options):
 
 
 def allocated_at_8b(recipe, examples, length, monkeypatch, dtype=torch.bfloat16):
-    """The peak of a step that follows another micro-batch, on tensors with shapes and no data; the target aside."""
-    # Every chunk of the loss allocates the same, so two of a GPU's size stand for all.
-    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 16 * losses.LOGITS_AT_ONCE)
-    monkeypatch.setattr(losses, "range", lambda *bounds: range(*bounds)[:2], raising=False)
+    """Measure the peak bytes of a second micro-batch, on tensors without data. The target's weights do not count."""
+    # Every chunk of the loss allocates the same, so two chunks of a GPU's size stand for all of them.
+    monkeypatch.setattr(chunked_loss, "LOGITS_AT_ONCE", 16 * chunked_loss.LOGITS_AT_ONCE)
+    monkeypatch.setattr(chunked_loss, "range", lambda *bounds: range(*bounds)[:2], raising=False)
     monkeypatch.setattr(torch.Tensor, "nonzero", lambda x, as_tuple: (torch.empty(x.numel(), dtype=torch.long),) * 2)
     read_no_positions(monkeypatch)
     config = head_for_8b(recipe)

@@ -1,4 +1,4 @@
-"""DFlash and DSpark as a `DraftModel`: one pass a round gives the logits of every depth."""
+"""Serves a DFlash or DSpark head. One pass per round gives the logits of every depth."""
 
 from __future__ import annotations
 
@@ -6,12 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....heads.block import BlockLayer, MarkovHead
-from ....heads.config import BlockView
-from ....heads.modules import BlockHead, Head
+from ....heads.block import BlockHead, BlockLayer, BlockMask, MarkovHead
 from ....kernels.records import Layer
 from ...batch import DecodeBatch
-from ...options import MAX_DEPTH
 from ...targets.protocol import KVShape, TargetEnds
 from ..protocol import FinalTokens
 from .protocol import Frontier
@@ -19,34 +16,33 @@ from .served_head import ServedHead
 
 
 class ServedBlockHead(ServedHead):
-    """The root is the block's anchor.
+    """Drafts from a block whose anchor is the round's root.
 
-    Its KV holds the context. The block's own keys and values go to the entries from the root on, where `observe`
-    later writes the context of the accepted tokens over them. It keeps nothing else between rounds.
+    The KV cache holds the context. The block's own keys and values go into the entries from the root on, and `observe`
+    later overwrites them with the context of the accepted tokens. Nothing else is kept between rounds.
     """
 
     head: BlockHead
 
-    def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
-        super().__init__(head, target, page_size, requests, rounded)
-        config, layers = head.config, self.head.layers
-        self.max_depth, self.lookahead = min(config.block_drafts, MAX_DEPTH), config.block_size
+    def prepare(self, target: TargetEnds) -> None:
+        config, layers = self.head.config, self.head.layers
         self.kv_shape = KVShape(len(layers), config.num_kv_heads, config.head_dim)
-        self.angles = self._rotary_table(target, target.max_positions + config.block_size)
+        self.angles = self._rotary_table(config, target, target.max_positions + config.block_size)
         self.chain = torch.arange(-1, config.block_size - 1, device=target.device).clamp(min=0)  # each row's parent
-        self.masks = torch.full_like(self.chain[1:], config.mask_token_id or 0)
+        self.mask_tokens = torch.full_like(self.chain[1:], config.mask_token_id)
 
-        fused = [self._fuse(layer, view) for layer, view in zip(layers, config.block_views)]
+        fused = [self._fuse(layer, mask) for layer, mask in zip(layers, config.layer_masks)]
         self.stack = self.kernels.stack(fused, self.angles, config.rms_norm_eps)
         attentions = [layer.self_attn for layer in layers]
         self.context_kv = self._pack(*(each for own in attentions for each in (own.k_proj, own.v_proj)))
         self.key_norms = [own.k_norm.weight.data.repeat(config.num_kv_heads, 1) for own in attentions]
-        self.markov = self.head.markov_head and _ServedMarkov(self.head.markov_head, target, self.token_ids, rounded)
+        markov = self.head.markov_head
+        self.markov = markov and _ServedMarkov(markov, target, self.token_ids, self.rounded)
         del self.head.layers, self.head.markov_head, self.head.confidence_head
-        # The taps are not normalised. Their few huge channels would magnify the error of 8-bit weights.
+        # `fc` reads taps that are not normalised, and their few huge channels would magnify the error of 8-bit weights.
         self._move_onto_kernels(unrounded=["fc"])
 
-    def _fuse(self, layer: BlockLayer, view: BlockView) -> Layer:
+    def _fuse(self, layer: BlockLayer, mask: BlockMask) -> Layer:
         config, attention, mlp = self.head.config, layer.self_attn, layer.mlp
         query_norms = attention.q_norm.weight.data.expand(config.num_q_heads, -1)
         key_norms = attention.k_norm.weight.data.expand(config.num_kv_heads, -1)
@@ -58,9 +54,9 @@ class ServedBlockHead(ServedHead):
             mlp_norm=layer.post_attention_layernorm.weight.data,
             gate_up=self._pack(mlp.gate_proj, mlp.up_proj),
             down=self._pack(mlp.down_proj),
-            window=view.window + view.window_from_anchor,  # a kernel's window counts the root too
-            window_from_root=view.window_from_anchor,
-            two_way=not view.causal,
+            window=mask.window + mask.window_from_anchor,  # a kernel's window counts the root too
+            window_from_root=mask.window_from_anchor,
+            two_way=not mask.causal,
         )
 
     def observe(self, final: FinalTokens, kv: Tensor) -> None:
@@ -71,7 +67,7 @@ class ServedBlockHead(ServedHead):
             self.kernels.rotate_and_store(keys_and_values, self.angles, cache, final.rows, key_norm, eps)
 
     def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, Tensor]:
-        """The first step runs the block, and passes its logits on to the others as their states."""
+        """Return the logits of one depth. The first step runs the block, and passes all its logits on as the states."""
         by_slot = self._run_block(batch, kv) if frontier.states is None else frontier.states
         logits = by_slot[:, frontier.depth, None]  # [B, 1, C]
         if self.markov:
@@ -79,19 +75,22 @@ class ServedBlockHead(ServedHead):
         return logits.expand(-1, frontier.tokens.shape[1], -1).contiguous(), by_slot
 
     def _run_block(self, batch: DecodeBatch, kv: Tensor) -> Tensor:
-        """The logits [B, steps, C] of the slots that the round's shape uses. All rows run, since each may see all."""
+        """Return the logits [B, steps, C] of the slots that the round uses.
+
+        The whole block runs even if the round uses fewer slots, since any row may attend to any other.
+        """
         config, requests = self.head.config, len(batch)
-        tokens = torch.cat((batch.roots[:, None], self.masks.expand(requests, -1)), 1)
+        tokens = torch.cat((batch.roots[:, None], self.mask_tokens.expand(requests, -1)), 1)
         parents = self.chain.expand(requests, -1)
         rows = self.kernels.place_tree(batch.tables, batch.prefix, parents, 0, config.block_size - 1, self.page_size)
         stream = self.stack(self._embed(tokens.flatten()), rows, kv)[len(kv)]
-        slots = stream.view(*tokens.shape, -1)[:, -config.block_drafts :]
-        readouts = self.head.norm(slots[:, : batch.shape.steps].flatten(0, 1))
-        return self._logits(readouts, 0).view(requests, batch.shape.steps, -1)
+        slots = stream.view(*tokens.shape, -1)[:, -config.num_slots :]
+        hidden = self.head.norm(slots[:, : batch.shape.steps].flatten(0, 1))
+        return self._logits(hidden, 0).view(requests, batch.shape.steps, -1)
 
 
 class _ServedMarkov:
-    """The head's vocabulary may be padded to another size than the target's."""
+    """The Markov head on the kernels. It is resized, since the target's vocabulary may have different padding."""
 
     def __init__(self, markov: MarkovHead, target: TargetEnds, token_ids: Tensor, rounded: bool) -> None:
         self.codes = _with_rows(markov.markov_w1.weight.data, target.vocab_size)
@@ -99,10 +98,10 @@ class _ServedMarkov:
         self.output = target.kernels.pack_linear(weight, logits=True, rounded=rounded)
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        """What `tokens` [B, R] add to the logits of their children, [B, R, C]."""
+        """Return the terms [B, R, C] that `tokens` [B, R] add to the logits of their children."""
         return self.output(self.codes.index_select(0, tokens.flatten())).view(*tokens.shape, -1)
 
 
 def _with_rows(matrix: Tensor, rows: int) -> Tensor:
-    """Cut, or filled up with zeros."""
+    """Cut the matrix to this many rows, or pad it with rows of zeros."""
     return F.pad(matrix, (0, 0, 0, rows - len(matrix)))

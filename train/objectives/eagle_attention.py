@@ -1,4 +1,4 @@
-"""Attention for the training-time unroll, in which every position of a batch drafts several steps ahead."""
+"""Attention for training an EAGLE head, in which every position of a batch drafts several steps ahead."""
 
 from __future__ import annotations
 
@@ -9,22 +9,24 @@ from torch import Tensor
 from ...base.hardware import without_cudnn_attention
 from ...kernels.reference.layers import rotate
 
-SPARE_CHANNELS = 8  # three are used, and fused attention wants head sizes in multiples of 8
+SPARE_CHANNELS = 8  # only two are used, but fused attention needs a head size that is a multiple of 8
 
 
 class UnrolledAttention:
-    """Call it once a depth. Position t sees depth 0's keys up to t, and its own keys of later depths, in one softmax.
+    """An attention function that is called once per draft depth, and remembers the keys of the earlier calls.
 
-    What position 2 sees at depth 2:
+    In a single softmax, position t attends to the keys of depth 0 up to t, and to its own keys at later depths. This
+    is what position 2 sees at depth 2:
 
         position   0  1  2  3
         depth 0    x  x  x  .      the text
         depth 1    .  .  x  .      its own drafts
         depth 2    .  .  x  .
 
-    No mask is built. One summary key, placed before the text, stands for a position's own keys. Its score is their
-    log-sum-exp, which the query carries in spare channels. Its value marks how much weight it took, and that weight
-    is then shared out among them. So each depth is one call of plain causal attention.
+    No mask is built. Instead, one summary key is placed before the text, and stands for the keys of a position's own
+    drafts. Its score is the log-sum-exp of their scores, which the query carries in spare channels. Its value is a 1
+    in a spare channel, so the output shows how much weight the summary received. That weight is then divided among
+    the drafts' values. Each depth thus takes one call of plain causal attention.
     """
 
     def __init__(self, angles: Tensor, head_dim: int) -> None:
@@ -47,7 +49,7 @@ class UnrolledAttention:
         return (from_text + own_weight * own_value).flatten(2)
 
     def _attend_to_own_drafts(self, q: Tensor) -> tuple[Tensor, Tensor]:
-        """The summary's unscaled score [B, T, heads, 1], and the result if there were no text [B, T, heads, D]."""
+        """Return the summary's unscaled score [B, T, heads, 1], and the output [B, T, heads, D] without the text."""
         wide = torch.promote_types(q.dtype, torch.float32)
         products = [(q * key).sum(-1, dtype=wide) for key in self.keys[1:]]
         scores = torch.stack(products, -1) * self.head_dim**-0.5
@@ -56,19 +58,19 @@ class UnrolledAttention:
         return scores.logsumexp(-1, keepdim=True) * self.head_dim**0.5, sum(weighted[1:], weighted[0])
 
     def _attend_to_text(self, q: Tensor, own_score: Tensor) -> tuple[Tensor, Tensor]:
-        """The text's part of the result [B, T, heads, D], and the weight that the summary took [B, T, heads, 1]."""
+        """Return the text's part of the output [B, T, heads, D], and the summary's weight [B, T, heads, 1]."""
         spare = self.head_dim  # the first spare channel
-        coarse = own_score.detach().to(q.dtype)  # two channels, because one holds too few bits in bfloat16
+        coarse = own_score.detach().to(q.dtype)  # the score takes two channels, since bfloat16 has too few bits
         fine = (own_score - coarse).to(q.dtype)
         q = self._widen_and_shift(torch.cat((q, coarse, fine), -1))
         k, v = self._widen_and_shift(self.keys[0]), self._widen_and_shift(self.values[0])
-        k[:, 0, :, spare : spare + 2] = 1  # so that the summary scores coarse + fine
+        k[:, 0, :, spare : spare + 2] = 1  # the summary's score is then coarse + fine
         v[:, 0, :, spare] = 1
         out = self._causal(q, k, v)[:, 1:]
         return out[..., :spare], out[..., spare, None]
 
     def _widen_and_shift(self, x: Tensor) -> Tensor:
-        """Pads with zeros: the spare channels, and a first position for the summary."""
+        """Pad with zeros to add the spare channels, and a first position for the summary."""
         channels = self.head_dim + SPARE_CHANNELS - x.shape[-1]
         return F.pad(x, (0, channels, 0, 0, 1, 0))
 

@@ -1,0 +1,143 @@
+"""EAGLE-1, EAGLE-2 and EAGLE-3: one Llama layer that drafts a token at a time.
+
+The row at position t takes the target's features at t and the embedding of token t + 1, and predicts token t + 2.
+Each further draft step takes the state that the step before it returned, in place of the target's features.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..base.errors import UserError
+from .config import LayeredConfig
+from .modules import Attention, Head, RMSNorm
+
+NORM_FLAGS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EagleConfig(LayeredConfig):
+    head_type = "eagle"
+
+    qkv_bias: bool = False
+    fc_bias: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Config(EagleConfig):
+    head_type = "eagle3"
+    has_taps = True
+
+    fc_norm: bool = False  # normalise each tap on its own before `fc`
+    norm_output: bool = False  # pass the normalised output on to the next draft step
+    norm_before_fc: bool = False  # normalise all taps together before `fc`
+    norm_before_residual: bool = False  # start the residual stream from the normalised state
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fc_norm and self.norm_before_fc:
+            raise UserError("fc_norm and norm_before_fc exclude each other. Turn one off.")
+
+    @property
+    def num_taps(self) -> int:
+        return len(self.taps) if self.taps else 3
+
+    def taps_for(self, num_layers: int) -> list[int]:
+        return self.taps or default_taps(num_layers)
+
+
+def default_taps(num_layers: int) -> list[int]:
+    """Return EAGLE-3's usual taps. A model that is too shallow for them gets its first, middle and last layer."""
+    return [2, num_layers // 2, num_layers - 3] if num_layers > 6 else [0, num_layers // 2, num_layers - 1]
+
+
+class DraftLayer(nn.Module):
+    """A Llama layer without its input norm. The attention's input has `width` channels."""
+
+    def __init__(self, config: EagleConfig, width: int) -> None:
+        super().__init__()
+        hidden, inner = config.hidden_size, config.intermediate_size
+        queries, keys = config.num_q_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        self.q_proj = nn.Linear(width, queries, bias=config.qkv_bias)
+        self.k_proj = nn.Linear(width, keys, bias=config.qkv_bias)
+        self.v_proj = nn.Linear(width, keys, bias=config.qkv_bias)
+        self.o_proj = nn.Linear(queries, hidden, bias=False)
+        self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
+        self.gate_proj = nn.Linear(hidden, inner, bias=False)
+        self.up_proj = nn.Linear(hidden, inner, bias=False)
+        self.down_proj = nn.Linear(inner, hidden, bias=False)
+
+    def forward(self, x: Tensor, residual: Tensor, attention: Attention) -> Tensor:
+        residual = residual + self.o_proj(attention(self.q_proj(x), self.k_proj(x), self.v_proj(x)))
+        x = self.post_attention_layernorm(residual)
+        return residual + self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class EagleHead(Head):
+    """The head of EAGLE-1 and EAGLE-2, which predicts the target's next final hidden state."""
+
+    config: EagleConfig
+
+    def __init__(self, config: EagleConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size or 0, config.hidden_size) if config.own_embedding else None
+        self._build_layers()
+
+    def _build_layers(self) -> None:
+        hidden = self.config.hidden_size
+        self.fc = nn.Linear(2 * hidden, hidden, bias=self.config.fc_bias)
+        self.layer = DraftLayer(self.config, hidden)
+
+    def first_state(self, features: Tensor) -> Tensor:
+        """Turn the target's features into the state that the first draft step takes."""
+        return features
+
+    def enter(self, embedding: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the two inputs of the layer: the attention's input and the residual stream."""
+        x = self.fc(torch.cat((embedding, state), -1))
+        return x, x
+
+    def leave(self, layer_output: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the hidden state that the output layer reads, and the state for the next draft step."""
+        return layer_output, layer_output
+
+    def forward(self, embedding: Tensor, state: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+        """Run one draft step, and return the same two tensors as `leave`."""
+        return self.leave(self.layer(*self.enter(embedding, state), attention))
+
+
+class Eagle3Head(EagleHead):
+    """The head of EAGLE-3, which reads several of the target's layers and can have an output layer of its own."""
+
+    config: Eagle3Config
+
+    def _build_layers(self) -> None:
+        config = self.config
+        hidden, taps, width, eps = config.hidden_size, config.num_taps, config.feature_size, config.rms_norm_eps
+        self.fc_norm = nn.ModuleList(RMSNorm(width, eps) for _ in range(taps)) if config.fc_norm else None
+        self.input_norm = RMSNorm(taps * width, eps) if config.norm_before_fc else None
+        self.fc = nn.Linear(taps * width, hidden, bias=config.fc_bias)
+        self.input_layernorm = RMSNorm(hidden, eps)
+        self.hidden_norm = RMSNorm(hidden, eps)
+        self.layer = DraftLayer(config, 2 * hidden)
+        self.norm = RMSNorm(hidden, eps)
+        self.lm_head = self._new_output_layer() if config.draft_vocab_size else None
+
+    def first_state(self, features: Tensor) -> Tensor:
+        if self.fc_norm is not None:
+            taps = features.chunk(len(self.fc_norm), -1)
+            features = torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps)], -1)
+        return self.fc(features if self.input_norm is None else self.input_norm(features))
+
+    def enter(self, embedding: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.hidden_norm(state)
+        x = torch.cat((self.input_layernorm(embedding), normed), -1)
+        return x, normed if self.config.norm_before_residual else state
+
+    def leave(self, layer_output: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.norm(layer_output)
+        return normed, normed if self.config.norm_output else layer_output

@@ -1,0 +1,278 @@
+"""The DFlash layout, in which vLLM and SGLang load DFlash and DSpark heads.
+
+It is a Qwen3 config with further keys, and its tensors have our names. Each trainer has its own variant:
+
+    trainer         taps                                    where the keys of the block and of DSpark are
+    z-lab           dflash_config.target_layer_ids + 1      at the top level or in dflash_config
+    SpecForge       dflash_config.target_layer_ids + 1      at the top level or in dflash_config
+    DeepSpec        target_layer_ids + 1                    at the top level
+    speculators     aux_hidden_state_layer_ids              at the top level; see speculators.py
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...base.errors import UserError
+from ..block import DFlashConfig, DSparkConfig, default_block_taps
+from .export_target import EMBEDDING, OUTPUT_LAYER, ExportTarget
+from .published import (
+    ExportedHead,
+    Tensors,
+    cannot_express,
+    has_qkv_bias,
+    published_target,
+    read_draft_vocabulary,
+    read_layer_config,
+    refuse_unknown_keys,
+    rename_tensors,
+    write_draft_vocabulary,
+    write_layer_config,
+)
+
+logger = logging.getLogger(__name__)
+
+_ARCHITECTURES = ("DFlashDraftModel", "DFlashSpeculator", "DSparkDraftModel", "DSparkSpeculator", "Qwen3DSparkModel")
+# These related methods are not implemented. Each pattern matches the architecture names and the keys that identify
+# one. LiLiCorr comes first, since it may have DFlash2's keys too.
+_RELATIVES = {"LiLiCorr": r"lilicorr", "DFlash2": r"dflash2|^conv_kernel_size$|^selector_rank$", "Domino": r"domino"}
+_KEYS = (
+    "dflash_config", "num_hidden_layers", "block_size", "target_layer_ids", "aux_hidden_state_layer_ids",
+    "sample_from_anchor", "dspark_bonus_anchor", "is_causal", "causal", "sliding_window_non_causal", "use_swa",
+    "swa_window_size", "projector_type", "markov_rank", "markov_head_type", "enable_confidence_head",
+    "confidence_head_with_markov",
+)  # fmt: skip
+_FOR_TRAINING = ("num_anchors", "max_anchors", "confidence_head_alpha", "loss_decay_gamma", "mask_token")
+_FIXED = {"is_neox_style": True, "rope_is_neox_style": True, "input_embedding_scale": 1.0, "output_multiplier": 1.0}
+_EMPTY_MARKOV_RANK = 32
+_LOADERS = {"sglang": "SGLang", "speculators": "speculators"}
+
+
+def matches(saved: dict[str, Any]) -> bool:
+    has_block_keys = "dflash_config" in saved or {"block_size", "num_target_layers"} <= saved.keys()
+    return has_block_keys or any(re.search("dflash|dspark|lilicorr", name, re.I) for name in _names(saved))
+
+
+def check_supported(saved: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
+    """Refuse the variants that are not implemented. This needs only the config, so it runs before weights download."""
+    settings = (defaults or {}) | _settings(saved)
+    clues = [*_names(saved), str(settings.get("projector_type")), *(key for key, value in settings.items() if value)]
+    for name, pattern in _RELATIVES.items():
+        if any(re.search(pattern, clue, re.I) for clue in clues):
+            raise UserError(f"it is a {name} head, which drafthead does not implement. Use a DFlash or DSpark head.")
+    if settings.get("markov_rank") and (kind := str(settings.get("markov_head_type", "vanilla")).lower()) != "vanilla":
+        raise UserError(f"its Markov head is of type {kind!r}, and drafthead implements only vanilla.")
+    allowed = {
+        "speculators_model_type": (None, "dflash", "dspark"),
+        "projector_type": (None, "dflash", "dspark"),
+        "architectures": (None, [], *([name] for name in _ARCHITECTURES)),
+    }
+    for key, values in allowed.items():
+        if settings.get(key) not in values:
+            raise UserError(f"{key} {settings[key]!r} is not supported. Use a DFlash or DSpark head of Qwen3 layers.")
+
+
+def read(
+    saved: dict[str, Any], tensors: Tensors, taps: Sequence[int] | None, defaults: dict[str, Any] | None = None
+) -> tuple[DFlashConfig, Tensors]:
+    """Convert a published config and its tensors to ours. `defaults` stand in for keys that the config lacks."""
+    for section in _sections(saved):
+        refuse_unknown_keys(section, also_known=(*_KEYS, *_FOR_TRAINING), also_fixed=_FIXED)
+    settings, tensors = (defaults or {}) | _settings(saved), rename_tensors(tensors, {r"^model\.": ""})
+    if has_qkv_bias(settings):
+        raise UserError("a DFlash or DSpark head cannot have qkv_bias.")
+    layer_types = _layer_types(settings)
+    slides = "sliding_attention" in layer_types
+    # DeepSpec's "DFlash" is a DSpark head without the Markov and confidence heads, so it drafts from the anchor too.
+    is_named_dspark = any("dspark" in name.lower() for name in [*_names(saved), settings.get("projector_type", "")])
+    from_anchor = is_named_dspark and not settings.get("dspark_bonus_anchor")
+    config = DFlashConfig(
+        **read_layer_config(settings),
+        draft_vocab_size=read_draft_vocabulary(tensors, settings.get("draft_vocab_size"), settings["vocab_size"]),
+        target_hidden_size=settings.get("target_hidden_size"),
+        target=published_target(saved),
+        taps=_read_taps(settings) if taps is None else list(taps),
+        own_embedding=EMBEDDING in tensors,
+        layer_types=layer_types,
+        sliding_window=settings.get("swa_window_size", settings.get("sliding_window")) if slides else None,
+        causal=_causal(settings, slides),
+        block_size=settings["block_size"],
+        mask_token_id=settings["mask_token_id"],
+        sample_from_anchor=settings.get("sample_from_anchor", from_anchor),
+    )
+    markov_rank = settings.get("markov_rank", 0)
+    has_confidence = settings.get("enable_confidence_head", "confidence_head.proj.weight" in tensors)
+    if markov_rank or has_confidence:
+        config = DSparkConfig(
+            **vars(config),
+            markov_rank=markov_rank,
+            confidence_head=has_confidence,
+            confidence_head_with_markov=has_confidence and settings.get("confidence_head_with_markov", markov_rank > 0),
+        )
+    return config, tensors
+
+
+def _names(saved: dict[str, Any]) -> list[str]:
+    return [str(name) for name in (*(saved.get("architectures") or ()), saved.get("speculators_model_type")) if name]
+
+
+def _sections(saved: dict[str, Any]) -> list[dict[str, Any]]:
+    return [saved.get("transformer_layer_config") or {}, saved, saved.get("dflash_config") or {}]
+
+
+def _settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """Merge the keys that have a value into one dictionary. The most specific section wins."""
+    given = {key: value for section in _sections(saved) for key, value in section.items() if value is not None}
+    return given | {"architectures": saved.get("architectures")}  # the layers' section names the target's
+
+
+def _read_taps(settings: dict[str, Any]) -> list[int]:
+    if by_input := settings.get("aux_hidden_state_layer_ids"):
+        return by_input
+    if by_output := settings.get("target_layer_ids"):
+        return [layer + 1 for layer in by_output]
+    if "num_target_layers" not in settings:
+        raise UserError("config.json does not say which of the target's layers it reads. Give them with --taps.")
+    return default_block_taps(settings["num_target_layers"], settings["num_hidden_layers"])
+
+
+def _layer_types(settings: dict[str, Any]) -> list[Any]:
+    count, listed = settings["num_hidden_layers"], settings.get("layer_types")
+    if not 0 < count <= 256 or (listed and len(listed) != count):
+        raise UserError(f"num_hidden_layers is {count}. It must be from 1 to 256, and layer_types must list as many.")
+    if settings.get("use_swa") and "sliding_attention" not in (listed or ()):
+        return ["sliding_attention"] * count
+    first_sliding = settings.get("max_window_layers", count) if settings.get("use_sliding_window") else count
+    return listed or ["full_attention" if index < first_sliding else "sliding_attention" for index in range(count)]
+
+
+def _causal(settings: dict[str, Any], slides: bool) -> bool | None:
+    """Return whether attention within the block is causal, or None if that depends on the type of each layer."""
+    stated = settings.get("is_causal", settings.get("causal"))
+    swa_by_flag_alone = settings.get("use_swa") and "sliding_attention" not in settings.get("layer_types", ())
+    if stated is None and slides and (settings.get("sliding_window_non_causal") or swa_by_flag_alone):
+        return False
+    return stated
+
+
+def write(config: DFlashConfig, tensors: Tensors, format: str, target: ExportTarget) -> ExportedHead:
+    """Write z-lab's variant for DFlash and DeepSpec's for DSpark."""
+    if format == "sglang":
+        _check_for_sglang(config, target)
+    config, tensors = prepare(config, tensors, format, target)
+    in_both_places = {  # some releases look for these at the top level, and others in dflash_config
+        "mask_token_id": config.mask_token_id,
+        "target_layer_ids": [tap - 1 for tap in config.taps or ()],  # it names layers by their output
+    }
+    saved = {
+        "architectures": ["Qwen3DSparkModel" if isinstance(config, DSparkConfig) else "DFlashDraftModel"],
+        **qwen3_config(config, format, target),
+        "block_size": config.block_size,
+        "sample_from_anchor": config.sample_from_anchor,
+        **in_both_places,
+        "dflash_config": in_both_places | ({} if config.causal is None else {"causal": config.causal}),
+        **dspark_keys(config),
+    }
+    if target.family is not None or format == "sglang":  # only SGLang needs it, so vLLM's target may be unreachable
+        saved["num_target_layers"] = target.num_layers
+    if config.draft_vocab_size is not None and format == "vllm":
+        saved["draft_vocab_size"] = config.draft_vocab_size
+    if config.target_hidden_size is not None:
+        saved["target_hidden_size"] = config.target_hidden_size
+    return ExportedHead(config, saved, tensors)
+
+
+def _check_for_sglang(config: DFlashConfig, target: ExportTarget) -> None:
+    if config.draft_vocab_size not in (None, config.vocab_size):
+        raise cannot_express(
+            "sglang",
+            f"a draft vocabulary of {config.draft_vocab_size} tokens, since SGLang drafts blocks with the target's "
+            "output layer. Use --format vllm, or train with head.draft_vocab_size=null",
+        )
+    taps, last = config.taps or [], target.num_layers - 1
+    if taps[0] == 0 or taps[-1] == target.num_layers:
+        raise cannot_express("sglang", f"taps {taps}; they must be from 1 to {last}. Use --format vllm")
+
+
+def prepare(config: DFlashConfig, tensors: Tensors, format: str, target: ExportTarget) -> tuple[DFlashConfig, Tensors]:
+    """Return the head as the format's loader needs it, or refuse it. The speculators layout shares this step."""
+    taps = config.taps or []
+    if taps != sorted(set(taps)):
+        raise cannot_express(format, f"taps {taps}, since other engines read each layer once, from shallow to deep")
+    if format != "vllm" and config.hidden_size != config.feature_size:
+        raise cannot_express(format, "a head that is not as wide as its target. Use --format vllm")
+    is_plain_dflash = not isinstance(config, DSparkConfig) and not config.sample_from_anchor
+    if not is_plain_dflash and not config.markov_rank:
+        config, tensors = _with_empty_markov_head(config, tensors)
+    tensors = write_draft_vocabulary(tensors, config.vocab_size)
+    if config.draft_vocab_size in (None, config.vocab_size):  # the loaders then do not expect these two tensors
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in ("d2t", "t2d")}
+    if format != "vllm":
+        tensors = _without_copies_of_the_target(tensors, format, target)
+    if config.has_sliding_layers and config.window_from_anchor != (format == "speculators"):
+        logger.warning(
+            "note: %s counts a sliding window from another row of the block than this head does. Beyond %s tokens its "
+            "drafts may differ a little. The output is unaffected.",
+            format, config.sliding_window,
+        )  # fmt: skip
+    return config, tensors
+
+
+def _with_empty_markov_head(config: DFlashConfig, tensors: Tensors) -> tuple[DSparkConfig, Tensors]:
+    """Turn the head into a DSpark head whose Markov head is all zeros, and so changes no logit.
+
+    Other engines draft from the anchor's row only for DSpark, and their DSpark always has a Markov head.
+    """
+    vocab_size, like = config.vocab_size or 0, tensors["fc.weight"]
+    zeros = {
+        "markov_head.markov_w1.weight": like.new_zeros(vocab_size, _EMPTY_MARKOV_RANK),
+        "markov_head.markov_w2.weight": like.new_zeros(config.draft_vocab_size or vocab_size, _EMPTY_MARKOV_RANK),
+    }
+    return DSparkConfig(**vars(config) | {"markov_rank": _EMPTY_MARKOV_RANK}), tensors | zeros
+
+
+def _without_copies_of_the_target(tensors: Tensors, format: str, target: ExportTarget) -> Tensors:
+    """Drop the head's embedding and full-size output layer if they equal the target's, and otherwise refuse them.
+
+    SGLang and speculators silently use the target's in their place. DeepSpec's heads hold copies of both.
+    """
+    replaced = {EMBEDDING: target.read_embedding}
+    if "d2t" not in tensors:
+        replaced[OUTPUT_LAYER] = target.read_output_layer
+    for name, read_targets in replaced.items():
+        if name in tensors and not torch.equal(tensors[name].bfloat16(), read_targets().bfloat16()):
+            raise UserError(
+                f"the head has its own {name}, and {_LOADERS[format]} would use the target's. Use --format vllm."
+            )
+    return {name: tensor for name, tensor in tensors.items() if name not in replaced}
+
+
+def qwen3_config(config: DFlashConfig, format: str, target: ExportTarget) -> dict[str, Any]:
+    slides = config.has_sliding_layers
+    keys: dict[str, Any] = {
+        "model_type": "qwen3",
+        "num_hidden_layers": len(config.layer_types),
+        "layer_types": config.layer_types,
+        "use_sliding_window": slides,  # without it, Qwen3Config drops the window
+        "sliding_window": config.sliding_window if slides else None,
+        "attention_bias": False,
+    }
+    if config.causal is not None:
+        keys["is_causal"] = config.causal
+    return write_layer_config(config, format, keys, target)
+
+
+def dspark_keys(config: DFlashConfig) -> dict[str, Any]:
+    if not isinstance(config, DSparkConfig):
+        return {}
+    return {
+        "markov_rank": config.markov_rank,
+        "markov_head_type": "vanilla",
+        "enable_confidence_head": config.confidence_head,
+        "confidence_head_with_markov": config.confidence_head_with_markov,
+    }

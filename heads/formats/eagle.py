@@ -1,0 +1,213 @@
+"""The EAGLE layout, in which vLLM and SGLang load EAGLE-1 and EAGLE-3 heads.
+
+It is a Llama config with one layer. The original EAGLE code, SpecForge, Model-Optimizer and AngelSlim all write it,
+and each adds keys of its own.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...base.errors import UserError
+from ..eagle import NORM_FLAGS, Eagle3Config, EagleConfig, default_taps
+from .export_target import EMBEDDING, ExportTarget
+from .published import (
+    TAPS_KEY,
+    ExportedHead,
+    Tensors,
+    cannot_express,
+    has_qkv_bias,
+    published_target,
+    read_draft_vocabulary,
+    read_layer_config,
+    refuse_unknown_keys,
+    refuse_whole_model,
+    rename_tensors,
+    write_draft_vocabulary,
+    write_layer_config,
+)
+
+logger = logging.getLogger(__name__)
+_Config = TypeVar("_Config", bound=EagleConfig)
+
+ONE_LLAMA_LAYER = {"model_type": "llama", "num_hidden_layers": 1}
+# Model-Optimizer turns these on for EAGLE-3 and off for EAGLE-1.
+_EAGLE3_PARTS = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
+# These replacements, applied in order, turn published tensor names into ours.
+_OUR_NAMES = {
+    r"^model\.": "",
+    r"^(midlayer|layers\.0)\.(?=input_layernorm|hidden_norm)": "",
+    r"^(midlayer|layers\.0)\.(self_attn\.|mlp\.)?": "layer.",
+    r"^aux_norm_low\.": "fc_norm.0.",
+    r"^aux_norm_mid\.": "fc_norm.1.",
+    r"^aux_norm_high\.": "fc_norm.2.",
+}
+
+
+def read(
+    saved: dict[str, Any], tensors: Tensors, taps: Sequence[int] | None, layer: dict[str, Any] | None = None
+) -> tuple[EagleConfig, Tensors]:
+    """Convert a published config and its tensors to ours. `layer` is the layer's config, if it is kept apart."""
+    refuse_whole_model(tensors)
+    tensors = rename_tensors(tensors, _OUR_NAMES)
+    layer, nested = layer or saved, saved.get("eagle_config") or {}
+    is_eagle3 = "draft_vocab_size" in saved or "hidden_norm.weight" in tensors
+    for section in (saved, layer, nested):
+        refuse_unknown_keys(section, also_known=() if is_eagle3 else _EAGLE3_PARTS)
+    shared = read_layer_config(layer) | {
+        "target": published_target(saved),
+        "own_embedding": EMBEDDING in tensors,
+        "qkv_bias": has_qkv_bias(layer),
+    }
+    _warn_of_sliding_window(layer)
+    if not is_eagle3:
+        return EagleConfig(**shared, fc_bias=saved.get("bias", True)), tensors
+
+    # A flag may be in any of the three sections, and the most specific section wins.
+    flags = {key: value for section in (layer, saved, nested) for key, value in section.items() if value is not None}
+    norms: dict[str, Any] = {flag: bool(flags.get(flag)) for flag in NORM_FLAGS}
+    norms["fc_norm"] |= bool(flags.get("use_aux_norm"))
+    config = Eagle3Config(
+        **shared,
+        **norms,
+        fc_bias="fc.bias" in tensors,
+        target_hidden_size=flags.get("target_hidden_size"),
+        taps=_read_taps(saved, flags) if taps is None else list(taps),
+        draft_vocab_size=read_draft_vocabulary(tensors, flags.get("draft_vocab_size"), layer["vocab_size"]),
+    )
+    return config, tensors
+
+
+def _read_taps(saved: dict[str, Any], flags: dict[str, Any]) -> list[int] | None:
+    """Return the taps that the config lists, or None if it lists none.
+
+    The top-level list names the layers whose input is read, as we do. The list in `eagle_config` names the layers
+    whose output is read:
+
+    top-level   nested      taps
+    2, 8, 13                2, 8, 13
+                1, 7, 12    2, 8, 13
+    1, 7, 12    1, 7, 12    2, 8, 13    here the top-level list is a copy of the nested one
+    """
+    by_input, by_output = saved.get(TAPS_KEY), (saved.get("eagle_config") or {}).get(TAPS_KEY)
+    if by_output and (not by_input or by_input == by_output):
+        by_input = [layer + 1 for layer in by_output]
+    count = len(by_input) if by_input else 3
+    if flags.get("num_aux_hidden_states", count) != count:
+        raise UserError(
+            f"num_aux_hidden_states is {flags['num_aux_hidden_states']}, but {TAPS_KEY} does not list that many "
+            "layers. Give them with --taps."
+        )
+    return by_input or None
+
+
+def _warn_of_sliding_window(layer: dict[str, Any]) -> None:
+    slides = "sliding_attention" in (layer.get("layer_types") or ()) or layer.get("use_sliding_window")
+    if slides and (window := layer.get("sliding_window")):
+        logger.warning(
+            "note: this head was trained with a sliding window of %s tokens, and drafthead attends to the whole text. "
+            "Beyond that length fewer drafts may be accepted. The output is unaffected.",
+            window,
+        )
+
+
+def write_eagle(config: EagleConfig, tensors: Tensors, format: str, target: ExportTarget) -> ExportedHead:
+    if config.fc_bias and format != "sglang":
+        raise cannot_express(format, "fc_bias. Use --format sglang")
+    _check_layer(config, format)
+    config, tensors = pad_attention_heads(config, tensors)
+    layer = write_layer_config(config, format, ONE_LLAMA_LAYER, target)
+    tensors = with_llama_names(tensors, "layers.0")
+    if format == "vllm":
+        return ExportedHead(config, {"architectures": ["LlamaForCausalLM"], **layer, "bias": False}, tensors)
+    # SGLang's `fc` always has a bias. The "bias" key is left out, since Llama layers read it as an attention bias.
+    tensors.setdefault("fc.bias", tensors["fc.weight"].new_zeros(config.hidden_size))
+    return ExportedHead(config, {"architectures": ["LlamaForCausalLMEagle"], **layer}, tensors)
+
+
+def write_eagle3(config: Eagle3Config, tensors: Tensors, format: str, target: ExportTarget) -> ExportedHead:
+    check_eagle3(config, format)
+    config, tensors = pad_attention_heads(config, tensors)
+    layer = write_layer_config(config, format, ONE_LLAMA_LAYER, target)
+    saved = {"architectures": ["LlamaForCausalLMEagle3"], **layer, **eagle3_keys(config)}
+    if format == "sglang" and config.taps is not None and config.taps != default_taps(target.num_layers):
+        saved["eagle_config"] = {TAPS_KEY: [tap - 1 for tap in config.taps]}  # it names layers by their output
+    return ExportedHead(config, saved, write_draft_vocabulary(with_llama_names(tensors, "midlayer"), config.vocab_size))
+
+
+def _check_layer(config: EagleConfig, format: str) -> None:
+    if config.qkv_bias:
+        raise cannot_express(format, "qkv_bias")
+    if format == "sglang" and config.own_embedding and config.hidden_size != config.feature_size:
+        raise cannot_express(
+            format, "a head that is not as wide as its target, since SGLang uses the target's embedding"
+        )
+
+
+def check_eagle3(config: Eagle3Config, format: str) -> None:
+    """Refuse an EAGLE-3 head that the format's loader could not run."""
+    if config.fc_bias:
+        raise cannot_express(format, "fc_bias")
+    _check_layer(config, format)
+    if config.num_taps != 3:
+        raise cannot_express(format, f"{config.num_taps} taps; it takes 3")
+    if format == "sglang" and config.norm_before_residual:
+        raise cannot_express(
+            format, "norm_before_residual. Use --format vllm, or train with head.norm_before_residual=false"
+        )
+    # SGLang's releases disagree on whether to add 1 to listed layer ids, unless the first id is 1 (our tap 2).
+    if format == "sglang" and config.taps is not None and config.taps[0] != 2:
+        raise cannot_express(format, f"taps {config.taps} reliably; its first tap must be 2. Use --format vllm")
+
+
+def eagle3_keys(config: Eagle3Config) -> dict[str, Any]:
+    """Return the config keys that are particular to EAGLE-3. Every flag is included, since tools' defaults differ."""
+    keys: dict[str, Any] = {flag: getattr(config, flag) for flag in NORM_FLAGS}
+    keys |= {"draft_vocab_size": config.draft_vocab_size, "target_hidden_size": config.feature_size}
+    return keys if config.taps is None else keys | {TAPS_KEY: config.taps}
+
+
+def pad_attention_heads(config: _Config, tensors: Tensors) -> tuple[_Config, Tensors]:
+    """Add attention heads of zeros until their number divides the hidden size, as `LlamaConfig` requires.
+
+    Such heads add nothing to the result. For example, at a hidden size of 5120, 4 KV heads with 6 query heads each
+    become 4 KV heads with 8 query heads each.
+    """
+    kv_heads, group = config.num_kv_heads, config.num_q_heads // config.num_kv_heads
+    choices = [
+        (wider_kv, wider_group)
+        for wider_kv in range(kv_heads, 2 * kv_heads + 1)
+        for wider_group in range(group, 2 * group + 1)
+        if config.hidden_size % (wider_kv * wider_group) == 0
+    ]
+    if not choices:
+        return config, tensors  # LlamaConfig will refuse it
+    wider_kv, wider_group = min(choices, key=lambda choice: choice[0] * choice[1])
+
+    def pad(rows: Tensor, heads_per_kv: int, extra_per_kv: int) -> Tensor:
+        by_head = rows.unflatten(0, (kv_heads, heads_per_kv, config.head_dim))
+        return F.pad(by_head, (0, 0, 0, 0, 0, extra_per_kv, 0, wider_kv - kv_heads)).flatten(0, 2)
+
+    padded = {
+        "layer.q_proj.weight": pad(tensors["layer.q_proj.weight"], group, wider_group - group),
+        "layer.k_proj.weight": pad(tensors["layer.k_proj.weight"], 1, 0),
+        "layer.v_proj.weight": pad(tensors["layer.v_proj.weight"], 1, 0),
+        "layer.o_proj.weight": pad(tensors["layer.o_proj.weight"].T, group, wider_group - group).T,
+    }
+    return replace(config, num_q_heads=wider_kv * wider_group, num_kv_heads=wider_kv), tensors | padded
+
+
+def with_llama_names(tensors: Tensors, layer: str) -> Tensors:
+    """Rename our tensors as Llama does, with `layer` as the name of the one layer."""
+    replacements = {
+        r"^layer\.(?=[qkvo]_proj)": "layer.self_attn.",
+        r"^layer\.(?=gate|up|down)": "layer.mlp.",
+        r"^(layer\.|(?=input_layernorm|hidden_norm))": f"{layer}.",
+    }
+    return rename_tensors(tensors, replacements)

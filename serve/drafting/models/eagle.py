@@ -1,0 +1,64 @@
+"""Serves an EAGLE-1, EAGLE-2 or EAGLE-3 head."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ....heads.eagle import EagleHead
+from ....kernels.records import Layer
+from ...batch import DecodeBatch
+from ...targets.protocol import KVShape, TargetEnds
+from ..protocol import FinalTokens
+from .protocol import Frontier
+from .served_head import ServedHead
+
+
+class ServedEagle(ServedHead):
+    """Keeps one layer of KV. `states` holds the head's input state at the token before each request's root.
+
+    `observe` computes only keys and values, so it costs little to keep the head up to date in rounds without drafts.
+    """
+
+    head: EagleHead
+
+    def prepare(self, target: TargetEnds) -> None:
+        config, layer = self.head.config, self.head.layer
+        self.angles = self._rotary_table(config, target, target.max_positions)
+        self.kv_shape = KVShape(1, config.num_kv_heads, config.head_dim)
+        fused = Layer(
+            attention_norm=None,
+            qkv=self._pack(layer.q_proj, layer.k_proj, layer.v_proj),
+            qk_norm=None,
+            out=self._pack(layer.o_proj),
+            mlp_norm=layer.post_attention_layernorm.weight.data,
+            gate_up=self._pack(layer.gate_proj, layer.up_proj),
+            down=self._pack(layer.down_proj),
+        )
+        self.stack = self.kernels.stack([fused], self.angles, config.rms_norm_eps)
+        self.keys_and_values = self._pack(layer.k_proj, layer.v_proj)
+        del self.head.layer
+        self._move_onto_kernels()
+
+    def observe(self, final: FinalTokens, kv: Tensor) -> None:
+        assert final.features is not None
+        states = self.head.first_state(final.features)
+        attention_input, _ = self.head.enter(self._embed(final.next_tokens), states)
+        self.kernels.rotate_and_store(self.keys_and_values(attention_input), self.angles, kv[0], final.rows)
+        self.states.index_copy_(0, final.request_indices, states.index_select(0, final.last))
+
+    def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, Tensor]:
+        prefix = (batch.prefix - 1).clamp(min=0)  # the row that embeds the root is one position before the root
+        rows = self.kernels.place_tree(
+            batch.tables, prefix, frontier.parents, frontier.first, frontier.depth, self.page_size
+        )
+        if frontier.states is None:
+            inherited = self.states.index_select(0, batch.request_indices)
+        else:
+            parents = frontier.parents[:, frontier.first :, None].expand(-1, -1, frontier.states.shape[2])
+            inherited = frontier.states.gather(1, parents).flatten(0, 1)
+        attention_input, stream = self.head.enter(self._embed(frontier.tokens.flatten()), inherited)
+        hidden, states = self.head.leave(self.stack(stream, rows, kv, first_input=attention_input)[1])
+        logits = self._logits(hidden, frontier.depth).view(*frontier.tokens.shape, -1)
+        states = states.view(*frontier.tokens.shape, -1)
+        return logits, states if frontier.states is None else torch.cat((frontier.states, states), 1)

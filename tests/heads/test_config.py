@@ -1,0 +1,93 @@
+"""Each kind of head has a config of its own, and no other code depends on which kinds there are."""
+
+import ast
+import json
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+from paths import STORED
+from tiny import make_head
+
+from drafthead.heads import UserError, load_head
+from drafthead.heads.config import HeadConfig
+from drafthead.heads.formats.checkpoint import save_head
+from drafthead.heads.kinds import KINDS
+from drafthead.serve.drafting.models.heads import SERVED_HEADS
+from drafthead.train.objectives import OBJECTIVES
+
+ROOT = Path(__file__).parents[2]
+STORED_HEADS = ["run-v1/head", "run-v1-chats/head"]
+STORED_HEADS += [f"99caffd/heads/{kind}" for kind in ("eagle3", "eagle", "medusa", "dflash", "dspark")]
+FOLDERS_WITH_A_FILE_PER_KIND = ("heads", "train/objectives", "serve/drafting/models")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_config_is_written_in_the_current_version_with_only_its_own_keys(kind):
+    config = make_head(kind).config
+    saved = config.to_json()
+    assert (saved["format_version"], saved["head_type"]) == (2, kind)
+    assert ("medusa_depth" in saved) == (kind == "medusa")
+    assert ("block_size" in saved) == (kind in ("dflash", "dspark"))
+    assert HeadConfig.from_json(saved) == config
+
+
+@pytest.mark.parametrize("name", STORED_HEADS)
+def test_a_stored_head_opens_whole_and_survives_saving(tmp_path, name):
+    saved, head = json.loads((STORED / name / "config.json").read_text()), load_head(STORED / name)
+    assert head.config.head_type == saved["head_type"]
+    assert vars(head.config) == {item.name: saved[item.name] for item in fields(head.config)}
+    save_head(head, tmp_path)
+    again = load_head(tmp_path)
+    assert (again.config, again.facts) == (head.config, head.facts)
+    torch.testing.assert_close(again.state_dict(), head.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(vars(again.probe), vars(head.probe), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrong"),
+    [
+        ("eagle3", {"hidden_size": True}),
+        ("eagle3", {"taps": [0, "1"]}),
+        ("eagle3", {"head_type": "hydra"}),
+        ("eagle3", {"vocab_size": -1}),
+        ("eagle3", {"fc_norm": 1}),
+        ("eagle3", {"block_size": 5}),
+        ("medusa", {"taps": [1]}),
+        ("dflash", {"markov_rank": 4}),
+        ("dspark", {"fc_norm": True}),
+    ],
+    ids=str,
+)
+def test_a_config_names_its_wrong_field(kind, wrong):
+    with pytest.raises(UserError, match=next(iter(wrong))):
+        HeadConfig.from_json(make_head(kind).config.to_json() | wrong)
+
+
+def test_every_kind_has_a_row_in_each_layer():
+    assert list(KINDS) == list(OBJECTIVES) == list(SERVED_HEADS)
+    assert [kind.config_class.head_type for kind in KINDS.values()] == list(KINDS)
+
+
+def lines_that_test_the_kind(source):
+    """Return the lines that compare something with the name of a kind, or match it against one."""
+    lines = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare | ast.MatchValue):
+            literals = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+            lines += [node.lineno] if literals & KINDS.keys() else []
+    return lines
+
+
+def test_only_a_kinds_own_files_and_the_layouts_test_the_kind():
+    assert lines_that_test_the_kind('a = head.head_type == "medusa"\nb = recipe.type in ("eagle", "x")') == [1, 2]
+    own_files = {f"{folder}/{kind.module}.py" for folder in FOLDERS_WITH_A_FILE_PER_KIND for kind in KINDS.values()}
+    found = {}
+    for layer in ("base", "kernels", "heads", "serve", "train"):
+        for file in (ROOT / layer).rglob("*.py"):
+            name = file.relative_to(ROOT).as_posix()
+            may_test = name in own_files or name.startswith("heads/formats/")
+            if not may_test and (lines := lines_that_test_the_kind(file.read_text())):
+                found[name] = lines
+    assert found == {}
