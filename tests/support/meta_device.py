@@ -28,7 +28,8 @@ from triton.runtime.jit import JITFunction
 
 from drafthead.base.models.architecture import matrices, text_decoder
 from drafthead.base.models.eight_bit import EightBit, round_rows
-from drafthead.heads.config import HeadConfig
+from drafthead.heads.block import DSparkConfig
+from drafthead.heads.eagle import Eagle3Config
 from drafthead.heads.modules import build_head
 from drafthead.kernels.backends import triton_kernels
 from drafthead.kernels.gpu import attention, matmul
@@ -175,7 +176,11 @@ def launch_family_kernels():
 def head_for_8b():
     layer = {"intermediate_size": 14336, "num_q_heads": 32, "num_kv_heads": 8, "head_dim": 128}
     with META:
-        return build_head(HeadConfig("eagle3", 4096, 128256, 32000, taps=[0, 1, 2], fc_norm=True, **layer))
+        return build_head(
+            Eagle3Config(
+                hidden_size=4096, vocab_size=128256, draft_vocab_size=32000, taps=[0, 1, 2], fc_norm=True, **layer
+            )
+        )
 
 
 def block_head_for_8b(**settings):
@@ -183,7 +188,9 @@ def block_head_for_8b(**settings):
     block = {"layer_types": ["full_attention"] * 5, "block_size": 7, "sample_from_anchor": True, "markov_rank": 256}
     with META:
         return build_head(
-            HeadConfig("dspark", 4096, 128256, taps=[0, 1, 2], mask_token_id=0, **layer | block | settings)
+            DSparkConfig(
+                hidden_size=4096, vocab_size=128256, taps=[0, 1, 2], mask_token_id=0, **layer | block | settings
+            )
         )
 
 

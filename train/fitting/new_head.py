@@ -19,7 +19,7 @@ from ...heads.kinds import KINDS
 from ...heads.modules import Head, build_head
 from ..objectives import OBJECTIVES
 from ..recipe import HeadRecipe
-from ..teacher.transformers_model import Teacher
+from ..teacher.transformers_model import TeacherModel
 from .vocabulary import TokenCounts, with_more_tokens
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,9 @@ def _warm_start_config(recipe: HeadRecipe, config: HeadConfig, source: ModelSour
 
 
 @torch.no_grad()
-def new_head(config: HeadConfig, warm_start: Head | None, recipe: HeadRecipe, teacher: Teacher, dataset: Any) -> Head:
+def new_head(
+    config: HeadConfig, warm_start: Head | None, recipe: HeadRecipe, teacher: TeacherModel, dataset: Any
+) -> Head:
     """Build the head in float32 on the teacher's device, with a draft vocabulary that suits `dataset`."""
     head = build_head(config)
     if warm_start is not None:
@@ -75,7 +77,7 @@ def new_head(config: HeadConfig, warm_start: Head | None, recipe: HeadRecipe, te
     return head
 
 
-def _extend_vocabulary(head: Head, dataset: Any, recipe: HeadRecipe, teacher: Teacher) -> Head:
+def _extend_vocabulary(head: Head, dataset: Any, recipe: HeadRecipe, teacher: TeacherModel) -> Head:
     """Add the replies' tokens that a warm-started head's draft vocabulary lacks, if the recipe allows it."""
     if head.token_ids is None:
         return head
@@ -96,7 +98,7 @@ def _extend_vocabulary(head: Head, dataset: Any, recipe: HeadRecipe, teacher: Te
     return head
 
 
-def _final_rms(teacher: Teacher, dataset: Any) -> Tensor:
+def _final_rms(teacher: TeacherModel, dataset: Any) -> Tensor:
     """Return the root mean square [H] of each channel of the target's final hidden state, measured on one text."""
     text = max(dataset[:16]["tokens"], key=len)[:256]
     _, final = teacher.features(torch.tensor([text], device=teacher.device), [FINAL])

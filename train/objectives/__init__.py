@@ -2,7 +2,7 @@
 
 from ...heads.modules import Head
 from ..recipe import TrainRecipe
-from ..teacher.transformers_model import Teacher
+from ..teacher.transformers_model import TeacherModel
 from .block import DFlashObjective, DSparkObjective
 from .eagle import Eagle3Objective, EagleObjective
 from .medusa import MedusaObjective
@@ -19,5 +19,5 @@ OBJECTIVES: dict[str, type[Objective]] = {
 }
 
 
-def build_objective(head: Head, teacher: Teacher, recipe: TrainRecipe) -> Objective:
+def build_objective(head: Head, teacher: TeacherModel, recipe: TrainRecipe) -> Objective:
     return OBJECTIVES[head.config.head_type](head, teacher, recipe)

@@ -19,7 +19,7 @@ from ...heads.kinds import LayerType
 from ...heads.modules import count_head_parameters
 from ..data.batches import TrainBatch
 from ..recipe import HeadRecipe
-from ..teacher.transformers_model import Teacher
+from ..teacher.transformers_model import TeacherModel
 from .block_attention import AnchoredAttention, mask_cells
 from .chunked_loss import ChunkedLoss
 from .layered import LayeredObjective
@@ -53,7 +53,7 @@ class DFlashObjective(LayeredObjective):
         }
 
     @staticmethod
-    def initialise(head: BlockHead, recipe: HeadRecipe, teacher: Teacher, final_rms: Tensor) -> None:
+    def initialise(head: BlockHead, recipe: HeadRecipe, teacher: TeacherModel, final_rms: Tensor) -> None:
         if head.lm_head is not None and recipe.output_init == "target":
             copy_target_output_rows(head, teacher)
         if head.lm_head is None or recipe.output_init == "target":
@@ -243,7 +243,7 @@ def _default_mask_token(target: Any) -> int:
     return next((end for end in ends if end is not None and end < target.vocab_size), target.vocab_size - 1)
 
 
-def _relative_tap_scales(teacher: Teacher, taps: list[int]) -> Tensor:
+def _relative_tap_scales(teacher: TeacherModel, taps: list[int]) -> Tensor:
     """Return the size of each channel [taps * H], relative to a typical channel of the largest tap.
 
     The published layouts normalise the taps only after `fc`. Deep taps would then swamp shallow ones, and a few huge

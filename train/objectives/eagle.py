@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...heads.eagle import NORM_FLAGS, Eagle3Config, Eagle3Head, EagleConfig, EagleHead
 from ..recipe import HeadRecipe
-from ..teacher.transformers_model import Teacher
+from ..teacher.transformers_model import TeacherModel
 from .eagle_attention import UnrolledAttention
 from .layered import LayeredObjective
 from .objective import copy_target_output_rows, draft_vocab_size
@@ -35,7 +35,7 @@ class EagleObjective(AutoregressiveObjective):
     """EAGLE-1 and EAGLE-2 also learn to reproduce the target's next final hidden state."""
 
     @staticmethod
-    def initialise(head: EagleHead, recipe: HeadRecipe, teacher: Teacher, final_rms: Tensor) -> None:
+    def initialise(head: EagleHead, recipe: HeadRecipe, teacher: TeacherModel, final_rms: Tensor) -> None:
         """Scale `fc` so that the embedding and the state, which no norm evens out, contribute equally."""
         embedding_scale = teacher.embedding[:4096].float().std()
         head.fc.weight[:, : head.config.hidden_size] *= final_rms.median() / embedding_scale
@@ -63,7 +63,7 @@ class Eagle3Objective(AutoregressiveObjective):
         }
 
     @staticmethod
-    def initialise(head: Eagle3Head, recipe: HeadRecipe, teacher: Teacher, final_rms: Tensor) -> None:
+    def initialise(head: Eagle3Head, recipe: HeadRecipe, teacher: TeacherModel, final_rms: Tensor) -> None:
         if recipe.output_init == "target":
             copy_target_output_rows(head, teacher)
             # Those rows expect inputs at the target's scale. Its few huge channels are left out.

@@ -10,14 +10,14 @@ from ...heads.block import BlockHead
 from ...heads.eagle import EagleHead
 from ...heads.rotary import ROPE_TYPES, rotary_table
 from ..recipe import HeadRecipe, TrainRecipe
-from ..teacher.transformers_model import Teacher
+from ..teacher.transformers_model import TeacherModel
 from .objective import Objective
 
 
 class LayeredObjective(Objective):
     head: EagleHead | BlockHead
 
-    def __init__(self, head: EagleHead | BlockHead, teacher: Teacher, recipe: TrainRecipe) -> None:
+    def __init__(self, head: EagleHead | BlockHead, teacher: TeacherModel, recipe: TrainRecipe) -> None:
         super().__init__(head, teacher, recipe)
         self.angles = teacher.embedding.new_empty(0)
         if head.embed_tokens is not None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...heads.medusa import MedusaConfig, MedusaHead
 from ..recipe import HeadRecipe
-from ..teacher.transformers_model import Teacher
+from ..teacher.transformers_model import TeacherModel
 from .objective import Objective, copy_target_output_rows, draft_vocab_size
 
 
@@ -22,7 +22,7 @@ class MedusaObjective(Objective):
         }
 
     @staticmethod
-    def initialise(head: MedusaHead, recipe: HeadRecipe, teacher: Teacher, final_rms: Tensor) -> None:
+    def initialise(head: MedusaHead, recipe: HeadRecipe, teacher: TeacherModel, final_rms: Tensor) -> None:
         """Set the blocks to zero, so that every depth starts as the identity."""
         if recipe.output_init == "target":
             copy_target_output_rows(head, teacher)

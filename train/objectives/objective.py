@@ -22,7 +22,7 @@ from ...heads.modules import Head
 from ..data.batches import TrainBatch
 from ..losses import LOSSES
 from ..recipe import HeadRecipe, TrainRecipe
-from ..teacher.transformers_model import Teacher
+from ..teacher.transformers_model import TeacherModel
 from .chunked_loss import ChunkedLoss, rows_per_chunk
 
 
@@ -41,7 +41,7 @@ class Objective(nn.Module, ABC):
     Each kind of head has a subclass that implements the abstract methods.
     """
 
-    def __init__(self, head: Head, teacher: Teacher, recipe: TrainRecipe) -> None:
+    def __init__(self, head: Head, teacher: TeacherModel, recipe: TrainRecipe) -> None:
         super().__init__()
         self.head, self.teacher, self.recipe = head, teacher, recipe
         self.loss = LOSSES[recipe.loss]
@@ -58,7 +58,7 @@ class Objective(nn.Module, ABC):
 
     @staticmethod
     @abstractmethod
-    def initialise(head: Any, recipe: HeadRecipe, teacher: Teacher, final_rms: Tensor) -> None:
+    def initialise(head: Any, recipe: HeadRecipe, teacher: TeacherModel, final_rms: Tensor) -> None:
         """Replace a new head's random weights by better ones.
 
         `final_rms` [H] is the root mean square of each channel of the target's final hidden state.
@@ -190,7 +190,7 @@ class Objective(nn.Module, ABC):
         return rows_per_chunk(columns or 1, self.teacher.device)
 
 
-def copy_target_output_rows(head: Head, teacher: Teacher) -> None:
+def copy_target_output_rows(head: Head, teacher: TeacherModel) -> None:
     """Initialise the head's output layer with the target's rows for the draft vocabulary."""
     layer = head.output_layer(0)
     assert layer is not None

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 import torch
+from head_files import read, unroll, write
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file
-from head_files import read, unroll, write
 from tiny import VOCAB, make_head, make_target
 from transformers import AutoModelForCausalLM, Qwen3Config
 

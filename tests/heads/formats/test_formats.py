@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from head_files import draft_logits, read, write
 from paths import STORED
 from rigs import engine
-from safetensors.torch import load_file, save_file
-from tiny import SHAPE, VOCAB, make_head, make_target, make_tokenizer
+from safetensors.torch import load_file
+from tiny import VOCAB, make_head, make_target, make_tokenizer
 from transformers import AutoModelForCausalLM
-from head_files import draft_logits, read, write
 
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.heads.formats.checkpoint import save_head

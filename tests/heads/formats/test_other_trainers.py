@@ -12,7 +12,6 @@ from tiny import make_head, make_target, make_tokenizer
 from transformers import LlamaConfig
 
 from drafthead.heads import UserError, export_head, load_head
-from drafthead.heads.config import HeadConfig
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 LAYER = {"num_q_heads": 4, "num_kv_heads": 2}

@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 import torch
+from head_files import unroll
 from paths import SUPPORT
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB, make_head, make_target
-from head_files import unroll
 
 from drafthead.heads import export_head, load_head
 

@@ -1,10 +1,6 @@
 """A wrong drafter does not change the output, so these tests recompute its logits without any cache."""
 
-import itertools
-import random
-import statistics
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -14,17 +10,10 @@ from tiny import BLOCK_HEADS, make_head, make_target, random_prompts
 from drafthead.base.models.source import ModelSource
 from drafthead.heads.formats.checkpoint import load_head, save_head
 from drafthead.serve import SamplingParams
-from drafthead.serve.drafting.costs import CostModel
-from drafthead.serve.drafting.lookup.drafter import HintBuffer, LookupDrafter
-from drafthead.serve.drafting.lookup.hit_rates import Trust
-from drafthead.serve.drafting.lookup.ngram_drafts import Hint, Hinter
-from drafthead.serve.drafting.planner import DraftPlanner
-from drafthead.serve.drafting.policy import Outcome, Policy, shapes_allowed
-from drafthead.serve.options import EngineOptions
 from drafthead.serve.shape import PLAIN, Shape
 from drafthead.train.objectives import build_objective
 from drafthead.train.recipe import TrainRecipe
-from drafthead.train.teacher.transformers_model import Teacher
+from drafthead.train.teacher.transformers_model import TeacherModel
 
 YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 4}
 HEADS = {
@@ -89,7 +78,7 @@ def test_draft_logits_equal_the_trainers(target, tmp_path, name):
     head = make_head(name.split("-")[0], **HEADS[name])
     save_head(head, tmp_path / "head")
     records = run_under_pressure(target, head=load_head(tmp_path / "head"))
-    teacher = Teacher.load(ModelSource(target), torch.float64, torch.device("cpu"))
+    teacher = TeacherModel.load(ModelSource(target), torch.float64, torch.device("cpu"))
     objective = build_objective(head.double(), teacher, TrainRecipe())
     for tokens, path, logits in records:
         text = torch.tensor([tokens + path])

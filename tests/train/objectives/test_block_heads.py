@@ -13,7 +13,6 @@ from transformers import AutoConfig
 
 from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError, load_head
-from drafthead.heads.config import BLOCK_KEYS, HeadConfig
 from drafthead.heads.modules import build_head
 from drafthead.heads.rotary import rotary_table
 from drafthead.kernels.records import Scoring
@@ -28,12 +27,12 @@ from drafthead.train.fitting.probe import make_probe
 from drafthead.train.objectives import block_attention, build_objective
 from drafthead.train.objectives.block import sample_anchors
 from drafthead.train.recipe import TrainRecipe, load_recipe
-from drafthead.train.teacher.transformers_model import Teacher
+from drafthead.train.teacher.transformers_model import TeacherModel
 
 
 @pytest.fixture(scope="module")
 def teacher(target):
-    return Teacher.load(ModelSource(target), torch.float32, torch.device("cpu"))
+    return TeacherModel.load(ModelSource(target), torch.float32, torch.device("cpu"))
 
 
 def setup(teacher, name, length=12, **recipe):
@@ -147,7 +146,7 @@ def test_autocast_changes_the_gradient_little(teacher, monkeypatch, name):
 
 def test_a_long_text_keeps_no_mask_for_the_backward_pass(tmp_path):
     source = ModelSource(make_target(tmp_path, max_position_embeddings=2048))
-    teacher = Teacher.load(source, torch.float32, torch.device("cpu"))
+    teacher = TeacherModel.load(source, torch.float32, torch.device("cpu"))
     objective, batch = setup(teacher, "dflash", length=1500, num_anchors=200)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
@@ -208,7 +207,7 @@ def test_a_markov_head_serves_a_target_with_other_padding(tmp_path, vocab_size):
 
 def test_a_new_head_of_a_tied_target_does_not_draft_its_own_input(tmp_path):
     source = ModelSource(make_target(tmp_path, tie_word_embeddings=True))
-    teacher = Teacher.load(source, torch.float32, torch.device("cpu"))
+    teacher = TeacherModel.load(source, torch.float32, torch.device("cpu"))
     recipe = load_recipe(None, {"target": "x", "head_type": "dspark", "head.num_layers": 1})
     objective = build_objective(build_head(plan_head(recipe.head, source)[0]), teacher, recipe.train)
     tokens = torch.randint(3, 259, (1, 40))

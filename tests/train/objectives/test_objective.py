@@ -12,22 +12,21 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from drafthead.base.models.source import ModelSource
-from drafthead.base.stats import Stats
+from drafthead.heads import load_head
 from drafthead.serve import SamplingParams
 from drafthead.train.data.batches import Batches, TrainBatch
 from drafthead.train.data.examples import IGNORED, PROMPT, REPLY
 from drafthead.train.fitting.held_out import measure_acceptance
-from drafthead.heads import load_head
 from drafthead.train.objectives import build_objective
 from drafthead.train.objectives.eagle_attention import UnrolledAttention
 from drafthead.train.recipe import TrainRecipe
-from drafthead.train.teacher.transformers_model import Teacher
+from drafthead.train.teacher.transformers_model import TeacherModel
 
 CPU = torch.device("cpu")
 
 
 def setup(target, kind="eagle3", length=9, head=None, **recipe):
-    teacher = Teacher.load(ModelSource(target), torch.float32, CPU)
+    teacher = TeacherModel.load(ModelSource(target), torch.float32, CPU)
     head = (head or make_head(kind)).requires_grad_()
     tokens, marks = torch.randint(3, 259, (2, length)), torch.full((2, length), REPLY)
     marks[:, :4], marks[1, -2:] = PROMPT, IGNORED
@@ -115,7 +114,7 @@ def test_neither_whole_logits_nor_a_dense_mask_exist(tmp_path, kind):
     [("gemma2", {"final_logit_softcapping": 2.0}), ("granite", {"logits_scaling": 4.0}), ("phi", {})],
 )
 def test_the_teacher_reproduces_any_models_logits(tmp_path, family, settings):
-    teacher = Teacher.load(ModelSource(make_target(tmp_path, family, **settings)), torch.float32, CPU)
+    teacher = TeacherModel.load(ModelSource(make_target(tmp_path, family, **settings)), torch.float32, CPU)
     tokens = torch.randint(3, 259, (2, 8))
     features, final = teacher.features(tokens, [0, 2])
     assert_close(teacher.logits(final), teacher.model(tokens).logits, atol=1e-4, rtol=1e-4)

@@ -21,7 +21,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from drafthead.base.errors import run_command
 from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError, load_head
-from drafthead.heads.config import HeadConfig
 from drafthead.heads.modules import build_head
 from drafthead.train import export as ending
 from drafthead.train import ranks, train
@@ -29,13 +28,13 @@ from drafthead.train.data.batches import Batches, TrainBatch
 from drafthead.train.data.corpus import Corpus
 from drafthead.train.data.examples import REPLY
 from drafthead.train.fitting.loop import Trainer
+from drafthead.train.fitting.new_head import new_config
 from drafthead.train.fitting.optimizers import build_optimizers
 from drafthead.train.objectives import OBJECTIVES, build_objective, chunked_loss
-from drafthead.train.fitting.new_head import new_config
 from drafthead.train.planning.memory import GIB, estimate_footprint
-from drafthead.train.planning.plan import Plan
+from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe import load_recipe
-from drafthead.train.teacher.transformers_model import Teacher
+from drafthead.train.teacher.transformers_model import TeacherModel
 
 META, GPU = torch.device("meta"), torch.device("cuda")
 LLAMA_8B = LlamaConfig(
@@ -66,13 +65,13 @@ def read_no_positions(monkeypatch):
 def meta_trainer(target, monkeypatch):
     """Return a function that builds a trainer whose teacher, head, batches and optimizers are on the meta device."""
     read_no_positions(monkeypatch)
-    monkeypatch.setattr(Teacher, "_measure_logit_scale", lambda _: 2.0)
+    monkeypatch.setattr(TeacherModel, "_measure_logit_scale", lambda _: 2.0)
     adamw = torch.optim.AdamW  # whose fused kernel refuses the meta device
     monkeypatch.setattr(torch.optim, "AdamW", lambda *args, **options: adamw(*args, **options | {"fused": False}))
 
     def build(kind, **settings):
         recipe = load_recipe(None, {"target": target} | settings)
-        teacher = Teacher(ModelSource(target).load_transformers(torch.float32).to(META), META)
+        teacher = TeacherModel(ModelSource(target).load_transformers(torch.float32).to(META), META)
         head = make_head(kind).requires_grad_().to(META)
         rows = [{"tokens": [5] * length, "marks": [REPLY] * length, "length": length} for length in (7, 9, 8, 6)]
         batches = Batches(datasets.Dataset.from_list(rows), teacher, head.config.taps_for(3), 1, 3, 0)
@@ -139,7 +138,7 @@ def allocated_at_8b(recipe, examples, length, monkeypatch, dtype=torch.bfloat16)
     read_no_positions(monkeypatch)
     config = head_for_8b(recipe)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        teacher = Teacher.__new__(Teacher)
+        teacher = TeacherModel.__new__(TeacherModel)
         matrix = torch.empty(128256, 4096, dtype=dtype)
         vars(teacher).update(device=matrix.device, embedding=matrix, weight=matrix, bias=None, _cap=None, _scale=1)
         with PeakBytes() as memory:
@@ -206,7 +205,7 @@ def test_which_cards_train_an_8b_head():
 
 def test_a_run_that_cannot_fit_is_refused_before_it_generates(target, tmp_path, monkeypatch):
     settings = quick_recipe(target, tmp_path / "run")
-    plan = Plan(load_recipe(None, settings))
+    plan = make_plan(load_recipe(None, settings))
     monkeypatch.setattr(ranks, "free_memory", lambda _: plan.footprint().total(plan.longest_example) - 1)
     monkeypatch.setattr(Corpus, "write", None)
     with pytest.raises(UserError, match=r"(?s)training needs about.*data\.max_length"):
@@ -228,7 +227,7 @@ def test_a_small_memory_cuts_the_batch_and_keeps_the_result(target, tmp_path, mo
     assert max(sizes) == 4
 
     sizes.clear()
-    plan = Plan(load_recipe(None, settings))
+    plan = make_plan(load_recipe(None, settings))
     monkeypatch.setattr(ranks, "free_memory", lambda _: plan.footprint().total(plan.longest_example))
     monkeypatch.setattr(Batches, "keep_features", None)  # there is no room for them
     cut = train(**settings | {"output": tmp_path / "cut"})
