@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..base.errors import UserError
-from ..base.lazy import lazy_exports
+from ..base.package import lazy_exports
 
 if TYPE_CHECKING:
     from .formats.checkpoint import load_head

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ..base.errors import UserError, run_command
-from ..base.version import version
+from ..base.package import version
 
 
 def build_parser() -> argparse.ArgumentParser:
