@@ -20,7 +20,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from ...base.data.dialect import Dialect
 from ...base.errors import UserError
-from ...base.version import version
+from ...base.package import version
 from ..request import Request
 from . import access_log
 from .access_log import AccessLog, entry_of

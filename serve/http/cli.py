@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...base.data.call_forms import REASONING_PARSERS, TOOL_CALL_PARSERS
 from ...base.errors import UserError, run_command
-from ...base.version import version
+from ...base.package import version
 from ..options import EngineOptions, add_engine_flags, engine_arguments, token_count
 from ..settings import (
     Integer,
@@ -230,13 +230,6 @@ def _bind(host: str, port: int) -> socket.socket:
         message = f"cannot listen on {host} port {port}: {error.strerror}. Choose another --host or --port."
         raise UserError(message) from None
     return listener
-
-
-def _load(engine: Any, options: Any, speculative: Any) -> Any:  # TEMPORARY
-    from ..core import EngineCore
-    from ..loading import Models
-
-    return EngineCore(Models(engine["target"], engine["head"], engine["draft_model"], options), options)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...base.errors import UserError, suggest
+from ...heads.kinds import KINDS
 from ..options import DTYPES
 
 # Each of these options is accepted with the listed values, which ask for what this server does anyway. None means that
@@ -42,7 +43,7 @@ _OLDER_FLAGS = {
 }
 _NGRAM = ("ngram", "[ngram]")
 # For each method, this is the argument of `Engine` that takes the config's model.
-_MODEL_ROLES = {"eagle3": "head", "eagle": "head", "medusa": "head", "draft_model": "draft_model"}
+_MODEL_ROLES = dict.fromkeys(KINDS, "head") | {"draft_model": "draft_model"}
 _COPIED_KEYS = ("num_speculative_tokens", "tree_nodes", "prompt_lookup_min", "prompt_lookup_max")
 _CONFIG_KEYS = ("method", "model", "dtype", *_COPIED_KEYS)
 _HARMLESS_ENTRIES = (("draft_tensor_parallel_size", 1), ("revision", "main"))

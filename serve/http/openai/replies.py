@@ -100,8 +100,8 @@ class ReplyFormatter:
     def _chat_fields(self, index: int, output: Output, is_first: bool) -> Json:
         body = self._body
         assert isinstance(body, ChatBody)
-        if is_first and self._encoded.outline:
-            self._parsers[index] = MessageParser(self._encoded.outline)
+        if is_first and self._encoded.parser_config:
+            self._parsers[index] = MessageParser(self._encoded.parser_config)
         parts = self._parsers[index].take(output) if self._parsers else MessageParts(content=output.text)
         echoed = self._encoded.echoes[0].text if is_first and self._encoded.echoes else ""
         message: Json = {"content": echoed + parts.content}

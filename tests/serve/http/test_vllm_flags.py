@@ -119,6 +119,7 @@ def test_the_positional_name_is_a_head_or_a_model_by_what_it_holds(paths, tmp_pa
         (["--speculative-config", '{"method": "medusa"}'], "type is eagle3"),
         (["--speculative-config", '{"dtype": "float16"}'], "dtype is float16"),
         (["--speculative-config", '{"num_speculative_tokens": 2}', "--num-speculative-tokens", "3"], "Drop one"),
+        (["--speculative-config", '{"method": "dflash"}'], "type is eagle3"),
         (["--api-key", ""], "empty"),
         (["--record", ""], "--record must be the path of a folder"),
         (["--record-max-size", "1k"], "--record-max-size must be an integer of at least 4096"),
