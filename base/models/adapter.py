@@ -14,11 +14,11 @@ from torch import nn
 
 from ..errors import UserError, first_line
 from ..files import find_folder, open_safetensors, read_json, read_tensors
+from .architecture import VOCABULARY_LAYERS, is_vocabulary_layer
 
 CONFIG_FILE = "adapter_config.json"
 # These learn virtual tokens or extra attention, which no change of the base's weights can stand for.
 _NOT_MERGEABLE = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "ADAPTION_PROMPT", "CPT")
-_VOCABULARY_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings"}
 
 
 def is_adapter(folder: Path) -> bool:
@@ -59,8 +59,8 @@ class Adapter:
         """No setting records a resized vocabulary. It shows in the saved embedding, or in the ids that were trained."""
         for name, shape in self._shapes().items():
             parts = name.split(".")
-            is_whole_matrix = parts[-1] == "weight" and parts[-2] in ("base_layer", *_VOCABULARY_LAYERS)
-            if is_whole_matrix and _VOCABULARY_LAYERS.intersection(parts):
+            is_whole_matrix = parts[-1] == "weight" and parts[-2] in ("base_layer", *VOCABULARY_LAYERS)
+            if is_whole_matrix and is_vocabulary_layer(name):
                 return shape[0]
         trained = self.settings.get("trainable_token_indices") or []
         ids = [token for tokens in trained.values() for token in tokens] if isinstance(trained, dict) else trained

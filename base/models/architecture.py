@@ -9,6 +9,12 @@ import torch
 from torch import Tensor, nn
 
 FINAL = -1  # the tap for the target's last hidden state, after its final norm
+VOCABULARY_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings"}
+
+
+def is_vocabulary_layer(tensor_name: str) -> bool:
+    """Return whether the tensor belongs to the embedding or the output layer."""
+    return not VOCABULARY_LAYERS.isdisjoint(tensor_name.split("."))
 
 
 def auto_class(config: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import hashlib
 import itertools
-import logging
 import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping
@@ -18,16 +17,21 @@ from torch import Tensor
 
 from ..data.chat import tokenizer_fingerprint
 from ..errors import UnavailableError, UserError, first_line
-from ..files import SHARD_INDEX, find_folder, open_safetensors, read_json, read_tensor, shard_of_tensor
+from ..files import SHARD_INDEX, find_folder, open_safetensors, read_json, shard_of_tensor
 from .adapter import Adapter, is_adapter
-from .architecture import Matrix, auto_class, matrices, text_decoder
-from .eight_bit import round_rows
-from .fp8_checkpoint import Fp8Checkpoint, is_fp8
-from .quantized import can_dequantize, dequantizing_options, finish_dequantizing, format_name, quantization_settings
-from .schemes import ROUNDINGS, Quantized, round_blocks
-from .weights import Weight, widened
+from .architecture import Matrix, auto_class, is_vocabulary_layer, matrices, text_decoder
+from .stored_weights import (
+    MatrixFinder,
+    StoredWeights,
+    can_dequantize,
+    format_name,
+    is_fp8,
+    open_stored_weights,
+    quantization_settings,
+)
+from .weights import ROUNDINGS, Weight, dequantized, round_weight
 
-logger = logging.getLogger(__name__)
+_CPU = torch.device("cpu")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
@@ -200,26 +204,37 @@ class ModelSource:
                 digest.update(row.float().numpy().tobytes())
         return digest.hexdigest()
 
-    def weights(self, dtype: torch.dtype) -> Mapping[str, Callable[[], Tensor | Quantized]]:
-        """A loader for each tensor before any rounding, so that only one need be in host memory at a time."""
-        # transformers renames tensors, as in a checkpoint of the layers alone, and finds a tied embedding.
-        has_usual_names = self.adapter is None and "model.embed_tokens.weight" in self._file_of_tensor
-        if not has_usual_names or (self.stored_quantization and self._fp8 is None):
-            return {name: tensor.detach for name, tensor in self.load_unrounded(dtype).state_dict().items()}
-        self._read_what_is_needed_later()
-        if self._fp8 is not None:
-            return self._fp8.weights(dtype)
-        return {name: partial(read_tensor, path, name) for name, path in self._file_of_tensor.items()}
-
     @cached_property
-    def _fp8(self) -> Fp8Checkpoint | None:
+    def _stored_weights(self) -> StoredWeights:
         if self.base is not None:
-            return self.base._fp8
-        if not is_fp8(self.stored_quantization):
-            return None
-        if not self._file_of_tensor:
-            raise UserError(f"{self.name} is an FP8 checkpoint without model.safetensors. Copy or download it again.")
-        return Fp8Checkpoint(self.name, self._file_of_tensor, self.stored_quantization)
+            return self.base._stored_weights
+        return open_stored_weights(self.name, self._file_of_tensor, self.stored_quantization)
+
+    def weights(self, dtype: torch.dtype, device: torch.device = _CPU) -> dict[str, Callable[[], Weight]]:
+        """Return a reader for each weight, so that only one of them need be in host memory at a time.
+
+        A reader gives the weight on `device` as the engine runs it: in its stored scheme, rounded, or in `dtype`.
+        """
+        self._read_what_is_needed_later()
+        readers: Mapping[str, Callable[[], Weight]] | None
+        readers = None if self.adapter else self._stored_weights.readers(dtype)
+        if readers is None:
+            tensors = self.load_unrounded(dtype).state_dict()
+            finder = MatrixFinder(self._stored_weights.quantized_matrices(dtype))
+            readers = {name: partial(finder.as_stored, tensor) for name, tensor in tensors.items()}
+
+        def read(name: str) -> Weight:
+            weight = readers[name]()
+            if not isinstance(weight, Tensor):
+                return weight.to(device)
+            weight = weight.to(device, dtype)
+            if self.rounding and weight.ndim == 2:
+                return round_weight(weight, self.rounding, is_vocabulary_layer(name))
+            return weight
+
+        return {name: partial(read, name) for name in readers}
+
+    narrowed = None  # TEMPORARY
 
     def describe_dequantizing(self, dtype: torch.dtype, keeps_schemes: bool) -> str | None:
         """Say what the engine has to hold in `dtype` although it is quantized, if anything."""
@@ -227,46 +242,34 @@ class ModelSource:
             return None
         return f"{self.name} is rounded to {self.rounding}, but only a CPU's C kernels run it faster or in less memory."
 
-    def rounded(self, weight: Tensor, by_token: bool = False) -> Weight | None:
-        """A matrix as `rounding` leaves it; None if it stays as it is.
+    def quantize_matrices(self, model: Any) -> Iterator[tuple[Matrix, Weight]]:
+        """Yield each matrix of a model from `load_unrounded` that the engine runs quantized, with its record.
 
-        `by_token` marks the embedding and the output layer. They are more sensitive, and keep at least 8 bits.
+        A matrix that is rounded at load is also overwritten with its rounded values.
         """
-        if self.rounding in ROUNDINGS:
-            return round_blocks(weight, "q8_0" if by_token else self.rounding)
-        return round_rows(weight, self.rounding) if self.rounding and not by_token else None
-
-    def narrowed(self, weight: Tensor, by_token: bool = False) -> Weight | None:
-        """A matrix that `weights` gave, rounded or in the checkpoint's FP8; None if it stays as it is."""
-        if self.rounding or by_token or self._fp8 is None:
-            return self.rounded(weight, by_token)
-        return self._fp8.recognise(weight)
-
-    def _as_stored(self, weight: Tensor) -> Weight | None:
-        """A matrix of transformers' model in the scheme that the checkpoint has it in, if any."""
-        return None
-
-    def round_in_place(self, model: Any) -> Iterator[tuple[Matrix, Weight]]:
-        """Give the matrices of a model from `load_unrounded` the values of their narrow forms, and yield both."""
-        if not (self.rounding or self._fp8 or self.uses_schemes):
+        dtype = model.get_input_embeddings().weight.dtype
+        finder = MatrixFinder(() if self.rounding else self._stored_weights.quantized_matrices(dtype))
+        if not (self.rounding or finder.by_first_row):
             return
-        of_tokens = {module.weight for module in (model.get_input_embeddings(), model.get_output_embeddings())}
-        of_layers = [matrix for matrix in matrices(text_decoder(model)) if matrix.parameter not in of_tokens]
-        for matrix in [*of_layers, *(Matrix(parameter, False) for parameter in of_tokens)]:
+        vocabulary = {module.weight for module in (model.get_input_embeddings(), model.get_output_embeddings())}
+        in_layers = [matrix for matrix in matrices(text_decoder(model)) if matrix.parameter not in vocabulary]
+        for matrix in [*in_layers, *(Matrix(parameter, False) for parameter in vocabulary)]:
             if matrix.parameter.is_meta:
                 raise UserError(f"{self.name} does not fit on the GPUs, so it cannot be rounded. Drop quantization.")
-            narrow = self.narrowed(matrix.weight, by_token=matrix.parameter in of_tokens)
-            if narrow is not None:
-                matrix.weight.copy_(widened(narrow))
-            elif not self.rounding:
-                narrow = self._as_stored(matrix.weight)
-            if narrow is not None:
-                yield matrix, narrow
+            record: Weight
+            if self.rounding:
+                record = round_weight(matrix.weight, self.rounding, matrix.parameter in vocabulary)
+            else:
+                record = finder.as_stored(matrix.weight)
+            if not isinstance(record, Tensor):
+                if self.rounding:
+                    matrix.weight.copy_(dequantized(record))
+                yield matrix, record
 
     def load_transformers(self, dtype: torch.dtype, **options: Any) -> Any:
         """The frozen transformers model, with an adapter merged in, and with the values that the engine runs."""
         model = self.load_unrounded(dtype, **options)
-        for _ in self.round_in_place(model) if self.rounding else ():
+        for _ in self.quantize_matrices(model) if self.rounding else ():
             pass
         return model
 
@@ -280,26 +283,17 @@ class ModelSource:
         return model.eval().requires_grad_(False)
 
     def _load_whole_model(self, dtype: torch.dtype, **options: Any) -> Any:
-        loader, stored = auto_class(self.config), self.stored_quantization
+        loader = auto_class(self.config)
         path: str | Path | None = self.folder if self._file_of_tensor else self._name_for_transformers
-        dequantizes = self._fp8 is None and can_dequantize(stored)
         if getattr(self.text_config, "attn_logit_softcapping", None):
-            options["attn_implementation"] = "eager"  # the default one leaves the cap out
-        if self._fp8 is not None:  # transformers' own FP8 layers need a GPU, and round their inputs too
+            options["attn_implementation"] = "eager"  # the default implementation ignores the cap
+        options |= self._stored_weights.loading_options(dtype, lambda: self.skeleton)
+        if "state_dict" in options:  # only the model's own class takes tensors in place of a path
             loader, path = type(self.skeleton), None
-            widened = {name: read() for name, read in self._fp8.weights(dtype).items()}
-            options |= {"config": copy.deepcopy(self.skeleton.config), "state_dict": widened}
-        elif dequantizes:
-            logger.warning(
-                "note: %s is quantized with %s, and loads dequantized: that takes %.1f GiB.",
-                self.name, format_name(stored), self.skeleton.num_parameters() * dtype.itemsize / 2**30,
-            )  # fmt: skip
-            options |= dequantizing_options(stored)
         model, report = self._load("weights", loader, path, dtype=dtype, output_loading_info=True, **options)
         if report["missing_keys"]:  # transformers would leave them random
             raise UserError(f"{self.name} lacks tensor {min(report['missing_keys'])}. Copy or download it again.")
-        if dequantizes:
-            model = finish_dequantizing(model, stored, dtype)
+        model = self._stored_weights.finish_loading(model, dtype)
         for tensor in itertools.chain(model.parameters(), model.buffers()):
             if tensor.is_cpu:  # those that needed no conversion are still mapped to their file
                 tensor.data = tensor.data.clone()

@@ -5,9 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...base.models.eight_bit import EightBit
-from ...base.models.schemes import SCHEMES, Quantized, round_blocks
-from ...base.models.weights import Segments, Weight
+from ...base.models.weights import SCHEMES, BlockQuantized, EightBit, Part, Segments, Weight, round_blocks
 from .calls import Struct, call, launch
 from .panels import GROUP, float_panels, integer_panels
 
@@ -20,7 +18,7 @@ HEAD_SCHEME = "q8_0"
 class PanelLinear:
     """A weight's form decides the arithmetic.
 
-    `Quantized` weights multiply inputs that are rounded to 8 bits, and bfloat16 tensors inputs that are rounded to
+    `BlockQuantized` weights multiply inputs that are rounded to 8 bits, and bfloat16 tensors inputs that are rounded to
     bfloat16. Any other weight multiplies float32 inputs.
     """
 
@@ -48,12 +46,12 @@ class PanelLinear:
         return rows
 
 
-def _pack_segment(weight: Tensor | EightBit | Quantized, bias: Tensor | None) -> tuple[Tensor, Struct]:
+def _pack_segment(weight: Part, bias: Tensor | None) -> tuple[Tensor, Struct]:
     """Return the panels, and matmul.c's `Segment` for them."""
     outputs, inputs = weight.shape
     scales, span = None, inputs
     form: torch.dtype | str
-    if isinstance(weight, Quantized):
+    if isinstance(weight, BlockQuantized):
         panels, form = integer_panels(weight), weight.scheme.name
     elif isinstance(weight, EightBit):
         panels, form, span = float_panels(weight.values), weight.values.dtype, weight.group

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.models.schemes import Quantized, Scheme
+from ...base.models.weights import BlockQuantized, Scheme
 from .build import library
 from .memory import HugePages
 
@@ -38,7 +38,7 @@ def float_panels(weight: Tensor) -> Tensor:
     return _memory.empty(panels.shape, panels.dtype).copy_(panels).view(weight.dtype)
 
 
-def integer_panels(weight: Quantized) -> Tensor:
+def integer_panels(weight: BlockQuantized) -> Tensor:
     """[panels, bytes], which is as many bytes per weight as a GGUF file takes."""
     outputs, inputs = weight.shape
     panel = 2 * _lanes()
@@ -50,7 +50,7 @@ def integer_panels(weight: Quantized) -> Tensor:
     return panels
 
 
-def _pack_blocks(weight: Quantized) -> Tensor:
+def _pack_blocks(weight: BlockQuantized) -> Tensor:
     """[panels, blocks, bytes]."""
     scheme, blocks = weight.scheme, weight.scales.shape[1]
     parts = [_by_panel(weight.scales)]
@@ -58,7 +58,7 @@ def _pack_blocks(weight: Quantized) -> Tensor:
         parts.append(_pack_six_bit_factors(_by_panel(weight.factors).view(torch.uint8)))
     elif weight.factors.numel():
         parts.append(_by_panel(weight.factors))
-    four_codes = weight.codes.contiguous().view(torch.int32).unflatten(1, (-1, STEPS))
+    four_codes = weight.values.contiguous().view(torch.int32).unflatten(1, (-1, STEPS))
     parts.append(_pack_codes(_by_panel(four_codes).contiguous(), scheme))
     return torch.cat([part.contiguous().view(torch.uint8).view(len(part), blocks, -1) for part in parts], 2)
 

@@ -15,8 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...base.models.eight_bit import EightBit, round_rows
-from ...base.models.weights import Weight, widened
+from ...base.models.weights import EightBit, Weight, dequantized, round_rows
 
 SMALLEST_SHARED_MEMORY = 64 * 1024  # gfx942
 
@@ -104,7 +103,7 @@ class TritonWeights:
     def __init__(self, weight: Weight, bias: Tensor | None) -> None:
         *_, self.outputs, self.inputs = weight.shape
         if not isinstance(weight, EightBit):  # GGUF's schemes are dequantized
-            self.weight: Tensor | EightBit = widened(weight).contiguous()
+            self.weight: Tensor | EightBit = dequantized(weight).contiguous()
             values, scales, self.group = self.weight, self.weight, 0
         else:
             self.weight = replace(weight, values=weight.values.contiguous(), scales=weight.scales.contiguous())
@@ -122,7 +121,7 @@ class TritonWeights:
         return sizes | {"BM": bm, "BN": bn, "BK": bk, "num_warps": warps, "num_stages": stages}
 
     def unpack(self) -> tuple[Tensor, Tensor | None]:
-        return widened(self.weight), self.bias
+        return dequantized(self.weight), self.bias
 
 
 class TritonLinear(TritonWeights):
@@ -139,7 +138,7 @@ class TritonLinear(TritonWeights):
 
     def look_up(self, outputs: Tensor) -> Tensor:
         if isinstance(self.weight, EightBit):
-            return self.weight[outputs].widen()
+            return self.weight[outputs].dequantize()
         return self.weight.index_select(0, outputs)
 
 

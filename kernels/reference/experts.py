@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.models.weights import Weight, widened
+from ...base.models.weights import Weight, dequantized
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TorchExperts:
 
 def pack_experts(weight: Weight, bias: Tensor | None = None) -> TorchExperts:
     """y[t, j] = x[t, j] @ weight[chosen[t, j]].T + bias[chosen[t, j]]."""
-    return TorchExperts(widened(weight), bias)
+    return TorchExperts(dequantized(weight), bias)
 
 
 def weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:

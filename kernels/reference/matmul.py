@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.models.weights import Weight, widened
+from ...base.models.weights import Weight, dequantized
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class TorchLinear:
 def pack_linear(
     weight: Weight, bias: Tensor | None = None, *, logits: bool = False, rounded: bool = False
 ) -> TorchLinear:
-    """y = x @ weight.T + bias.
+    """Return a layer that computes y = x @ weight.T + bias.
 
-    `logits` asks for at least float32 out. `rounded` lets a backend keep 8 bits of each weight, which suits drafters.
-    A weight that comes in 8 bits stays so in the compiled backends. The C kernels also keep a `Quantized` one as it
-    is, and round each group of 32 inputs to 8 bits for it.
+    With `logits`, the result is in at least float32. With `rounded`, a backend may round a plain weight to 8 bits,
+    which suits drafters. The C and Triton kernels keep an `EightBit` weight in 8 bits. The C kernels also keep a
+    `BlockQuantized` weight quantized, and round its inputs to 8 bits in groups of 32.
     """
-    weight = widened(weight)
+    weight = dequantized(weight)
     return TorchLinear(weight, bias, torch.promote_types(weight.dtype, torch.float32) if logits else weight.dtype)

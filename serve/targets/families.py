@@ -8,9 +8,8 @@ from torch import nn
 
 from ...base.errors import UnservableError
 from ...base.models.architecture import decoder_layers, text_decoder
-from ...base.models.fp8_checkpoint import is_fp8
-from ...base.models.quantized import can_dequantize, format_name
 from ...base.models.source import ModelSource
+from ...base.models.stored_weights import can_dequantize, format_name, is_fp8
 from ...heads.rotary import ROPE_TYPES, check_rope
 from .general.delta_net import is_delta_net
 

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ...base.errors import UserError
-from ...base.models.schemes import Quantized
-from ...base.models.weights import Weight, join_rows, widened
+from ...base.models.weights import Weight, dequantized, join_rows
 from ...kernels.interface import Kernels
 from ...kernels.records import Layer, Linear
 from .families import head_dim, window_of
@@ -31,18 +30,15 @@ class WeightLoader:
         self,
         name: str,
         config: Any,
-        tensors: Mapping[str, Callable[[], Tensor | Quantized]],
+        tensors: Mapping[str, Callable[[], Weight]],
         kernels: Kernels,
         precision: Precision,
         device: torch.device,
-        narrowed: Callable[[Tensor, bool], Weight | None] = lambda *_: None,
+        narrowed: None = None,  # TEMPORARY
     ) -> None:
-        """`tensors` has a reader for each name, so that only one matrix need be in host memory at a time.
-
-        `narrowed` is a `ModelSource`'s.
-        """
+        """Prepare to load `tensors`, which are the readers that `ModelSource.weights` returns."""
         self.name, self.config, self.tensors = name, config, tensors
-        self.kernels, self.precision, self.device, self.narrowed = kernels, precision, device, narrowed
+        self.kernels, self.precision, self.device = kernels, precision, device
         self._unused = {key for key in tensors if not key.endswith("inv_freq")}
 
     def load(self) -> LlamaWeights:
@@ -59,7 +55,7 @@ class WeightLoader:
     def _by_token(self, key: str) -> Linear:
         """The embedding or the output layer."""
         weight = self._read(key, self.config.vocab_size, self.config.hidden_size)
-        return self.kernels.pack_linear(self._narrowest(weight, by_token=True), logits=True)
+        return self.kernels.pack_linear(weight, logits=True)
 
     def _layer(self, index: int) -> Layer:
         config, family, prefix = self.config, self.config.model_type, f"model.layers.{index}"
@@ -90,17 +86,13 @@ class WeightLoader:
         """One matrix for projections that share their input."""
         weights = [self._read(f"{prefix}.{name}_proj.weight", rows, inputs) for name, rows in outputs.items()]
         biases = [self._take(f"{prefix}.{name}_proj.bias", rows) for name, rows in outputs.items() if biased]
-        return self.kernels.pack_linear(self._narrowest(join_rows(weights)), torch.cat(biases) if biased else None)
-
-    def _narrowest(self, weight: Weight, by_token: bool = False) -> Weight:
-        narrow = self.narrowed(weight, by_token) if isinstance(weight, Tensor) else None
-        return weight if narrow is None else narrow
+        return self.kernels.pack_linear(join_rows(weights), torch.cat(biases) if biased else None)
 
     def _take(self, key: str, size: int) -> Tensor:
         """A vector, such as a norm's weights or a bias."""
-        return widened(self._read(key, size)).to(self.precision.activations)
+        return dequantized(self._read(key, size)).to(self.precision.activations)
 
-    def _read(self, key: str, *shape: int) -> Tensor | Quantized:
+    def _read(self, key: str, *shape: int) -> Weight:
         tensor = self.tensors[key]() if key in self.tensors else None
         if tensor is None or tensor.shape != shape:
             problem = "is missing" if tensor is None else f"has shape {list(tensor.shape)} instead of {list(shape)}"

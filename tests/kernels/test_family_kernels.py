@@ -13,7 +13,7 @@ from kernel_rigs import (
     where_bits_are_promised,
 )
 
-from drafthead.base.models.eight_bit import EightBit, round_rows
+from drafthead.base.models.weights import EightBit, round_rows
 from drafthead.kernels.records import Scoring
 from drafthead.kernels.rows import CausalRows, Lines
 
@@ -85,8 +85,8 @@ WEIGHTS = {
 }
 
 
-def widened(weight):
-    return weight.double() if isinstance(weight, torch.Tensor) else weight.widen().double()
+def dequantized(weight):
+    return weight.double() if isinstance(weight, torch.Tensor) else weight.dequantize().double()
 
 
 @in_every_dtype
@@ -96,8 +96,8 @@ def test_matmul_in_8_bits(ours, dtype, kind):
     weight[0, :4] = torch.tensor([1e-6, -2e-6, 3e-6, 0])  # subnormal in FP8
     narrow = WEIGHTS[kind](weight)
     linear = ours.pack_linear(narrow, bias)
-    close(linear(x), x.double() @ widened(narrow).T + bias)
-    assert torch.equal(linear.look_up(torch.arange(37)).double(), widened(narrow))
+    close(linear(x), x.double() @ dequantized(narrow).T + bias)
+    assert torch.equal(linear.look_up(torch.arange(37)).double(), dequantized(narrow))
 
 
 @in_every_dtype
@@ -107,7 +107,7 @@ def test_experts(ours, dtype, kind, rows):
     chosen, shares = torch.rand(rows, 5).topk(3).indices, torch.rand(rows, 3).to(dtype)  # none chooses the last
     for x in (torch.randn(rows, 1, 80).to(dtype), torch.randn(rows, 3, 80).to(dtype)):
         found = ours.pack_experts(weight, bias)(x, chosen)
-        close(found, twin.pack_experts(widened(weight), bias.double())(x.double(), chosen))
+        close(found, twin.pack_experts(dequantized(weight), bias.double())(x.double(), chosen))
     close(ours.weighted_sum(found, shares), twin.weighted_sum(found.double(), shares.double()))
 
 

@@ -9,8 +9,7 @@ from kernel_rigs import chain, close, paged_cache, random_parents, twin
 from rigs import threads
 from torch.testing import assert_close
 
-from drafthead.base.models.schemes import SCHEMES, Quantized, round_blocks
-from drafthead.base.models.weights import Segments, join_rows
+from drafthead.base.models.weights import SCHEMES, BlockQuantized, Segments, join_rows, round_blocks
 from drafthead.kernels.backends import c_kernels
 from drafthead.kernels.cpu.build import library
 from drafthead.kernels.records import Scoring
@@ -33,7 +32,7 @@ def random_quantized(name, outputs, inputs):
     lowest, highest = (0, 64) if scheme.has_minimums else (-128, 128)
     factor_shape = (outputs, inputs // scheme.group, kinds if scheme.block > scheme.group else 0)
     factors = torch.randint(lowest, highest, factor_shape, dtype=torch.int8)
-    return Quantized(scheme, codes, scales, factors, inputs, torch.float32)
+    return BlockQuantized(codes, scales, factors, scheme, inputs, torch.float32)
 
 
 def in_eight_bits(x):
@@ -61,21 +60,21 @@ def test_every_scheme_multiplies_rounded_inputs(kernels, name):
     x[1, 32:96] = 0
     linear = kernels.pack_linear(weight, bias)
     whole = linear(x)
-    assert_product(whole, in_eight_bits(x) @ weight.widen().double().T + bias)
+    assert_product(whole, in_eight_bits(x) @ weight.dequantize().double().T + bias)
     assert all(torch.equal(linear(x[:rows]), whole[:rows]) for rows in (*range(1, 19), 33))
     with threads(3):
         assert torch.equal(linear(x), whole)
     rows = torch.tensor([69, 0, 17, 33])
-    assert torch.equal(linear.look_up(rows), weight.widen()[rows])
+    assert torch.equal(linear.look_up(rows), weight.dequantize()[rows])
 
 
 @pytest.mark.parametrize("name", SCHEMES)
 @pytest.mark.parametrize("rows", [2, 16])
 def test_the_largest_codes_and_inputs_do_not_overflow(kernels, name, rows):
     weight = random_quantized(name, 2, 256)
-    weight.codes[0], weight.codes[1] = 2**weight.scheme.bits - 1, 0
+    weight.values[0], weight.values[1] = 2**weight.scheme.bits - 1, 0
     x = torch.tensor([[1.0], [-1.0]]).repeat(rows // 2, 256)
-    assert_product(kernels.pack_linear(weight)(x), x.double() @ weight.widen().double().T)
+    assert_product(kernels.pack_linear(weight)(x), x.double() @ weight.dequantize().double().T)
 
 
 @pytest.mark.parametrize(
@@ -93,17 +92,17 @@ def test_a_matrix_may_mix_schemes_and_floats(kernels):
     assert isinstance(joined, Segments)
     assert len(joined.parts) == 3
     linear = kernels.pack_linear(joined, bias)
-    expected = [*(in_eight_bits(x) @ part.widen().double().T for part in parts), x.double() @ floats.double().T]
+    expected = [*(in_eight_bits(x) @ part.dequantize().double().T for part in parts), x.double() @ floats.double().T]
     assert_product(linear(x), torch.cat(expected, 1) + bias)
-    assert torch.equal(linear.look_up(torch.arange(41)), joined.widen())
+    assert torch.equal(linear.look_up(torch.arange(41)), joined.dequantize())
 
 
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])
 def test_a_width_that_is_no_multiple_of_32(kernels, name):
     weight, x = round_blocks(torch.randn(37, 51), name), torch.randn(19, 51)
     linear = kernels.pack_linear(weight)
-    assert_product(linear(x), in_eight_bits(x) @ weight.widen().double().T)
-    assert torch.equal(linear.look_up(torch.arange(37)), weight.widen())
+    assert_product(linear(x), in_eight_bits(x) @ weight.dequantize().double().T)
+    assert torch.equal(linear.look_up(torch.arange(37)), weight.dequantize())
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -131,7 +130,7 @@ def test_bfloat16_weights_multiply_bfloat16_inputs(kernels, outputs, inputs):
 def test_quantized_experts(kernels):
     weight, chosen = random_quantized("Q5_K", 4 * 10, 256).as_stack(4), torch.randint(4, (9, 2))
     x = torch.randn(9, 1, 256)
-    expected = torch.einsum("ti,tkoi->tko", in_eight_bits(x[:, 0]), weight.widen().double()[chosen])
+    expected = torch.einsum("ti,tkoi->tko", in_eight_bits(x[:, 0]), weight.dequantize().double()[chosen])
     assert_product(kernels.pack_experts(weight)(x, chosen), expected)
 
 

@@ -1,4 +1,4 @@
-"""From a GGUF tensor's raw blocks to a `Quantized` matrix. The layouts are those of ggml's block structs."""
+"""From a GGUF tensor's raw blocks to a `BlockQuantized` matrix. The layouts are those of ggml's block structs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..schemes import Quantized, Scheme
+from ..weights import BlockQuantized, Scheme
 
 
 class _Fields(NamedTuple):
@@ -19,14 +19,14 @@ class _Fields(NamedTuple):
     factors: Tensor
 
 
-def read_blocks(raw: Tensor, scheme: Scheme, dtype: torch.dtype) -> Quantized:
+def read_blocks(raw: Tensor, scheme: Scheme, dtype: torch.dtype) -> BlockQuantized:
     """`raw` is [outputs, blocks, bytes per block]."""
     outputs, blocks, _ = raw.shape
     codes, scale_bytes, factors = _READERS[scheme.name](raw)
     groups = blocks * scheme.block // scheme.group
     factors = factors.reshape(outputs, groups, factors.numel() // (outputs * groups)).contiguous()
     scales = scale_bytes.clone(memory_format=torch.contiguous_format).view(torch.float16)
-    return Quantized(scheme, codes.flatten(1), scales, factors.view(torch.int8), blocks * scheme.block, dtype)
+    return BlockQuantized(codes.flatten(1), scales, factors.view(torch.int8), scheme, blocks * scheme.block, dtype)
 
 
 def _unpack(packed: Tensor, bits: int, run: int) -> Tensor:

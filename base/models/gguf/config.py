@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...errors import UnavailableError, UserError, first_line
-from ..weights import widened
+from ..weights import dequantized
 from .file import LINK_NAME, GgufFile, version_of
 
 ROPE_FACTORS = "rope_freqs.weight"
@@ -101,7 +101,7 @@ def _rope_scaling(file: GgufFile, config: Any, rope: dict[str, Any]) -> dict[str
 
 def _llama3_scaling(file: GgufFile, head_dim: int, theta: float) -> dict[str, Any]:
     """The file holds a divisor per frequency: 1 for the high ones, `factor` for the low ones, and a blend between."""
-    divisors = widened(file.tensors[ROPE_FACTORS].read(torch.float32))
+    divisors = dequantized(file.tensors[ROPE_FACTORS].read(torch.float32))
     low, high, length = _LLAMA3_ROPE.values()
     turns = length / (2 * math.pi * theta ** (torch.arange(0, head_dim, 2) / head_dim))  # within the original context
     unscaled_share, factor = ((turns - low) / (high - low)).clamp(0, 1), float(divisors.max())

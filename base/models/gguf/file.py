@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UserError, first_line
-from ..schemes import SCHEMES, Quantized
+from ..weights import SCHEMES, BlockQuantized, dequantized
 from .blocks import read_blocks
 
 MAGIC = b"GGUF"
@@ -57,12 +57,12 @@ class StoredTensor:
             raise _damaged(self.path, f"it ends within tensor {self.name}")
         return torch.from_numpy(data).view(len(rows), row_bytes)
 
-    def read(self, dtype: torch.dtype, rows: range | None = None) -> Tensor | Quantized:
+    def read(self, dtype: torch.dtype, rows: range | None = None) -> Tensor | BlockQuantized:
         """A matrix [rows, inputs] that stands for `dtype`, or a vector. Only matrices in `SCHEMES` stay quantized."""
         import gguf
 
         raw = self.raw(rows)
-        weight: Tensor | Quantized
+        weight: Tensor | BlockQuantized
         if self.type in SCHEMES:
             scheme = SCHEMES[self.type]
             weight = read_blocks(raw.unflatten(1, (self.shape[-1] // scheme.block, -1)), scheme, dtype)
@@ -76,10 +76,10 @@ class StoredTensor:
                     f"{self.path} holds tensors of type {self.type}, which the gguf package cannot dequantize. "
                     "Use a file of another type, such as Q4_K_M."
                 ) from None
-        if not (weight.scales if isinstance(weight, Quantized) else weight).isfinite().all():
+        if not (weight.scales if isinstance(weight, BlockQuantized) else weight).isfinite().all():
             raise _damaged(self.path, f"tensor {self.name} holds NaN or infinity")
         if len(self.shape) == 1:
-            return (weight.widen() if isinstance(weight, Quantized) else weight)[0]
+            return dequantized(weight)[0]
         return weight
 
 

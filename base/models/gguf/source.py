@@ -9,22 +9,20 @@ import io
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...errors import UserError
 from ..architecture import auto_class
-from ..schemes import SCHEMES, Quantized
 from ..source import ModelSource
-from ..weights import Weight
+from ..stored_weights import Readers, StoredMatrix, StoredWeights
+from ..weights import SCHEMES, Part, dequantized
 from .config import ROPE_FACTORS, read_config, read_generation_config
 from .file import FLOAT_TYPES, LINK_NAME, GgufFile, StoredTensor
-from .matching import MatrixFinder
 from .tokenizer import read_tokenizer
 
 # The fused decoder's tensors, from their names in the file to their names in transformers.
@@ -37,13 +35,39 @@ _LAYER_NAMES = {
 }  # fmt: skip
 
 
+class GgufWeights(StoredWeights):
+    """The tensors of a GGUF file. Matrices in one of `SCHEMES` stay quantized."""
+
+    def __init__(self, file: GgufFile, head_dim: int) -> None:
+        self.file, self.head_dim = file, head_dim
+
+    def readers(self, dtype: torch.dtype) -> Readers:
+        tensors = (tensor for tensor in self.file.tensors.values() if tensor.name != ROPE_FACTORS)
+        return {_name_in_transformers(tensor.name): partial(self._read, tensor, dtype) for tensor in tensors}
+
+    def _read(self, tensor: StoredTensor, dtype: torch.dtype) -> Part:
+        """llama.cpp rotates a Llama's neighbouring channels, so its converter interleaves the halves of each head."""
+        weight, size = tensor.read(dtype), self.head_dim
+        is_interleaved = self.file.architecture == "llama" and tensor.name.split(".")[-2:-1] in (["attn_q"], ["attn_k"])
+        if not is_interleaved or weight.shape[0] % size:  # the loader reports a wrong shape
+            return weight
+        return weight[torch.arange(weight.shape[0]).view(-1, size // 2, 2).mT.flatten()]
+
+    def quantized_matrices(self, dtype: torch.dtype) -> Iterator[StoredMatrix]:
+        for tensor in self.file.tensors.values():
+            if tensor.type in SCHEMES and len(tensor.shape) > 1:
+                height = tensor.shape[-2]
+                for first in range(0, tensor.rows, height):  # each expert of a stack is a matrix of its own
+                    first_row = dequantized(tensor.read(dtype, range(first, first + 1)))[0]
+                    yield StoredMatrix(first_row, partial(tensor.read, dtype, range(first, first + height)))
+
+
 class GgufSource(ModelSource):
     def _open(self) -> None:
         self.file = GgufFile(Path(self.name).expanduser())
         self.folder, self.is_local = self.file.path.parent, True
         self.config = read_config(self.file)
         self._quantized_types = sorted({tensor.type for tensor in self.file.tensors.values()} - FLOAT_TYPES.keys())
-        self._finders: dict[torch.dtype, MatrixFinder] = {}
 
     def _rounding_for(self, asked: str | None) -> str | None:
         if asked is None or not self._quantized_types:
@@ -92,18 +116,9 @@ class GgufSource(ModelSource):
                 digest.update(tensor.raw(range(row, row + 1)).numpy().tobytes())
         return digest.hexdigest()
 
-    def weights(self, dtype: torch.dtype) -> dict[str, Callable[[], Tensor | Quantized]]:
-        self._read_what_is_needed_later()
-        tensors = (tensor for tensor in self.file.tensors.values() if tensor.name != ROPE_FACTORS)
-        return {_name_in_transformers(tensor.name): partial(self._read, tensor, dtype) for tensor in tensors}
-
-    def _read(self, tensor: StoredTensor, dtype: torch.dtype) -> Tensor | Quantized:
-        """llama.cpp rotates a Llama's neighbouring channels, so its converter interleaves the halves of each head."""
-        weight, size = tensor.read(dtype), getattr(self.config, "head_dim", 0)
-        is_interleaved = self.file.architecture == "llama" and tensor.name.split(".")[-2:-1] in (["attn_q"], ["attn_k"])
-        if not is_interleaved or weight.shape[0] % size:  # the loader reports a wrong shape
-            return weight
-        return weight[torch.arange(weight.shape[0]).view(-1, size // 2, 2).mT.flatten()]
+    @cached_property
+    def _stored_weights(self) -> StoredWeights:
+        return GgufWeights(self.file, getattr(self.config, "head_dim", 0))
 
     def describe_dequantizing(self, dtype: torch.dtype, keeps_schemes: bool) -> str | None:
         kept = FLOAT_TYPES.keys() | (SCHEMES.keys() if keeps_schemes else set())
@@ -112,16 +127,11 @@ class GgufSource(ModelSource):
             return super().describe_dequantizing(dtype, keeps_schemes)
         types = ", ".join(sorted({tensor.type for tensor in tensors}))
         stored = sum(tensor.nbytes for tensor in tensors) / 2**20
-        widened = sum(math.prod(tensor.shape) for tensor in tensors) * dtype.itemsize / 2**20
+        dequantized = sum(math.prod(tensor.shape) for tensor in tensors) * dtype.itemsize / 2**20
         return (
-            f"the {types} tensors of {self.name} are dequantized, so every step reads {widened:,.0f} MiB of them "
+            f"the {types} tensors of {self.name} are dequantized, so every step reads {dequantized:,.0f} MiB of them "
             f"instead of {stored:,.0f} MiB. Only {', '.join(SCHEMES)} stay quantized, on a CPU's C kernels."
         )
-
-    def _as_stored(self, weight: Tensor) -> Weight | None:
-        if weight.dtype not in self._finders:
-            self._finders[weight.dtype] = MatrixFinder(self.file, weight.dtype)
-        return self._finders[weight.dtype].find(weight)
 
     def _load_whole_model(self, dtype: torch.dtype, **options: Any) -> Any:
         from transformers import GgufConfig

@@ -48,7 +48,7 @@ class GeneralTarget:
         source: ModelSource, kernels: Kernels, precision: Precision, device: torch.device, max_positions: int
     ) -> GeneralTarget:
         model = source.load_unrounded(precision.weights)
-        narrow = {id(matrix.parameter): bits for matrix, bits in source.round_in_place(model)}
+        narrow = {id(matrix.parameter): bits for matrix, bits in source.quantize_matrices(model)}
         with _refusing(source.name):
             return GeneralTarget(source.name, model, narrow, kernels, precision, device, max_positions)
 

@@ -20,7 +20,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from drafthead.base.models.gguf.blocks import read_blocks
 from drafthead.base.models.opening import open_model
-from drafthead.base.models.schemes import SCHEMES, round_blocks
+from drafthead.base.models.weights import SCHEMES, round_blocks
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.heads.formats.export_target import ExportTarget
 from drafthead.serve import Engine, SamplingParams, evaluate
@@ -85,7 +85,7 @@ def test_blocks_mean_what_the_gguf_package_says(name):
     weight = read_blocks(
         torch.from_numpy(raw).unflatten(1, (512 // SCHEMES[name].block, -1)), SCHEMES[name], torch.float32
     )
-    assert np.array_equal(weight.widen().numpy(), gguf.dequantize(raw, gguf.GGMLQuantizationType[name]))
+    assert np.array_equal(weight.dequantize().numpy(), gguf.dequantize(raw, gguf.GGMLQuantizationType[name]))
 
 
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])
@@ -95,7 +95,7 @@ def test_rounding_at_load_is_llama_cpps(name):
     weight[1, :4] = torch.tensor([127, 0.5, -1.5, 2.5])
     kind = gguf.GGMLQuantizationType[name.upper()]
     assert np.array_equal(
-        round_blocks(weight, name).widen(), gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)
+        round_blocks(weight, name).dequantize(), gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)
     )
 
 
@@ -265,7 +265,7 @@ def test_the_evaluation_catches_a_file_that_is_misread(mixed, monkeypatch, fault
     elif fault == "minimums":
         monkeypatch.setattr(blocks, "_six_bit_factors", lambda packed: factors(packed).flip(-1))
     else:
-        monkeypatch.setattr(source.GgufSource, "_read", lambda _, tensor, dtype: tensor.read(dtype))
+        monkeypatch.setattr(source.GgufWeights, "_read", lambda _, tensor, dtype: tensor.read(dtype))
     report = evaluate(mixed, None, PROMPTS, 24, device="cpu")
     assert (report.passed, report.mismatches > 0) == (False, True)
 

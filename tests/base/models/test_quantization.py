@@ -12,7 +12,7 @@ from rigs import assert_same, engine
 from safetensors.torch import load_file, save_file
 from tiny import make_head, make_target, quick_recipe, random_prompts
 
-from drafthead.base.models.eight_bit import round_rows
+from drafthead.base.models.weights import round_rows
 from drafthead.heads import UserError
 from drafthead.serve import SamplingParams, evaluate
 from drafthead.train import train
@@ -57,7 +57,7 @@ def test_rounding_by_hand():
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_rounding_at_load(tmp_path, family, name, dtype):
     target = make(tmp_path / "target", family)
-    by_hand = rewritten(target, tmp_path / "rounded", lambda key, weight: {key: round_rows(weight, name).widen()})
+    by_hand = rewritten(target, tmp_path / "rounded", lambda key, weight: {key: round_rows(weight, name).dequantize()})
     rounded = engine(target, dtype="float32", quantization=name)
     results = rounded.generate(PROMPTS, PARAMS)
     assert_same(results, engine(by_hand).generate(PROMPTS, PARAMS), tolerance=1e-4)
