@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import logging
+import os
+import shutil
+import sysconfig
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +18,7 @@ import torch
 from .cpu.build import BuildError
 from .cpu.calls import taking_over_threads
 from .interface import Kernels
-from .reference import attention, experts, layers, matmul, recurrence, sampling, trees
+from .reference import attention, layers, matmul, recurrence, sampling, trees
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +30,7 @@ def _operations(*modules: ModuleType) -> dict[str, Any]:
 
 
 def reference_kernels() -> Kernels:
-    operations = _operations(attention, experts, layers, matmul, recurrence, sampling, trees)
+    operations = _operations(attention, layers, matmul, recurrence, sampling, trees)
     return Kernels("reference", exact=False, capturable=False, **operations)
 
 
@@ -38,10 +43,10 @@ def triton_kernels() -> Kernels:
 
 def c_kernels() -> Kernels:
     """Raises `BuildError` if they cannot be compiled."""
-    from .cpu import build, decoding, experts, layers, matmul, recurrence
+    from .cpu import build, decoding, layers, matmul
 
     build.library()
-    operations = _operations(decoding, experts, layers, matmul, recurrence)
+    operations = _operations(decoding, layers, matmul)
     return Kernels("C", exact=True, capturable=True, rounds_inputs=True, **operations)
 
 
@@ -57,9 +62,7 @@ def _compiled_or_reference(device_type: str) -> Kernels:
     try:
         if device_type == "cpu":
             return c_kernels()
-        from .gpu.toolchain import check_toolchain
-
-        check_toolchain()
+        _check_triton_toolchain()
         return triton_kernels()
     except BuildError as error:
         logger.warning("warning: %s Running the slower PyTorch kernels instead.", error)
@@ -71,3 +74,12 @@ def activated(device: torch.device, only_our_kernels: bool = False) -> contextli
     if device.type == "cuda":
         return torch.cuda.device(device)  # Triton launches on the current GPU, whichever the tensors are on
     return taking_over_threads() if only_our_kernels else contextlib.nullcontext()
+
+
+def _check_triton_toolchain() -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise BuildError("Triton is not installed: pip install triton.")
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise BuildError("Triton needs a C compiler, and none was found: install gcc, or set CC.")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise BuildError("Triton needs Python.h, which was not found: install Python's headers (python3-dev).")

@@ -1,4 +1,4 @@
-"""Decoder layers and their parts, on layers.c, attention.c, cache.c and activations.c."""
+"""Decoder layers and their parts, which call layers.c, attention.c, cache.c, activations.c and recurrence.c."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..records import USUAL_SCORING, Attend, Layer, Linear, Scoring
 from ..reference.layers import ACTIVATIONS
-from ..rows import CausalRows, Rows, TreeRows
+from ..rows import CausalRows, Lines, Rows, TreeRows
 from .calls import Struct, call, launch
 from .matmul import FORMATS, PanelLinear
 from .panels import GROUP
 
 VALUES_PER_TASK = 8192
+CHANNELS_PER_TASK = 512
 
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -146,3 +147,22 @@ def _rows_struct(rows: Rows) -> Struct:
     line = 0 if ancestors is None else ancestors.shape[2]
     tensors = (rows.tables, rows.prefix, rows.positions, rows.slots, starts, ancestors)
     return Struct(*tensors, rows.positions.shape[0], *rows.tables.shape, rows.page_size, line)
+
+
+def convolve(x: Tensor, weight: Tensor, histories: Tensor, lines: Lines) -> Tensor:
+    out = x.new_empty(x.shape)
+    tasks = len(lines.rows) * -(-x.shape[1] // CHANNELS_PER_TASK)
+    launch("convolve", tasks, CHANNELS_PER_TASK, _lines_struct(lines), x, weight, *weight.shape, histories, out)
+    return out
+
+
+def delta_rule(qkv: Tensor, decay: Tensor, rate: Tensor, memories: Tensor, lines: Lines) -> Tensor:
+    _, heads, key_size, value_size = memories.shape
+    out = qkv.new_empty(qkv.shape[0], heads, value_size)
+    tasks, sizes = len(lines.rows) * heads, (heads, key_size, value_size)
+    launch("delta_rule", tasks, _lines_struct(lines), qkv, qkv.shape[1], decay, rate, memories, *sizes, out)
+    return out
+
+
+def _lines_struct(lines: Lines) -> Struct:
+    return Struct(lines.rows, lines.lengths, lines.request_indices, lines.prefix, *lines.rows.shape, lines.commits)

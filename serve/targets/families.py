@@ -11,7 +11,7 @@ from ...base.models.architecture import decoder_layers, text_decoder
 from ...base.models.source import ModelSource
 from ...base.models.stored_weights import can_dequantize, format_name, is_fp8
 from ...heads.rotary import ROPE_TYPES, check_rope
-from .general.delta_net import is_delta_net
+from .general.layers import is_delta_net
 
 FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 USUAL_CONTEXT = 2048  # for a model that states none

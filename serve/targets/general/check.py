@@ -1,8 +1,4 @@
-"""The check at each load: a prefill and a short tree, layer by layer against the unmodified model.
-
-A layer that mixes tokens anywhere but at our seams raises no error, and is simply wrong. Each layer is fed the
-unmodified model's input to it, so that rounding cannot build up and a fault shows in the layer that has it.
-"""
+"""x"""
 
 from __future__ import annotations
 
@@ -13,6 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ....kernels.rows import CausalRows, Rows
 from ..protocol import Target
@@ -22,6 +21,17 @@ PREFIX = 6
 PARENTS, PATHS = [0, 0, 0, 2, 1, 3], ([0, 2, 3, 5], [0, 1, 4])
 ROWS = PREFIX + len(PARENTS)
 LIMIT, NARROW_LIMIT = 1e-3, 0.15  # on the relative error. Families compute in float32 even if the model is float64
+# These move, choose or make numbers, or round each one as IEEE 754 says.
+_EXACT = {
+    "empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full",
+    "full_like", "fill", "zero", "arange", "scalar_tensor", "lift_fresh", "_unsafe_view", "clone", "copy", "_to_copy",
+    "cat", "stack", "repeat", "constant_pad_nd", "embedding", "index", "index_select", "index_copy", "gather",
+    "scatter", "masked_fill", "where", "topk", "sort", "max", "amax", "min", "amin", "maximum", "minimum", "clamp",
+    "clamp_min", "clamp_max", "relu", "abs", "neg", "floor", "add", "sub", "rsub", "mul", "div", "reciprocal", "sqrt",
+    "rsqrt",
+}  # fmt: skip
+_EXACT_POWERS = (2, 3, 0.5, -0.5, -1)  # which PyTorch computes with the operations above
+_HOST_READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__", "__contains__"}
 
 
 def stream_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -111,3 +121,37 @@ def _errors(streams: Tensor, logits: Tensor, expected: Expected, own: slice) -> 
 def _kinds(layer: nn.Module) -> str:
     names = (type(child).__name__ for child in layer.children())
     return ", ".join(dict.fromkeys(name for name in names if "Norm" not in name)) or type(layer).__name__
+
+
+class Arithmetic(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inexact: set[str] = set()  # operations whose result for a row may depend on the other rows
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = function(*args, **kwargs or {})
+        floats = [x for x in tree_leaves(out) if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())]
+        name = function.overloadpacket.__name__.removesuffix("_")
+        if floats and not function.is_view and not _is_exact(name, function, args, kwargs or {}, floats[0]):
+            self.inexact.add(name)
+        return out
+
+
+def _is_exact(name: str, function: Any, args: Any, kwargs: dict[str, Any], out: Tensor) -> bool:
+    if not out.is_cpu and torch.Tag.pointwise in function.tags:  # a GPU runs the same code for every element
+        return True
+    if name == "pow":
+        return not isinstance(args[1], Tensor) and args[1] in _EXACT_POWERS
+    if name in ("mm", "bmm"):
+        return args[0].shape[-1] == 1  # an outer product adds nothing up
+    return name in _EXACT and not out.is_complex() and kwargs.get("alpha", 1) == 1
+
+
+class HostReads(TorchFunctionMode):
+    """A pass that looks at its tensors' values cannot be replayed."""
+
+    found = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= getattr(function, "__name__", "") in _HOST_READS
+        return function(*args, **kwargs or {})

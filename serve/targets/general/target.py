@@ -28,16 +28,29 @@ from ..families import context_limit
 from ..precision import Precision
 from ..protocol import Parts, run_from_start
 from ..recurrence import Recurrence
-from .attention import kv_shape_for, paged_attention
-from .audit import Arithmetic, HostReads
-from .check import Expected, first_difference, stream_in, stream_out
-from .delta_net import DeltaNet, is_delta_net, recurrent_shape_of
-from .experts import PackedExperts, run_experts
-from .forward_context import ForwardPass, current_pass
-from .norms import KernelNorm, as_rms_norm
-from .output import OutputLayer, measure_input_scale, measure_scale_and_cap
+from .check import Arithmetic, Expected, HostReads, first_difference, stream_in, stream_out
+from .inspection import (
+    Survey,
+    Unsupported,
+    as_rms_norm,
+    choose_implementation,
+    measure_input_scale,
+    measure_scale_and_cap,
+)
+from .layers import (
+    DeltaNet,
+    ForwardPass,
+    KernelNorm,
+    OutputLayer,
+    PackedExperts,
+    current_pass,
+    is_delta_net,
+    kv_shape_for,
+    paged_attention,
+    recurrent_shape_of,
+    run_experts,
+)
 from .routing import Routing
-from .survey import Survey, Unsupported, choose_implementation
 
 logger = logging.getLogger(__name__)
 

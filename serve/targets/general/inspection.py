@@ -12,9 +12,11 @@ from torch.overrides import TorchFunctionMode
 from ....base.models.architecture import Matrix
 from ....kernels.records import Scoring
 from ..protocol import AttentionShape
-from .forward_context import AttentionCall
+from .layers import AttentionCall
 
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
+LIMITS = {2: 0.01, 4: 1e-6, 8: 1e-6}  # on the relative error, by the size of the dtype; families compute in float32
+TINY, HUGE = 2.0**-20, 2.0**40
 
 
 class Unsupported(Exception):
@@ -105,3 +107,53 @@ def _note_attention(module: Any, queries: Tensor, *others: Any, **options: Any) 
 def _window_as_mask(local_size: int | None = None, **_: Any) -> Tensor:
     """Stands in for a layer's mask. Some families state their window nowhere else, and no short check would show it."""
     return torch.full((1, 1, 1, 1), local_size or 0)
+
+
+def as_rms_norm(module: Any, width: int, dtype: torch.dtype) -> tuple[Tensor, float] | None:
+    """The weight and epsilon that make `module` rms_norm(x) * weight, if any do. Gemma stores weight - 1."""
+    eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    stored, wide = getattr(module, "weight", None), torch.promote_types(dtype, torch.float32)
+    if not isinstance(eps, float) or (stored is not None and stored.shape != (width,)):
+        return None
+    # A ramp shows up a norm that centres or groups its input, and the small row one that places epsilon elsewhere.
+    x = (torch.tensor([[1.0], [eps**0.5]]) * torch.linspace(-1, 3, width)).to(dtype)
+    try:
+        expected = module(x)
+    except (RuntimeError, IndexError, ValueError):  # it wants other dimensions
+        return None
+    if expected.shape != x.shape or expected.dtype != dtype:
+        return None
+    weights = [torch.ones(width, dtype=wide)] if stored is None else [stored.data.to(wide), stored.data.to(wide) + 1]
+
+    def error(weight: Tensor) -> float:
+        found = torch.rms_norm(x.to(wide), (width,), weight, eps)
+        return float(((found - expected).norm(dim=1) / found.norm(dim=1)).nan_to_num(1).max())
+
+    best = min(weights, key=error)
+    return (best, eps) if error(best) <= LIMITS[dtype.itemsize] else None
+
+
+def measure_input_scale(model: Any, decoder: Any) -> float:
+    """The factor between the decoder's final state and the output layer's input. It is 1 for most families."""
+    states: list[Tensor] = []
+    with (
+        decoder.register_forward_hook(lambda _, __, output: states.append(output[0])),
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])),
+    ):
+        model(torch.arange(2)[None], use_cache=False)
+    final, scaled = states[0].double().norm(), states[-1].double().norm()
+    return float((scaled / final).nan_to_num(1))
+
+
+def measure_scale_and_cap(model: Any) -> tuple[float, float]:
+    """Families name these in many ways, so a tiny and a huge logit are planted, and read back from the model."""
+
+    def plant(_: Any, __: Any, logits: Tensor) -> Tensor:
+        planted = torch.zeros_like(logits, dtype=torch.float32)
+        planted[..., 0], planted[..., 1] = TINY, HUGE
+        return planted
+
+    with model.get_output_embeddings().register_forward_hook(plant):
+        tiny, huge = model(torch.ones(1, 1, dtype=torch.long), use_cache=False).logits[0, 0, :2].tolist()
+    scale = tiny / TINY
+    return scale, huge if huge < scale * HUGE / 2 else 0.0

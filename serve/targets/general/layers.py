@@ -1,0 +1,168 @@
+"""x"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ....base.models.architecture import Matrix, expert_projections
+from ....base.models.weights import Weight
+from ....kernels.interface import Kernels
+from ....kernels.records import Attend, Linear
+from ....kernels.rows import Rows
+from ..protocol import AttentionShape, KVShape
+from ..recurrence import Recurrence, RecurrentShape
+
+_PARTS = ("conv1d", "A_log", "dt_bias", "num_v_heads", "head_k_dim", "head_v_dim", "norm", "out_proj")
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    """One of the model's calls of attention, which come in the same order in every pass."""
+
+    shape: AttentionShape
+    kv_layer: int
+    writes: bool  # False if it reads an earlier layer's keys and values
+
+
+@dataclass
+class ForwardPass:
+    rows: Rows
+    attend: Attend
+    kernels: Kernels
+    dtype: torch.dtype  # of activations
+    kv: Tensor
+    recurrence: Recurrence | None
+    calls: Sequence[AttentionCall]
+    taps: Sequence[int]
+    calls_made: int = 0
+    streams: dict[int, Tensor] = field(default_factory=dict)  # by tap
+
+
+current_pass: ContextVar[ForwardPass] = ContextVar("current_pass")
+
+
+def kv_shape_for(calls: list[AttentionCall]) -> KVShape:
+    """Every layer's slot has the room that the widest needs, in a whole number of any layer's heads."""
+    head_size = math.lcm(*(call.shape.head_size for call in calls))
+    widest = max((call.shape.scoring.num_kv_heads or 0) * call.shape.head_size for call in calls)
+    return KVShape(sum(call.writes for call in calls), -(-widest // head_size), head_size)
+
+
+def paged_attention(
+    module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any
+) -> tuple[Tensor, None]:
+    """What the other arguments mean was settled by the survey."""
+    forward = current_pass.get()
+    call = forward.calls[forward.calls_made]
+    forward.calls_made += 1
+    num_q_heads, head_size, scoring = call.shape
+    value_size = values.shape[3]
+    cache = forward.kv[call.kv_layer].flatten(2).unflatten(2, (-1, head_size))
+    if call.writes:
+        if value_size < head_size:  # as in DeepSeek's latent attention
+            values = F.pad(values, (0, head_size - value_size))
+        for half, new in enumerate((keys, values)):
+            rounded = forward.kernels.round_for_cache(new[:, :, 0].to(forward.dtype), cache.dtype)
+            cache[:, half, : scoring.num_kv_heads].index_copy_(0, forward.rows.slots, rounded)
+    out = forward.attend(queries[:, :, 0].to(forward.dtype), cache, scoring)
+    return out.view(-1, 1, num_q_heads, head_size)[..., :value_size], None
+
+
+def is_delta_net(module: nn.Module) -> bool:
+    has_projections = hasattr(module, "in_proj_qkvz") or hasattr(module, "in_proj_z")
+    return has_projections and all(hasattr(module, name) for name in _PARTS)
+
+
+def recurrent_shape_of(nets: list[Any]) -> RecurrentShape:
+    first = nets[0]
+    channels, _, width = first.conv1d.weight.shape
+    return RecurrentShape(len(nets), width, channels, first.num_v_heads, first.head_k_dim, first.head_v_dim)
+
+
+class DeltaNet:
+    def __init__(self, module: Any, layer: int, kernels: Kernels) -> None:
+        """`layer` counts the delta nets alone. The module must be on its device."""
+        self.module, self.layer, self.kernels = module, layer, kernels
+        self.filter = module.conv1d.weight.data[:, 0].T.contiguous()
+        self.wide = torch.promote_types(self.filter.dtype, torch.float32)
+        self.log_decay = -module.A_log.data.to(self.wide).exp()  # for a step of 1
+
+    def __call__(self, hidden_states: Tensor, **_: Any) -> Tensor:
+        """From [T, 1, H] to the same."""
+        module, kernels, recurrence = self.module, self.kernels, current_pass.get().recurrence
+        assert recurrence is not None
+        qkv, gate, rate_logits, step_logits = self._project(hidden_states)
+        decay = (self.log_decay * F.softplus(step_logits.to(self.wide) + module.dt_bias)).exp()
+        rate = rate_logits.sigmoid().to(self.wide)
+        histories, memories = (tensor[self.layer] for tensor in recurrence.state)
+        convolved = recurrence.walk(functools.partial(kernels.convolve, qkv, self.filter, histories))
+        recalled = recurrence.walk(functools.partial(kernels.delta_rule, convolved, decay, rate, memories))
+        gated = module.norm(recalled.flatten(0, 1), gate.reshape(-1, module.head_v_dim))
+        return module.out_proj(gated.view(hidden_states.shape[0], 1, -1))
+
+    def _project(self, x: Tensor) -> list[Tensor]:
+        """The queries, keys and values side by side; the output's gate; and two logits a head. All are [T, width]."""
+        module = self.module
+        if hasattr(module, "in_proj_z"):
+            layers = (module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a)
+            return [layer(x).flatten(1) for layer in layers]
+        parts = module.fix_query_key_value_ordering(module.in_proj_qkvz(x), module.in_proj_ba(x))
+        queries, keys, values, *others = (part.flatten(1) for part in parts)
+        return [torch.cat((queries, keys, values), 1), *others]
+
+
+class PackedExperts:
+    def __init__(self, module: Any, kernels: Kernels, take: Callable[[Matrix], Weight]) -> None:
+        """`take` moves a weight out of the module, and onto the device."""
+        self.kernels, packed = kernels, []
+        for name in expert_projections(module):
+            weight = take(Matrix(getattr(module, name), module.is_transposed))
+            bias = getattr(module, f"{name}_bias").data.to(weight.device) if module.has_bias else None
+            packed.append(kernels.pack_experts(weight, bias))
+        self.up, self.down = packed
+
+
+def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    packed: PackedExperts = module.packed
+    chosen = top_k_index.long()
+    projected = packed.up(hidden_states[:, None], chosen).flatten(0, 1)
+    activated = module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
+    outputs = packed.down(activated.unflatten(0, chosen.shape), chosen)
+    if getattr(module, "has_post_expert_norm", False):
+        outputs = module._apply_post_expert_norm(outputs.flatten(0, 1), chosen.flatten()).view(outputs.shape)
+    return packed.kernels.weighted_sum(outputs, top_k_weights)
+
+
+@dataclass(frozen=True)
+class KernelNorm:
+    kernels: Kernels
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernels.add_norm(x.reshape(-1, x.shape[-1]), None, self.weight, self.eps)[0].view(x.shape)
+
+
+@dataclass(frozen=True)
+class OutputLayer:
+    """logits = cap * tanh(scale * linear(hidden) / cap); with a cap of 0, just the scaled product."""
+
+    kernels: Kernels
+    linear: Linear
+    scale: float
+    cap: float
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = self.linear(hidden)
+        if self.cap:
+            return self.kernels.activate("tanh", logits.mul_(self.scale / self.cap)).mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
