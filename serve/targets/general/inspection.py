@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from .layers import AttentionCall
 
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 LIMITS = {2: 0.01, 4: 1e-6, 8: 1e-6}  # on the relative error, by the size of the dtype; families compute in float32
-TINY, HUGE = 2.0**-20, 2.0**40
+TINY_LOGIT, HUGE_LOGIT = 2.0**-20, 2.0**40
 
 
 class Unsupported(Exception):
@@ -133,27 +133,34 @@ def as_rms_norm(module: Any, width: int, dtype: torch.dtype) -> tuple[Tensor, fl
     return (best, eps) if error(best) <= LIMITS[dtype.itemsize] else None
 
 
-def measure_input_scale(model: Any, decoder: Any) -> float:
-    """The factor between the decoder's final state and the output layer's input. It is 1 for most families."""
+class OutputScaling(NamedTuple):
+    """The factors and the cap that a family applies around its output layer."""
+
+    input_scale: float  # multiplies the decoder's final hidden state, and is 1 for most families
+    logit_scale: float
+    cap: float  # 0 means that the logits are not capped
+
+
+def measure_output_scaling(model: Any, decoder: Any) -> OutputScaling:
+    """Measure the scaling in one forward pass, since families name these settings in many different ways.
+
+    The input scale is a ratio of norms. For the rest, the output layer's result is replaced with one tiny and one huge
+    logit: the model's output then shows the scale in the first, and the cap in the second.
+    """
     states: list[Tensor] = []
+
+    def replace_logits(_: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+        states.append(inputs[0])
+        known = torch.zeros_like(logits, dtype=torch.float32)
+        known[..., 0], known[..., 1] = TINY_LOGIT, HUGE_LOGIT
+        return known
+
     with (
         decoder.register_forward_hook(lambda _, __, output: states.append(output[0])),
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])),
+        model.get_output_embeddings().register_forward_hook(replace_logits),
     ):
-        model(torch.arange(2)[None], use_cache=False)
-    final, scaled = states[0].double().norm(), states[-1].double().norm()
-    return float((scaled / final).nan_to_num(1))
-
-
-def measure_scale_and_cap(model: Any) -> tuple[float, float]:
-    """Families name these in many ways, so a tiny and a huge logit are planted, and read back from the model."""
-
-    def plant(_: Any, __: Any, logits: Tensor) -> Tensor:
-        planted = torch.zeros_like(logits, dtype=torch.float32)
-        planted[..., 0], planted[..., 1] = TINY, HUGE
-        return planted
-
-    with model.get_output_embeddings().register_forward_hook(plant):
-        tiny, huge = model(torch.ones(1, 1, dtype=torch.long), use_cache=False).logits[0, 0, :2].tolist()
-    scale = tiny / TINY
-    return scale, huge if huge < scale * HUGE / 2 else 0.0
+        tiny, huge = model(torch.arange(2)[None], use_cache=False).logits[0, -1, :2].tolist()
+    final_norm, scaled_norm = states[0].double().norm(), states[-1].double().norm()
+    logit_scale = tiny / TINY_LOGIT
+    is_capped = huge < logit_scale * HUGE_LOGIT / 2
+    return OutputScaling(float((scaled_norm / final_norm).nan_to_num(1)), logit_scale, huge if is_capped else 0.0)

@@ -34,8 +34,7 @@ from .inspection import (
     Unsupported,
     as_rms_norm,
     choose_implementation,
-    measure_input_scale,
-    measure_scale_and_cap,
+    measure_output_scaling,
 )
 from .layers import (
     DeltaNet,
@@ -87,8 +86,7 @@ class GeneralTarget:
         choose_implementation(self.decoder, "attn", "eager")
         choose_implementation(self.decoder, "experts", "eager")
         self._expected = Expected.record(model, layers, self.vocab_size)
-        self._input_scale = measure_input_scale(model, self.decoder)
-        scale, cap = measure_scale_and_cap(model)
+        self._input_scale, logit_scale, cap = measure_output_scaling(model, self.decoder)
         survey = Survey(self.decoder, layers, device)
         if not survey.calls:
             raise Unsupported("no layer uses transformers' attention interface")
@@ -111,7 +109,7 @@ class GeneralTarget:
         self.embed: Callable[[Tensor], Tensor] = (
             functools.partial(torch.index_select, embedding.weight.data, 0) if packed is None else packed.look_up
         )
-        self.logits: Callable[[Tensor], Tensor] = OutputLayer(kernels, output_linear, scale, cap)
+        self.logits: Callable[[Tensor], Tensor] = OutputLayer(kernels, output_linear, logit_scale, cap)
         attentions = {(call.shape[:2], replace(call.shape.scoring, sinks=None)): call.shape for call in self.calls}
         self.parts = Parts(
             linears=[*self._linear_of_size.values(), output_linear],
