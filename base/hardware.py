@@ -1,4 +1,4 @@
-"""Choosing a device and a dtype, and measuring free memory."""
+"""The machine that a command runs on: its device, dtype, CPU quota and memory."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ import torch
 from .errors import UserError
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# The files that hold a quota and its period: in version 2 of cgroups, and in version 1.
+# These files hold a CPU quota and its period, in version 2 of cgroups and in version 1.
 _QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 def choose_device(name: str) -> torch.device:
+    """Return the device called `name`, which may be "auto". For a CPU, also limit the threads to the quota."""
     try:
         device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
     except RuntimeError:
@@ -40,21 +41,25 @@ def choose_device(name: str) -> torch.device:
 
 
 def limit_threads_to_quota() -> None:
-    """The C kernels use as many threads as PyTorch does, so this limits both."""
+    """Keep PyTorch and the C kernels, which use as many threads, within a container's CPU quota.
+
+    PyTorch counts the host's cores, and running more threads than the quota allows gets all of them throttled.
+    """
     allowed = cpu_quota()
     if allowed < torch.get_num_threads():
         torch.set_num_threads(math.ceil(allowed))
 
 
 def cpu_quota() -> float:
-    """The cores' worth of time that this process may use: the least that its cgroup or any above it allows."""
+    """Return how many cores this process may use, which is the smallest quota of its cgroup and those above it."""
     quotas = [math.inf]
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
         for controller in _QUOTA_FILES.keys() & controllers.split(","):
             own = Path(group.lstrip("/"))
             for folder in (CGROUPS / controller / each for each in (own, *own.parents)):
-                with contextlib.suppress(OSError, ValueError):  # a container sees only some, and "max" is no quota
+                # A container sees only some of these folders, and a quota of "max" means that there is none.
+                with contextlib.suppress(OSError, ValueError):
                     words = " ".join((folder / name).read_text() for name in _QUOTA_FILES[controller]).split()
                     quota, period = map(int, words)
                     quotas += [quota / period] if quota > 0 else []
@@ -62,6 +67,7 @@ def cpu_quota() -> float:
 
 
 def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
+    """Return the dtype called `name`. "auto" means float32 on a CPU, and a 16-bit dtype on a GPU."""
     if name == "float64" and device.type != "cpu":
         raise UserError("float64 runs on the CPU only. Add --device cpu.")
     if name != "auto":
@@ -76,7 +82,7 @@ def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
 
 @contextlib.contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """cuDNN's attention plans anew for every shape, and nearly every batch here has another."""
+    """Turn off cuDNN's attention, which plans again for every new shape. Nearly every batch here has a new one."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -91,19 +97,19 @@ def synchronize(device: torch.device) -> None:
 
 
 def release_memory() -> None:
-    """Hand back what is no longer referenced, reference cycles included."""
+    """Free the memory that is not referenced any more, including reference cycles."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def trim_heap() -> None:
-    """glibc keeps the gaps in its heap, and converting weights leaves hundreds of megabytes of them."""
+    """Return the gaps in glibc's heap to the system. Converting weights leaves hundreds of megabytes of them."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_memory(device: torch.device, work: Callable[[], object]) -> int:
-    """The most bytes of a GPU that `work` holds at once."""
+    """Run `work`, and return the most bytes that it held on the GPU at once."""
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     work()
@@ -111,7 +117,7 @@ def peak_memory(device: torch.device, work: Callable[[], object]) -> int:
 
 
 def free_memory(device: torch.device, gpu_share: float = 1.0) -> int:
-    """Bytes that can still be allocated, while this process stays within `gpu_share` of a GPU."""
+    """Return how many bytes can still be allocated, if this process may use at most `gpu_share` of a GPU."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
@@ -120,7 +126,7 @@ def free_memory(device: torch.device, gpu_share: float = 1.0) -> int:
         free = _proc_bytes("meminfo", "MemAvailable")
     except (OSError, IndexError):
         return total_memory(device) // 2
-    with contextlib.suppress(OSError, ValueError, KeyError):  # a container's limit, where there is one
+    with contextlib.suppress(OSError, ValueError, KeyError):  # a container may set a lower limit
         cgroup = Path("/sys/fs/cgroup")
         usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
         free = min(free, int((cgroup / "memory.max").read_text()) - int(usage["anon"]))
@@ -139,7 +145,7 @@ def describe(device: torch.device) -> str:
 
 
 def exceeds(weight_bytes: int, device: torch.device) -> bool:
-    """Whether such weights would leave the device too little to work with."""
+    """Return whether weights of that size would leave the device too little memory to work with."""
     return weight_bytes > 0.85 * total_memory(device)
 
 

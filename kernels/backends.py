@@ -1,4 +1,4 @@
-"""The three backends, and the choice among them."""
+"""The three sets of kernels (reference, Triton and C), and the choice among them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def _operations(*modules: ModuleType) -> dict[str, Any]:
-    """The functions of `modules` that bear the name of a field of `Kernels`."""
+    """Collect the functions in `modules` that are named after a field of `Kernels`."""
     names = Kernels.__dataclass_fields__
     return {name: getattr(module, name) for module in modules for name in names if hasattr(module, name)}
 
@@ -42,7 +42,7 @@ def triton_kernels() -> Kernels:
 
 
 def c_kernels() -> Kernels:
-    """Raises `BuildError` if they cannot be compiled."""
+    """Return the C kernels, or raise `BuildError` if they cannot be compiled."""
     from .cpu import build, decoding, layers, matmul
 
     build.library()
@@ -51,7 +51,7 @@ def c_kernels() -> Kernels:
 
 
 def kernels_for(device: torch.device, dtype: torch.dtype, choice: str = "auto") -> Kernels:
-    """`choice` is "auto" or "reference"."""
+    """Return the fastest kernels for this device and dtype, or the reference kernels if `choice` is "reference"."""
     if choice == "reference" or (device.type == "cpu" and dtype not in (torch.float32, torch.bfloat16)):
         return reference_kernels()
     return _compiled_or_reference(device.type)
@@ -70,13 +70,17 @@ def _compiled_or_reference(device_type: str) -> Kernels:
 
 
 def activated(device: torch.device, only_our_kernels: bool = False) -> contextlib.AbstractContextManager[Any]:
-    """The context in which the engine runs on `device`. `only_our_kernels` means that PyTorch does no heavy work."""
+    """Return the context in which the engine runs on `device`.
+
+    Set `only_our_kernels` if PyTorch does no heavy work in it. The C kernels then take over PyTorch's threads.
+    """
     if device.type == "cuda":
-        return torch.cuda.device(device)  # Triton launches on the current GPU, whichever the tensors are on
+        return torch.cuda.device(device)  # Triton launches on the current GPU, wherever the tensors are
     return taking_over_threads() if only_our_kernels else contextlib.nullcontext()
 
 
 def _check_triton_toolchain() -> None:
+    """Check, before any weights load, that Triton can compile the C launcher that it builds at its first launch."""
     if importlib.util.find_spec("triton") is None:
         raise BuildError("Triton is not installed: pip install triton.")
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):

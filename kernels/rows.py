@@ -1,9 +1,9 @@
-"""Where the rows of one forward pass sit in the paged KV cache.
+"""The places of one forward pass's rows in the paged KV cache.
 
-Shape legend, for the whole project:
-    B requests    R rows a request    T rows in all    N nodes a tree (root included)    K tree depth
+The whole project names tensor dimensions with these letters:
+    B requests    R rows per request    T total rows    N nodes per tree (root included)    K tree depth
     H hidden size    D attention head size    V vocabulary    C draft vocabulary
-    S slots    P pages a request
+    S slots    P pages per request
 
 One layer's cache is [S, 2, num_kv_heads, D], keys then values. Entry i of request b lives in slot
 tables[b, i // page_size] * page_size + i % page_size.
@@ -18,16 +18,19 @@ from torch import Tensor
 
 
 def slots_of(tables: Tensor, entries: Tensor, page_size: int) -> Tensor:
-    """The slots [B, R] of `entries` [B, R]."""
+    """Return the cache slots [B, R] of the requests' `entries` [B, R]."""
     return tables.gather(1, entries // page_size) * page_size + entries % page_size
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Each row attends to its request's first `prefix` entries, then to its own line of new rows."""
+    """The new tokens of a forward pass.
 
-    tables: Tensor  # [B, P]
-    prefix: Tensor  # [B]
+    Each row attends to its request's first `prefix` entries, and then to the new rows that lead up to it.
+    """
+
+    tables: Tensor  # [B, P] page tables
+    prefix: Tensor  # [B] the number of entries already in the cache
     positions: Tensor  # [T] rotary positions
     slots: Tensor  # [T] where each row's key and value go
     page_size: int
@@ -35,10 +38,10 @@ class Rows:
 
 @dataclass(frozen=True)
 class CausalRows(Rows):
-    """Consecutive tokens, any number a request: prefill."""
+    """The rows of a prefill, which are any number of consecutive tokens per request."""
 
-    starts: Tensor  # [B + 1] first row of each request
-    longest: int
+    starts: Tensor  # [B + 1] the first row of each request, and then T
+    longest: int  # the most rows that any request has
 
     @staticmethod
     def build(tables: Tensor, prefix: list[int], counts: list[int], page_size: int) -> CausalRows:
@@ -52,17 +55,18 @@ class CausalRows(Rows):
 
 @dataclass(frozen=True)
 class TreeRows(Rows):
-    """R nodes a request. A node is stored at entry prefix + its index and rotated for prefix + its depth."""
+    """The rows of a tree, R per request. A node is stored at entry prefix + index, and has position prefix + depth."""
 
     ancestors: Tensor  # [B, R, K + 1] the node's index, its parent's, and so on up to the root, 0, which repeats
 
 
 @dataclass(frozen=True)
 class Lines:
-    """Runs of rows, which a recurrent layer walks through in order. Each starts from its request's committed state.
+    """Sequences of rows that a recurrent layer steps through in order, each from its request's committed state.
 
-    Without `commits`, the state stays as it was and only a line's last row gets a result: every node of a tree is the
-    end of a line from the root. With it, every row gets a result and the state moves on, so a request has one line.
+    If `commits` is false, the state stays unchanged and only a line's last row gets a result. Every node of a tree then
+    ends a line of its own, which starts at the root. If it is true, every row gets a result and the state is updated,
+    so each request has only one line.
     """
 
     rows: Tensor  # [lines, longest] last row first, as with ancestors
@@ -73,7 +77,7 @@ class Lines:
 
     @staticmethod
     def of(rows: Rows, request_indices: Tensor) -> Lines:
-        """Prefill commits, and so does a round without drafts."""
+        """Return the lines of a forward pass. A prefill commits, and so does a round without drafts."""
         device = rows.positions.device
         if isinstance(rows, CausalRows):
             backwards = rows.starts[1:, None] - 1 - torch.arange(rows.longest, device=device)
@@ -86,7 +90,7 @@ class Lines:
         return Lines(backwards, rows.positions - prefix + 1, indices, prefix, commits=nodes == 1)
 
     def committing(self, last_rows: Tensor) -> Lines:
-        """Of a tree's lines, those that end in `last_rows` [B]."""
+        """Select the lines of a tree that end in `last_rows` [B], and make them commit."""
         columns = (self.rows, self.lengths, self.request_indices, self.prefix)
         rows, lengths, request_indices, prefix = (column.index_select(0, last_rows) for column in columns)
         return Lines(rows, lengths, request_indices, prefix, commits=True)

@@ -1,1 +1,1 @@
-"""Models as users have them: folders, Hub names, adapters, GGUF files and quantized checkpoints."""
+"""Loading models in the forms that users have: folders, Hub names, adapters, GGUF files and quantized checkpoints."""

@@ -1,4 +1,4 @@
-"""A peft adapter, as the model that it makes of its base."""
+"""Loading a peft adapter by merging it into its base model."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from ..files import find_folder, open_safetensors, read_json, read_tensors
 from .architecture import VOCABULARY_LAYERS, is_vocabulary_layer
 
 CONFIG_FILE = "adapter_config.json"
-# These learn virtual tokens or extra attention, which no change of the base's weights can stand for.
+# These kinds learn virtual tokens or extra attention, which cannot be expressed as a change of the base's weights.
 _NOT_MERGEABLE = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "ADAPTION_PROMPT", "CPT")
 
 
 def is_adapter(folder: Path) -> bool:
-    """A merged model may still have its adapter's files beside it."""
+    """Return whether the folder holds only an adapter. A merged model may still have the adapter's files beside it."""
     return (folder / CONFIG_FILE).exists() and not any(folder.glob("model*.safetensors*"))
 
 
@@ -37,14 +37,14 @@ class Adapter:
         if (kind := self.settings.get("peft_type")) in _NOT_MERGEABLE:
             raise UserError(f"{name} is a {kind} adapter, which cannot be merged into its base model.")
         if self.settings.get("alora_invocation_tokens"):
-            raise UserError(f"{name} is on only after its alora_invocation_tokens, so it cannot be merged.")
+            raise UserError(f"{name} is active only after its alora_invocation_tokens, so it cannot be merged.")
 
     @cached_property
     def weights_folder(self) -> Path:
         return find_folder(self.name, [CONFIG_FILE, "adapter_model.*"])
 
     def adapt_config(self, base_config: Any) -> Any:
-        """The merged model's config. An adapter may add tokens and repeat layers."""
+        """Return the merged model's config, which differs if the adapter adds tokens or repeats layers."""
         config = copy.deepcopy(base_config)
         text = config.get_text_config()
         text.vocab_size = self._vocab_size(text.vocab_size)
@@ -56,7 +56,7 @@ class Adapter:
         return config
 
     def _vocab_size(self, base_size: int) -> int:
-        """No setting records a resized vocabulary. It shows in the saved embedding, or in the ids that were trained."""
+        """Infer the vocabulary's size from the saved embedding or the trained token ids, since no setting has it."""
         for name, shape in self._shapes().items():
             parts = name.split(".")
             is_whole_matrix = parts[-1] == "weight" and parts[-2] in ("base_layer", *VOCABULARY_LAYERS)
@@ -75,7 +75,7 @@ class Adapter:
         return {}
 
     def merge_into(self, model: Any, vocab_size: int) -> Any:
-        """A plain transformers model that computes what peft's does. `model` is used up."""
+        """Return a plain transformers model that computes the same as peft's model. This modifies `model`."""
         try:
             from peft import PeftModel
         except ImportError:
@@ -92,11 +92,11 @@ class Adapter:
                 model.config.tie_word_embeddings = False
             if self.settings.get("layer_replication"):
                 _unshare_weights(module for module in model.modules() if module is not output)
-            with warnings.catch_warnings(action="ignore"):  # they are about saving the result
+            with warnings.catch_warnings(action="ignore"):  # peft's warnings only matter when the result is saved
                 return adapted.merge_and_unload()
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # peft raises many kinds for an adapter that does not match its base
+        except Exception as error:  # peft raises many kinds of error if an adapter does not match its base
             raise UserError(f"peft cannot merge {self.name} into {self.base_name}: {first_line(error)}") from error
 
 
@@ -111,7 +111,7 @@ def _unshare_weights(modules: Iterable[nn.Module]) -> None:
 
 @torch.no_grad()
 def _resize_vocabulary(model: Any, size: int) -> None:
-    """New rows that the adapter does not fill get the mean row, so that every load gives the same model."""
+    """Resize the vocabulary. New rows start as the mean row, so that every load gives the same model."""
     old_size = len(model.get_input_embeddings().weight)
     if size != old_size:
         model.resize_token_embeddings(size, mean_resizing=False)

@@ -1,4 +1,4 @@
-"""Finding the parts of any transformers language model, by their structure and not by their family's names."""
+"""Finding the parts of any transformers language model by their structure, without knowing its family."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_vocabulary_layer(tensor_name: str) -> bool:
 
 
 def auto_class(config: Any) -> Any:
-    """Some multimodal checkpoints are not listed as causal language models, although they hold one."""
+    """Return the auto class that loads this model. Some multimodal ones are not listed as causal language models."""
     import transformers as hf
 
     is_multimodal = config.get_text_config() is not config and type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -27,14 +27,14 @@ def auto_class(config: Any) -> Any:
 
 
 def first_layer_config(config: Any) -> Any:
-    """Where sizes differ by layer, transformers refuses to give one for the whole model."""
+    """Return the first layer's config if sizes differ by layer, since transformers then gives none for the model."""
     return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
 
 
 def text_decoder(model: Any) -> Any:
-    """The module from token ids to the final hidden state, with no vision tower and no output layer.
+    """Return the module that maps token ids to final hidden states, without a vision tower or the output layer.
 
-    It is the innermost model that holds the embedding. `get_decoder` gives the whole model for some families.
+    That is the innermost model that holds the embedding. `get_decoder` would give the whole model for some families.
     """
     from transformers import PreTrainedModel
 
@@ -50,7 +50,7 @@ def decoder_layers(decoder: Any) -> nn.ModuleList | None:
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether it holds stacked experts, and runs them through transformers' `ExpertsInterface`."""
+    """Return whether the module holds stacked experts and runs them through transformers' `ExpertsInterface`."""
     return hasattr(module, "has_gate") and isinstance(getattr(module, "down_proj", None), Tensor)
 
 
@@ -59,17 +59,19 @@ def expert_projections(experts: Any) -> tuple[str, str]:
 
 
 class Matrix(NamedTuple):
+    """A weight parameter, and whether the model stores it as [inputs, outputs]."""
+
     parameter: Tensor
     is_transposed: bool
 
     @property
     def weight(self) -> Tensor:
-        """A view as [outputs, inputs], or as [experts, outputs, inputs]."""
+        """View the parameter as [outputs, inputs], or as [experts, outputs, inputs]."""
         return self.parameter.data.mT if self.is_transposed else self.parameter.data
 
 
 def matrices(decoder: nn.Module) -> Iterator[Matrix]:
-    """The weights of its linear layers and experts."""
+    """Yield the weights of the decoder's linear layers and experts."""
     from transformers.pytorch_utils import Conv1D
 
     module: Any
@@ -82,9 +84,9 @@ def matrices(decoder: nn.Module) -> Iterator[Matrix]:
 
 @torch.no_grad()
 def run_for_features(model: Any, tokens: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """For `tokens` [B, T]: the taps [B, T, taps * H], the output layer's input [B, T, H], and the last logits [B, V].
+    """Run `tokens` [B, T] through the model, without computing the logits of any position except the last.
 
-    The other positions' logits are never computed.
+    Return the features [B, T, taps * H], the output layer's input [B, T, H], and the last position's logits [B, V].
     """
     finals = []
 

@@ -10,6 +10,6 @@ from .source import ModelSource
 
 
 def open_model(name: str | Path, trust_remote_code: bool = False, quantization: str | None = None) -> ModelSource:
-    """`name` is a folder, a GGUF file, or a model on the Hugging Face Hub."""
+    """Open `name`, which is a folder, a GGUF file, or a model on the Hugging Face Hub."""
     kind = GgufSource if is_gguf(name) else ModelSource
     return kind(name, trust_remote_code, quantization)

@@ -36,14 +36,17 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
 class ModelSource:
-    """Construction reads the small files only, so that a wrong model is refused before its weights download."""
+    """A model that is open but not loaded.
+
+    Opening reads only the small files, so that a wrong model is refused before its weights are downloaded.
+    """
 
     def __init__(self, name: str | Path, trust_remote_code: bool = False, quantization: str | None = None) -> None:
-        """With `quantization`, such as "int8" or "q8_0", this is the model with its matrices rounded to that."""
+        """Open the model. With `quantization`, such as "int8" or "q8_0", its matrices are rounded as they load."""
         self.name = str(name)
         self.trust_remote_code = trust_remote_code
         self.adapter: Adapter | None = None
-        self.base: ModelSource | None = None  # the model under the adapter
+        self.base: ModelSource | None = None  # the adapter's base model
         self.config: Any
         self._open()
         self.text_config = self.config.get_text_config()
@@ -62,6 +65,7 @@ class ModelSource:
             self.config = self._load_config()
 
     def _rounding_for(self, asked: str | None) -> str | None:
+        """Return the rounding to apply at load, or None if the checkpoint is to be run as it is stored."""
         stored = self.stored_quantization
         if asked is None or (asked == "fp8" and is_fp8(stored)):
             return None
@@ -71,27 +75,27 @@ class ModelSource:
 
     @property
     def uses_schemes(self) -> bool:
-        """Whether some of its matrices are `Quantized`, which a CPU runs on integer arithmetic."""
+        """Return whether some of the matrices are `BlockQuantized`, which a CPU runs on integer arithmetic."""
         return self.rounding in ROUNDINGS
 
     @property
     def as_flags(self) -> str:
-        """The flags that name this model in a command, with its rounding."""
+        """Return the command-line flags that select this model and its rounding."""
         return shlex.join(["--target", self.name, *(["--quantization", self.rounding] if self.rounding else [])])
 
     @property
     def can_shard_while_loading(self) -> bool:
-        """Merging an adapter, rounding and dequantizing all need whole tensors."""
+        """Return whether tensors can load in shards. Merging an adapter, rounding and dequantizing need them whole."""
         return not (self.base or self.rounding or self.stored_quantization)
 
     @property
     def config_bytes(self) -> bytes:
-        """The config as it is stored, which is JSON. An adapter has its base's."""
+        """Return the JSON of the config as it is stored. For an adapter, return that of its base."""
         return ((self.base or self).folder / "config.json").read_bytes()
 
     @cached_property
     def skeleton(self) -> Any:
-        """The transformers model on the meta device, unquantized: its structure, with no weights read."""
+        """Build the unquantized transformers model on the meta device, which gives its structure without weights."""
         config = copy.deepcopy(self.config)
         for each in (config, config.get_text_config()):
             vars(each).pop("quantization_config", None)
@@ -117,13 +121,13 @@ class ModelSource:
             return loader.from_pretrained(path, trust_remote_code=self.trust_remote_code, **options)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # transformers raises many kinds for a bad folder
+        except Exception as error:  # transformers raises many kinds of error for a bad folder
             message = f"transformers cannot load the {what} of {self.name}: {first_line(error)}"
             raise UnavailableError(message) from error
 
     @property
     def recorded_name(self) -> str:
-        """A name that still finds this model from another working directory."""
+        """Return a name that still finds this model from another working directory."""
         return os.path.abspath(self.folder) if self.is_local else self.name
 
     @property
@@ -144,8 +148,8 @@ class ModelSource:
             return self.base.tokenizer
         if not self.has_tokenizer:
             raise UserError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-        # transformers mends some published tokenizers, which it knows by their names and not by their cached folders.
-        # And where mistral-common is installed it would prefer that backend, which has no chat template.
+        # transformers corrects some published tokenizers, but recognises them only by name and not by cached folder. If
+        # mistral-common is installed, it would also prefer that backend, which has no chat template.
         return self._load("tokenizer", AutoTokenizer, self._name_for_transformers, mistral_format=False)
 
     @cached_property
@@ -160,7 +164,10 @@ class ModelSource:
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        """The model's and the tokenizer's, as in vLLM: a chat fine-tune often updates only its tokenizer."""
+        """Return the EOS tokens of both the model and the tokenizer, as vLLM does.
+
+        A chat fine-tune often updates only its tokenizer.
+        """
         configured = self.generation_config.get("eos_token_id")
         for config in (self.config, self.text_config):
             if configured is None:
@@ -170,7 +177,7 @@ class ModelSource:
 
     @cached_property
     def _file_of_tensor(self) -> dict[str, Path]:
-        """Empty unless the weights are safetensors under the usual file names."""
+        """Map each tensor's name to its file. The map is empty unless the files are safetensors with usual names."""
         if self.adapter is not None:
             paths = list(self.adapter.weights_folder.glob("adapter_model.safetensors"))
         elif getattr(self.config, "transformers_weights", None):
@@ -185,9 +192,9 @@ class ModelSource:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """A hash of three rows of every tensor: enough to tell fine-tunes apart, and quick at any size.
+        """Hash three rows of every tensor, which is enough to tell fine-tunes apart and is quick at any size.
 
-        Any rounding follows it, as in "0123456789abcdef+int8".
+        Any rounding is appended, as in "0123456789abcdef+int8". The result is None for weights in other kinds of file.
         """
         if (weights_hash := self._weights_hash()) is None:
             return None
@@ -215,7 +222,7 @@ class ModelSource:
 
         A reader gives the weight on `device` as the engine runs it: in its stored scheme, rounded, or in `dtype`.
         """
-        self._read_what_is_needed_later()
+        self._cache_file_contents()
         readers: Mapping[str, Callable[[], Weight]] | None
         readers = None if self.adapter else self._stored_weights.readers(dtype)
         if readers is None:
@@ -237,7 +244,7 @@ class ModelSource:
     narrowed = None  # TEMPORARY
 
     def describe_dequantizing(self, dtype: torch.dtype, keeps_schemes: bool) -> str | None:
-        """Say what the engine has to hold in `dtype` although it is quantized, if anything."""
+        """Return a note for the user if the engine has to hold quantized weights in `dtype`, or else None."""
         if self.rounding not in ROUNDINGS or keeps_schemes:
             return None
         return f"{self.name} is rounded to {self.rounding}, but only a CPU's C kernels run it faster or in less memory."
@@ -267,14 +274,15 @@ class ModelSource:
                 yield matrix, record
 
     def load_transformers(self, dtype: torch.dtype, **options: Any) -> Any:
-        """The frozen transformers model, with an adapter merged in, and with the values that the engine runs."""
+        """Load the frozen transformers model, with the weights' values as the engine runs them."""
         model = self.load_unrounded(dtype, **options)
         for _ in self.quantize_matrices(model) if self.rounding else ():
             pass
         return model
 
     def load_unrounded(self, dtype: torch.dtype, **options: Any) -> Any:
-        self._read_what_is_needed_later()
+        """Load the frozen transformers model, dequantized and with any adapter merged in, but not yet rounded."""
+        self._cache_file_contents()
         if self.adapter is not None and self.base is not None:
             base_model = self.base.load_unrounded(dtype, **options)
             model = self.adapter.merge_into(base_model, self.text_config.vocab_size)
@@ -295,17 +303,17 @@ class ModelSource:
             raise UserError(f"{self.name} lacks tensor {min(report['missing_keys'])}. Copy or download it again.")
         model = self._stored_weights.finish_loading(model, dtype)
         for tensor in itertools.chain(model.parameters(), model.buffers()):
-            if tensor.is_cpu:  # those that needed no conversion are still mapped to their file
+            if tensor.is_cpu:  # a tensor that needed no conversion is still mapped to its file
                 tensor.data = tensor.data.clone()
         return model
 
-    def _read_what_is_needed_later(self) -> None:
-        """Once a model has loaded, its files may change or go."""
+    def _cache_file_contents(self) -> None:
+        """Cache what is otherwise read on demand, since the files may change or be deleted once the model is loaded."""
         _ = self.generation_config, self.fingerprint
 
 
 def _sample_rows(file: Any, name: str) -> list[Tensor]:
-    """A matrix's first, middle and last row, or all of a smaller tensor."""
+    """Return a matrix's first, middle and last row, or the whole of a tensor with fewer dimensions."""
     tensor = file.get_slice(name)
     shape = tensor.get_shape()
     if len(shape) < 2 or 0 in shape:

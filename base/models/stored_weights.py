@@ -118,7 +118,7 @@ class Fp8Weights(StoredWeights):
         *stack, outputs, inputs = self._slice(key).get_shape()
         if grid.ndim < len(stack) + 2:  # there is one scale per matrix, or one per row
             grid = grid.view(*stack, -1, 1)
-        spans = []
+        spans = []  # how many outputs, and how many inputs, share a scale
         for size, count, block in zip((outputs, inputs), grid.shape[-2:], self._block):
             spans.append(1 if count == size else size if count == 1 else block)
             if -(-size // spans[-1]) != count:
@@ -143,17 +143,17 @@ class Fp8Weights(StoredWeights):
 
 def is_fp8(settings: Settings) -> bool:
     if settings.get("quant_method") == "compressed-tensors":
-        schemes = _schemes(settings)
+        schemes = _weight_schemes(settings)
         return bool(schemes) and all((each.get("type"), each.get("num_bits")) == ("float", 8) for each in schemes)
     return settings.get("quant_method") in ("fp8", "fbgemm_fp8")
 
 
-def _schemes(settings: Settings) -> list[dict[str, Any]]:
+def _weight_schemes(settings: Settings) -> list[dict[str, Any]]:
     return [group["weights"] for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
 
 
 def _block_size(settings: Settings) -> tuple[int, int]:
-    for scheme in _schemes(settings):
+    for scheme in _weight_schemes(settings):
         if block := scheme.get("block_structure") or (scheme.get("group_size") and (1, scheme["group_size"])):
             return block[0], block[1]
     rows, columns = settings.get("weight_block_size") or (128, 128)
@@ -191,7 +191,7 @@ class ThirdPartyWeights(StoredWeights):
 
 
 def quantization_settings(config: Any) -> dict[str, Any]:
-    """Its quantization_config; empty if it has none."""
+    """Return the model's quantization_config, which is empty if the model is not quantized."""
     found = getattr(config, "quantization_config", None) or getattr(
         config.get_text_config(), "quantization_config", None
     )
@@ -204,7 +204,7 @@ def format_name(settings: Settings) -> str:
 
 
 def _dequantizing_config(settings: Settings) -> Any:
-    """The format's config class, if it has transformers dequantize while it loads."""
+    """Return the format's config class if it can make transformers dequantize while loading, or else None."""
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
     kind = AUTO_QUANTIZATION_CONFIG_MAPPING.get(settings.get("quant_method", ""))
@@ -212,7 +212,7 @@ def _dequantizing_config(settings: Settings) -> Any:
 
 
 def can_dequantize(settings: Settings) -> bool:
-    """Whether transformers can make a plain model of it: while loading, or, with bitsandbytes, afterwards."""
+    """Return whether transformers can dequantize the model, either while loading or, with bitsandbytes, afterwards."""
     return format_name(settings) == "bitsandbytes" or _dequantizing_config(settings) is not None
 
 

@@ -21,14 +21,14 @@ EIGHT_BIT_FORMATS = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448
 
 @dataclass(frozen=True)
 class Scheme:
-    """A weight is scale * (code - zero) - minimum.
+    """One of GGUF's quantization schemes, in which a weight is scale * (code - zero) - minimum.
 
     Each block of a row has a float16 scale. In a K-quant, a block has several groups, and a group's scale is the
     block's times a small integer factor. Minimums, where a scheme has them, are stored in the same way.
     """
 
     name: str
-    bits: int  # per code
+    bits: int  # bits per code
     zero: int
     block: int = SMALLEST_BLOCK  # weights per block
     group: int = SMALLEST_BLOCK  # weights per group
@@ -46,7 +46,7 @@ SCHEMES = {
         Scheme("Q6_K", bits=6, zero=32, block=256, group=16),
     )
 }
-ROUNDINGS = ("q8_0", "q4_0")  # the schemes that a model can be rounded to at load
+ROUNDINGS = ("q8_0", "q4_0")  # the block schemes that a model can be rounded to at load
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ def round_weight(weight: Tensor, rounding: str, is_vocabulary: bool) -> Part:
 
 
 def round_rows(weight: Tensor, name: str = "int8") -> EightBit:
-    """Each row gets a scale of its own, so matrices round alike whether they are apart or joined."""
+    """Round to "int8" or "fp8" with one scale per row, so that matrices round alike whether apart or joined."""
     dtype, largest = EIGHT_BIT_FORMATS[name]
     scales = weight.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / largest
     scaled = weight / scales
@@ -211,12 +211,12 @@ def round_blocks(weight: Tensor, name: str) -> BlockQuantized:
     scheme, inputs = SCHEMES[name.upper()], weight.shape[-1]
     blocks = F.pad(weight.float(), (0, -inputs % scheme.block)).unflatten(-1, (-1, scheme.block))
     extremes = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
-    # Q4_0 runs from -8 to 7, so the sign of its scale is chosen to give the extreme weight the longer side.
+    # Q4_0 runs from -8 to 7, so the sign of its scale is chosen to map the largest weight to -8.
     scales = extremes.abs() / 127 if scheme.bits == 8 else extremes / -8
     scaled = blocks * scales.reciprocal().nan_to_num(0, 0, 0)
     if scheme.bits == 8:
         sizes = scaled.abs()
-        codes = (sizes.floor() + (sizes.frac() >= 0.5)).copysign_(scaled).add_(scheme.zero)  # a tie goes away from 0
+        codes = (sizes.floor() + (sizes.frac() >= 0.5)).copysign_(scaled).add_(scheme.zero)  # ties round away from 0
     else:
         codes = scaled.add_(scheme.zero + 0.5).clamp_(max=15)
     no_factors = scales[..., :0].to(torch.int8)

@@ -1,1 +1,1 @@
-"""The kernels in C, for float32 on a CPU."""
+"""The kernels for CPUs, written in C. Their activations are always float32."""

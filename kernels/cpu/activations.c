@@ -1,4 +1,4 @@
-// Functions of one number, and sums of rows, whose bits do not depend on where in a tensor they fall.
+// Elementwise functions and sums of rows. A result's bits do not depend on its position in the tensor.
 
 enum { SILU, SIGMOID, TANH, GELU_TANH, EXP, GELU, SOFTPLUS, LOG, COS, SIN };  // in the order of ACTIVATIONS
 
@@ -24,7 +24,7 @@ INLINE floats activated(i64 function, floats x) {
     return x;
 }
 
-// `per_task` is a multiple of LANES.
+// Applies `function` to the `per_task` values of one task. `per_task` must be a multiple of LANES.
 void activate(i64 task, i64 per_task, i64 function, const float *x, i64 count, float *out) {
     for (i64 at = task * per_task; at < MIN(count, (task + 1) * per_task); at += LANES)
         store(out + at, count - at, activated(function, load(x + at, count - at, 0)));

@@ -1,16 +1,18 @@
-// The matmul's tiles on Intel's AMX, which multiplies 16 rows at once. They read the same panels and inputs.
+// The matmul's tiles for Intel's AMX, which multiplies 16 rows at once. They read the same panels and inputs as the
+// vector tiles.
 //
-// Integer sums are exact, so a few rows can stay on the vector tile and keep the same bits. AMX rounds bfloat16 sums in
-// its own way, so those use it at every row count.
+// Integer sums are exact, so small row counts can use the vector tile and still get the same bits. AMX rounds bfloat16
+// sums in its own way, so bfloat16 uses AMX at every row count.
 
 #define AMX_TILE 16
-#define FEWEST_AMX_ROWS (INTEGER_TILE + 1)  // for integers
+#define FEWEST_AMX_ROWS (INTEGER_TILE + 1)  // this applies to integer tiles only
 
 #if defined(__AMX_INT8__) && defined(__AMX_BF16__) && defined(__linux__) && defined(VNNI) && LANES == 16
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define PARTS_AT_ONCE 8  // so that unpacking, multiplying and scaling need not wait for each other's latest result
+// Several parts are processed at once, so that unpacking, multiplying and scaling need not wait for each other.
+#define PARTS_AT_ONCE 8
 #define SYNC_MEMORY __asm__ volatile("" ::: "memory")  // gcc 12 does not know that tile instructions touch memory
 
 static int has_amx;
@@ -21,8 +23,8 @@ __attribute__((constructor)) static void ask_for_amx(void) {
     has_amx = syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
 }
 
-// Registers 0 and 1 hold the sums of the panel's halves, 2 the inputs, and 3 and 4 the halves' weights. One product
-// covers `depth` bytes of each row of inputs.
+// Registers 0 and 1 hold the sums for the panel's two halves, register 2 the inputs, and registers 3 and 4 the weights
+// of the two halves. One product covers `depth` bytes of each row of inputs.
 static void configure_registers(int rows, int depth) {
     struct {
         uint8_t palette, reserved[15];
@@ -34,7 +36,7 @@ static void configure_registers(int rows, int depth) {
     SYNC_MEMORY;
 }
 
-// `x` is one tile of inputs, [strips, rows, STRIP], and `pairs` is a multiple of STRIP.
+// Multiplies one tile of bfloat16 pairs. `x` is [strips, rows, STRIP], and `pairs` must be a multiple of STRIP.
 static void amx_pair_tile(i64 rows, const float *x, const char *panel, i64 pairs, Prefetch ahead, floats out[][2]) {
     const i64 weight_row = 2 * sizeof(floats);
     configure_registers(rows, 4 * STRIP);
@@ -53,7 +55,7 @@ static void amx_pair_tile(i64 rows, const float *x, const char *panel, i64 pairs
     SYNC_MEMORY;
 }
 
-// integer_tile, with its byte products on AMX.
+// Computes the same as integer_tile, but with the byte products on AMX.
 INLINE void amx_integer_tile(const int format, i64 rows, const RoundedInputs *x, const char *panel, i64 groups,
                              Prefetch ahead, floats out[][2]) {
     const Scheme scheme = SCHEMES[format];
@@ -98,7 +100,7 @@ INLINE void amx_integer_tile(const int format, i64 rows, const RoundedInputs *x,
     }
 }
 
-// Returns whether the tile ran on AMX. `depth` counts groups, or pairs of bfloat16s.
+// Runs the tile on AMX if it can, and returns whether it did. `depth` counts groups, or pairs of bfloat16s.
 static int try_amx_tile(i64 format, i64 rows, const void *x, const char *panel, i64 depth, Prefetch ahead,
                         floats out[][2]) {
     if (!has_amx || format < BFLOAT16_PAIRS || (format >= Q8_0 && rows < FEWEST_AMX_ROWS)) return 0;

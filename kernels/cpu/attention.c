@@ -1,15 +1,15 @@
-// Paged attention, straight from the pages: softmax(scores) v.
+// Paged attention, softmax(scores) v, which reads keys and values directly from the pages.
 //
-// A task is a block of rows, some KV heads and one split of the positions. It widens one tile of keys and values at a
-// time into float32, and all its queries that see the tile then use that copy. Each query runs its own softmax over
-// each split, and these are merged in order. Tiles and splits are fixed by position, so a query's bits depend neither
-// on the other queries nor on whether it is part of a prefill or of a tree.
+// A task covers a block of rows, some KV heads and one split of the positions. It converts one tile of keys and values
+// at a time to float32, and all its queries that see the tile then use that copy. Each query runs its own softmax over
+// each split, and the splits are merged in order. Tiles and splits are fixed by position, so a query's bits depend
+// neither on the other queries nor on whether it is part of a prefill or of a tree.
 
-#define SPLIT 512  // positions
+#define SPLIT 512  // positions per split
 #define ROWS_PER_TASK 32
-#define KEYS_AT_ONCE 6           // one prefetch covers as many bytes as this many keys and values of one head have
-#define BYTES_PER_SLOT 1024      // of keys that one task reads at most, so that the next tile fits in the cache
-#define STATE_BYTES (8LL << 20)  // for the softmaxes of the rows that are attended at once, unless one task needs more
+#define KEYS_AT_ONCE 6           // one prefetch fetches as many bytes as one head has in this many keys and values
+#define BYTES_PER_SLOT 1024      // the most bytes of a slot's keys per task, so that the next tile fits in the cache
+#define STATE_BYTES (8LL << 20)  // the memory for the softmaxes of the rows in progress, unless one task needs more
 
 // One layer's attention, for the rows from `first_row` to `end_row`. `queries` and `out` are [T, num_q_heads, D].
 typedef struct {
@@ -34,17 +34,17 @@ typedef struct {
     i64 request, first_row, end_row, first_head, end_head, split;
 } Run;
 
-// What a row sees: the positions from `oldest` to `newest`. In a tree, those past the prefix are the line of `leaf`.
+// A row sees the positions from `oldest` to `newest`. In a tree, those past the prefix are `leaf` and its ancestors.
 typedef struct {
     i64 oldest, newest, leaf;
-} Sight;
+} Visible;
 
-INLINE Sight sight_of(const Attention *job, i64 request, i64 row) {
+INLINE Visible visible_to(const Attention *job, i64 request, i64 row) {
     const Rows *rows = job->rows;
     const Scoring *scoring = job->scoring;
     i64 window_end = scoring->window_from_root ? rows->prefix[request] : rows->positions[row];
     i64 leaf = scoring->two_way ? end_of_request(rows, request) - 1 : row;
-    return (Sight){scoring->window ? MAX(0, window_end + 1 - scoring->window) : 0, rows->positions[leaf], leaf};
+    return (Visible){scoring->window ? MAX(0, window_end + 1 - scoring->window) : 0, rows->positions[leaf], leaf};
 }
 
 // The slots that hold a tile's keys from `begin` to `end`.
@@ -63,29 +63,29 @@ static void find_slots(const Rows *rows, i64 request, i64 first, i64 begin, i64 
 }
 
 // Finds the slots of the nodes that lead to a row's leaf, as far as they lie in the tile at `first`.
-static void find_ancestors(const Rows *rows, i64 request, i64 first, Sight sight, TileSlots *found) {
+static void find_ancestors(const Rows *rows, i64 request, i64 first, Visible visible, TileSlots *found) {
     i64 prefix = rows->prefix[request];
-    found->begin = MAX(prefix - first, 0), found->end = MIN(sight.newest + 1 - first, KEYS);
+    found->begin = MAX(prefix - first, 0), found->end = MIN(visible.newest + 1 - first, KEYS);
     for (i64 at = found->begin; at < found->end; at++) {
-        i64 node = rows->ancestors[sight.leaf * rows->line + sight.newest - (first + at)];
+        i64 node = rows->ancestors[visible.leaf * rows->line + visible.newest - (first + at)];
         found->slots[at] = slot_of(rows->tables + request * rows->pages, prefix + node, rows->page_size);
     }
 }
 
-// Where one KV head's keys and values lie in slot 0, and how far apart slots are.
+// The addresses of one KV head's keys and values in slot 0, and the distance between slots.
 typedef struct {
     const char *keys, *values;
     i64 slot_bytes;
 } CachedHead;
 
 INLINE CachedHead cached_head(const Attention *job, i64 head) {
-    i64 size = job->heads->size, half = job->scoring->heads_a_slot * size;
+    i64 size = job->heads->size, half = job->scoring->heads_per_slot * size;
     return (CachedHead){cache_at(job->cache, head * size), cache_at(job->cache, half + head * size),
                         2 * half * BYTES(job->cache.format)};
 }
 
-// Plans to prefetch all the run's heads of `source`, while the tile before it is folded for each of them.
-static void plan_prefetch(const Attention *job, const Run *run, const TileSlots *source, Upcoming *upcoming) {
+// Queues all the run's heads in `source`, to be prefetched while the previous tile is processed for each of them.
+static void plan_prefetch(const Attention *job, const Run *run, const TileSlots *source, PrefetchQueue *upcoming) {
     CachedHead first = cached_head(job, run->first_head);
     i64 heads = run->end_head - run->first_head, count = 0;
     for (i64 at = source->begin, end = source->end; at < end; at++) {
@@ -97,7 +97,7 @@ static void plan_prefetch(const Attention *job, const Run *run, const TileSlots 
     upcoming->at_once = CEIL_DIV(KEYS_AT_ONCE * 2, heads);
 }
 
-INLINE void widen_tile(const int format, const i64 size, CachedHead head, const TileSlots *source, KVTile tile) {
+INLINE void convert_tile(const int format, const i64 size, CachedHead head, const TileSlots *source, KVTile tile) {
     for (i64 at = source->begin, end = source->end, vectors = CEIL_DIV(size, LANES); at < end; at++) {
         if (at % 16 == 0) prefetch_more(tile.upcoming);
         read_cache(format, head.keys + source->slots[at] * head.slot_bytes, size, tile.keys + at * vectors);
@@ -105,31 +105,31 @@ INLINE void widen_tile(const int format, const i64 size, CachedHead head, const 
     }
 }
 
-// Copies one KV head's keys and values from `source` into the tile. The usual sizes get unrolled copies.
+// Copies one KV head's keys and values from `source` into the tile. Common head sizes get unrolled copies.
 static void fill_tile(const Attention *job, const TileSlots *source, i64 head, const KVTile *tile) {
 #define SIZE(f, n) \
-    if (job->cache.format == f && tile->size == n) return widen_tile(f, n, cached_head(job, head), source, *tile);
+    if (job->cache.format == f && tile->size == n) return convert_tile(f, n, cached_head(job, head), source, *tile);
 #define FORMAT(f) SIZE(f, 64) SIZE(f, 128) SIZE(f, tile->size)
     FORMAT(FLOAT32) FORMAT(FLOAT16) FORMAT(BFLOAT16)
 #undef FORMAT
 #undef SIZE
 }
 
-// Shows the tile at position `first` to every query of the run that uses the KV head `head`. In a tree, each row first
-// fills in the part past the prefix with its own ancestors.
+// Attends to the tile at position `first` with every query of the run that uses the KV head `head`. In a tree, each row
+// first fills the part of the tile past the prefix with its own ancestors.
 static void visit_tile(const Attention *job, const Run *run, i64 first, i64 head, const KVTile *tile) {
     const Rows *rows = job->rows;
     i64 num_q_heads = job->heads->num_q_heads, group = num_q_heads / job->heads->num_kv_heads;
     QueryBlock block = {0};
     for (i64 row = run->first_row; row < run->end_row; row++) {
-        Sight sight = sight_of(job, run->request, row);
-        i64 begin = MAX(sight.oldest - first, 0), end = MIN(sight.newest + 1 - first, KEYS);
+        Visible visible = visible_to(job, run->request, row);
+        i64 begin = MAX(visible.oldest - first, 0), end = MIN(visible.newest + 1 - first, KEYS);
         if (begin >= end) continue;
         int has_own_keys = rows->ancestors && first + end > rows->prefix[run->request];
         if (has_own_keys || begin != block.begin || end != block.end) finish_block(&block, tile, job->scoring);
         if (has_own_keys) {
             TileSlots ancestors;
-            find_ancestors(rows, run->request, first, sight, &ancestors);
+            find_ancestors(rows, run->request, first, visible, &ancestors);
             fill_tile(job, &ancestors, head, tile);
         }
         block.begin = begin, block.end = end;
@@ -144,14 +144,14 @@ static void visit_tile(const Attention *job, const Run *run, i64 first, i64 head
 
 static void attend_run(const Attention *job, const Run *run) {
     const Rows *rows = job->rows;
-    i64 begin = INT64_MAX, end = 0;  // the positions of the split that any of the rows sees
+    i64 begin = INT64_MAX, end = 0;  // the range of the split that any of the rows sees
     for (i64 row = run->first_row; row < run->end_row; row++) {
-        Sight sight = sight_of(job, run->request, row);
-        begin = MIN(begin, sight.oldest), end = MAX(end, sight.newest + 1);
+        Visible visible = visible_to(job, run->request, row);
+        begin = MIN(begin, visible.oldest), end = MAX(end, visible.newest + 1);
     }
     begin = MAX(begin, run->split * SPLIT), end = MIN(end, (run->split + 1) * SPLIT);
     if (begin >= end) return;
-    i64 shared_end = rows->ancestors ? MIN(end, rows->prefix[run->request]) : end;  // all rows have the same keys there
+    i64 shared_end = rows->ancestors ? MIN(end, rows->prefix[run->request]) : end;  // up to here, rows share their keys
 
     i64 group = job->heads->num_q_heads / job->heads->num_kv_heads;
     for (i64 row = run->first_row; row < run->end_row; row++)
@@ -162,7 +162,7 @@ static void attend_run(const Attention *job, const Run *run) {
 
     i64 size = job->heads->size, vectors = CEIL_DIV(size, LANES), first = begin - begin % KEYS;
     _Alignas(64) floats keys[KEYS * vectors], values[KEYS * vectors];
-    Upcoming upcoming;
+    PrefetchQueue upcoming;
     KVTile tile = {keys, values, size, vectors, &upcoming};
     TileSlots current, next;
     find_slots(rows, run->request, first, begin, shared_end, &next);
@@ -194,8 +194,8 @@ static void attend_block(i64 task, const Attention *job, i64 blocks) {
 // Merges the softmaxes of one row's splits, and writes its output. A sink counts as one more key, whose value is zero.
 static void merge_splits(i64 task, const Attention *job) {
     i64 row = job->first_row + task, size = job->heads->size, num_q_heads = job->heads->num_q_heads;
-    Sight sight = sight_of(job, request_of(job->rows, row), row);
-    i64 first = sight.oldest / SPLIT, last = sight.newest / SPLIT;
+    Visible visible = visible_to(job, request_of(job->rows, row), row);
+    i64 first = visible.oldest / SPLIT, last = visible.newest / SPLIT;
     for (i64 head = 0; head < num_q_heads; head++) {
         float sink = job->scoring->sinks ? job->scoring->sinks[head] : -INFINITY, top = sink, shares[last + 1 - first];
         for (i64 split = first; split <= last; split++) top = MAX(top, state_of(job, split, row, head)->top);
@@ -214,7 +214,8 @@ static void merge_splits(i64 task, const Attention *job) {
     }
 }
 
-// Memory delivers long pieces fastest, so a task takes as many KV heads as still leave every thread a few tasks.
+// Long contiguous reads are fastest, so a task takes as many KV heads as it can while each thread still gets a few
+// tasks.
 static i64 choose_kv_heads_per_task(const Attention *job, i64 tasks_per_head) {
     i64 kv_heads = job->heads->num_kv_heads, most = BYTES_PER_SLOT / (job->heads->size * BYTES(job->cache.format));
     return MAX(1, MIN(MIN(most, kv_heads), kv_heads * tasks_per_head / (3 * team_size)));
@@ -229,7 +230,7 @@ void attend(const Rows *rows, const Heads *heads, const Scoring *scoring, const 
     i64 row_bytes = job.splits * heads->num_q_heads * job.state_bytes;
     i64 rows_at_once = MIN(rows->count, MAX(1, STATE_BYTES / row_bytes / job.rows_per_task) * job.rows_per_task);
     if (!(job.states = aligned_alloc(64, rows_at_once * row_bytes))) {
-        // Without memory, NaN makes the requests fail with an error.
+        // If the allocation fails, the outputs are NaN, which makes the requests fail with an error.
         for (i64 at = 0; at < rows->count * heads->num_q_heads * heads->size; at++) out[at] = NAN;
         return;
     }

@@ -1,12 +1,12 @@
-// Attention's arithmetic: continuing the softmax of a few queries over one tile of keys and values.
+// The arithmetic of attention, which continues the online softmax of a few queries over one tile of keys and values.
 
-#define KEYS 64                        // per tile
-#define QUERIES (LANES == 16 ? 4 : 3)  // that share each load of a key or a value
+#define KEYS 64                        // keys per tile
+#define QUERIES (LANES == 16 ? 4 : 3)  // queries that share each load of a key or a value
 
-// The Scoring of kernels/records.py.
+// This mirrors `Scoring` in kernels/records.py.
 typedef struct {
     const float *scale, *cap, *sinks;  // the last two may be null
-    i64 window, heads_a_slot, window_from_root, two_way;
+    i64 window, heads_per_slot, window_from_root, two_way;
 } Scoring;
 
 // One query's softmax over the keys that it has seen so far.
@@ -21,9 +21,9 @@ typedef struct {
 typedef struct {
     const char *pieces[2 * KEYS];
     i64 count, bytes, at_once, done;
-} Upcoming;
+} PrefetchQueue;
 
-INLINE void prefetch_more(Upcoming *upcoming) {
+INLINE void prefetch_more(PrefetchQueue *upcoming) {
     i64 piece = upcoming->done, end = MIN(upcoming->count, piece + upcoming->at_once), bytes = upcoming->bytes;
     for (upcoming->done = end; piece < end; piece++)
         for (const char *at = upcoming->pieces[piece], *last = at + bytes; at < last; at += 128)
@@ -34,7 +34,7 @@ INLINE void prefetch_more(Upcoming *upcoming) {
 typedef struct {
     floats *keys, *values;
     i64 size, vectors;
-    Upcoming *upcoming;
+    PrefetchQueue *upcoming;
 } KVTile;
 
 // Queries that all see the keys from `begin` to `end` of a tile.
@@ -44,7 +44,7 @@ typedef struct {
     Softmax *states[QUERIES];
 } QueryBlock;
 
-// The dot products of each query with LANES keys. Each is summed lane by lane, and the lanes are then added in pairs.
+// Computes each query's dot products with LANES keys. Each is summed lane by lane, and the lanes are added in pairs.
 INLINE void dot_products(const int count, const floats *queries, const floats *keys, i64 vectors, floats out[QUERIES]) {
     floats partial[QUERIES][LANES / 4];
     _Pragma("GCC unroll 1") for (int quarter = 0; quarter < LANES / 4; quarter++, keys += 4 * vectors) {
@@ -85,7 +85,7 @@ INLINE float weigh_keys(const Scoring *scoring, Softmax *state, floats scores[KE
     return decay;
 }
 
-// out = out * decay + the sum of weight * value, for `width` vectors of channels from the vector `first` on.
+// Computes out = out * decay + the sum of weight * value, for `width` vectors of channels, starting at vector `first`.
 INLINE void add_values(const int count, const int width, const QueryBlock *block, const floats *values, i64 vectors,
                        i64 first, const float decays[QUERIES], const float weights[QUERIES][KEYS]) {
     floats sums[QUERIES][4];
@@ -102,7 +102,7 @@ INLINE void add_values(const int count, const int width, const QueryBlock *block
 }
 
 // Continues the softmax of `count` queries over a tile.
-INLINE void fold_tile(const int count, const i64 vectors, const QueryBlock *block, const KVTile *tile,
+INLINE void attend_tile(const int count, const i64 vectors, const QueryBlock *block, const KVTile *tile,
                       const Scoring *scoring) {
     _Alignas(64) floats queries[vectors][QUERIES], scores[QUERIES][KEYS / LANES];
     float decays[QUERIES];
@@ -125,13 +125,13 @@ INLINE void fold_tile(const int count, const i64 vectors, const QueryBlock *bloc
     for (; first < vectors; first++) add_values(count, 1, block, tile->values, vectors, first, decays, (void *)scores);
 }
 
-// Folds the tile into the queries that the block has collected, and empties the block. The compiler makes a copy of
-// fold_tile for each number of queries, and an unrolled one for the smallest usual head size.
+// Attends to the tile with the queries that the block has collected, and empties the block. The compiler makes a copy
+// of attend_tile for each number of queries, and an unrolled one for the smallest common head size.
 static void finish_block(QueryBlock *block, const KVTile *tile, const Scoring *scoring) {
 #define COUNT(n)                                                                            \
     if (n <= QUERIES && block->count == n) {                                                \
-        if (tile->size == 64) fold_tile(MIN(n, QUERIES), 64 / LANES, block, tile, scoring); \
-        else fold_tile(MIN(n, QUERIES), tile->vectors, block, tile, scoring);               \
+        if (tile->size == 64) attend_tile(MIN(n, QUERIES), 64 / LANES, block, tile, scoring); \
+        else attend_tile(MIN(n, QUERIES), tile->vectors, block, tile, scoring);               \
     }
     COUNT(1) COUNT(2) COUNT(3) COUNT(4)
 #undef COUNT

@@ -1,4 +1,4 @@
-"""Compiles the C kernels for this machine on first use, and caches the result."""
+"""Compiling the C kernels for this machine on first use, and caching the result."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC", "-pt
 
 
 class BuildError(Exception):
-    """Kernels cannot be compiled here. The message is one line, with the way out."""
+    """The kernels cannot be compiled on this machine. The message is one line, and says what to do."""
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    """Load the compiled kernels, and build them first if the cache does not have them."""
     compiler = (
         shlex.split(os.environ.get("CC", "")) or [name for name in ("gcc", "cc", "clang") if shutil.which(name)][:1]
     )
@@ -37,7 +38,7 @@ def library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError:
-        pass  # not built yet, or damaged
+        pass  # the library is not built yet, or is damaged
     try:
         cache.mkdir(parents=True, exist_ok=True)
         return _build(command, cache, path)
@@ -46,14 +47,17 @@ def library() -> ctypes.CDLL:
 
 
 def _fingerprint(command: list[str]) -> str:
-    """Covers the compiler's own macros, which name its version and the CPU's features: machines may share a home."""
+    """Hash the command, the sources and the compiler's predefined macros.
+
+    The macros name the compiler's version and the CPU's features, which matters when machines share a home folder.
+    """
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     sources = [path.read_text() for path in sorted(SOURCES.glob("*.[ch]"))]
     return hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode()).hexdigest()[:16]
 
 
 def _build(command: list[str], parent: Path | None, keep_at: Path | None) -> ctypes.CDLL:
-    """Each process builds in a folder of its own and then renames, so nobody ever loads half a library."""
+    """Build in a private folder and then rename the result, so that no process ever loads half a library."""
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         built = Path(folder, "kernels.so")
         _run([*command, str(SOURCES / "kernels.c"), "-o", str(built), "-lm"])

@@ -1,4 +1,4 @@
-"""Calling the C kernels: at once, or later from a recording."""
+"""Calling the C kernels, either at once or later from a recording."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from torch import Tensor
 
 from .build import library
 
-CALL_WORDS = 17  # tasks.c's Call
+CALL_WORDS = 17  # the size of `Call` in tasks.c, in int64s
 
 
 class Struct:
     """A C struct of pointers and int64s, in the order given. It keeps what it points to alive.
 
-    Tensors, structs and floats become pointers, and None a null. A tensor that is not contiguous is copied, so C must
-    not write to such a one.
+    Tensors, structs and floats become pointers, and None becomes a null pointer. A tensor that is not contiguous is
+    copied, so C code must not write to one.
     """
 
     def __init__(self, *members: Member, words: int = 0) -> None:
@@ -42,7 +42,8 @@ class Struct:
 
 
 Member = Tensor | Struct | int | float | None
-recorder: ContextVar[Callable[[Struct], None] | None] = ContextVar("recorder", default=None)  # is shown every call
+# replay.py sets this to receive every call.
+recorder: ContextVar[Callable[[Struct], None] | None] = ContextVar("recorder", default=None)
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)  # set by `taking_over_threads`
 
 
@@ -63,14 +64,14 @@ def launch(kernel: str, tasks: int, *arguments: Member) -> None:
 
 
 def runner(calls: Sequence[Struct]) -> Callable[[], None]:
-    """A function that makes all these calls, on as many threads as PyTorch has, with no Python in between."""
+    """Return a function that makes all these calls with no Python in between, on as many threads as PyTorch has."""
     run_calls, addresses = library().run_calls, (ctypes.c_int64 * len(calls))(*(each.address for each in calls))
     return lambda: run_calls(addresses, len(calls), _threads.get() or torch.get_num_threads())
 
 
 @contextlib.contextmanager
 def taking_over_threads() -> Iterator[None]:
-    """Within this context, the kernels have all of PyTorch's threads, and PyTorch's own operations run on one.
+    """Give all of PyTorch's threads to the kernels within this context, and run PyTorch's own operations on one.
 
     After any parallel operation, OpenMP's threads spin for milliseconds, on the cores that the kernels need next.
     """
@@ -86,7 +87,10 @@ def taking_over_threads() -> Iterator[None]:
 
 @functools.cache
 def _openmp_thread_setter() -> Callable[[int], object]:
-    """It affects only the calling thread, unlike `torch.set_num_threads`. PyTorch may be built without OpenMP."""
+    """Return OpenMP's setter of the thread count, or a function that does nothing if PyTorch has no OpenMP.
+
+    Unlike `torch.set_num_threads`, it affects only the calling thread.
+    """
     return getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", lambda _: None)
 
 

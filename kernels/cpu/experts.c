@@ -1,7 +1,7 @@
-// Mixtures of experts. A pair is a token with one of the experts that it chose.
+// Mixtures of experts. A pair is a token together with one of the experts that it chose.
 
-// Each expert multiplies its own pairs' inputs at once. `x` has one row for every `sharing` pairs, and `y` one a pair.
-// `inputs`, `outputs` and `tiled` are scratch, with a row for each pair that one expert can have.
+// Runs each expert once, on the inputs of all its pairs. `x` has one row per `sharing` pairs, and `y` has one row per
+// pair. `inputs`, `outputs` and `tiled` are scratch buffers, with a row for each pair that one expert can have.
 void run_experts(const Linear *const *experts, i64 count, const i64 *chosen, i64 pairs, i64 sharing, const float *x,
                  float *y, float *inputs, float *outputs, float *tiled) {
     i64 in = experts[0]->inputs, out = experts[0]->outputs;
@@ -15,7 +15,7 @@ void run_experts(const Linear *const *experts, i64 count, const i64 *chosen, i64
     }
 }
 
-// Adds a token's pairs in the order of its choices.
+// Adds up a token's pairs in the order in which it chose the experts.
 void weighted_sum(i64 token, const float *outputs, const float *weights, i64 top_k, i64 width, float *out) {
     for (i64 at = 0; at < width; at += LANES) {
         floats sum = {0};

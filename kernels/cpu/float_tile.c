@@ -1,17 +1,18 @@
 // A tile of the matmul in floating point: a few rows of inputs times one panel of weights.
 //
-// A panel holds two vectors' worth of outputs, [inputs, PANEL], and is read as one stream. In bfloat16, a word holds
-// one output's weights for two neighbouring inputs. Every output walks the inputs in order in one float32 accumulator.
+// A panel holds the weights of two vectors of outputs, as [inputs, PANEL], and is read sequentially. In bfloat16, a
+// word holds one output's weights for two neighbouring inputs. Every output sums over the inputs in order, in one
+// float32 accumulator.
 
 #define PANEL (2 * LANES)
-#define FLOAT_TILE (LANES == 16 ? 12 : 6)  // rows whose sums fit in the registers
-#define MAX_TILE 16                        // rows in any kind of tile
-#define STRIP 16                           // words of one row that stay together in a tile
+#define FLOAT_TILE (LANES == 16 ? 12 : 6)  // the most rows whose sums fit in the registers
+#define MAX_TILE 16                        // the most rows in any kind of tile
+#define STRIP 16                           // consecutive words of one row that are stored together in a tile
 
-// How weights are stored; matmul.py has the same list. BFLOAT16_PAIRS is BFLOAT16 with inputs in bfloat16 too.
+// The formats of weights, in the order of FORMATS in matmul.py. BFLOAT16_PAIRS also rounds the inputs to bfloat16.
 enum { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, BFLOAT16_PAIRS, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K };
 
-// The bytes of one weight. To the tile, a pair of bfloat16s is one weight and one input.
+// The size of one weight in bytes. The tile treats a pair of bfloat16s as one weight, and as one input.
 #define BYTES(format) (format == FLOAT32 || format == BFLOAT16_PAIRS ? 4 : format >= INT8 ? 1 : 2)
 
 // While a tile works, it prefetches the weights that come next.
@@ -20,7 +21,7 @@ typedef struct {
     i64 pace;  // bytes per input, or in an integer tile per group of inputs
 } Prefetch;
 
-// A panel's weights for the input `which`, 0 or 1, of the two that start at `at`.
+// Loads a panel's weights for one of the two inputs that start at `at`. `which` is 0 or 1.
 INLINE void load_weights(const int format, const char *at, const int which, floats weights[2]) {
     UNROLL for (int half = 0; half < 2; half++) {
         const char *part = at + (which * PANEL + half * LANES) * BYTES(format);
@@ -35,7 +36,7 @@ INLINE void load_weights(const int format, const char *at, const int which, floa
     }
 }
 
-// `x` is one tile of inputs, [strips, rows, STRIP].
+// Multiplies one tile of inputs, `x` [strips, rows, STRIP], by one panel.
 INLINE void float_tile(const int format, const int rows, const float *x, const char *panel, i64 inputs, Prefetch ahead,
                        floats out[][2]) {
     floats sums[FLOAT_TILE][2] = {0}, weights[2];
@@ -57,7 +58,7 @@ INLINE void float_tile(const int format, const int rows, const float *x, const c
     UNROLL for (int row = 0; row < rows; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
 }
 
-// A tile's format and row count must be constants, so the compiler makes a copy of it for each pair.
+// A tile's format and row count must be constants, so the compiler makes a copy of the tile for each combination.
 #define WITH_ROWS(n, most, tile, constant_format, ...) \
     if (n <= most && rows == n) return tile(constant_format, MIN(n, most), __VA_ARGS__);
 #define WITH_ANY_ROWS(...)                                                                                      \

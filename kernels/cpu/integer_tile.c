@@ -1,29 +1,29 @@
-// A tile of the matmul in integers, for every scheme of base/models/schemes.py.
+// A tile of the matmul in integers, for every scheme of base/models/weights.py.
 //
 // A weight is scale * (code - zero) - minimum. Inputs are rounded to 8 bits in groups of 32, each row on its own. The
 // sum within a group is exact, and the groups are scaled and added in order, so a result depends on no other row.
 //
-// A panel is a sequence of blocks, each of one group or eight. panels.py packs a block in this order:
+// A panel is a sequence of blocks, each with one or eight groups. panels.py packs a block in this order:
 //
 //     scales               PANEL float16s
 //     scales of minimums   PANEL float16s, if the scheme has minimums
 //     factors              for each group, if the block has eight: small integers that multiply those scales
 //     codes                for each group, `2 * bits` vectors
 //
-// A lane of a vector of codes belongs to one output, and its four bytes to four neighbouring inputs, so a group takes 8
-// steps. Below 8 bits, the first 8 vectors hold the low four bits of both halves of the panel, and the rest hold the
-// higher bits, of several steps each.
+// Each lane of a vector of codes belongs to one output, and the lane's four bytes belong to four neighbouring inputs,
+// so a group takes 8 steps. With fewer than 8 bits, the first 8 vectors hold the low four bits for both halves of the
+// panel. Each of the remaining vectors holds the higher bits for several steps.
 
 #define GROUP 32
 #define STEPS (GROUP / 4)
-#define INTEGER_TILE (LANES == 16 ? 8 : 4)  // rows
+#define INTEGER_TILE (LANES == 16 ? 8 : 4)  // the most rows in a tile
 
 typedef struct {
     int bits, zero;
-    int groups;        // per block
-    int parts;         // of a group, each with a scale of its own
+    int groups;        // groups per block
+    int parts;         // parts per group, each with a scale of its own
     int has_minimums;
-    int factor_bytes;  // per group of a panel
+    int factor_bytes;  // bytes of factors per group of a panel
 } Scheme;
 
 static const Scheme SCHEMES[] = {
@@ -37,7 +37,7 @@ static const Scheme SCHEMES[] = {
 
 INLINE Codes codes_of(const Scheme scheme) { return (Codes){scheme.bits, scheme.zero}; }
 
-// One group of one row's inputs: input = scale * code.
+// One group of one row's inputs after rounding, where input = scale * code.
 typedef struct {
     int8_t codes[GROUP];
     float scale;
@@ -49,12 +49,12 @@ typedef struct {
 static void place_integers(i64 format, const float *x, i64 inputs, i64 rows, RoundedInputs *place) {
     const Scheme scheme = SCHEMES[format];
     for (i64 first = 0; first < inputs; first += GROUP, place += rows) {
-        floats values[GROUP / LANES], largest = splat(0x1p-100f), poison = {0};
+        floats values[GROUP / LANES], largest = splat(0x1p-100f), nan_if_broken = {0};
         UNROLL for (int at = 0; at < GROUP / LANES; at++) {
             values[at] = load(x + first + at * LANES, MAX(inputs - first - at * LANES, 0), 0);
             floats size = (floats)((words)values[at] & 0x7fffffff);
             largest = where(size > largest, size, largest);
-            poison += values[at] * 0;  // NaN or infinity must reach the result, and integers cannot carry them
+            nan_if_broken += values[at] * 0;  // Integers cannot carry NaN or infinity, but these must reach the result.
         }
         float top = max_of(largest), inverse = 127 / top;
         floats halves[2] = {0};
@@ -63,7 +63,7 @@ static void place_integers(i64 format, const float *x, i64 inputs, i64 rows, Rou
             store_int8(place->codes + at * LANES, __builtin_convertvector(codes, ints));
             halves[scheme.parts == 2 && at * LANES >= GROUP / 2] += codes;
         }
-        float sum = sum_of(halves[0] + poison);
+        float sum = sum_of(halves[0] + nan_if_broken);
         int is_finite = sum == sum;
         place->scale = is_finite ? top / 127 : NAN;
         place->total = place->scale * sum;
@@ -72,7 +72,7 @@ static void place_integers(i64 format, const float *x, i64 inputs, i64 rows, Rou
     }
 }
 
-// Where the weights of one group of a panel lie.
+// The addresses of the weights of one group of a panel.
 typedef struct {
     const char *scales, *factors;
     const words *codes;
@@ -87,7 +87,7 @@ INLINE WeightGroup find_group(const Scheme scheme, const char *panel, uint64_t g
     return (WeightGroup){block, factors + group * scheme.factor_bytes, (const words *)(codes + group * code_bytes)};
 }
 
-// The codes of one step, for one half of the panel.
+// Returns the codes of one step, for one half of the panel.
 INLINE words unpack_codes(const Scheme scheme, WeightGroup group, int step, int half) {
     if (scheme.bits == 8) return group.codes[2 * step + half] ^ flipped_bits;
     words low = group.codes[step] >> 4 * half & 0x0f0f0f0f;
@@ -98,8 +98,8 @@ INLINE words unpack_codes(const Scheme scheme, WeightGroup group, int step, int 
     return low | (high & (high_bits == 1 ? 0x10101010 : 0x30303030));
 }
 
-// With minimums, a group has four vectors of 6-bit factors: the scales' for both halves, and then the minimums'. They
-// are stored as three vectors of bytes, whose top two bits together hold the fourth.
+// In a scheme with minimums, a group has four vectors of 6-bit factors: two for the scales of the panel's halves, and
+// two for their minimums. They are stored as three vectors of bytes, whose top two bits together hold the fourth.
 INLINE floats six_bit_factors(WeightGroup group, int which) {
     ints bytes[3];
     UNROLL for (int at = 0; at < 3; at++) bytes[at] = load_uint8(group.factors + at * LANES);
@@ -132,7 +132,7 @@ INLINE void prefetch_group(Prefetch ahead, i64 group) {
     for (i64 line = 0; line < ahead.pace; line += 64) __builtin_prefetch(ahead.from + group * ahead.pace + line);
 }
 
-// `x` is one tile of inputs, [groups, rows].
+// Multiplies one tile of inputs, `x` [groups, rows], by one panel.
 INLINE void integer_tile(const int format, const int rows, const RoundedInputs *x, const char *panel, i64 groups,
                          Prefetch ahead, floats out[][2]) {
     const Scheme scheme = SCHEMES[format];

@@ -1,4 +1,4 @@
-// One translation unit, in the order of dependence.
+// All the kernels are compiled as one translation unit. Each file may use those that are included before it.
 #define _GNU_SOURCE
 
 #include "vectors.h"

@@ -1,4 +1,4 @@
-// The small operations of a decoder layer, and whole layers in one call. A task is a row.
+// The small operations of a decoder layer, each with one task per row, and a function that runs whole layers.
 
 static void rms_norm(const float *x, const float *weight, float eps, i64 width, float *out) {
     floats squares = {0};
@@ -10,7 +10,8 @@ static void rms_norm(const float *x, const float *weight, float eps, i64 width, 
     for (i64 at = 0; at < width; at++) out[at] = x[at] * scale * weight[at];
 }
 
-// total = x + residual; normed = total / sqrt(mean(total^2) + eps) * weight. `residual` and `weight` may be null.
+// Computes total = x + residual, and normed = total / sqrt(mean(total^2) + eps) * weight. `residual` and `weight` may
+// be null.
 void add_norm(i64 row, const float *x, const float *residual, const float *weight, const float *eps, i64 width,
               float *normed, float *total) {
     i64 start = row * width;
@@ -19,7 +20,7 @@ void add_norm(i64 row, const float *x, const float *residual, const float *weigh
     if (weight) rms_norm((residual ? total : x) + start, weight, *eps, width, normed + start);
 }
 
-// out = gate * sigmoid(gate) * up, from [rows, 2 * width] to [rows, width].
+// Computes out = gate * sigmoid(gate) * up, from [rows, 2 * width] to [rows, width].
 void swiglu(i64 row, const float *gate_up, i64 width, float *out) {
     for (i64 at = 0; at < width; at += LANES) {
         floats gate = load(gate_up + 2 * row * width + at, width - at, 0);
@@ -28,7 +29,7 @@ void swiglu(i64 row, const float *gate_up, i64 width, float *out) {
     }
 }
 
-// (a, b) -> (a cos - b sin, b cos + a sin) for the two halves of each query and key; keys and values go to the cache.
+// Rotates the halves (a, b) of each query and key to (a cos - b sin, b cos + a sin). Keys and values go to the cache.
 void rotate_and_store(i64 row, const Rows *rows, const Heads *heads, const float *qkv, const float *angles,
                       const float *norm, const float *eps, float *queries, const Cache *cache) {
     i64 size = heads->size, half = size / 2, num_q_heads = heads->num_q_heads, kv_width = heads->num_kv_heads * size;
@@ -53,9 +54,10 @@ typedef struct {
     const Scoring *scoring;
 } Layer;
 
-// interface.py's LayerLoop, with no Python between the operations. `stream` [T, H] is updated in place. `x` is the
-// first attention's input, if that layer has no norm. `caches` starts with the first layer's, of `cache_size` elements.
-// The other buffers are scratch, and hold a row of any layer's input or output.
+// Does the same as LayerLoop in interface.py, with no Python between the operations. `stream` [T, H] is updated in
+// place. `x` is the input of the first layer's attention, if that layer has no norm. `caches` points to the first
+// layer's cache, and each layer's has `cache_size` elements. The other buffers are scratch, and must be wide enough for
+// any layer's input or output.
 void run_layers(const Layer *layers, i64 count, const Rows *rows, const Heads *heads, const float *angles,
                 const float *eps, const float *x, float *stream, const Cache *caches, i64 cache_size,
                 float *a, float *b, float *tiles) {

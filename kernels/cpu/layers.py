@@ -68,10 +68,12 @@ def plan_attention(rows: Rows) -> Attend:
     struct = _rows_struct(rows)
 
     def attend(queries: Tensor, cache: Tensor, scoring: Scoring = USUAL_SCORING) -> Tensor:
-        _, _, heads_a_slot, size = cache.shape
-        heads = Struct(queries.shape[1], scoring.num_kv_heads or heads_a_slot, size)
+        _, _, heads_per_slot, size = cache.shape
+        heads = Struct(queries.shape[1], scoring.num_kv_heads or heads_per_slot, size)
         out = queries.new_empty(queries.shape)
-        call("attend", struct, heads, _scoring_struct(scoring, heads_a_slot, size), queries, _cache_struct(cache), out)
+        call(
+            "attend", struct, heads, _scoring_struct(scoring, heads_per_slot, size), queries, _cache_struct(cache), out
+        )
         return out.flatten(1)
 
     return attend
@@ -84,7 +86,7 @@ def move_slots(caches: Tensor, sources: Tensor, destinations: Tensor, counts: Te
 
 
 class FusedLayers:
-    """A `Stack` that takes one call from each tap to the next."""
+    """A `Stack` that runs all the layers from one tap to the next in a single call into C."""
 
     def __init__(self, layers: Sequence[Layer], angles: Tensor, eps: float) -> None:
         self.layers, self.angles, self.eps = layers, angles.contiguous(), float(eps)
@@ -112,7 +114,7 @@ class FusedLayers:
         return streams
 
     def _span(self, start: int, stop: int) -> Struct:
-        """Those layers, as an array of layers.c's `Layer`."""
+        """Return the layers from `start` to `stop` as an array of layers.c's `Layer`."""
         if (start, stop) not in self._spans:
             members: list[Tensor | Struct | None] = []
             for layer in self.layers[start:stop]:
@@ -135,9 +137,9 @@ def _cache_struct(cache: Tensor) -> Struct:
     return Struct(cache, FORMATS.index(cache.dtype))
 
 
-def _scoring_struct(scoring: Scoring, heads_a_slot: int, head_size: int) -> Struct:
+def _scoring_struct(scoring: Scoring, heads_per_slot: int, head_size: int) -> Struct:
     cap = float(scoring.cap) if scoring.cap else None
-    view = (scoring.window, heads_a_slot, scoring.window_from_root, scoring.two_way)
+    view = (scoring.window, heads_per_slot, scoring.window_from_root, scoring.two_way)
     return Struct(scoring.scale_for(head_size), cap, scoring.sinks, *view)
 
 

@@ -1,7 +1,8 @@
 // A row-invariant matmul: y[m, n] = sum over k of x[m, k] * w[n, k], plus bias[n].
 //
-// The inputs are first laid out in tiles of a few rows, and rounded if the weights' format calls for it. A task then
-// multiplies one panel of weights by several tiles. An output's bits depend on no tile, row count or thread.
+// The inputs are first laid out in tiles of a few rows, and rounded if the weights' format calls for it. Each task then
+// multiplies one panel of weights by several tiles. An output's bits do not depend on the tile, the row count or the
+// thread.
 
 #define TILES_PER_SWEEP 16  // tiles that share one sweep over the weights
 #define PREFETCH_BYTES 6144
@@ -12,7 +13,7 @@ typedef struct {
     const float *scales;  // [spans, outputs], for INT8 and FLOAT8; otherwise null
     const float *bias;    // may be null
     i64 format, inputs, outputs, panel_bytes;
-    i64 span;  // inputs that share one of `scales`. Each span is summed on its own, and they are added in order
+    i64 span;  // this many inputs share a scale; each span is summed on its own, and the sums are added in order
 } Segment;
 
 // A fused matrix may mix formats, as q, k and v do in most GGUF files.
@@ -27,19 +28,19 @@ typedef struct {
     i64 rows, height, depth, item_bytes;
 } Tiles;
 
-static Tiles plan_tiles(const Segment *segment, i64 rows, void *room) {
+static Tiles plan_tiles(const Segment *segment, i64 rows, void *scratch) {
     i64 format = segment->format, groups = CEIL_DIV(segment->inputs, GROUP);
     i64 most = has_amx && format >= BFLOAT16_PAIRS ? AMX_TILE : format >= Q8_0 ? INTEGER_TILE : FLOAT_TILE;
     i64 height = CEIL_DIV(rows, CEIL_DIV(rows, most));  // even tiles: 13 rows are 7 + 6, not 12 + 1
-    if (format >= Q8_0) return (Tiles){room, rows, height, groups, sizeof(RoundedInputs)};
-    return (Tiles){room, rows, height, groups * GROUP / (format == BFLOAT16_PAIRS ? 2 : 1), sizeof(float)};
+    if (format >= Q8_0) return (Tiles){scratch, rows, height, groups, sizeof(RoundedInputs)};
+    return (Tiles){scratch, rows, height, groups * GROUP / (format == BFLOAT16_PAIRS ? 2 : 1), sizeof(float)};
 }
 
 INLINE void *tile_at(const Tiles *tiles, i64 top_row) {
     return tiles->data + top_row * tiles->depth * tiles->item_bytes;
 }
 
-// A tile's rows are interleaved, since they could otherwise all fall in one set of the cache.
+// Copies a row into its tile. The rows are interleaved, since they could otherwise all fall in one set of the cache.
 static void place_row(i64 row, const Segment *segment, const Tiles *tiles, const float *x) {
     i64 top = row - row % tiles->height, rows = MIN(tiles->height, tiles->rows - top), inputs = segment->inputs;
     void *tile = tile_at(tiles, top);
@@ -48,10 +49,11 @@ static void place_row(i64 row, const Segment *segment, const Tiles *tiles, const
     else place_floats(segment->format, x, inputs, tiles->depth, rows, (float *)tile + (row - top) * STRIP);
 }
 
-// The first span of inputs starts from the bias, and each later one adds to what is there.
+// Writes a tile's sums to `y`. The first span of inputs starts from the bias, and each later span adds to the result.
 static void store_tile(const Segment *segment, floats sums[][2], i64 rows, i64 span, i64 first_output, float *y,
                        i64 row_stride) {
-    if (!segment->scales && !segment->bias && first_output + PANEL <= segment->outputs) {  // the usual case, quickly
+    // A fast path for the usual case.
+    if (!segment->scales && !segment->bias && first_output + PANEL <= segment->outputs) {
         for (i64 row = 0; row < rows; row++) memcpy(y + row * row_stride + first_output, sums[row], sizeof sums[row]);
         return;
     }
@@ -72,7 +74,7 @@ static void multiply_panel(i64 task, const Segment *segment, const Tiles *tiles,
     i64 span = segment->scales ? segment->span : depth, pace = CEIL_DIV(segment->panel_bytes, depth * count);
     const char *panel = segment->panels + task % panels * segment->panel_bytes;
     for (i64 tile = 0, top = first_row; tile < count; tile++, top += tiles->height) {
-        // Several tiles each fetch their share of the next panel, so that memory is never idle.
+        // With several tiles, each prefetches its share of the next panel, so that memory is never idle.
         const char *next = panel + (count == 1 ? PREFETCH_BYTES : segment->panel_bytes + tile * depth * pace);
         i64 rows = MIN(tiles->height, tiles->rows - top);
         for (i64 k = 0, index = 0; k < depth && k < segment->inputs; k += span, index++) {
@@ -89,11 +91,11 @@ static void multiply_panel(i64 task, const Segment *segment, const Tiles *tiles,
     }
 }
 
-// `room` is scratch for the tiles: `rows` times the padded inputs, in floats.
-void linear(const Linear *layer, const float *x, float *y, i64 rows, void *room) {
+// Computes `rows` rows of `y`. `scratch` holds the tiles, and needs `rows` times the padded inputs, in floats.
+void linear(const Linear *layer, const float *x, float *y, i64 rows, void *scratch) {
     for (i64 index = 0; index < layer->count && rows; index++) {
         const Segment *segment = layer->segments[index];
-        Tiles tiles = plan_tiles(segment, rows, room);
+        Tiles tiles = plan_tiles(segment, rows, scratch);
         i64 sweeps = CEIL_DIV(rows, TILES_PER_SWEEP * tiles.height);
         FOR_TASKS(rows, place_row, segment, &tiles, x);
         FOR_TASKS(sweeps * CEIL_DIV(segment->outputs, PANEL), multiply_panel, segment, &tiles, y, layer->outputs);
@@ -114,7 +116,7 @@ INLINE void read_integer_row(const int format, const char *panel, i64 half, i64 
     }
 }
 
-// Writes the weights of the output `ids[task]`. An embedding is read in this way, and so is never held in float32.
+// Writes the weights of the output `ids[task]`. Embeddings are read in this way, so they are never held in float32.
 void look_up(i64 task, const Linear *layer, const i64 *ids, float *out) {
     const Segment *const *segments = layer->segments;
     i64 output = ids[task], inputs = layer->inputs;

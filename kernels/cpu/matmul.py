@@ -9,17 +9,17 @@ from ...base.models.weights import SCHEMES, BlockQuantized, EightBit, Part, Segm
 from .calls import Struct, call, launch
 from .panels import GROUP, float_panels, integer_panels
 
-# float_tile.c's enum
+# This list has the order of the enum in float_tile.c.
 FORMATS = [torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn, "bfloat16 pairs", *SCHEMES]
-FLOAT8_FACTOR = 256  # by which load_float8's results are too small
-HEAD_SCHEME = "q8_0"
+FLOAT8_FACTOR = 256  # load_float8's results are too small by this factor
+HEAD_SCHEME = "q8_0"  # the scheme to which a drafter's weights are rounded
 
 
 class PanelLinear:
-    """A weight's form decides the arithmetic.
+    """A linear layer whose weights are packed into panels. The weight's scheme decides the arithmetic.
 
-    `BlockQuantized` weights multiply inputs that are rounded to 8 bits, and bfloat16 tensors inputs that are rounded to
-    bfloat16. Any other weight multiplies float32 inputs.
+    The inputs are rounded to 8 bits for `BlockQuantized` weights, and to bfloat16 for bfloat16 weights. Any other
+    weight multiplies float32 inputs.
     """
 
     def __init__(self, weight: Weight, bias: Tensor | None) -> None:
@@ -47,7 +47,7 @@ class PanelLinear:
 
 
 def _pack_segment(weight: Part, bias: Tensor | None) -> tuple[Tensor, Struct]:
-    """Return the panels, and matmul.c's `Segment` for them."""
+    """Return the weight's panels, and the `Segment` of matmul.c that describes them."""
     outputs, inputs = weight.shape
     scales, span = None, inputs
     form: torch.dtype | str
@@ -59,7 +59,7 @@ def _pack_segment(weight: Part, bias: Tensor | None) -> tuple[Tensor, Struct]:
     elif weight.dtype == torch.bfloat16:
         panels, form = float_panels(weight), "bfloat16 pairs"
     else:
-        panels = float_panels(_narrowest(weight))
+        panels = float_panels(_in_16_bits_if_lossless(weight))
         form = panels.dtype
     return panels, Struct(panels, scales, bias, FORMATS.index(form), inputs, outputs, panels[0].nbytes, span)
 
@@ -70,16 +70,18 @@ def pack_linear(
     return PanelLinear(round_blocks(weight, HEAD_SCHEME) if rounded and isinstance(weight, Tensor) else weight, bias)
 
 
-def _narrowest(weight: Tensor) -> Tensor:
-    """`weight` in 16 bits if that loses nothing, as with a 16-bit checkpoint: a step then reads half as much."""
+def _in_16_bits_if_lossless(weight: Tensor) -> Tensor:
+    """Convert to 16 bits if that loses nothing, as with a 16-bit checkpoint, so that each step reads half as much."""
     for dtype in (torch.bfloat16, torch.float16):
-        narrow = weight.to(dtype)
-        if torch.equal(narrow.float(), weight):
-            return narrow
+        halved = weight.to(dtype)
+        if torch.equal(halved.float(), weight):
+            return halved
     return weight
 
 
 class PanelExperts:
+    """A stack of experts, each of which is a `PanelLinear`."""
+
     def __init__(self, weight: Weight, bias: Tensor | None) -> None:
         assert not isinstance(weight, Segments)
         self.count, self.outputs, self.inputs = weight.shape

@@ -1,4 +1,7 @@
-"""Memory on huge pages. Weights and KV are streamed once a step, which on small pages stalls at every boundary."""
+"""Allocating tensors on huge pages.
+
+Every step streams through the weights and the KV cache, and with small pages it would stall at each page boundary.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ from torch import Tensor
 
 HUGE_PAGE = 2**21
 CACHE_LINE = 64
-SMALLEST = 2**16  # anything less is left to PyTorch
-BLOCK = 2**25  # which tensors smaller than that share
+SMALLEST = 2**16  # PyTorch allocates any tensor with fewer bytes than this
+BLOCK = 2**25  # small tensors share blocks of this many bytes
 
 
 class HugePages:
-    """Hands out parts of large blocks. A block goes back to the system when all its tensors have gone."""
+    """An allocator that hands out parts of large blocks. A block is freed when all its tensors have been."""
 
     def __init__(self) -> None:
         self._rest: Tensor | None = None
@@ -38,7 +41,7 @@ def _block(size: int) -> Tensor:
         memory = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {size} bytes") from error
-    with contextlib.suppress(OSError):  # the kernel may have none
+    with contextlib.suppress(OSError):  # the system may not support huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     raw = torch.frombuffer(memory, dtype=torch.uint8)
     start = -raw.data_ptr() % HUGE_PAGE

@@ -1,4 +1,4 @@
-"""Laying weights out in the panels that float_tile.c and integer_tile.c read."""
+"""Packing weights into the panels that float_tile.c and integer_tile.c read."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .memory import HugePages
 
 GROUP = 32  # inputs are padded to a multiple of this
 STEPS = GROUP // 4
-WEIGHTS_AT_ONCE = 2**21  # while packing codes, so that the intermediate tensors stay in the cache
+WEIGHTS_AT_ONCE = 2**21  # codes are packed in chunks, so that the intermediate tensors stay in the cache
 _memory = HugePages()
 
 
@@ -23,7 +23,7 @@ def _lanes() -> int:
 
 
 def _by_panel(rows: Tensor) -> Tensor:
-    """From [outputs, ...] to [panels, ..., 2, lanes], with zeros for the outputs that the last panel lacks."""
+    """Reshape [outputs, ...] to [panels, ..., 2, lanes], and fill up the last panel with zeros."""
     lanes = _lanes()
     if missing := -len(rows) % (2 * lanes):
         rows = torch.cat((rows, rows.new_zeros(missing, *rows.shape[1:])))
@@ -31,15 +31,15 @@ def _by_panel(rows: Tensor) -> Tensor:
 
 
 def float_panels(weight: Tensor) -> Tensor:
-    """[panels, inputs, 2, lanes], or in bfloat16 [panels, inputs / 2, 2, lanes, 2]."""
-    raw = weight.view(torch.int8) if weight.itemsize == 1 else weight  # PyTorch can do little with float8
+    """Pack the weight as [panels, inputs, 2, lanes], or in bfloat16 as [panels, inputs / 2, 2, lanes, 2]."""
+    raw = weight.view(torch.int8) if weight.itemsize == 1 else weight  # PyTorch has few operations for float8
     padded = F.pad(raw, (0, -weight.shape[1] % GROUP)).contiguous()
     panels = _by_panel(padded.view(torch.int32) if weight.dtype == torch.bfloat16 else padded)
     return _memory.empty(panels.shape, panels.dtype).copy_(panels).view(weight.dtype)
 
 
 def integer_panels(weight: BlockQuantized) -> Tensor:
-    """[panels, bytes], which is as many bytes per weight as a GGUF file takes."""
+    """Pack the weight as [panels, bytes], with as many bytes per weight as a GGUF file takes."""
     outputs, inputs = weight.shape
     panel = 2 * _lanes()
     panels_at_once = max(1, WEIGHTS_AT_ONCE // (panel * inputs))
@@ -51,7 +51,7 @@ def integer_panels(weight: BlockQuantized) -> Tensor:
 
 
 def _pack_blocks(weight: BlockQuantized) -> Tensor:
-    """[panels, blocks, bytes]."""
+    """Pack some rows as [panels, blocks, bytes], in the order that integer_tile.c describes."""
     scheme, blocks = weight.scheme, weight.scales.shape[1]
     parts = [_by_panel(weight.scales)]
     if scheme.has_minimums:
@@ -64,14 +64,14 @@ def _pack_blocks(weight: BlockQuantized) -> Tensor:
 
 
 def _pack_six_bit_factors(factors: Tensor) -> Tensor:
-    """From [panels, groups, 2, 2, lanes] to [panels, groups, 3, lanes]: the fourth vector goes in the top two bits."""
+    """Pack [panels, groups, 2, 2, lanes] into [panels, groups, 3, lanes]. The top two bits hold the fourth vector."""
     first_three, fourth = factors.flatten(2, 3).split([3, 1], 2)
     two_bits_each = fourth >> torch.tensor([[0], [2], [4]], dtype=torch.uint8)
     return first_three | two_bits_each << 6
 
 
 def _pack_codes(codes: Tensor, scheme: Scheme) -> Tensor:
-    """From words of four codes [panels, groups, STEPS, 2, lanes] to [panels, groups, 2 * bits, lanes]."""
+    """Pack words of four codes, [panels, groups, STEPS, 2, lanes], into [panels, groups, 2 * bits, lanes]."""
     if scheme.bits == 8:
         return codes ^ ctypes.c_int32.in_dll(library(), "flipped_bits").value
     low = codes & 0x0F0F0F0F

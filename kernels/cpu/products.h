@@ -1,8 +1,8 @@
-// Dot products within each lane of a vector: of four bytes, or of two bfloat16s.
+// Dot products within each lane of a vector, of either four bytes or two bfloat16s.
 //
-// Byte products multiply unsigned weight codes by signed inputs from -127 to 127. A sum starts at zero, takes one call
-// of add_byte_products per step of a group (or of half a group, with 6 bits), and ends in finish_byte_products. That
-// adds the result of zero_point_term. Every version is exact, so all give the same result.
+// Byte products multiply unsigned weight codes by signed inputs from -127 to 127. A sum starts at zero, and takes one
+// call of add_byte_products per step of a group (or of half a group, with 6 bits). finish_byte_products then adds the
+// result of zero_point_term. The versions for all instruction sets are exact, so they all give the same result.
 
 typedef struct {
     int bits, zero;  // a code stands for code - zero
@@ -15,16 +15,16 @@ typedef struct {
 #endif
 
 #if defined(VNNI) || !defined(X86)
-const uint32_t flipped_bits = 0;  // of 8-bit codes, as they are stored
+const uint32_t flipped_bits = 0;  // the bits that are flipped when 8-bit codes are stored
 
-// What the codes' zero point takes off a sum. `inputs` holds its inputs, added up lane by lane.
+// Returns the term that subtracts the codes' zero point from a sum. `inputs` is that sum's inputs, added lane by lane.
 INLINE int32_t zero_point_term(Codes kind, floats inputs) { return -kind.zero * sum_of(inputs); }
 
 INLINE ints finish_byte_products(const Codes kind, ints sums, int32_t term) { return sums + (kind.zero ? term : 0); }
 #endif
 
 #if defined(VNNI)
-// Assembly, because gcc 12 copies the intrinsic's sums from register to register.
+// This uses assembly, because with the intrinsic gcc 12 copies the sums from register to register.
 INLINE ints add_byte_products(const Codes kind, ints sums, words codes, ints inputs) {
     __asm__ volatile(VNNI " %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
     return sums;
@@ -33,15 +33,15 @@ INLINE ints add_byte_products(const Codes kind, ints sums, words codes, ints inp
 #elif defined(X86)
 typedef long long Register __attribute__((vector_size(4 * LANES)));
 
-const uint32_t flipped_bits = 0x80808080;  // so that the compiler cancels the flip in add_byte_products
+const uint32_t flipped_bits = 0x80808080;  // stored flipped, so that this cancels the flip in add_byte_products
 
 INLINE ints add_neighbouring_halves(Register halves) { return (ints)X86(madd_epi16)(halves, X86(set1_epi16)(1)); }
 
-// maddubs adds two products in each 16-bit half of a lane, and it is quickest to go on adding there. A half may wrap
-// around on the way, as long as it fits once the zero point is taken off: 16 products of 16 * 127 just do.
+// maddubs adds two products in each 16-bit half of a lane, and it is quickest to keep adding in those halves. A half
+// may wrap around on the way, as long as it fits once the zero point is subtracted. 16 products of 16 * 127 just fit.
 INLINE int sums_in_halves(Codes kind) { return kind.bits == 4 || (kind.bits < 8 && kind.zero); }
 
-// One term for each half: the lower half has the first two of every four inputs.
+// Returns one term per half. The lower half covers the first two of every four inputs.
 INLINE int32_t zero_point_term(Codes kind, floats inputs) {
     if (!kind.zero || !sums_in_halves(kind)) return 0;
     ints is_upper = (lane_numbers() & 2) != 0;
@@ -49,8 +49,8 @@ INLINE int32_t zero_point_term(Codes kind, floats inputs) {
     return (uint16_t)(-kind.zero * lower) | (uint32_t)(-kind.zero * upper) << 16;
 }
 
-// With 8-bit codes, not even two products fit in a half. So their zero point of 128 is taken off first, and the sign
-// that this leaves moves to the inputs.
+// With 8-bit codes, not even two products fit in a half. So their zero point of 128 is subtracted first, and the sign
+// of the result is moved to the inputs.
 INLINE ints add_byte_products(const Codes kind, ints sums, words codes, ints inputs) {
     if (kind.bits == 8) {
         Register centred = (Register)(codes ^ 0x80808080);
@@ -65,7 +65,7 @@ INLINE ints add_byte_products(const Codes kind, ints sums, words codes, ints inp
     Register halves = X86(maddubs_epi16)((Register)codes, (Register)inputs);
     if (sums_in_halves(kind)) sums = (ints)X86(add_epi16)((Register)sums, halves);
     else sums += add_neighbouring_halves(halves);
-    __asm__ volatile("" : "+v"(sums));  // or gcc would put off the additions, and run out of registers
+    __asm__ volatile("" : "+v"(sums));  // otherwise gcc would delay the additions and run out of registers
     return sums;
 }
 

@@ -1,6 +1,6 @@
 // The two stateful parts of a gated delta net. Prefill, trees and commits all take the same steps in the same order.
 
-// The Lines of kernels/rows.py.
+// This mirrors `Lines` in kernels/rows.py.
 typedef struct {
     const i64 *rows, *lengths, *request_indices, *prefix;
     i64 count, longest, commits;
@@ -10,30 +10,31 @@ INLINE i64 row_at(const Lines *lines, i64 line, i64 step) {
     return lines->rows[line * lines->longest + lines->lengths[line] - 1 - step];
 }
 
-// A vector of channels at that step of a line. Negative steps lie in the request's history, which ends at `now`.
-INLINE floats input_at(const Lines *lines, i64 line, i64 step, const float *x, const float *now, i64 channels, i64 at) {
+// Loads a vector of channels at a step of a line. Negative steps lie in the request's history, which ends at `past`.
+INLINE floats input_at(const Lines *lines, i64 line, i64 step, const float *x, const float *past, i64 channels,
+                       i64 at) {
     if (step >= 0) return load(x + row_at(lines, line, step) * channels + at, channels - at, 0);
-    return lines->prefix[line] ? load(now + step * channels + at, channels - at, 0) : splat(0);
+    return lines->prefix[line] ? load(past + step * channels + at, channels - at, 0) : splat(0);
 }
 
-// out = silu(sum over j of weight[j] * the input `width - 1 - j` steps back).
-// A task is `per_task` channels of one line, which is a multiple of LANES.
+// Computes out = silu(sum over j of weight[j] * the input `width - 1 - j` steps back). A task covers `per_task`
+// channels of one line, and `per_task` must be a multiple of LANES.
 void convolve(i64 task, i64 per_task, const Lines *lines, const float *x, const float *weight, i64 width, i64 channels,
               float *histories, float *out) {
     i64 line = task % lines->count, first = task / lines->count * per_task, length = lines->lengths[line];
-    float *now = histories + (lines->request_indices[line] + 1) * (width - 1) * channels;
+    float *past = histories + (lines->request_indices[line] + 1) * (width - 1) * channels;
     for (i64 at = first; at < MIN(channels, first + per_task); at += LANES) {
         i64 left = channels - at;
         for (i64 step = lines->commits ? 0 : length - 1; step < length; step++) {
             floats sum = {0};
             for (i64 j = 0; j < width; j++) {
-                floats input = input_at(lines, line, step + 1 - width + j, x, now, channels, at);
+                floats input = input_at(lines, line, step + 1 - width + j, x, past, channels, at);
                 sum = multiply_add(input, load(weight + j * channels + at, left, 0), sum);
             }
             store(out + row_at(lines, line, step) * channels + at, left, silu(sum));
         }
         for (i64 step = 1 - width; lines->commits && step < 0; step++)
-            store(now + step * channels + at, left, input_at(lines, line, length + step, x, now, channels, at));
+            store(past + step * channels + at, left, input_at(lines, line, length + step, x, past, channels, at));
     }
 }
 
@@ -43,7 +44,7 @@ static void unit_vector(const float *x, i64 size, float *out) {
     for (i64 i = 0; i < size; i++) out[i] = x[i] / sqrtf(squares);
 }
 
-// M = decay * M;  M += rate * outer(k, v - k M);  out = q M / sqrt(key_size).
+// Computes M = decay * M;  M += rate * outer(k, v - k M);  out = q M / sqrt(key_size).
 static void delta_step(float *restrict memory, const float *query, const float *key, const float *value, float decay,
                        float rate, i64 key_size, i64 value_size, float *restrict out) {
     float q[key_size], k[key_size], change[value_size];
@@ -57,7 +58,7 @@ static void delta_step(float *restrict memory, const float *query, const float *
     for (i64 d = 0; d < value_size; d++) out[d] /= sqrtf(key_size);
 }
 
-// A task is one head of one line.
+// Runs the delta rule for one head of one line per task.
 void delta_rule(i64 task, const Lines *lines, const float *qkv, i64 channels, const float *decay, const float *rate,
                 float *memories, i64 heads, i64 key_size, i64 value_size, float *out) {
     i64 key_width = (channels - heads * value_size) / 2, group = heads * key_size / key_width;

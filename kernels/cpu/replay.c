@@ -11,8 +11,8 @@ INLINE char *element(const View *view, i64 i, i64 j, i64 k) {
     return view->data + i * view->strides[0] + j * view->strides[1] + k * view->strides[2];
 }
 
-// out = operation(a, b, c) over three dimensions, on elements of `size` bytes. Arithmetic is on int64s.
-// In GATHER and SCATTER, b is an index, and each unit of it moves `step` bytes along a or out.
+// Computes out = operation(a, b, c) over three dimensions, on elements of `size` bytes. Arithmetic is on int64s. In
+// GATHER and SCATTER, b is an index, and each unit of it moves `step` bytes along a or out.
 void elementwise(i64 operation, const i64 shape[3], i64 size, i64 step, const View *out, const View *a, const View *b,
                  const View *c) {
     for (i64 i = 0; i < shape[0]; i++)
@@ -35,7 +35,7 @@ void elementwise(i64 operation, const i64 shape[3], i64 size, i64 step, const Vi
             }
 }
 
-// out = operation(a, b) on float32. The last dimension is dense, or in a and b one number that repeats.
+// Computes out = operation(a, b) in float32. The last dimension is contiguous, except that a and b may broadcast it.
 void float_arithmetic(i64 operation, const i64 shape[3], const View *out, const View *a, const View *b) {
     for (i64 i = 0; i < shape[0]; i++)
         for (i64 j = 0; j < shape[1]; j++) {

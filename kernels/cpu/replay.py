@@ -1,9 +1,9 @@
-"""The CPU's answer to a CUDA graph: record a function once, then replay it without Python.
+"""The CPU's equivalent of a CUDA graph: a function is recorded once, and then replayed without Python.
 
-A step streams all the weights through the caches, so every line of Python after it runs cold. Replaying a round takes
-one call into C, where running it takes hundreds into PyTorch.
+A step streams all the weights through the CPU's caches, so any Python after it runs with cold caches. Replaying a round
+takes one call into C, whereas running it takes hundreds of calls into PyTorch.
 
-As with a graph, the function must not read its tensors' values on the host, and new inputs are written in place.
+As with a CUDA graph, the function must not read its tensors' values on the host, and new inputs are written in place.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _HOST_READS = {"_local_scalar_dense", "nonzero", "masked_select"}
 
 
 def capture(function: Callable[[], T]) -> Callable[[], T]:
-    """Run `function`, and return one that redoes its work and returns the same tensors."""
+    """Run `function`, and return a function that repeats its work and returns the same tensors."""
     recording = _Recording()
     token = recorder.set(recording.steps.append)
     try:
@@ -64,7 +64,7 @@ def capture(function: Callable[[], T]) -> Callable[[], T]:
 
 
 class _Recording(TorchDispatchMode):
-    """Turns each PyTorch operation into calls of replay.c's `elementwise`, or else into a step in Python."""
+    """Records each PyTorch operation as calls into replay.c where possible, and as a step in Python otherwise."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class _Recording(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise PyTorch imports its compiler to shield this mode from it, which takes 100 MB."""
+        """Return False, or PyTorch would import its compiler to shield this mode from it, which takes 100 MB."""
         return False
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,7 +97,7 @@ def _overwrite(old: Tensor | tuple[Tensor, ...], new: Any) -> None:
 
 
 def _translate(name: str, out: Any, args: Any, kwargs: dict[str, Any]) -> list[Struct]:
-    """The calls that write `out` as that operation did; none if it is not one of the usual few."""
+    """Return the C calls that write `out` as this operation did, or no calls if replay.c cannot do the operation."""
     if not isinstance(out, Tensor) or sum(size != 1 for size in out.shape) > 3:
         return []
     if name in _CONSTANTS:
@@ -126,7 +126,7 @@ def _translate(name: str, out: Any, args: Any, kwargs: dict[str, Any]) -> list[S
 
 
 def _indexed(name: str, out: Tensor, table: Tensor, dim: int, index: Tensor, rows: Tensor | None = None) -> Struct:
-    """Reads `table` at `index` along `dim`, or writes `rows` there."""
+    """Return a call that reads `table` at `index` along `dim`, or that writes `rows` there."""
     if name != "gather":
         index = index.view([-1 if axis == dim % table.ndim else 1 for axis in range(table.ndim)])
     start, step = table.narrow(dim, 0, 1), table.stride(dim) * table.itemsize
@@ -136,7 +136,7 @@ def _indexed(name: str, out: Tensor, table: Tensor, dim: int, index: Tensor, row
 
 
 def _float_arithmetic(name: str, out: Tensor, args: Any) -> list[Struct]:
-    """IEEE 754 fixes the bits of these four operations, so they equal PyTorch's."""
+    """Translate the four basic operations. IEEE 754 fixes their results, so the bits equal PyTorch's."""
     if name == "neg":
         name, args = "mul", (args[0], -1)
     if name not in _FLOAT_ARITHMETIC or len(args) != 2:
@@ -149,7 +149,7 @@ def _float_arithmetic(name: str, out: Tensor, args: Any) -> list[Struct]:
 
 
 def _in_three_dimensions(out: Tensor, *operands: Tensor) -> list[Tensor]:
-    """All broadcast to `out`, with dimensions of size 1 only in front."""
+    """View `out` and the operands in the shape of `out`, as three dimensions with those of size 1 in front."""
     squeezed = [tensor.expand(out.shape).squeeze() for tensor in (out, *operands)]
     return [tensor.expand([1] * (3 - tensor.ndim) + list(tensor.shape)) for tensor in squeezed]
 
@@ -158,7 +158,7 @@ def _elementwise(operation: Operation, out: Tensor, *operands: Tensor, step: int
     views, size = _in_three_dimensions(out, *operands), out.itemsize
     shape = list(views[0].shape)
     moves_rows = operation <= Operation.SCATTER and [view.stride(2) for view in views] in ([1, 1], [1, 1, 0])
-    if moves_rows:  # one memcpy for each
+    if moves_rows:  # each row then takes one memcpy
         size, shape[2] = size * shape[2], 1
     return make_call("elementwise", int(operation), Struct(*shape), size, step, *map(_View, views))
 

@@ -1,8 +1,8 @@
-// The Rows of kernels/rows.py.
+// This mirrors `Rows` in kernels/rows.py.
 typedef struct {
     const i64 *tables, *prefix, *positions, *slots;
-    const i64 *starts;     // in prefill; null in a tree
-    const i64 *ancestors;  // in a tree; null in prefill
+    const i64 *starts;     // this is null in a tree
+    const i64 *ancestors;  // this is null in a prefill
     i64 count, requests, pages, page_size, line;
 } Rows;
 

@@ -1,4 +1,4 @@
-// The sampler and the verifier. A task is a row, and nothing is sorted.
+// The sampler and the verifier. Each task handles one row, and nothing is sorted.
 
 #define NO_TOKEN -1
 
@@ -13,7 +13,7 @@ INLINE uint32_t mix(uint32_t x) {
     return x ^ x >> 16;
 }
 
-// The number in (0, 1) behind a token's noise. The Gumbel noise is -log(-log1p(-uniform)).
+// Returns the number in (0, 1) from which a token's Gumbel noise is computed, as -log(-log1p(-uniform)).
 INLINE float uniform(i64 seed, uint32_t position, uint32_t token) {
     uint32_t low = seed, high = seed >> 32;
     uint32_t first = mix(mix(mix(low) ^ high) + position), second = mix(mix(mix(position + 0x3C6EF372) ^ low) + high);
@@ -21,7 +21,7 @@ INLINE float uniform(i64 seed, uint32_t position, uint32_t token) {
     return MIN((bits + 0.5f) * 0x1p-31f, 1 - 0x1p-24f);
 }
 
-// The largest value, counting NaN as +inf.
+// Returns the largest value, counting NaN as +inf.
 static float find_top(const float *values, i64 count) {
     floats top = splat(-INFINITY);
     ints not_a_number = {0};
@@ -38,7 +38,7 @@ static i64 count_above(const float *values, i64 count, float bound) {
     return above;
 }
 
-// The first index that holds `top`, the largest value.
+// Returns the first index that holds `top`, which is the largest value.
 static i64 find_index(const float *values, i64 count, float top) {
     i64 at = 0;
     while (at + 256 < count && !count_above(values + at, 256, nextafterf(top, -INFINITY))) at += 256;
@@ -46,7 +46,7 @@ static i64 find_index(const float *values, i64 count, float top) {
     return at;
 }
 
-// The k-th largest logit, by bisection until the bounds are neighbours.
+// Finds the k-th largest logit, by bisection until the bounds are neighbouring floats.
 static float find_kth(const float *logits, i64 vocab, i64 k, float top) {
     float low = -0x1p127f, high = top;
     if (count_above(logits, vocab, low) < k) return -INFINITY;
@@ -57,7 +57,7 @@ static float find_kth(const float *logits, i64 vocab, i64 k, float top) {
     return high;
 }
 
-// weights = exp((logits - top) / temperature), unless `weights` is null. Returns their sum.
+// Returns the sum of exp((logits - top) / temperature), and writes its terms to `weights` unless that is null.
 static float exponentiate(const float *logits, i64 count, float top, float temperature, float *weights) {
     floats total = {0};
     for (i64 at = 0; at < count; at += LANES) {
@@ -75,8 +75,8 @@ static float mass_above(const float *logits, const float *weights, i64 vocab, fl
     return sum_of(total);
 }
 
-// Gumbel-max without logarithms: the winner has the largest weight / -log1p(-uniform). That is at most
-// weight / uniform, which rules out nearly every token at the price of a multiplication.
+// Draws a token by Gumbel-max without logarithms: the winner has the largest weight / -log1p(-uniform). That score is
+// at most weight / uniform, so one multiplication rules out nearly every token.
 static i64 draw(const float *logits, i64 vocab, float top, const Sampling *sampling, i64 request, i64 position) {
     float *weights = malloc(2 * vocab * sizeof(float)), *uniforms = weights + vocab;
     if (!weights) return NO_TOKEN;
@@ -86,7 +86,7 @@ static i64 draw(const float *logits, i64 vocab, float top, const Sampling *sampl
     for (i64 token = 0; token < vocab; token++) uniforms[token] = uniform(seed, position, token);
     float dropped = 0 < top_k && top_k < vocab ? nextafterf(find_kth(logits, vocab, top_k, top), -INFINITY) : -INFINITY;
     float nucleus = top_p * mass_above(logits, weights, vocab, dropped);
-    // If the winner lies outside the nucleus, so does every token that is no likelier: drop them and look again.
+    // If the winner lies outside the nucleus, so does every token that is no likelier. Drop them and draw again.
     do {
         float best = 0;
         for (i64 token = 0; token < vocab; token++)

@@ -1,9 +1,9 @@
 // Sharing a kernel's tasks among threads.
 //
-// As in Triton, a parallel kernel is written for one task, whose index is its first argument. The calling thread leads:
-// it deals the tasks out in contiguous shares, so that each thread streams through memory, and any thread that has
-// finished its own share takes tasks from the others. The leader waits only for tasks that have begun. A helper that is
-// asleep or descheduled therefore delays nobody.
+// As in Triton, a parallel kernel is written for one task, whose index is its first argument. The calling thread is the
+// leader. It divides the tasks into contiguous shares, so that each thread reads memory sequentially, and a thread that
+// has finished its own share steals tasks from the others. The leader waits only for tasks that have begun, so a worker
+// that is asleep or descheduled delays nobody.
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -11,10 +11,10 @@
 
 #define MAX_ARGUMENTS 16
 #define MAX_THREADS 256
-#define SPIN_NANOSECONDS 100000  // an idle helper then sleeps, which frees its core for a descheduled leader
-#define TURN_NANOSECONDS 200000  // a busy helper offers its core to other processes this often
+#define SPIN_NANOSECONDS 100000  // an idle worker sleeps after this, which frees its core for a descheduled leader
+#define TURN_NANOSECONDS 200000  // a busy worker offers its core to other processes this often
 
-// Every kernel takes only pointers and int64s, which all our platforms pass alike, and ignores any extra ones.
+// Every kernel takes only pointers and int64s, which all our platforms pass in the same way, and ignores extra ones.
 typedef void (*Kernel)(i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64);
 
 typedef struct {
@@ -30,7 +30,7 @@ INLINE void run_task(const Call *call, i64 task) {
 
 typedef struct {
     _Alignas(128) _Atomic uint64_t tasks;  // the next task in the low half, and the end of the share in the high half
-    _Alignas(128) atomic_bool is_asleep;   // of the helper that owns the share
+    _Alignas(128) atomic_bool is_asleep;   // whether the worker that owns the share is asleep
     pthread_mutex_t mutex;
     pthread_cond_t alarm;
 } Share;
@@ -41,10 +41,10 @@ static struct {
     atomic_int shares_in_use;
     _Alignas(128) _Atomic i64 unfinished;
     _Alignas(128) atomic_bool has_leader;
-    int helpers;
+    int workers;
 } pool;
 
-static _Thread_local int team_size = 1;  // the threads that this one may use, itself included
+static _Thread_local int team_size = 1;  // how many threads this thread may use, including itself
 
 static i64 nanoseconds(void) {
     struct timespec now;
@@ -62,7 +62,7 @@ static i64 take_task(Share *share) {
     return -1;
 }
 
-// Runs tasks, first from the share `own`, until there are none left or the time is past `deadline`, if that is not 0.
+// Runs tasks, starting with the share `own`, until none are left or `deadline` has passed. A deadline of 0 means none.
 static void run_free_tasks(int own, i64 deadline) {
     i64 finished = 0, task;
     int shares = atomic_load(&pool.shares_in_use), is_late = 0;
@@ -82,7 +82,7 @@ static void sleep_until_woken(Share *share) {
     pthread_mutex_unlock(&share->mutex);
 }
 
-// If the helper is just falling asleep, this leaves it. The next kernel then wakes it.
+// Wakes the share's worker. One that is just falling asleep is left alone, and the next kernel wakes it.
 static void wake(Share *share) {
     if (!atomic_load(&share->is_asleep) || pthread_mutex_trylock(&share->mutex)) return;
     atomic_store(&share->is_asleep, 0);
@@ -90,9 +90,9 @@ static void wake(Share *share) {
     pthread_cond_signal(&share->alarm);
 }
 
-// A helper that has to share its core gives it up between tasks. Otherwise the system would take the core away in the
+// A worker that has to share its core gives it up between tasks. Otherwise the system would take the core away in the
 // middle of a task, and the leader would have to wait for a whole time slice.
-static void *help(void *own_share) {
+static void *run_worker(void *own_share) {
     Share *share = own_share;
     i64 idle_since = nanoseconds(), turn_ends = idle_since;
     for (;;) {
@@ -112,35 +112,35 @@ static void *help(void *own_share) {
 }
 
 // A forked process has none of its parent's threads.
-static void forget_helpers(void) { memset(&pool, 0, sizeof pool); }
+static void forget_workers(void) { memset(&pool, 0, sizeof pool); }
 
-__attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(NULL, NULL, forget_helpers); }
+__attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
 
-// Starts any helpers that are missing, as far as the system allows, and returns the size of the team.
-static int start_helpers(int threads) {
-    while (pool.helpers + 1 < MIN(threads, MAX_THREADS)) {
-        Share *share = &pool.shares[pool.helpers + 1];
+// Starts any workers that are missing, as far as the system allows, and returns the size of the team.
+static int start_workers(int threads) {
+    while (pool.workers + 1 < MIN(threads, MAX_THREADS)) {
+        Share *share = &pool.shares[pool.workers + 1];
         pthread_mutex_init(&share->mutex, NULL);
         pthread_cond_init(&share->alarm, NULL);
         pthread_t thread;
         pthread_attr_t attributes;
         pthread_attr_init(&attributes);
         pthread_attr_setstacksize(&attributes, 8 << 20);  // tasks keep their tiles on the stack
-        int failed = pthread_create(&thread, &attributes, help, share);
+        int failed = pthread_create(&thread, &attributes, run_worker, share);
         pthread_attr_destroy(&attributes);
         if (failed) break;
-        pool.helpers++;
+        pool.workers++;
     }
-    return MIN(threads, pool.helpers + 1);
+    return MIN(threads, pool.workers + 1);
 }
 
 // Runs `call` once for each task from 0 to count - 1, and returns when all have finished.
 void for_tasks(i64 count, const Call *call) {
-    if (count < 2 || team_size < 2 || atomic_exchange(&pool.has_leader, 1)) {  // another engine may have the helpers
+    if (count < 2 || team_size < 2 || atomic_exchange(&pool.has_leader, 1)) {  // another engine may be the leader
         for (i64 task = 0; task < count; task++) run_task(call, task);
         return;
     }
-    int shares = start_helpers(MIN(team_size, count));
+    int shares = start_workers(MIN(team_size, count));
     pool.call = *call;
     atomic_store_explicit(&pool.shares_in_use, shares, memory_order_relaxed);
     atomic_store_explicit(&pool.unfinished, count, memory_order_relaxed);
@@ -151,11 +151,11 @@ void for_tasks(i64 count, const Call *call) {
     }
     run_free_tasks(0, 0);
     for (i64 spins = 1; atomic_load(&pool.unfinished); spins++)
-        if (spins % 65536 == 0) sched_yield();  // the helper may be waiting for this very core
+        if (spins % 65536 == 0) sched_yield();  // the worker may be waiting for this very core
     atomic_store_explicit(&pool.has_leader, 0, memory_order_release);
 }
 
-// for_tasks for callers in C. The call that never runs has the compiler check the arguments, which become int64s.
+// Calls for_tasks from C. The call that never runs makes the compiler check the arguments, which then become int64s.
 #pragma GCC diagnostic ignored "-Wint-conversion"
 #define FOR_TASKS(count, kernel, ...) \
     (0 ? kernel(0, __VA_ARGS__) : for_tasks(count, &(Call){(Kernel)kernel, {__VA_ARGS__}}))

@@ -1,4 +1,4 @@
-// One vector type for AVX-512, AVX2 and everything else. Only this file, products.h and amx_tiles.c know the
+// One vector type for AVX-512, AVX2 and all other CPUs. Only this file, products.h and amx_tiles.c depend on the
 // instruction set.
 //
 // The compiler may neither fuse nor reorder arithmetic (-ffp-contract=off), so a result has the bits that the source
@@ -38,7 +38,7 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 
 INLINE floats splat(float value) { return value - (floats){0}; }
 
-// The four bytes at `at` in every lane, whatever they mean.
+// Copies the four bytes at `at` into every lane, whatever their type.
 INLINE words splat_word(const void *at) {
     uint32_t word;
     memcpy(&word, at, sizeof word);
@@ -104,7 +104,7 @@ INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a
 INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 #endif
 
-// Moves the exponent and the mantissa into place, then corrects the exponent's bias.
+// Converts float16s by moving the exponent and the mantissa into place, and then correcting the exponent's bias.
 INLINE floats load_float16(const void *at) {
     int16_t half[LANES];
     memcpy(half, at, sizeof half);
@@ -112,7 +112,7 @@ INLINE floats load_float16(const void *at) {
     return where((moved & 0x0f800000) == 0x0f800000, (floats)(moved | 0x7f800000), (floats)moved * 0x1p112f);
 }
 
-// Rounds to the nearest, for NaN and for values within float16's range. Adding 0.5 rounds a subnormal one into place.
+// Rounds to the nearest float16. Values must be NaN or within its range. Adding 0.5 rounds a subnormal one into place.
 INLINE void store_float16(void *at, floats values) {
     words size = (words)values & 0x7fffffff, sign = (words)values >> 16 & 0x8000;
     words normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
@@ -155,16 +155,16 @@ INLINE floats load_bfloat16(const void *at) {
     return (floats)(__builtin_convertvector(halves, words) << 16);
 }
 
-// Rounds to the nearest, and a tie to the even one.
+// Rounds to the nearest bfloat16, with ties to even.
 INLINE void store_bfloat16(void *at, floats values) {
     words rounded = (words)values + 0x7fff + ((words)values >> 16 & 1);
     store_halves(at, (words)where(values == values, (floats)rounded, splat(NAN)) >> 16);
 }
 
-// For sizes below 2^22. Adding the constant leaves no bits for a fraction.
+// Rounds values whose magnitude is below 2^22. Adding the constant leaves no bits for a fraction.
 INLINE floats nearest_integer(floats values) { return values + 0x1.8p23f - 0x1.8p23f; }
 
-// A 256th of each float8_e4m3fn: that is what its bits mean in the same fields of a float16.
+// Loads each float8_e4m3fn divided by 256, which is what its bits mean in the same fields of a float16.
 INLINE floats load_float8(const void *at) {
     shorts halves = load_bytes(at) << 7 & 0xbf80;
     return load_float16(&halves);
@@ -195,7 +195,7 @@ INLINE floats add_pairs_within_halves(floats a, floats b) {
     return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
 }
 
-// (a0 + a1, a2 + a3, ..., b0 + b1, b2 + b3, ...)
+// Returns (a0 + a1, a2 + a3, ..., b0 + b1, b2 + b3, ...)
 INLINE floats add_pairs(floats a, floats b) {
     return (floats)_mm256_permute4x64_pd((__m256d)add_pairs_within_halves(a, b), 0xd8);
 }
@@ -212,7 +212,7 @@ INLINE float max_of(floats values) {
     return MAX(values[0], values[4]);
 }
 #else
-// (a0 + a1, a2 + a3, ..., b0 + b1, b2 + b3, ...)
+// Returns (a0 + a1, a2 + a3, ..., b0 + b1, b2 + b3, ...)
 INLINE floats add_pairs(floats a, floats b) { return PICK(a, b, EVEN_LANES) + PICK(a, b, ODD_LANES); }
 
 INLINE float sum_of(floats values) {
@@ -229,7 +229,7 @@ INLINE float max_of(floats values) {
 }
 #endif
 
-// e^x = 2^n * e^r, where n = round(x / ln 2), with e^r from its Taylor series. Underflows to 0; NaN stays NaN.
+// Computes e^x = 2^n * e^r, where n = round(x / ln 2) and e^r is a Taylor series. It underflows to 0, and keeps NaN.
 INLINE floats exponential(floats x) {
     const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the mantissa's low bits
     const float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
@@ -247,7 +247,7 @@ INLINE floats sigmoid(floats x) { return 1 / (1 + exponential(-x)); }
 
 INLINE floats silu(floats x) { return x / (1 + exponential(-x)); }
 
-// Near 0 the usual formula cancels, and the Taylor series takes over.
+// Near 0, the usual formula loses precision to cancellation, so a Taylor series is used there.
 INLINE floats hyperbolic_tangent(floats x) {
     floats square = x * x;
     floats series = 1 + square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));

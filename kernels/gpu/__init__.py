@@ -1,1 +1,1 @@
-"""The kernels in Triton."""
+"""The kernels for GPUs, written in Triton."""

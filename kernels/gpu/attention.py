@@ -1,14 +1,14 @@
-"""Paged attention whose result for a row does not depend on how that row came to be computed.
+"""Paged attention whose result for a row is the same in a prefill, a plain step or a tree.
 
-Every path does the same arithmetic. Keys are cut into splits, and those into tiles, by absolute position. A split is
-a running softmax over its tiles, started afresh, and splits are merged in order. Tiles that a row cannot see leave its
-state as it was, in every bit, so those before a sliding window may be skipped or not.
+Every path does the same arithmetic. The keys are divided by absolute position into splits, and the splits into tiles.
+Each split runs its own online softmax over its tiles, and the splits are merged in order. A tile that a row cannot see
+leaves every bit of the row's state unchanged, so it does not matter whether tiles before a sliding window are skipped.
 
-The first 16 splits have 128 keys each, and each later doubling of the context adds 8. A short context thus occupies
-many programs, while 128k tokens need only 64 partial results a query.
+The first 16 splits have 128 keys each, and each later doubling of the context adds 8 splits. A short context thus
+occupies many programs, while 128k tokens need only 64 partial results per query.
 
-Prefill does all this in one program. A tree takes two kernels: the first folds the prefix's whole tiles, once for
-all nodes and in parallel over splits; the second merges those and goes on over each node's own last tiles.
+A prefill does all this in one kernel, and a tree takes two. The first covers the whole tiles of the prefix, once for
+all nodes and in parallel over splits. The second merges those results and continues over each node's own last tiles.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from ..records import USUAL_SCORING, Attend, Scoring
 from ..rows import CausalRows, Rows, TreeRows
 from .matmul import shared_memory
 
-FIRST_SPLIT, SPLITS_A_DOUBLING = tl.constexpr(128), tl.constexpr(8)
-ENOUGH_PROGRAMS = 2048  # to fill any GPU; past that, a program takes several splits
+FIRST_SPLIT, SPLITS_PER_DOUBLING = tl.constexpr(128), tl.constexpr(8)
+ENOUGH_PROGRAMS = 2048  # this many fill any GPU; with more work, a program takes several splits
 LOG2E = tl.constexpr(math.log2(math.e))  # scores are kept as powers of two
 EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so that EMPTY - EMPTY is 0
 
@@ -33,22 +33,22 @@ EMPTY = tl.constexpr(-1e30)  # the running maximum before any key; finite, so th
 @triton.jit
 def split_of(position: tl.tensor) -> tl.tensor:
     units, earlier = position // FIRST_SPLIT, position * 0
-    while units >= 2 * SPLITS_A_DOUBLING:
-        units, earlier = units // 2, earlier + SPLITS_A_DOUBLING
+    while units >= 2 * SPLITS_PER_DOUBLING:
+        units, earlier = units // 2, earlier + SPLITS_PER_DOUBLING
     return earlier + units
 
 
 @triton.jit
 def start_of(split: tl.tensor) -> tl.tensor:
-    doublings = tl.maximum(split // SPLITS_A_DOUBLING - 1, 0)
-    return ((split - doublings * SPLITS_A_DOUBLING) << doublings) * FIRST_SPLIT
+    doublings = tl.maximum(split // SPLITS_PER_DOUBLING - 1, 0)
+    return ((split - doublings * SPLITS_PER_DOUBLING) << doublings) * FIRST_SPLIT
 
 
 def count_splits(length: int) -> int:
-    """`split_of` the last position, plus one, on the host."""
+    """Count the splits that `length` keys have. This is the host's version of `split_of(length - 1) + 1`."""
     units = (length - 1) // FIRST_SPLIT.value
-    doublings = (units // (2 * SPLITS_A_DOUBLING.value)).bit_length()
-    return doublings * SPLITS_A_DOUBLING.value + (units >> doublings) + 1
+    doublings = (units // (2 * SPLITS_PER_DOUBLING.value)).bit_length()
+    return doublings * SPLITS_PER_DOUBLING.value + (units >> doublings) + 1
 
 
 @triton.jit
@@ -57,14 +57,15 @@ def fresh_state(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...
 
 
 @triton.jit
-def fold(
+def attend_tile(
     top: tl.tensor, mass: tl.tensor, out: tl.tensor, q: tl.tensor, head_cache: tl.tensor, table: tl.tensor,
     entries: tl.tensor, written: tl.tensor, visible: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Continue a running softmax over one tile. `written` marks the entries that are safe to read.
+    """Continue an online softmax over one tile. `written` marks the entries that are safe to read.
 
-    SLOT counts the numbers in a slot's keys, which its values follow.
+    `top` is the largest score so far, `mass` the sum of the weights, and `out` the weighted sum of the values. A slot
+    holds SLOT numbers of keys, followed by as many of values.
     """
     d = tl.arange(0, q.shape[1])[None, :]
     slots = tl.load(table + entries // PAGE, mask=written, other=0) * PAGE + entries % PAGE
@@ -104,7 +105,7 @@ def oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 def normalized(
     top: tl.tensor, mass: tl.tensor, out: tl.tensor, sinks: tl.tensor, live: tl.tensor, SINKS: tl.constexpr
 ) -> tl.tensor:
-    """A sink is one more key, whose value is zero."""
+    """Finish the softmax. A sink counts as one more key, whose value is zero."""
     if SINKS:
         top, mass, out = merge(top, mass, out, tl.load(sinks, mask=live, other=0.0) * LOG2E, 1.0, tl.zeros_like(out))
     return out / mass[:, None]
@@ -137,7 +138,7 @@ def prefill_kernel(
             for tile in range(tl.maximum(start_of(split), begin), tl.minimum(start_of(split + 1), end), TILE):
                 entries = tile + tl.arange(0, TILE)
                 visible = (entries[None, :] <= positions) & (entries[None, :] >= oldest_seen(positions, WINDOW))
-                top2, mass2, out2 = fold(
+                top2, mass2, out2 = attend_tile(
                     top2, mass2, out2, q, cache + head * D, tables + request * pages, entries, entries < end,
                     visible, SCALE, CAP, SLOT, D, PAGE,
                 )  # fmt: skip
@@ -170,7 +171,7 @@ def shared_prefix_kernel(
         oldest = oldest_seen(positions, WINDOW)[:, None]
         for tile in range(tl.maximum(start_of(split), begin), end, TILE):
             entries = tile + tl.arange(0, TILE)
-            top, mass, out = fold(
+            top, mass, out = attend_tile(
                 top, mass, out, q, cache + head * D, tables + request * pages, entries, entries < end,
                 entries[None, :] >= oldest, SCALE, CAP, SLOT, D, PAGE,
             )  # fmt: skip
@@ -201,7 +202,7 @@ def node_kernel(
     node, head = tl.program_id(0), tl.program_id(1)
     request = node // nodes
     prefix = tl.load(prefixes + request).to(tl.int32)
-    last_node = (request + 1) * nodes - 1 if TWO_WAY else node  # of the line that it sees
+    last_node = (request + 1) * nodes - 1 if TWO_WAY else node  # the node whose ancestors this one sees
     end = tl.load(row_positions + last_node).to(tl.int32) + 1
     oldest = oldest_seen(prefix if FROM_ROOT else tl.load(row_positions + node).to(tl.int32), WINDOW)
     shared = prefix // TILE * TILE
@@ -221,7 +222,7 @@ def node_kernel(
             visible = (positions >= oldest) & (positions < end)
             in_tree = (positions >= prefix) & (positions < end)
             ancestor = tl.load(ancestors + last_node * line + end - 1 - positions, mask=in_tree, other=0).to(tl.int32)
-            top2, mass2, out2 = fold(
+            top2, mass2, out2 = attend_tile(
                 top2, mass2, out2, q, cache + head * D, tables + request * pages,
                 tl.where(in_tree, prefix + ancestor, positions), positions < end, visible[None, :],
                 SCALE, CAP, SLOT, D, PAGE,
@@ -237,13 +238,13 @@ def plan_attention(rows: Rows) -> Attend:
 
     def attend(queries: Tensor, cache: Tensor, scoring: Scoring = USUAL_SCORING) -> Tensor:
         q = queries.contiguous()
-        _, _, heads_a_slot, size = cache.shape
-        num_kv_heads, sinks = scoring.num_kv_heads or heads_a_slot, q if scoring.sinks is None else scoring.sinks
+        _, _, heads_per_slot, size = cache.shape
+        num_kv_heads, sinks = scoring.num_kv_heads or heads_per_slot, q if scoring.sinks is None else scoring.sinks
         group, block = q.shape[1] // num_kv_heads, max(16, triton.next_power_of_2(size))
         tile = 16 if block > 256 else 64 if block * q.element_size() <= 256 else 32
         shape = (
             scoring.scale_for(size), float(scoring.cap), scoring.window, scoring.sinks is not None,
-            group, num_kv_heads, heads_a_slot * size, size, rows.page_size, tile, block,
+            group, num_kv_heads, heads_per_slot * size, size, rows.page_size, tile, block,
         )  # fmt: skip
         # Fusing a multiply into an add changes its rounding, and the compiler may do so in one kernel but not another.
         options = {"enable_fp_fusion": False, "num_stages": _stages(q, tile, block)}
@@ -278,6 +279,6 @@ def plan_attention(rows: Rows) -> Attend:
 
 
 def _stages(q: Tensor, tile: int, block: int) -> int:
-    """Three pipeline stages, where the queries and two tiles of keys and values in flight fit in shared memory."""
+    """Return 3 pipeline stages if the queries and two tiles of keys and values fit in shared memory, or else 1."""
     needed = (64 + 2 * 2 * tile) * block * q.element_size()
     return 3 if needed + 16 * 1024 <= shared_memory(q.device) else 1

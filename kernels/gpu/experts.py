@@ -1,7 +1,7 @@
-"""Mixtures of experts in Triton. A pair is a token with one of the experts that it chose.
+"""Mixtures of experts in Triton. A pair is a token together with one of the experts that it chose.
 
-Pairs are sorted by expert, and each expert's are cut into tiles. The grid has room for the most tiles that there can
-be, and each program works out on the device which one is its own, so the host reads nothing.
+The pairs are sorted by expert, and each expert's pairs are divided into tiles. The grid is large enough for the most
+tiles that there can be. Each program finds its own tile on the device, so the host reads nothing.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ def experts_kernel(
     OUT: tl.constexpr, IN: tl.constexpr, GROUP: tl.constexpr, HAS_BIAS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Expert e has the pairs order[starts[e]:starts[e + 1]]. SHARING pairs have the same row of x."""
+    """Multiply one tile. Expert e has the pairs order[starts[e]:starts[e + 1]], and SHARING pairs share a row of x."""
     experts = tl.arange(0, BE)
     counts = tl.load(starts + experts + 1, mask=experts < E, other=0) - tl.load(starts + experts, experts < E, other=0)
     tiles = tl.cdiv(counts, BM)
@@ -62,7 +62,7 @@ def pack_experts(weight: Weight, bias: Tensor | None = None) -> TritonExperts:
 def weighted_sum_kernel(
     outputs: tl.tensor, weights: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Adds a token's pairs in the order of its choices."""
+    """Add up a token's pairs in the order in which it chose the experts."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

@@ -1,4 +1,4 @@
-"""The small operations of a decoder layer, in Triton. A program sees one row, so results are row-invariant."""
+"""The small operations of a decoder layer, in Triton. Each program sees one row, so no row affects another."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference import layers as twins
+from ..reference import layers as reference
 from ..rows import Rows
 
-activate = twins.activate  # on a GPU, PyTorch treats every element alike
+activate = reference.activate  # on a GPU, PyTorch treats every element alike
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def add_norm_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, total: tl.tensor, eps: tl.tensor,
     H: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """total = x + residual; normed = total / sqrt(mean(total ** 2) + eps) * weight."""
+    """Compute total = x + residual, and normed = total / sqrt(mean(total ** 2) + eps) * weight."""
     column = tl.arange(0, BLOCK)
     live = column < H
     at = tl.program_id(0).to(tl.int64) * H + column
@@ -56,7 +56,7 @@ def row_sum(x: Tensor) -> Tensor:
 
 @triton.jit
 def swiglu_kernel(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """out = gate * sigmoid(gate) * up."""
+    """Compute out = gate * sigmoid(gate) * up."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
@@ -78,7 +78,7 @@ def rotate_and_store_kernel(
     cache: tl.tensor, eps: tl.tensor, NQ: tl.constexpr, NKV: tl.constexpr, D: tl.constexpr, NORM: tl.constexpr,
     HEADS: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    """(a, b) -> (a cos - b sin, b cos + a sin) for the two halves of each query and key; values pass through."""
+    """Rotate the halves (a, b) of each query and key to (a cos - b sin, b cos + a sin), and copy the values."""
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     d = tl.arange(0, HALF)[None, :]
@@ -125,7 +125,7 @@ def move_slots_kernel(
     caches: tl.tensor, sources: tl.tensor, destinations: tl.tensor, counts: tl.tensor, num_slots: tl.tensor,
     moves: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program copies the same columns of all of a request's slots, in order, so overlap is safe."""
+    """Copy some columns of all of a request's slots. One program does that in order, so the slots may overlap."""
     request = tl.program_id(0)
     column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     layer = caches + tl.program_id(1).to(tl.int64) * num_slots * WIDTH + column

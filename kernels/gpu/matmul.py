@@ -1,7 +1,7 @@
 """A row-invariant matmul: y[m, n] = sum over k of x[m, k] * w[n, k], times scales[n], plus bias[n].
 
-Every output walks k in order in one float32 accumulator, with no split along k, so a row's bits depend neither on
-the tile shape nor on the other rows. Tiles can therefore be chosen freely, from a table, without autotuning.
+Every output sums over k in order in one float32 accumulator, with no split along k, so a row's bits depend neither on
+the tile's shape nor on the other rows. Tiles can therefore be chosen freely from a table, without autotuning.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...base.models.weights import EightBit, Weight, dequantized, round_rows
 
-SMALLEST_SHARED_MEMORY = 64 * 1024  # gfx942
+SMALLEST_SHARED_MEMORY = 64 * 1024  # that of AMD's gfx942
 
 
 @triton.jit
@@ -25,7 +25,10 @@ def multiply(
     x_rows: tl.tensor, live: tl.tensor, w: tl.tensor, scales: tl.tensor, bias: tl.tensor, n: tl.tensor,
     IN: tl.constexpr, GROUP: tl.constexpr, HAS_BIAS: tl.constexpr, BK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One tile: the `live` rows at `x_rows`, times the rows `n` of `w`. GROUP inputs share a scale, or 0 for none."""
+    """Compute one tile: the `live` rows at `x_rows`, times the rows `n` of `w`.
+
+    GROUP is the number of inputs that share a scale, or 0 if the weights have no scales.
+    """
     k = tl.arange(0, BK)
     x_tile = x_rows[:, None] + k[None, :]
     w_tile = w + n[None, :] * IN + k[:, None]
@@ -38,7 +41,7 @@ def multiply(
             a = tl.load(x_tile, mask=live[:, None] & (k[None, :] < IN - done), other=0.0)
             b = tl.load(w_tile, mask=k[:, None] < IN - done, other=0.0)
         if w.dtype.element_ty == tl.uint8:
-            # Few GPUs convert float8_e4m3fn. In the same fields of a float16, its bits mean a 256th as much.
+            # Few GPUs can convert float8_e4m3fn. Moved into the fields of a float16, its bits give the value / 256.
             b = b.to(tl.uint16)
             b = ((b & 0x80) << 8 | (b & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
         if GROUP > 0 and GROUP < IN:
@@ -49,7 +52,7 @@ def multiply(
     if GROUP == IN:
         total *= tl.load(scales + n)[None, :]
     if HAS_BIAS:
-        # Triton would fold a plain add into a lone dot product, and the bits would then depend on the tile.
+        # Triton would fuse a plain add into a single dot product, and the bits would then depend on the tile.
         total = tl.fma(total, 1.0, tl.load(bias + n).to(tl.float32)[None, :])
     return total
 
@@ -60,7 +63,7 @@ def matmul_kernel(
     OUT: tl.constexpr, IN: tl.constexpr, GROUP: tl.constexpr, HAS_BIAS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Bands of 8 row tiles sweep the weights together, so that both operands stay in the L2 cache.
+    # Bands of 8 row tiles go through the weights together, so that both operands stay in the L2 cache.
     band_size = 8 * tl.cdiv(OUT, BN)
     band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
     height = tl.minimum(tl.cdiv(rows, BM) - band * 8, 8)
@@ -78,7 +81,10 @@ def shared_memory(device: torch.device) -> int:
 
 
 def choose_tile(rows: int, outputs: int, itemsize: int, memory: int) -> tuple[int, int, int, int, int]:
-    """Tile rows, columns and depth, warps and pipeline stages. Narrow layers get narrow tiles, to fill the chip."""
+    """Return the tile's rows, columns and depth, and the number of warps and of pipeline stages.
+
+    Layers with few outputs get tiles with few columns, so that there are enough tiles to fill the GPU.
+    """
     wide = outputs > 8192
     if rows <= 16:
         bm, bn, bk, warps, stages = (16, 64, 256, 4, 4) if wide else (16, 32, 256, 4, 5)
@@ -98,7 +104,7 @@ def choose_tile(rows: int, outputs: int, itemsize: int, memory: int) -> tuple[in
 
 
 class TritonWeights:
-    """A matrix, or a stack of experts', as `multiply` takes it."""
+    """A matrix, or a stack of experts, in the form that `multiply` takes."""
 
     def __init__(self, weight: Weight, bias: Tensor | None) -> None:
         *_, self.outputs, self.inputs = weight.shape
@@ -113,7 +119,7 @@ class TritonWeights:
         self.pointers = (values, scales, values if self.bias is None else self.bias)
 
     def constants(self, rows: int, x: Tensor) -> dict[str, int]:
-        """The sizes and the tile, for about that many rows."""
+        """Return the kernel's sizes and its tile, for inputs of about that many rows."""
         bm, bn, bk, warps, stages = choose_tile(rows, self.outputs, x.element_size(), shared_memory(x.device))
         if 0 < self.group < self.inputs:
             bk = math.gcd(bk, self.group)  # so that a row of weights has one scale in a tile

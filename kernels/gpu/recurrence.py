@@ -12,19 +12,19 @@ from torch import Tensor
 
 from ..rows import Lines
 
-VALUES_A_PROGRAM = 32
+VALUES_PER_PROGRAM = 32
 
 
 @triton.jit
 def input_at(
-    step: tl.tensor, first_row: tl.tensor, x: tl.tensor, now: tl.tensor, channel: tl.tensor, has_past: tl.tensor,
-    CHANNELS: tl.constexpr,
+    step: tl.tensor, first_row: tl.tensor, x: tl.tensor, history_end: tl.tensor, channel: tl.tensor,
+    has_past: tl.tensor, CHANNELS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Some channels at that step of a line. Negative steps lie in the request's history, which ends at `now`."""
+    """Load some channels at a step of a line. Negative steps lie in the request's history, before `history_end`."""
     row = tl.load(first_row - step, mask=step >= 0, other=0)
     from_line, from_history = tl.where(step >= 0, CHANNELS, 0), tl.where(has_past & (step < 0), CHANNELS, 0)
     new = tl.load(x + row * CHANNELS + channel, mask=channel < from_line, other=0.0).to(tl.float32)
-    return new + tl.load(now + step * CHANNELS, mask=channel < from_history, other=0.0)
+    return new + tl.load(history_end + step * CHANNELS, mask=channel < from_history, other=0.0)
 
 
 @triton.jit(do_not_specialize=["longest", "commits"])
@@ -33,24 +33,24 @@ def convolve_kernel(
     commits: tl.tensor, x: tl.tensor, weight: tl.tensor, histories: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = silu(sum over j of weight[j] * the input WIDTH - 1 - j steps back)."""
+    """Compute out = silu(sum over j of weight[j] * the input WIDTH - 1 - j steps back)."""
     line = tl.program_id(0)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live, has_past = channel < CHANNELS, tl.load(prefix + line) > 0
     length = tl.load(lengths + line).to(tl.int32)
     first_row = rows + line * longest + length - 1
-    now = histories + (tl.load(request_indices + line) + 1) * (WIDTH - 1) * CHANNELS + channel
+    history_end = histories + (tl.load(request_indices + line) + 1) * (WIDTH - 1) * CHANNELS + channel
     for step in range(tl.where(commits != 0, 0, length - 1), length):
         total = tl.zeros((BLOCK,), tl.float32)
         for j in tl.static_range(WIDTH):
-            value = input_at(step + 1 - WIDTH + j, first_row, x, now, channel, has_past, CHANNELS)
+            value = input_at(step + 1 - WIDTH + j, first_row, x, history_end, channel, has_past, CHANNELS)
             total += value * tl.load(weight + j * CHANNELS + channel, mask=live, other=0.0).to(tl.float32)
         tl.store(out + tl.load(first_row - step) * CHANNELS + channel, total * tl.sigmoid(total), mask=live)
     if commits != 0:
         for j in tl.static_range(WIDTH - 1):
-            kept = input_at(length + 1 - WIDTH + j, first_row, x, now, channel, has_past, CHANNELS)
+            kept = input_at(length + 1 - WIDTH + j, first_row, x, history_end, channel, has_past, CHANNELS)
             tl.debug_barrier()  # every thread has read what this overwrites
-            tl.store(now + (1 - WIDTH + j) * CHANNELS, kept, mask=live)
+            tl.store(history_end + (1 - WIDTH + j) * CHANNELS, kept, mask=live)
 
 
 @triton.jit
@@ -66,12 +66,12 @@ def delta_rule_kernel(
     CHANNELS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, SCALE: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr,
 ) -> None:  # fmt: skip
-    """M = decay * M;  M += rate * outer(k, v - k M);  out = q M * SCALE. A program holds BV columns of one M."""
+    """Compute M = decay * M;  M += rate * outer(k, v - k M);  out = q M * SCALE, for BV columns of one M."""
     line, head = tl.program_id(0), tl.program_id(1)
     key_width: tl.constexpr = (CHANNELS - HEADS * DV) // 2
     i, d = tl.arange(0, BK), tl.program_id(2) * BV + tl.arange(0, BV)
     committed = memories + ((tl.load(request_indices + line) * HEADS + head) * DK + i[:, None]) * DV + d[None, :]
-    remembered = tl.where(tl.load(prefix + line) > 0, DV, 0)  # columns; none before a request's first token
+    remembered = tl.where(tl.load(prefix + line) > 0, DV, 0)  # no columns are loaded before a request's first token
     memory = tl.load(committed, mask=(i < DK)[:, None] & (d < remembered)[None, :], other=0.0)
     length = tl.load(lengths + line).to(tl.int32)
     for step in range(length):
@@ -105,9 +105,9 @@ def convolve(x: Tensor, weight: Tensor, histories: Tensor, lines: Lines) -> Tens
 def delta_rule(qkv: Tensor, decay: Tensor, rate: Tensor, memories: Tensor, lines: Lines) -> Tensor:
     _, heads, key_size, value_size = memories.shape
     out = qkv.new_empty(len(qkv), heads, value_size)
-    delta_rule_kernel[(len(lines.rows), heads, triton.cdiv(value_size, VALUES_A_PROGRAM))](
+    delta_rule_kernel[(len(lines.rows), heads, triton.cdiv(value_size, VALUES_PER_PROGRAM))](
         *_line_arguments(lines), qkv.contiguous(), decay.contiguous(), rate.contiguous(), memories, out,
-        qkv.shape[1], heads, key_size, value_size, key_size**-0.5, triton.next_power_of_2(key_size), VALUES_A_PROGRAM,
+        qkv.shape[1], heads, key_size, value_size, key_size**-0.5, triton.next_power_of_2(key_size), VALUES_PER_PROGRAM,
         enable_fp_fusion=False,
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""The sampler and the verifier, in Triton. One program owns a row, and nothing is sorted."""
+"""The sampler and the verifier, in Triton. Each program handles one row, and nothing is sorted."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..records import Penalties, Sampling
 from ..rows import TreeRows
 
 INF = tl.constexpr(float("inf"))
-NODE_BLOCK = 256  # holds the largest tree
+NODE_BLOCK = 256  # this is enough for the largest tree
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def gumbel(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
     second = mix(mix(mix(position + 0x3C6EF372) ^ low) + high)
     bits = mix(mix(token.to(tl.uint32) ^ first) + second) & 0x7FFFFFFF
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5))))  # -log1p(-u), which has no portable form
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5))))  # -log1p(-u), as Triton has no portable log1p
     return -tl.log(tl.where(u < 2.0**-5, series, -tl.log(1 - u)))
 
 
@@ -39,7 +39,7 @@ def load_tile(row: tl.tensor, start: tl.tensor, V: tl.constexpr, BLOCK: tl.const
 
 @triton.jit
 def find_top(row: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The largest logit, counting NaN as +inf, and the first token that has it."""
+    """Return the largest logit, counting NaN as +inf, and the first token that has it."""
     best, where = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, V, BLOCK):
         token, x = load_tile(row, start, V, BLOCK)
@@ -51,7 +51,7 @@ def find_top(row: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.t
 
 @triton.jit
 def find_kth(row: tl.tensor, k: tl.tensor, top: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """The k-th largest logit, by bisection. Each pass moves one bound onto a value that the row holds."""
+    """Find the k-th largest logit by bisection. Each pass moves one bound onto a value that the row holds."""
     low, high = tl.full((), -INF, tl.float32), top
     while low < high:
         middle = tl.where(low == -INF, high - 16, low / 2 + high / 2)
@@ -73,7 +73,7 @@ def masses(
     row: tl.tensor, top: tl.tensor, temperature: tl.tensor, floor: tl.tensor, drawn: tl.tensor,
     V: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The unnormalised probability of logits at or above `floor`, and of those above `drawn`."""
+    """Return the unnormalised probability of the logits at or above `floor`, and that of those above `drawn`."""
     kept, ahead = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, V, BLOCK):
         _, x = load_tile(row, start, V, BLOCK)
@@ -100,7 +100,8 @@ def sample_kernel(
         floor = tl.full((), -INF, tl.float32)
         if (top_k > 0) & (top_k < V):
             floor = find_kth(row, top_k, top, V, BLOCK)
-        # If the winner lies outside the nucleus, so does every token that is no likelier: drop them and look again.
+        # If the drawn token lies outside the nucleus, so does every token that is no likelier. Drop them and draw
+        # again.
         dropped, searching = tl.full((), -INF, tl.float32), valid
         while searching:
             best, where = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)

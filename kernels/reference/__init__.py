@@ -1,1 +1,1 @@
-"""The PyTorch twins. Each specifies a kernel, and stands in for it where that cannot run."""
+"""The reference kernels in PyTorch. Each specifies a C or Triton kernel, and replaces it where that cannot run."""

@@ -1,4 +1,4 @@
-"""Paged attention in PyTorch: gather a request's slots, then call SDPA under a mask."""
+"""Paged attention in PyTorch, which gathers a request's slots and then calls SDPA with a mask."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from torch import Tensor
 from ..records import USUAL_SCORING, Attend, Scoring
 from ..rows import CausalRows, Rows, TreeRows, slots_of
 
-MASK_CELLS = 2**22  # rows times entries in one call of SDPA, so that a long prompt needs no large mask
-GATHERED_SLOTS = 2048  # for several requests at once
+MASK_CELLS = 2**22  # the most rows times entries per call of SDPA, so that a long prompt needs no large mask
+GATHERED_SLOTS = 2048  # the most slots that are gathered for several requests at once
 
 
 def plan_attention(rows: Rows) -> Attend:
-    """Prepare softmax(scores) v for all layers of one pass. Slots that no row may see are never read."""
+    """Prepare attention, softmax(scores) v, for all layers of one pass. Slots that no row may see are never read."""
 
     @functools.cache
     def tree_groups(window: int, window_from_root: bool, two_way: bool) -> list[_Group]:
@@ -40,7 +40,7 @@ def plan_attention(rows: Rows) -> Attend:
 
 @dataclass(frozen=True)
 class _Group:
-    """Neighbouring requests with the same number of rows, padded to one length."""
+    """Neighbouring requests that have the same number of rows, with their slots padded to one length."""
 
     slots: Tensor  # [B, length]
     visible: Tensor  # [B, R, length]
@@ -49,7 +49,7 @@ class _Group:
     def attend(self, queries: Tensor, cache: Tensor, scoring: Scoring) -> Tensor:
         gathered = cache[self.slots].to(queries.dtype)  # [B, length, 2, num_kv_heads, D]
         if self.first_draft is not None:
-            # NaN passes through a mask, so a draft that overflows would take the other nodes with it.
+            # NaN passes through a mask, so a draft that overflows would otherwise corrupt the other nodes too.
             gathered[:, self.first_draft :].nan_to_num_(0, 0, 0)
         keys, values = gathered.permute(2, 0, 3, 1, 4)
         by_head = queries.unflatten(0, self.visible.shape[:2]).transpose(1, 2)
@@ -62,7 +62,7 @@ class _Group:
 
 
 def _attend_in_steps(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
-    """For what SDPA lacks. The first three are [B, heads, rows, D]."""
+    """Compute attention with a score cap or sinks, which SDPA lacks. The first three are [B, heads, rows, D]."""
     keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
     wide = torch.promote_types(queries.dtype, torch.float32)
     scores = queries.to(wide) @ keys.to(wide).mT * scoring.scale_for(queries.shape[-1])
@@ -92,12 +92,12 @@ def _tree_groups(rows: TreeRows, window: int, window_from_root: bool, two_way: b
     entries = torch.arange(max(ends), device=lines.device)
     prefix, positions = rows.prefix[:, None, None], rows.positions.view(*lines.shape[:2], 1)
     oldest = (prefix.expand_as(positions) if window_from_root else positions) - window + 1
-    if two_way:  # each row sees the line of the last
+    if two_way:  # each row sees everything that the last row sees
         lines, positions = lines[:, -1:].expand_as(lines), positions[:, -1:]
     visible = (entries < prefix) & (entries >= oldest)
     steps_back = torch.arange(lines.shape[2], device=lines.device).minimum(positions - prefix)  # the root repeats
     visible.scatter_(2, lines, positions - steps_back >= oldest)
-    # Entries that no row sees may hold NaN, which a mask does not stop: read the request's first entry instead.
+    # Entries that no row sees may hold NaN, which a mask does not stop, so the request's first entry is read instead.
     slots = slots_of(rows.tables, entries * visible.any(1), rows.page_size)
     step = max(1, GATHERED_SLOTS // max(ends))
     for first in range(0, len(ends), step):

@@ -26,29 +26,32 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Returns rms_norm(x + residual) * weight and x + residual, all [T, H]. `weight` may be of a wider dtype."""
+    """Return rms_norm(x + residual) * weight and x + residual, both [T, H]. `weight` may have a wider dtype."""
     total = x if residual is None else x + residual
     return torch.rms_norm(total.to(weight.dtype), weight.shape, weight, eps).to(x.dtype), total
 
 
 def activate(name: str, x: Tensor) -> Tensor:
-    """One of ACTIVATIONS. On a CPU, PyTorch's own round differently in the last few elements of a tensor."""
+    """Apply one of ACTIVATIONS. On a CPU, PyTorch's versions round the last few elements of a tensor differently."""
     return ACTIVATIONS[name](x)
 
 
 def row_sum(x: Tensor) -> Tensor:
-    """From [T, width] to [T], in at least float32."""
+    """Sum each row of `x` [T, width], in at least float32."""
     return x.sum(1, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    """silu(gate) * up, from [T, 2 * I] to [T, I]."""
+    """Return silu(gate) * up [T, I], for the two halves of `gate_up` [T, 2 * I]."""
     gate, up = gate_up.chunk(2, -1)
     return F.silu(gate).mul_(up)
 
 
 def rotate(x: Tensor, angles: Tensor, out: Tensor | None = None) -> Tensor:
-    """Rotary embedding of `x` [..., D]. `angles` [..., 2, D] holds cosines, then sines with the first half negated."""
+    """Apply the rotary embedding to `x` [..., D].
+
+    `angles` [..., 2, D] holds the cosines, and then the sines with their first half negated.
+    """
     cos, sin = angles.unbind(-2)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin, out=out)
 
@@ -59,7 +62,7 @@ def rotate_and_store(
     """Rotate queries and keys, write keys and values to `rows.slots`, and return the queries [T, num_q_heads, D].
 
     `qkv` is [T, (num_q_heads + 2 * num_kv_heads) * D] and may be overwritten; `angles` is the rotary table.
-    `norm` [num_q_heads + num_kv_heads, D] asks for an RMS norm of each query and key before it is rotated.
+    If `norm` [num_q_heads + num_kv_heads, D] is given, each query and key gets an RMS norm before it is rotated.
     """
     _, _, num_kv_heads, size = cache.shape
     qkv = qkv.view(qkv.shape[0], -1, size)

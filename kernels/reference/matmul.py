@@ -58,10 +58,10 @@ class TorchExperts:
 
 
 def pack_experts(weight: Weight, bias: Tensor | None = None) -> TorchExperts:
-    """y[t, j] = x[t, j] @ weight[chosen[t, j]].T + bias[chosen[t, j]]."""
+    """Return a layer that computes y[t, j] = x[t, j] @ weight[chosen[t, j]].T + bias[chosen[t, j]]."""
     return TorchExperts(dequantized(weight), bias)
 
 
 def weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
-    """From the experts' `outputs` [T, top_k, H] and their `weights` [T, top_k] to [T, H]."""
+    """Combine the experts' `outputs` [T, top_k, H] with their `weights` [T, top_k] into [T, H]."""
     return (outputs * weights[:, :, None]).sum(1).to(outputs.dtype)

@@ -12,14 +12,14 @@ from ..rows import Lines
 
 
 def _each_line(lines: Lines, states: Tensor) -> Iterator[tuple[Tensor, int, Tensor]]:
-    """Its rows in order, its request index, and the state that it starts from."""
+    """Yield each line's rows in order, its request index, and the state that it starts from."""
     columns = (lines.lengths, lines.request_indices, lines.prefix)
     for rows, length, index, prefix in zip(lines.rows, *(column.tolist() for column in columns)):
         yield rows[:length].flip(0), index, states[index] if prefix else torch.zeros_like(states[index])
 
 
 def convolve(x: Tensor, weight: Tensor, histories: Tensor, lines: Lines) -> Tensor:
-    """silu of the sum of each channel's last W inputs, weighted by `weight` [W, channels], the oldest first.
+    """Return silu of the sum of each channel's last W inputs, weighted by `weight` [W, channels], oldest first.
 
     `x` is [T, channels], and `histories` [requests, W - 1, channels] are the inputs before each request's lines.
     """
@@ -35,13 +35,13 @@ def convolve(x: Tensor, weight: Tensor, histories: Tensor, lines: Lines) -> Tens
 
 
 def delta_rule(qkv: Tensor, decay: Tensor, rate: Tensor, memories: Tensor, lines: Lines) -> Tensor:
-    """Each head's memory M fades, learns to recall the row's value from its key, and is read with its query:
+    """Apply the gated delta rule. Each head's memory M decays, stores the row's value, and is read with its query:
 
         M = decay * M;    M += rate * outer(k, v - k M);    out = q M / sqrt(key size)
 
     `memories` is [requests, value heads, key size, value size], and `decay` and `rate` are [T, value heads]. `qkv`
     [T, channels] holds the queries, keys and values. Value heads may share a query and a key, which are both scaled
-    to length 1 here. Returns [T, value heads, value size].
+    to length 1 here. The result is [T, value heads, value size].
     """
     _, heads, key_size, value_size = memories.shape
     key_width = (qkv.shape[1] - heads * value_size) // 2
@@ -56,8 +56,8 @@ def delta_rule(qkv: Tensor, decay: Tensor, rate: Tensor, memories: Tensor, lines
     for rows, index, memory in _each_line(lines, memories):
         for row in (in_order := rows.tolist()):
             memory = memory * decay[row, :, None, None]
-            surprise = values[row] - (keys[row, :, :, None] * memory).sum(1)
-            memory = memory + keys[row, :, :, None] * (surprise * rate[row, :, None])[:, None]
+            error = values[row] - (keys[row, :, :, None] * memory).sum(1)
+            memory = memory + keys[row, :, :, None] * (error * rate[row, :, None])[:, None]
             if lines.commits or row == in_order[-1]:
                 out[row] = (queries[row, :, :, None] * memory).sum(1) * key_size**-0.5
         if lines.commits:

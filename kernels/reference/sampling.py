@@ -1,7 +1,7 @@
 """The sampler and the verifier, in PyTorch.
 
 A sample is the argmax of logits / temperature + Gumbel noise. The noise is a hash of (seed, position, token id), so
-a request draws the same token at a position whichever node, batch or round gets there.
+a request draws the same token at a position, regardless of which node, batch or round computes it.
 """
 
 from __future__ import annotations
@@ -14,24 +14,24 @@ from ..rows import TreeRows
 
 
 def _mix(x: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser. int32 arithmetic wraps, and the masks make the shifts unsigned."""
+    """Apply MurmurHash3's 32-bit finaliser. int32 arithmetic wraps, and the masks make the shifts unsigned."""
     x = (x ^ (x >> 16 & 0xFFFF)).mul_(0x85EBCA6B - 2**32)
     x = (x ^ (x >> 13 & 0x7FFFF)).mul_(0xC2B2AE35 - 2**32)
     return x ^ (x >> 16 & 0xFFFF)
 
 
 def gumbel(seed: Tensor, position: Tensor, token: Tensor) -> Tensor:
-    """Standard Gumbel noise in float32; the arguments broadcast."""
+    """Return standard Gumbel noise in float32. The arguments are broadcast against each other."""
     first = _mix(_mix(_mix(seed.int()) ^ (seed >> 32).int()) + position.int())
     second = _mix(_mix(_mix(position.int() + 0x3C6EF372) ^ seed.int()) + (seed >> 32).int())
     bits = _mix(_mix(token.int() ^ first).add_(second)) & 0x7FFFFFFF
-    # The winners come from small uniforms, where float32 is finest.
+    # The largest noise comes from small uniform numbers, where float32 has the finest resolution.
     uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
 def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRows) -> None:
-    """Change `logits` [B, N, V] to what each node would have, had its ancestors in `tokens` [B, N] been emitted."""
+    """Apply penalties and biases to `logits` [B, N, V], as if each node's ancestors in `tokens` [B, N] were emitted."""
     for request in penalties.active.nonzero()[:, 0].tolist():
         index, ancestors = penalties.request_indices[request], rows.ancestors[request]
         repetition, presence, frequency = (
@@ -88,7 +88,7 @@ def _draw(scaled: Tensor, noisy: Tensor, top_k: int, top_p: float, min_p: float)
     weights = scaled.exp()
     noisy = noisy.masked_fill((weights < min_p) | scaled.isneginf(), -torch.inf)
     budget = top_p * weights.sum(-1, keepdim=True) if top_p < 1 else torch.inf
-    # If the winner lies outside the nucleus, so does every token that is no likelier: drop them and look again.
+    # If the drawn token lies outside the nucleus, so does every token that is no likelier. Drop them and draw again.
     while True:
         tokens = noisy.argmax(-1, keepdim=True)
         drawn = scaled.gather(1, tokens)
@@ -99,7 +99,7 @@ def _draw(scaled: Tensor, noisy: Tensor, top_k: int, top_p: float, min_p: float)
 
 
 def log_normalizer(logits: Tensor) -> Tensor:
-    """log(sum(exp(logits))), from [T, V] to [T]."""
+    """Return log(sum(exp(logits))) for each row of `logits` [T, V]."""
     return logits.logsumexp(-1)
 
 
@@ -107,7 +107,7 @@ def follow_matches(tokens: Tensor, parents: Tensor, sampled: Tensor, forced: Ten
     """Walk down from the root while a child holds the token sampled at its parent.
 
     `tokens`, `parents` and `sampled` are [B, N]. `forced` [B, K + 1] replaces the sample at each depth where it is
-    not negative. Returns the path's nodes [B, K + 1], with the last one repeated, and the drafts accepted [B].
+    not negative. Return the path's nodes [B, K + 1], padded with the last one, and the number of accepted drafts [B].
     """
     paths, counts = [], []
     for held, above, drawn, overrides in zip(tokens.tolist(), parents.tolist(), sampled.tolist(), forced.tolist()):

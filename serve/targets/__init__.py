@@ -1,1 +1,1 @@
-"""Targets: weights and maths, with no state."""
+"""The target models as the engine runs them. A target holds weights and computes with them, but keeps no state."""

@@ -1,4 +1,4 @@
-"""Which models the engine runs, by which route, and how far. All of it is known before any weights load."""
+"""Which models the engine runs, by which route, and up to what length. All of it is known before any weights load."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from ...heads.rotary import ROPE_TYPES, check_rope
 from .general.layers import is_delta_net
 
 FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-USUAL_CONTEXT = 2048  # for a model that states none
+DEFAULT_CONTEXT = 2048  # for a model whose config states no limit
 
 
 def is_fused(config: Any) -> bool:
-    """Whether the fused decoder runs it. Anything else goes through transformers' own modules."""
+    """Return whether the fused decoder runs this model. Any other goes through transformers' own modules."""
     if config.model_type not in FUSED_FAMILIES or config.hidden_act != "silu":
         return False
     rope = config.rope_parameters
@@ -26,7 +26,7 @@ def is_fused(config: Any) -> bool:
 
 
 def check_supported(source: ModelSource) -> None:
-    """A model that passes may still fail the check against transformers, once it has loaded."""
+    """Refuse a model that the engine cannot run. One that passes is checked against transformers once it has loaded."""
     stored = source.stored_quantization
     if stored and not is_fp8(stored) and not can_dequantize(stored):
         cause = f"it is quantized with {format_name(stored)}, which transformers cannot dequantize."
@@ -38,6 +38,7 @@ def check_supported(source: ModelSource) -> None:
 
 
 def _obstacle(decoder: Any) -> str | None:
+    """Return the reason why the general route cannot run this decoder, or None if there is none."""
     layers = decoder_layers(decoder)
     if layers is None:
         return f"{type(decoder).__name__} is not one stack of layers."
@@ -55,7 +56,7 @@ def head_dim(config: Any) -> int:
 
 
 def window_of(config: Any, layer: int) -> int:
-    """The sliding window of a layer of the Llama family; 0 for none."""
+    """Return the sliding window of a layer of the Llama family, or 0 if it has none."""
     if config.model_type in ("qwen2", "qwen3"):
         slides = config.layer_types[layer] == "sliding_attention"
     else:
@@ -64,16 +65,16 @@ def window_of(config: Any, layer: int) -> int:
 
 
 def context_limit(config: Any) -> tuple[int, str]:
-    """The longest sequence that the engine computes as transformers does, and the config key that says so."""
-    limit = getattr(config, "max_position_embeddings", None) or USUAL_CONTEXT
+    """Return the longest sequence that the engine computes as transformers does, and the config key that sets it."""
+    limit = getattr(config, "max_position_embeddings", None) or DEFAULT_CONTEXT
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         limit = max(limit, int(rope["factor"] * rope.get("original_max_position_embeddings", limit)))
     elif rope.get("rope_type") == "linear":
         limit = max(limit, int(rope["factor"] * limit))
     limits = [(limit, "max_position_embeddings")]
-    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):  # or by type of layer
-        if each.get("rope_type") == "longrope":  # from there on, every key would have to be rotated anew
+    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):  # they may differ by layer type
+        if each.get("rope_type") == "longrope":  # past this length, every key would have to be rotated again
             limits.append((each["original_max_position_embeddings"], "original_max_position_embeddings"))
     if chunk := getattr(config, "attention_chunk_size", None):  # within the first chunk, attention is as usual
         limits.append((chunk - 1, "attention_chunk_size"))

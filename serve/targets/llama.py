@@ -21,7 +21,7 @@ from .weights import LlamaWeights
 
 
 class LlamaTarget:
-    """A `Target`."""
+    """The `Target` that runs Llama, Mistral, Qwen2 and Qwen3 on the kernels alone."""
 
     recurrent_shape: RecurrentShape | None = None
 
@@ -54,5 +54,5 @@ class LlamaTarget:
         return streams[FINAL], features
 
     def check(self) -> str | None:
-        """It runs none of a model's own code, and the strict loader has refused any tensor that it has no use for."""
+        """Do nothing, since none of the model's own code runs here, and the loader refuses any tensor it cannot use."""
         return None

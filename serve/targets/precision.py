@@ -12,8 +12,10 @@ from ...kernels.interface import Kernels
 
 @dataclass(frozen=True)
 class Precision:
-    weights: torch.dtype  # the engine's dtype, which quantized weights stand for too
-    activations: torch.dtype  # of the tensors between kernels
+    """The dtypes of a target's weights, activations and KV cache."""
+
+    weights: torch.dtype  # the engine's dtype, to which quantized weights dequantize
+    activations: torch.dtype  # the dtype of the tensors between kernels
     kv_cache: torch.dtype
     integer_inputs: bool = False  # whether matmuls round their inputs to 8 bits
 
@@ -23,9 +25,10 @@ class Precision:
 
     @staticmethod
     def choose(dtype: torch.dtype, kv_cache_dtype: str, kernels: Kernels, uses_schemes: bool) -> Precision:
-        """The C kernels keep activations in float32, and round only a matmul's inputs and the KV.
+        """Choose the formats for these kernels.
 
-        With integer arithmetic, "auto" gives a float16 KV cache, as in llama.cpp.
+        The C kernels keep activations in float32, and round only a matmul's inputs and the KV cache. With integer
+        arithmetic, "auto" gives a float16 KV cache, as in llama.cpp.
         """
         integer_inputs = uses_schemes and kernels.rounds_inputs
         usual_kv = torch.float16 if integer_inputs and dtype == torch.float32 else dtype
@@ -34,7 +37,7 @@ class Precision:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether anything that depends on the input is rounded to 16 bits or fewer."""
+        """Return whether anything that depends on the input is rounded to 16 bits or fewer."""
         return self.integer_inputs or 2 in (self.weights.itemsize, self.kv_cache.itemsize)
 
 

@@ -1,4 +1,4 @@
-"""Reading a Llama-family checkpoint into the kernels' layout, strictly: no tensor may be missing or left over."""
+"""Loading a Llama-family checkpoint into the kernels' layout. No tensor may be missing or left over."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .precision import Precision
 
 @dataclass(frozen=True)
 class LlamaWeights:
-    embedding: Linear  # it is only looked up
+    embedding: Linear  # only its `look_up` is used
     layers: list[Layer]
     norm: Tensor
     output: Linear
@@ -43,17 +43,17 @@ class WeightLoader:
 
     def load(self) -> LlamaWeights:
         config = self.config
-        embedding = self._by_token("model.embed_tokens.weight")
+        embedding = self._vocabulary_layer("model.embed_tokens.weight")
         layers = [self._layer(index) for index in range(config.num_hidden_layers)]
-        norm = self._take("model.norm.weight", config.hidden_size)
+        norm = self._vector("model.norm.weight", config.hidden_size)
         tied = config.tie_word_embeddings and "lm_head.weight" not in self.tensors
-        output = embedding if tied else self._by_token("lm_head.weight")
+        output = embedding if tied else self._vocabulary_layer("lm_head.weight")
         if self._unused:
             raise UserError(f"{self.name} has tensor {min(self._unused)}, which its config does not account for.")
         return LlamaWeights(embedding, layers, norm, output)
 
-    def _by_token(self, key: str) -> Linear:
-        """The embedding or the output layer."""
+    def _vocabulary_layer(self, key: str) -> Linear:
+        """Pack the embedding or the output layer."""
         weight = self._read(key, self.config.vocab_size, self.config.hidden_size)
         return self.kernels.pack_linear(weight, logits=True)
 
@@ -65,31 +65,31 @@ class WeightLoader:
         attention_bias = family in ("llama", "qwen3") and config.attention_bias
         mlp_bias = family == "llama" and config.mlp_bias
         return Layer(
-            attention_norm=self._take(f"{prefix}.input_layernorm.weight", hidden),
+            attention_norm=self._vector(f"{prefix}.input_layernorm.weight", hidden),
             qkv=self._fuse(attention, hidden, attention_bias or family == "qwen2", q=queries, k=keys, v=keys),
             qk_norm=self._qk_norm(attention) if family == "qwen3" else None,
             out=self._fuse(attention, queries, attention_bias, o=hidden),
-            mlp_norm=self._take(f"{prefix}.post_attention_layernorm.weight", hidden),
+            mlp_norm=self._vector(f"{prefix}.post_attention_layernorm.weight", hidden),
             gate_up=self._fuse(mlp, hidden, mlp_bias, gate=inner, up=inner),
             down=self._fuse(mlp, inner, mlp_bias, down=hidden),
             window=window_of(config, index),
         )
 
     def _qk_norm(self, attention: str) -> Tensor:
-        """A row of weights for each query head, then for each key head."""
+        """Return the norms' weights with one row per query head, followed by one row per key head."""
         size = head_dim(self.config)
-        queries = self._take(f"{attention}.q_norm.weight", size).expand(self.config.num_attention_heads, -1)
-        keys = self._take(f"{attention}.k_norm.weight", size).expand(self.config.num_key_value_heads, -1)
+        queries = self._vector(f"{attention}.q_norm.weight", size).expand(self.config.num_attention_heads, -1)
+        keys = self._vector(f"{attention}.k_norm.weight", size).expand(self.config.num_key_value_heads, -1)
         return torch.cat((queries, keys))
 
     def _fuse(self, prefix: str, inputs: int, biased: bool, **outputs: int) -> Linear:
-        """One matrix for projections that share their input."""
+        """Pack projections that share their input into one matrix. `outputs` gives each one's name and size."""
         weights = [self._read(f"{prefix}.{name}_proj.weight", rows, inputs) for name, rows in outputs.items()]
-        biases = [self._take(f"{prefix}.{name}_proj.bias", rows) for name, rows in outputs.items() if biased]
+        biases = [self._vector(f"{prefix}.{name}_proj.bias", rows) for name, rows in outputs.items() if biased]
         return self.kernels.pack_linear(join_rows(weights), torch.cat(biases) if biased else None)
 
-    def _take(self, key: str, size: int) -> Tensor:
-        """A vector, such as a norm's weights or a bias."""
+    def _vector(self, key: str, size: int) -> Tensor:
+        """Read a vector, such as a norm's weights or a bias, in the dtype of activations."""
         return dequantized(self._read(key, size)).to(self.precision.activations)
 
     def _read(self, key: str, *shape: int) -> Weight:

@@ -1,1 +1,1 @@
-"""GGUF files as targets."""
+"""Reading GGUF files, so that they can be used as targets."""

@@ -1,4 +1,4 @@
-"""From a GGUF tensor's raw blocks to a `BlockQuantized` matrix. The layouts are those of ggml's block structs."""
+"""Unpacking a GGUF tensor's raw blocks into a `BlockQuantized` matrix. The layouts are those of ggml's structs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..weights import BlockQuantized, Scheme
 
 
 class _Fields(NamedTuple):
-    """Each is [outputs, blocks, ...], with a block's values in the order of its weights."""
+    """The contents of the blocks. Each is [outputs, blocks, ...], in the order of a block's weights."""
 
     codes: Tensor
     scale_bytes: Tensor
@@ -20,7 +20,7 @@ class _Fields(NamedTuple):
 
 
 def read_blocks(raw: Tensor, scheme: Scheme, dtype: torch.dtype) -> BlockQuantized:
-    """`raw` is [outputs, blocks, bytes per block]."""
+    """Unpack `raw`, which is [outputs, blocks, bytes per block]."""
     outputs, blocks, _ = raw.shape
     codes, scale_bytes, factors = _READERS[scheme.name](raw)
     groups = blocks * scheme.block // scheme.group
@@ -39,7 +39,7 @@ def _unpack(packed: Tensor, bits: int, run: int) -> Tensor:
 
 
 def _six_bit_factors(packed: Tensor) -> Tensor:
-    """From 12 bytes to the factors [8, 2] of a block's scales and minimums.
+    """Unpack 12 bytes into the factors [8, 2] of a block's scales and minimums.
 
     The first four groups have theirs in the low six bits of bytes 0 to 3 and 4 to 7. The other four have their low
     nibbles in bytes 8 to 11, and their top two bits in what the first groups left free.

@@ -1,4 +1,4 @@
-"""A GGUF file's config. transformers reads most of it, and what it leaves out is filled in as llama.cpp reads it."""
+"""Reading a GGUF file's config. transformers reads most of it, and the rest is filled in the way llama.cpp reads it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..weights import dequantized
 from .file import LINK_NAME, GgufFile, version_of
 
 ROPE_FACTORS = "rope_freqs.weight"
-# The file stores Llama 3's rotary scaling only as its result. Every model that uses it has these settings.
+# The file stores only the result of Llama 3's rotary scaling. Every model with that scaling has these settings.
 _LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 _YARN_KEYS = {
     "original_context_length": "original_max_position_embeddings",
@@ -35,13 +35,13 @@ _END_TOKENS = {
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>", "<turn|>",
     "<|return|>", "<|call|>",
 }  # fmt: skip
-_read_by_transformers: dict[tuple[int, ...], Any] = {}  # by the file's version, since it takes seconds
+_read_by_transformers: dict[tuple[int, ...], Any] = {}  # cached per file version, since reading takes seconds
 
 
 def read_config(file: GgufFile) -> Any:
     config = copy.deepcopy(_transformers_config(file))
     config.name_or_path = str(file.path)
-    config.tie_word_embeddings = config.tie_word_embeddings and "output.weight" not in file.tensors  # in any part
+    config.tie_word_embeddings = config.tie_word_embeddings and "output.weight" not in file.tensors
     if file.architecture == "llama" and file.setting("expert_count"):
         raise _refusal(file, "it is a mixture of experts, which transformers reads as a plain Llama")
     if file.architecture in ("llama", "qwen2", "qwen3"):
@@ -50,7 +50,7 @@ def read_config(file: GgufFile) -> Any:
             raise _refusal(file, "it rotates only a part of each attention head")
         config.attention_bias = "blk.0.attn_output.bias" in file.tensors
         config.mlp_bias = "blk.0.ffn_down.bias" in file.tensors
-    if config.model_type == "mistral":  # transformers would assume the first Mistral's window
+    if config.model_type == "mistral":  # transformers would assume Mistral 7B v0.1's window
         config.sliding_window = file.setting("attention.sliding_window")
     if file.architecture in _GEMMA_27B_LAYERS:
         is_27b = config.num_hidden_layers == _GEMMA_27B_LAYERS[file.architecture]
@@ -70,9 +70,9 @@ def _transformers_config(file: GgufFile) -> Any:
     version = version_of(file.path)
     if version not in _read_by_transformers:
         try:
-            with file.alone_in_a_folder() as folder:
+            with file.isolated_folder() as folder:
                 _read_by_transformers[version] = AutoConfig.from_pretrained(folder, gguf_file=LINK_NAME)
-        except Exception as error:  # transformers raises many kinds for a file that it cannot read
+        except Exception as error:  # transformers raises many kinds of error for a file that it cannot read
             raise UnavailableError(
                 f"transformers cannot read {file.path}, a GGUF of the architecture {file.architecture} "
                 f"({first_line(error)}). Use the model's safetensors with --quantization q8_0."
@@ -100,10 +100,13 @@ def _rope_scaling(file: GgufFile, config: Any, rope: dict[str, Any]) -> dict[str
 
 
 def _llama3_scaling(file: GgufFile, head_dim: int, theta: float) -> dict[str, Any]:
-    """The file holds a divisor per frequency: 1 for the high ones, `factor` for the low ones, and a blend between."""
+    """Recover Llama 3's rotary settings from the divisor that the file holds for each frequency.
+
+    The divisor is 1 for high frequencies, `factor` for low ones, and a blend of the two in between.
+    """
     divisors = dequantized(file.tensors[ROPE_FACTORS].read(torch.float32))
     low, high, length = _LLAMA3_ROPE.values()
-    turns = length / (2 * math.pi * theta ** (torch.arange(0, head_dim, 2) / head_dim))  # within the original context
+    turns = length / (2 * math.pi * theta ** (torch.arange(0, head_dim, 2) / head_dim))  # per original context
     unscaled_share, factor = ((turns - low) / (high - low)).clamp(0, 1), float(divisors.max())
     expected = 1 / ((1 - unscaled_share) / factor + unscaled_share)
     if divisors.shape != expected.shape or not torch.allclose(divisors, expected, rtol=1e-3):
@@ -112,12 +115,12 @@ def _llama3_scaling(file: GgufFile, head_dim: int, theta: float) -> dict[str, An
 
 
 def read_generation_config(file: GgufFile) -> dict[str, Any]:
-    """The file's sampling defaults and the tokens that end a reply, under the keys of a generation_config.json."""
+    """Return the file's sampling defaults and the tokens that end a reply, with the keys of generation_config.json."""
     metadata = file.metadata
     end_ids = {token: at for at, token in enumerate(metadata.get("tokenizer.ggml.tokens", ())) if token in _END_TOKENS}
     if "<|return|>" in end_ids:  # in gpt-oss's format, <|end|> closes only one message of a reply
         end_ids.pop("<|end|>", None)
     named_ids = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
     stated = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
-    sampling = {name: round(value, 6) for name, value in stated.items() if value is not None}  # they are float32s
+    sampling = {name: round(value, 6) for name, value in stated.items() if value is not None}  # stored as float32
     return sampling | {"eos_token_id": sorted({*end_ids.values(), *(at for at in named_ids if at is not None)})}

@@ -1,4 +1,4 @@
-"""A GGUF file, whole or in parts: its metadata and its tensors."""
+"""Reading the metadata and the tensors of a GGUF file, which may be split into parts."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.ggu
 
 
 def is_gguf(name: str | Path) -> bool:
-    """Whether `name` is a file that is named like a GGUF or starts like one. Ollama's files have no suffix."""
+    """Return whether `name` is a file with GGUF's suffix or its magic bytes. Ollama's files have no suffix."""
     path = Path(name).expanduser()
     if not path.is_file():
         return False
@@ -37,6 +37,8 @@ def is_gguf(name: str | Path) -> bool:
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """The place, type and shape of one tensor in a GGUF file."""
+
     name: str
     path: Path
     type: str  # such as "F16" or "Q4_K"
@@ -46,11 +48,11 @@ class StoredTensor:
 
     @property
     def rows(self) -> int:
-        """Those of all experts, in a stack of them."""
+        """Count the rows, including those of all experts in a stack."""
         return math.prod(self.shape[:-1])
 
     def raw(self, rows: range | None = None) -> Tensor:
-        """The bytes [rows, bytes per row]. They are a copy, which does not change or crash with the file."""
+        """Read the bytes [rows, bytes per row]. They are copied, so later changes to the file cannot affect them."""
         rows, row_bytes = rows or range(self.rows), self.nbytes // self.rows
         data = np.fromfile(self.path, np.uint8, len(rows) * row_bytes, offset=self.offset + rows.start * row_bytes)
         if len(data) < len(rows) * row_bytes:
@@ -58,7 +60,7 @@ class StoredTensor:
         return torch.from_numpy(data).view(len(rows), row_bytes)
 
     def read(self, dtype: torch.dtype, rows: range | None = None) -> Tensor | BlockQuantized:
-        """A matrix [rows, inputs] that stands for `dtype`, or a vector. Only matrices in `SCHEMES` stay quantized."""
+        """Read a vector, or a matrix [rows, inputs], in `dtype`. Only matrices in `SCHEMES` stay quantized."""
         import gguf
 
         raw = self.raw(rows)
@@ -84,10 +86,10 @@ class StoredTensor:
 
 
 class GgufFile:
-    """Opening it checks that every part is there and whole, and that it holds a language model. No tensor is read."""
+    """An open GGUF file. Opening reads no tensor, but checks that all parts are whole and hold a language model."""
 
     def __init__(self, path: Path) -> None:
-        """`path` may be any of the parts."""
+        """Open the model. If it is split, `path` may be any of its parts."""
         self.parts = _find_parts(path)
         self.path, self.metadata = self.parts[0], _read_metadata(self.parts[0])
         self._check_kind()
@@ -99,7 +101,7 @@ class GgufFile:
         return self.metadata["general.architecture"]
 
     def setting(self, key: str) -> Any:
-        """One of the architecture's own settings, such as "block_count"; None if the file has none."""
+        """Return one of the architecture's own settings, such as "block_count", or None if the file lacks it."""
         return self.metadata.get(f"{self.architecture}.{key}")
 
     def _check_kind(self) -> None:
@@ -130,11 +132,11 @@ class GgufFile:
             raise UserError(f"{self.path} holds no tensors. Give the GGUF file of a whole model.")
 
     @contextlib.contextmanager
-    def alone_in_a_folder(self, with_all_tensors: bool = False) -> Iterator[Path]:
-        """A temporary folder that holds the model as `LINK_NAME`, for transformers.
+    def isolated_folder(self, with_all_tensors: bool = False) -> Iterator[Path]:
+        """Provide a temporary folder that holds only this model, named `LINK_NAME`, for transformers to load.
 
-        transformers would also read other files beside it, and it reads no parts. So a model in parts is copied into
-        one file if its tensors are needed.
+        transformers would otherwise read other files beside it too. It cannot read split models, so the parts are
+        copied into one file if `with_all_tensors` is set.
         """
         with tempfile.TemporaryDirectory(prefix="drafthead-") as folder:
             if with_all_tensors and len(self.parts) > 1:
@@ -145,7 +147,7 @@ class GgufFile:
 
 
 def version_of(path: Path) -> tuple[int, ...]:
-    """A key for what is cached about a file, which changes when the file does."""
+    """Return a cache key that changes whenever the file does."""
     status = path.stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
@@ -166,7 +168,7 @@ def _find_parts(path: Path) -> list[Path]:
 
 
 def _read_metadata(path: Path) -> dict[str, Any]:
-    """transformers' reader is quick, and stops at once at a damaged length, on which the gguf package would loop."""
+    """Use transformers' reader, which is quick and stops at a damaged length. The gguf package would loop on one."""
     from transformers.integrations.gguf import read_gguf_metadata
 
     try:
@@ -182,7 +184,7 @@ def _read_metadata(path: Path) -> dict[str, Any]:
         raise _damaged(path, first_line(error).removeprefix(f"{path} ").rstrip(".")) from error
 
 
-@functools.lru_cache(64)  # a run opens its target several times, and reading a large vocabulary takes seconds
+@functools.lru_cache(64)  # a run opens its target several times, and a large vocabulary takes seconds to read
 def _list_tensors(path: Path, version: tuple[int, ...]) -> list[StoredTensor]:
     from gguf import GGUFReader
 

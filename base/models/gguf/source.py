@@ -1,4 +1,4 @@
-"""A GGUF file as a `ModelSource`."""
+"""The `ModelSource` and the `StoredWeights` of a GGUF file."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .config import ROPE_FACTORS, read_config, read_generation_config
 from .file import FLOAT_TYPES, LINK_NAME, GgufFile, StoredTensor
 from .tokenizer import read_tokenizer
 
-# The fused decoder's tensors, from their names in the file to their names in transformers.
+# These map the fused decoder's tensors from their names in the file to their names in transformers.
 _OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER_NAMES = {
     "attn_norm": "input_layernorm", "attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj",
@@ -46,7 +46,10 @@ class GgufWeights(StoredWeights):
         return {_name_in_transformers(tensor.name): partial(self._read, tensor, dtype) for tensor in tensors}
 
     def _read(self, tensor: StoredTensor, dtype: torch.dtype) -> Part:
-        """llama.cpp rotates a Llama's neighbouring channels, so its converter interleaves the halves of each head."""
+        """Read a tensor, and restore transformers' order of the rows of a Llama's queries and keys.
+
+        llama.cpp rotates neighbouring channels, so its converter interleaves the two halves of each head.
+        """
         weight, size = tensor.read(dtype), self.head_dim
         is_interleaved = self.file.architecture == "llama" and tensor.name.split(".")[-2:-1] in (["attn_q"], ["attn_k"])
         if not is_interleaved or weight.shape[0] % size:  # the loader reports a wrong shape
@@ -91,7 +94,7 @@ class GgufSource(ModelSource):
 
     @property
     def config_bytes(self) -> bytes:
-        """The architecture's settings as the file states them, which no transformers release can change."""
+        """Return the architecture's settings as the file states them, which no release of transformers can change."""
         prefix = f"{self.file.architecture}."
         settings = {key: value for key, value in self.file.metadata.items() if key.startswith(prefix)}
         return json.dumps(settings, sort_keys=True).encode()
@@ -127,9 +130,9 @@ class GgufSource(ModelSource):
             return super().describe_dequantizing(dtype, keeps_schemes)
         types = ", ".join(sorted({tensor.type for tensor in tensors}))
         stored = sum(tensor.nbytes for tensor in tensors) / 2**20
-        dequantized = sum(math.prod(tensor.shape) for tensor in tensors) * dtype.itemsize / 2**20
+        in_dtype = sum(math.prod(tensor.shape) for tensor in tensors) * dtype.itemsize / 2**20
         return (
-            f"the {types} tensors of {self.name} are dequantized, so every step reads {dequantized:,.0f} MiB of them "
+            f"the {types} tensors of {self.name} are dequantized, so every step reads {in_dtype:,.0f} MiB of them "
             f"instead of {stored:,.0f} MiB. Only {', '.join(SCHEMES)} stay quantized, on a CPU's C kernels."
         )
 
@@ -137,11 +140,11 @@ class GgufSource(ModelSource):
         from transformers import GgufConfig
 
         if getattr(self.config, "attn_logit_softcapping", None):
-            options["attn_implementation"] = "eager"  # the default one leaves the cap out
+            options["attn_implementation"] = "eager"  # the default implementation ignores the cap
         options |= {"config": copy.deepcopy(self.config), "quantization_config": GgufConfig(dequantize=True)}
         options |= {"gguf_file": LINK_NAME, "dtype": dtype, "output_loading_info": True}
-        hide_progress_bar = contextlib.redirect_stderr(io.StringIO())  # transformers has no switch for this one
-        with self.file.alone_in_a_folder(with_all_tensors=True) as folder, hide_progress_bar:
+        hide_progress_bar = contextlib.redirect_stderr(io.StringIO())  # transformers has no option to hide this one
+        with self.file.isolated_folder(with_all_tensors=True) as folder, hide_progress_bar:
             model, report = self._load("weights", auto_class(self.config), folder, **options)
         if report["missing_keys"]:  # transformers would leave them random
             raise UserError(f"transformers finds no tensor {min(report['missing_keys'])} in the GGUF file {self.name}.")
@@ -149,7 +152,7 @@ class GgufSource(ModelSource):
 
 
 def _name_in_transformers(name: str) -> str:
-    """An unknown name stays as it is, for the loader to refuse."""
+    """Translate a tensor's name. An unknown name stays as it is, so that the loader refuses it."""
     match name.split("."):
         case ["blk", layer, part, kind] if part in _LAYER_NAMES:
             return f"model.layers.{layer}.{_LAYER_NAMES[part]}.{kind}"

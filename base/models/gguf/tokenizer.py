@@ -1,4 +1,4 @@
-"""A GGUF file's tokenizer. transformers builds it, and it is then mended where it differs from the original."""
+"""Reading a GGUF file's tokenizer. transformers builds it, and we correct it where it differs from the original."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .file import LINK_NAME, GgufFile
 
 logger = logging.getLogger(__name__)
 CONTROL, USER_DEFINED = 3, 4  # token types
-# Values of tokenizer.ggml.pre: those that split as GPT-2 does, and those that first set every digit apart.
+# These values of tokenizer.ggml.pre split text as GPT-2 does, either directly or after separating every digit.
 _SPLIT_AS_GPT2 = ("default", "gpt-2", "phi-2", "mpt", "olmo")
 _SPLIT_DIGITS_FIRST = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -25,14 +25,14 @@ def read_tokenizer(file: GgufFile) -> Any:
     if not (tokens := metadata.get("tokenizer.ggml.tokens")):
         raise UserError(f"the GGUF file {file.path} has no tokenizer. Convert the model again with its tokenizer.")
     try:
-        with file.alone_in_a_folder() as folder:
+        with file.isolated_folder() as folder:
             built = PreTrainedTokenizerFast.from_pretrained(folder, gguf_file=LINK_NAME)
         description = json.loads(built.backend_tokenizer.to_str())
         if description["model"]["type"] == "BPE":
             _restore_vocabulary(description, tokens, metadata.get("tokenizer.ggml.token_type", []))
         _restore_splitting(description, file)
         backend = Tokenizer.from_str(json.dumps(description))
-    except Exception as error:  # transformers and tokenizers raise many kinds
+    except Exception as error:  # transformers and tokenizers raise many kinds of error
         raise UnavailableError(f"transformers cannot load the tokenizer of {file.path}: {first_line(error)}") from error
     ids = {name: metadata.get(f"tokenizer.ggml.{key}_token_id") for name, key in _SPECIAL_TOKENS.items()}
     special = {name: tokens[at] for name, at in ids.items() if at is not None and backend.id_to_token(at) is not None}
@@ -51,14 +51,14 @@ def _adds_bos_by_default(metadata: dict[str, Any]) -> bool:
 
 
 def _restore_vocabulary(description: dict[str, Any], tokens: list[str], types: list[int]) -> None:
-    """Make the vocabulary the original's, so that a head trained for the original fits.
+    """Restore the original model's vocabulary, so that a head trained for the original fits.
 
-    The converter fills the embedding's spare rows with tokens named [PAD<id>], and these go. So do the default special
-    tokens that transformers appends. Added tokens get their own spelling back, and are always matched whole.
+    The converter fills the embedding's spare rows with tokens named [PAD<id>], and transformers appends default special
+    tokens. Both are removed. Added tokens get their own spelling back, and are always matched whole.
     """
     model = description["model"]
     spelling = {at: token for token, at in model["vocab"].items() if at < len(tokens) and tokens[at] != f"[PAD{at}]"}
-    merged = {"".join(pair) for pair in model["merges"]}  # ordinary tokens, even where the file labels them otherwise
+    merged = {"".join(pair) for pair in model["merges"]}  # these are ordinary tokens, whatever the file's label
     added = [at for at, kind in enumerate(types) if kind in (CONTROL, USER_DEFINED) and at in spelling]
     added = [at for at in added if spelling[at] == tokens[at] or spelling[at] not in merged]
     spelling |= {at: tokens[at] for at in added}
@@ -67,11 +67,11 @@ def _restore_vocabulary(description: dict[str, Any], tokens: list[str], types: l
     description["added_tokens"] = [
         {"id": at, "content": tokens[at], "special": types[at] == CONTROL, **plain} for at in added
     ]
-    description["post_processor"] = None  # it may name a token that has gone, and is rebuilt from add_bos_token
+    description["post_processor"] = None  # it may name a removed token, and is rebuilt from add_bos_token
 
 
 def _restore_splitting(description: dict[str, Any], file: GgufFile) -> None:
-    """transformers splits text as GPT-2 does wherever it does not know the file's own rule."""
+    """Apply the file's rule for splitting text. transformers uses GPT-2's for any rule that it does not know."""
     rule, splitter = file.metadata.get("tokenizer.ggml.pre", "default"), description["pre_tokenizer"]
     if not splitter or splitter["type"] != "ByteLevel" or rule in _SPLIT_AS_GPT2:
         return
@@ -80,7 +80,7 @@ def _restore_splitting(description: dict[str, Any], file: GgufFile) -> None:
         description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [digits, splitter]}
     else:
         logger.warning(
-            "warning: transformers does not know how %s splits text (%r), so some prompts will get other tokens than "
-            "in llama.cpp. Upgrade transformers, or send token ids.",
+            "warning: transformers does not know how %s splits text (%r), so some prompts will be tokenized "
+            "differently than in llama.cpp. Upgrade transformers, or send token ids.",
             file.path, rule,
         )  # fmt: skip

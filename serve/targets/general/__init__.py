@@ -1,1 +1,1 @@
-"""Any family, through transformers' own modules with our kernels at their seams. Start with target.py."""
+"""The general route, which runs any family through transformers' own modules on our kernels. Start with target.py."""

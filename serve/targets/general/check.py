@@ -1,4 +1,11 @@
-"""x"""
+"""The checks that run whenever a target loads by the general route.
+
+The first compares a prefill and a short tree with the unmodified model. A layer that mixes tokens outside our
+replacement layers raises no error, and simply gives wrong results. Each layer is fed the input that it had in the
+unmodified model, so that rounding cannot build up and a fault shows in the layer that has it.
+
+The second watches what a forward pass still runs in PyTorch, to decide whether the target is exact and can be replayed.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +24,13 @@ from ....kernels.rows import CausalRows, Rows
 from ..protocol import Target
 from ..recurrence import Recurrence
 
+# The check runs a prefix of this many tokens, and then a tree with these parents and these paths from root to leaf.
 PREFIX = 6
 PARENTS, PATHS = [0, 0, 0, 2, 1, 3], ([0, 2, 3, 5], [0, 1, 4])
 ROWS = PREFIX + len(PARENTS)
-LIMIT, NARROW_LIMIT = 1e-3, 0.15  # on the relative error. Families compute in float32 even if the model is float64
-# These move, choose or make numbers, or round each one as IEEE 754 says.
+# These bound the relative error. Families compute some steps in float32 even if the model is in float64.
+TOLERANCE, REDUCED_PRECISION_TOLERANCE = 1e-3, 0.15
+# These operations only move, select or create numbers, or round each result as IEEE 754 specifies.
 _EXACT = {
     "empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full",
     "full_like", "fill", "zero", "arange", "scalar_tensor", "lift_fresh", "_unsafe_view", "clone", "copy", "_to_copy",
@@ -30,7 +39,7 @@ _EXACT = {
     "clamp_min", "clamp_max", "relu", "abs", "neg", "floor", "add", "sub", "rsub", "mul", "div", "reciprocal", "sqrt",
     "rsqrt",
 }  # fmt: skip
-_EXACT_POWERS = (2, 3, 0.5, -0.5, -1)  # which PyTorch computes with the operations above
+_EXACT_POWERS = (2, 3, 0.5, -0.5, -1)  # PyTorch computes these with the operations above
 _HOST_READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__", "__contains__"}
 
 
@@ -44,7 +53,10 @@ def stream_out(output: Any) -> Tensor:
 
 @contextlib.contextmanager
 def _streams_of(layers: nn.ModuleList, forced: Tensor | None = None) -> Iterator[list[Tensor]]:
-    """Collects the stream [T, H] that enters the first layer, and that which leaves each. `forced` replaces them."""
+    """Collect the residual stream [T, H] that enters the first layer, and the one that leaves each layer.
+
+    If `forced` is given, each stream is overwritten with its entry after it has been collected.
+    """
     streams: list[Tensor] = []
 
     def note(stream: Tensor) -> None:
@@ -62,7 +74,7 @@ def _streams_of(layers: nn.ModuleList, forced: Tensor | None = None) -> Iterator
 
 @dataclass(frozen=True)
 class Expected:
-    """What the unmodified model makes of the prefix, and of each node after its ancestors."""
+    """The unmodified model's results for the prefix, and for each node of the tree after its ancestors."""
 
     tokens: Tensor  # [ROWS]
     streams: Tensor  # [layers + 1, ROWS, H]
@@ -82,7 +94,7 @@ class Expected:
 
 
 def first_difference(target: Target, layers: nn.ModuleList, expected: Expected) -> str | None:
-    """In words, the first part of the model that differs by more than rounding can explain."""
+    """Describe the first part of the model that differs by more than rounding can explain, or return None."""
     device, tokens = target.device, expected.tokens.to(target.device)
     table, prefix, parents = (torch.tensor(each, device=device) for each in ([[0]], [PREFIX], [PARENTS]))
     kv = target.kv_shape.empty(ROWS, target.precision.kv_cache, device)
@@ -97,24 +109,26 @@ def first_difference(target: Target, layers: nn.ModuleList, expected: Expected) 
             hidden, _ = target(tokens[own], rows, kv, (), state and Recurrence(state, rows, table[0]))
         errors.append(_errors(torch.stack(streams), target.logits(hidden).cpu(), expected, own))
     names = ["the embedding", *(f"layer {at} ({_kinds(layer)})" for at, layer in enumerate(layers)), "the output layer"]
+    tolerance = REDUCED_PRECISION_TOLERANCE if target.precision.is_narrow else TOLERANCE
     for name, error in zip(names, torch.stack(errors).amax(0).tolist(), strict=True):
-        if not error <= (NARROW_LIMIT if target.precision.is_narrow else LIMIT):
+        if not error <= tolerance:
             return f"{name} differs from transformers' own by {error:.2g} in a short tree."
     return None
 
 
 def _errors(streams: Tensor, logits: Tensor, expected: Expected, own: slice) -> Tensor:
-    """For the embedding, each layer and the logits: the error of the median row.
+    """Return the median row's relative error for the embedding, for each layer and for the logits.
 
-    A near-tie may send one row to another expert. A layer's error counts against what that layer adds to the stream,
-    plus a share of the stream itself, whose own rounding may be larger.
+    The median is used because a near-tie may send one row to another expert. A layer's error is relative to what that
+    layer adds to the stream, plus a share of the stream itself, whose own rounding error may be larger.
     """
     wanted, wanted_logits = expected.streams[:, own].double(), expected.logits[own].double()
     added = wanted.diff(dim=0, prepend=torch.zeros_like(wanted[:1]))
-    of_streams = (streams - wanted).norm(dim=2) / (added.norm(dim=2) + 0.1 * wanted.norm(dim=2)).clamp(min=1e-30)
-    of_logits = (logits - wanted_logits).norm(dim=1) / wanted_logits.norm(dim=1).clamp(min=1e-30)
-    errors = torch.cat((of_streams, of_logits[None]))
-    is_broken = ~torch.cat((wanted.isfinite().all(2), wanted_logits.isfinite().all(1)[None]))  # says nothing of us
+    stream_errors = (streams - wanted).norm(dim=2) / (added.norm(dim=2) + 0.1 * wanted.norm(dim=2)).clamp(min=1e-30)
+    logit_errors = (logits - wanted_logits).norm(dim=1) / wanted_logits.norm(dim=1).clamp(min=1e-30)
+    errors = torch.cat((stream_errors, logit_errors[None]))
+    # Rows in which the unmodified model overflows say nothing about our result.
+    is_broken = ~torch.cat((wanted.isfinite().all(2), wanted_logits.isfinite().all(1)[None]))
     return errors.masked_fill(is_broken, 0).median(1).values
 
 
@@ -123,10 +137,12 @@ def _kinds(layer: nn.Module) -> str:
     return ", ".join(dict.fromkeys(name for name in names if "Norm" not in name)) or type(layer).__name__
 
 
-class Arithmetic(TorchDispatchMode):
+class InexactOperations(TorchDispatchMode):
+    """Collects the PyTorch operations whose result for one row may depend on the other rows."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.inexact: set[str] = set()  # operations whose result for a row may depend on the other rows
+        self.inexact: set[str] = set()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = function(*args, **kwargs or {})
@@ -143,12 +159,12 @@ def _is_exact(name: str, function: Any, args: Any, kwargs: dict[str, Any], out: 
     if name == "pow":
         return not isinstance(args[1], Tensor) and args[1] in _EXACT_POWERS
     if name in ("mm", "bmm"):
-        return args[0].shape[-1] == 1  # an outer product adds nothing up
+        return args[0].shape[-1] == 1  # an outer product has no sum
     return name in _EXACT and not out.is_complex() and kwargs.get("alpha", 1) == 1
 
 
 class HostReads(TorchFunctionMode):
-    """A pass that looks at its tensors' values cannot be replayed."""
+    """Detects whether a pass reads its tensors' values on the host, in which case it cannot be replayed."""
 
     found = False
 

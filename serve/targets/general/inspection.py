@@ -1,4 +1,4 @@
-"""One pass through the unmodified model, to learn what it asks of attention, and which matrices and norms it uses."""
+"""Running the unmodified model to learn what it computes: its attention, matrices, norms and output scaling."""
 
 from __future__ import annotations
 
@@ -15,40 +15,43 @@ from ..protocol import AttentionShape
 from .layers import AttentionCall
 
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
-LIMITS = {2: 0.01, 4: 1e-6, 8: 1e-6}  # on the relative error, by the size of the dtype; families compute in float32
+# These bound the relative error, by the dtype's size in bytes. Families compute norms in float32 at most.
+NORM_TOLERANCES = {2: 0.01, 4: 1e-6, 8: 1e-6}
 TINY_LOGIT, HUGE_LOGIT = 2.0**-20, 2.0**40
 
 
 class Unsupported(Exception):
-    """The model does something that the engine cannot. The message completes "layer 3 ..."."""
+    """The model does something that the engine cannot do. The message continues the words "layer 3 ..."."""
 
 
 def choose_implementation(decoder: nn.Module, kind: str, name: str) -> None:
-    """`kind` is "attn" or "experts", and `name` is registered in that interface."""
+    """Make the decoder use the implementation registered as `name`. `kind` is "attn" or "experts"."""
     for module in decoder.modules():
         if hasattr(config := getattr(module, "config", None), f"_{kind}_implementation"):
             setattr(config, f"_{kind}_implementation", name)
 
 
-class Survey(TorchFunctionMode):
+class ModelTrace(TorchFunctionMode):
+    """A record of the attention calls, linear layers and norms in one forward pass of the unmodified model."""
+
     def __init__(self, decoder: Any, layers: nn.ModuleList, device: torch.device) -> None:
-        """Runs the pass, on the CPU. `device` is where the target will run."""
+        """Run the pass on the CPU. `device` is where the target will run."""
         from transformers import AttentionInterface, AttentionMaskInterface
 
         super().__init__()
         self.calls: list[AttentionCall] = []
-        self.linears: dict[int, tuple[Matrix, Tensor | None]] = {}  # by the id of the weight, with the bias
+        self.linears: dict[int, tuple[Matrix, Tensor | None]] = {}  # each weight and its bias, by the weight's id
         self.norm_widths: dict[nn.Module, int] = {}
         self._device, self._layer, self._written = device, 0, list[tuple[Tensor, Tensor]]()
-        AttentionInterface.register("drafthead_survey", _note_attention)
-        AttentionMaskInterface.register("drafthead_survey", _window_as_mask)
-        choose_implementation(decoder, "attn", "drafthead_survey")
+        AttentionInterface.register("drafthead_trace", _traced_attention)
+        AttentionMaskInterface.register("drafthead_trace", _window_as_mask)
+        choose_implementation(decoder, "attn", "drafthead_trace")
         with ExitStack() as hooks, self:
             for index, layer in enumerate(layers):
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_, at=index: setattr(self, "_layer", at)))
             for module in decoder.modules():
                 if "Norm" in type(module).__name__ and not list(module.children()):
-                    hooks.enter_context(module.register_forward_pre_hook(self._note_norm, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_pre_hook(self._record_norm, with_kwargs=True))
             tokens = torch.ones(2, 1, dtype=torch.long)
             try:
                 decoder(input_ids=tokens, position_ids=tokens, use_cache=False)
@@ -57,23 +60,23 @@ class Survey(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if function is _note_attention:
-            return self._note_call(*args[1:], **kwargs)
+        if function is _traced_attention:
+            return self._record_attention(*args[1:], **kwargs)
         if name == "linear" and len(args) > 1:
-            self._note_linear(Matrix(args[1], False), args[2] if args[2:] else kwargs.get("bias"))
+            self._record_linear(Matrix(args[1], False), args[2] if args[2:] else kwargs.get("bias"))
         elif name == "addmm" and not kwargs:
-            self._note_linear(Matrix(args[2], True), args[0])
+            self._record_linear(Matrix(args[2], True), args[0])
         return function(*args, **kwargs)
 
-    def _note_linear(self, matrix: Matrix, bias: Tensor | None) -> None:
+    def _record_linear(self, matrix: Matrix, bias: Tensor | None) -> None:
         if isinstance(matrix.parameter, nn.Parameter) and isinstance(bias, nn.Parameter | None):
             self.linears[id(matrix.parameter)] = (matrix, bias)
 
-    def _note_norm(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _record_norm(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if len(args) == 1 and not kwargs:
             self.norm_widths[module] = args[0].shape[-1]
 
-    def _note_call(
+    def _record_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Tensor | None = None, **options: Any
     ) -> tuple[Tensor, None]:
         rows, num_q_heads, _, head_size = queries.shape
@@ -99,27 +102,33 @@ class Survey(TorchFunctionMode):
         return queries.new_zeros(rows, 1, num_q_heads, values.shape[3]), None
 
 
-def _note_attention(module: Any, queries: Tensor, *others: Any, **options: Any) -> Any:
-    """Hands the call to the survey under way, as PyTorch's own functions do."""
-    return torch.overrides.handle_torch_function(_note_attention, (queries,), module, queries, *others, **options)
+def _traced_attention(module: Any, queries: Tensor, *others: Any, **options: Any) -> Any:
+    """Pass the call to the active `ModelTrace`, in the way that PyTorch's own functions do."""
+    return torch.overrides.handle_torch_function(_traced_attention, (queries,), module, queries, *others, **options)
 
 
 def _window_as_mask(local_size: int | None = None, **_: Any) -> Tensor:
-    """Stands in for a layer's mask. Some families state their window nowhere else, and no short check would show it."""
+    """Return the layer's sliding window in place of its attention mask.
+
+    Some families state their window nowhere else, and a check on a short text would not reveal it.
+    """
     return torch.full((1, 1, 1, 1), local_size or 0)
 
 
 def as_rms_norm(module: Any, width: int, dtype: torch.dtype) -> tuple[Tensor, float] | None:
-    """The weight and epsilon that make `module` rms_norm(x) * weight, if any do. Gemma stores weight - 1."""
+    """Return the weight and epsilon with which `module` computes rms_norm(x) * weight, or None if it does not.
+
+    The norm is recognised by its results, so that one kernel can replace any family's. Gemma's stores weight - 1.
+    """
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     stored, wide = getattr(module, "weight", None), torch.promote_types(dtype, torch.float32)
     if not isinstance(eps, float) or (stored is not None and stored.shape != (width,)):
         return None
-    # A ramp shows up a norm that centres or groups its input, and the small row one that places epsilon elsewhere.
+    # The ramp reveals a norm that centres or groups its input. The small row reveals one that adds epsilon elsewhere.
     x = (torch.tensor([[1.0], [eps**0.5]]) * torch.linspace(-1, 3, width)).to(dtype)
     try:
         expected = module(x)
-    except (RuntimeError, IndexError, ValueError):  # it wants other dimensions
+    except (RuntimeError, IndexError, ValueError):  # it needs an input of another shape
         return None
     if expected.shape != x.shape or expected.dtype != dtype:
         return None
@@ -130,7 +139,7 @@ def as_rms_norm(module: Any, width: int, dtype: torch.dtype) -> tuple[Tensor, fl
         return float(((found - expected).norm(dim=1) / found.norm(dim=1)).nan_to_num(1).max())
 
     best = min(weights, key=error)
-    return (best, eps) if error(best) <= LIMITS[dtype.itemsize] else None
+    return (best, eps) if error(best) <= NORM_TOLERANCES[dtype.itemsize] else None
 
 
 class OutputScaling(NamedTuple):

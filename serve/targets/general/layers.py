@@ -1,4 +1,8 @@
-"""x"""
+"""The layers that replace parts of a transformers model, so that those parts run on our kernels.
+
+They are attention, gated delta nets, experts, norms and the output layer. The model sees T sequences of one token each,
+so hidden states come as [T, 1, H], and queries, keys and values as [T, heads, 1, D].
+"""
 
 from __future__ import annotations
 
@@ -21,12 +25,12 @@ from ....kernels.rows import Rows
 from ..protocol import AttentionShape, KVShape
 from ..recurrence import Recurrence, RecurrentShape
 
-_PARTS = ("conv1d", "A_log", "dt_bias", "num_v_heads", "head_k_dim", "head_v_dim", "norm", "out_proj")
+_DELTA_NET_PARTS = ("conv1d", "A_log", "dt_bias", "num_v_heads", "head_k_dim", "head_v_dim", "norm", "out_proj")
 
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """One of the model's calls of attention, which come in the same order in every pass."""
+    """One of the model's calls to attention. The calls come in the same order in every forward pass."""
 
     shape: AttentionShape
     kv_layer: int
@@ -35,23 +39,28 @@ class AttentionCall:
 
 @dataclass
 class ForwardPass:
+    """The inputs of the forward pass in progress.
+
+    transformers' modules cannot be handed these, so our layers find them in `current_pass`.
+    """
+
     rows: Rows
     attend: Attend
     kernels: Kernels
-    dtype: torch.dtype  # of activations
+    dtype: torch.dtype  # the dtype of activations
     kv: Tensor
     recurrence: Recurrence | None
     calls: Sequence[AttentionCall]
     taps: Sequence[int]
     calls_made: int = 0
-    streams: dict[int, Tensor] = field(default_factory=dict)  # by tap
+    streams: dict[int, Tensor] = field(default_factory=dict)  # the residual stream at each tap
 
 
 current_pass: ContextVar[ForwardPass] = ContextVar("current_pass")
 
 
 def kv_shape_for(calls: list[AttentionCall]) -> KVShape:
-    """Every layer's slot has the room that the widest needs, in a whole number of any layer's heads."""
+    """Return a shape whose slots fit the widest layer, and divide into a whole number of any layer's heads."""
     head_size = math.lcm(*(call.shape.head_size for call in calls))
     widest = max((call.shape.scoring.num_kv_heads or 0) * call.shape.head_size for call in calls)
     return KVShape(sum(call.writes for call in calls), -(-widest // head_size), head_size)
@@ -60,7 +69,10 @@ def kv_shape_for(calls: list[AttentionCall]) -> KVShape:
 def paged_attention(
     module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any
 ) -> tuple[Tensor, None]:
-    """What the other arguments mean was settled by the survey."""
+    """Run paged tree attention, as an implementation of transformers' `AttentionInterface`.
+
+    The other arguments are ignored, because `ModelTrace` has already turned them into each call's `Scoring`.
+    """
     forward = current_pass.get()
     call = forward.calls[forward.calls_made]
     forward.calls_made += 1
@@ -79,7 +91,7 @@ def paged_attention(
 
 def is_delta_net(module: nn.Module) -> bool:
     has_projections = hasattr(module, "in_proj_qkvz") or hasattr(module, "in_proj_z")
-    return has_projections and all(hasattr(module, name) for name in _PARTS)
+    return has_projections and all(hasattr(module, name) for name in _DELTA_NET_PARTS)
 
 
 def recurrent_shape_of(nets: list[Any]) -> RecurrentShape:
@@ -89,15 +101,17 @@ def recurrent_shape_of(nets: list[Any]) -> RecurrentShape:
 
 
 class DeltaNet:
+    """The forward pass of a gated delta net, as in Qwen3.5 and Qwen3-Next. transformers has no hook inside them."""
+
     def __init__(self, module: Any, layer: int, kernels: Kernels) -> None:
-        """`layer` counts the delta nets alone. The module must be on its device."""
+        """Wrap `module`, which must already be on its device. `layer` is its index among the delta nets."""
         self.module, self.layer, self.kernels = module, layer, kernels
         self.filter = module.conv1d.weight.data[:, 0].T.contiguous()
         self.wide = torch.promote_types(self.filter.dtype, torch.float32)
-        self.log_decay = -module.A_log.data.to(self.wide).exp()  # for a step of 1
+        self.log_decay = -module.A_log.data.to(self.wide).exp()  # for a step size of 1
 
     def __call__(self, hidden_states: Tensor, **_: Any) -> Tensor:
-        """From [T, 1, H] to the same."""
+        """Map hidden states [T, 1, H] to the layer's output, of the same shape."""
         module, kernels, recurrence = self.module, self.kernels, current_pass.get().recurrence
         assert recurrence is not None
         qkv, gate, rate_logits, step_logits = self._project(hidden_states)
@@ -110,7 +124,7 @@ class DeltaNet:
         return module.out_proj(gated.view(hidden_states.shape[0], 1, -1))
 
     def _project(self, x: Tensor) -> list[Tensor]:
-        """The queries, keys and values side by side; the output's gate; and two logits a head. All are [T, width]."""
+        """Return the joined queries, keys and values, the output gate, and two logits per head, each as [T, width]."""
         module = self.module
         if hasattr(module, "in_proj_z"):
             layers = (module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a)
@@ -121,8 +135,10 @@ class DeltaNet:
 
 
 class PackedExperts:
+    """The up and down projections of a mixture of experts, packed for the kernels."""
+
     def __init__(self, module: Any, kernels: Kernels, take: Callable[[Matrix], Weight]) -> None:
-        """`take` moves a weight out of the module, and onto the device."""
+        """Pack the module's weights. `take` must move a weight out of the module and onto the device."""
         self.kernels, packed = kernels, []
         for name in expert_projections(module):
             weight = take(Matrix(getattr(module, name), module.is_transposed))
@@ -132,6 +148,7 @@ class PackedExperts:
 
 
 def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Run the chosen experts, as an implementation of transformers' `ExpertsInterface`. The family does the routing."""
     packed: PackedExperts = module.packed
     chosen = top_k_index.long()
     projected = packed.up(hidden_states[:, None], chosen).flatten(0, 1)
@@ -144,6 +161,8 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
 
 @dataclass(frozen=True)
 class KernelNorm:
+    """An RMS norm that runs on the `add_norm` kernel."""
+
     kernels: Kernels
     weight: Tensor
     eps: float
@@ -154,7 +173,7 @@ class KernelNorm:
 
 @dataclass(frozen=True)
 class OutputLayer:
-    """logits = cap * tanh(scale * linear(hidden) / cap); with a cap of 0, just the scaled product."""
+    """The output layer: logits = cap * tanh(scale * linear(hidden) / cap), or just the scaled product if cap is 0."""
 
     kernels: Kernels
     linear: Linear

@@ -1,6 +1,6 @@
-"""Sends the PyTorch calls in a family's own code to our kernels, where PyTorch's results depend on the other rows.
+"""Sending the PyTorch calls in a family's code to our kernels, wherever PyTorch's result depends on the other rows.
 
-That is so for matmuls and sums, which choose their order by the tensor's shape, and on a CPU for functions like silu.
+That applies to matmuls and sums, whose order depends on the tensor's shape, and on a CPU to functions such as silu.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ _PLAIN_FUNCTIONS = ("silu", "sigmoid", "tanh", "exp", "softplus", "log", "cos", 
 
 
 class Routing(TorchFunctionMode):
-    """Each route has the signature of its PyTorch function, and returns None to leave a call to PyTorch."""
+    """Intercepts PyTorch calls. A route has its function's signature, and returns None to leave the call to PyTorch."""
 
     def __init__(self, kernels: Kernels, linears: Mapping[int, Linear], dtype: torch.dtype) -> None:
-        """`linears` are by the id of the parameter that they were packed from."""
+        """Set up the routes. The keys of `linears` are the ids of the parameters that they were packed from."""
         super().__init__()
         self.kernels, self.linears, self.dtypes = kernels, linears, (dtype, torch.float32)
         self.routes: dict[str, Callable[..., Tensor | None]] = {"linear": self._linear, "addmm": self._addmm}
@@ -59,7 +59,7 @@ class Routing(TorchFunctionMode):
         return self.kernels.activate("gelu" if approximate == "none" else "gelu_tanh", x)
 
     def _row_sums(self, x: Tensor) -> Tensor:
-        """In float32, with the last dimension kept."""
+        """Sum over the last dimension in float32, and keep that dimension."""
         return self.kernels.row_sum(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], 1)
 
     def _sum(self, x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Tensor | None:

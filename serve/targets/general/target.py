@@ -1,8 +1,8 @@
-"""A `Target` made of a transformers model.
+"""The `Target` that runs a transformers model's own code.
 
-The family's own code runs on T sequences of one token, each with its position. Tokens meet only at our seams:
-attention (attention.py) and gated delta nets (delta_net.py). Experts, linear layers and norms run on the kernels too
-(experts.py, routing.py, norms.py). Nothing here knows a family by name, so each load is checked (check.py).
+The family's code runs on T sequences of one token, each with its own position. Tokens interact only in attention and
+gated delta nets, which layers.py replaces. Experts, norms and linear layers run on the kernels too (layers.py and
+routing.py). No family is known by name: inspection.py finds out what the model does, and check.py verifies each load.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ from ..families import context_limit
 from ..precision import Precision
 from ..protocol import Parts, run_from_start
 from ..recurrence import Recurrence
-from .check import Arithmetic, Expected, HostReads, first_difference, stream_in, stream_out
+from .check import Expected, HostReads, InexactOperations, first_difference, stream_in, stream_out
 from .inspection import (
-    Survey,
+    ModelTrace,
     Unsupported,
     as_rms_norm,
     choose_implementation,
@@ -60,23 +60,26 @@ class GeneralTarget:
         source: ModelSource, kernels: Kernels, precision: Precision, device: torch.device, max_positions: int
     ) -> GeneralTarget:
         model = source.load_unrounded(precision.weights)
-        narrow = {id(matrix.parameter): bits for matrix, bits in source.quantize_matrices(model)}
+        quantized = {id(matrix.parameter): record for matrix, record in source.quantize_matrices(model)}
         with _refusing(source.name):
-            return GeneralTarget(source.name, model, narrow, kernels, precision, device, max_positions)
+            return GeneralTarget(source.name, model, quantized, kernels, precision, device, max_positions)
 
     def __init__(
         self,
         name: str,
         model: Any,
-        narrow: dict[int, Weight],
+        quantized: dict[int, Weight],
         kernels: Kernels,
         precision: Precision,
         device: torch.device,
         max_positions: int,
     ) -> None:
-        """`model` is on the CPU, and is used up. `narrow` has the narrow forms of some parameters, by their ids."""
+        """Convert `model`, which must be on the CPU, in place.
+
+        `quantized` holds the quantized records of some of its parameters, by the parameters' ids.
+        """
         self.name, self.kernels, self.device, self.max_positions = name, kernels, device, max_positions
-        self.decoder, self._narrow = text_decoder(model), narrow
+        self.decoder, self._quantized = text_decoder(model), quantized
         layers, output = decoder_layers(self.decoder), model.get_output_embeddings()
         assert layers is not None
         self.layers, self.num_layers = layers, len(layers)
@@ -87,22 +90,22 @@ class GeneralTarget:
         choose_implementation(self.decoder, "experts", "eager")
         self._expected = Expected.record(model, layers, self.vocab_size)
         self._input_scale, logit_scale, cap = measure_output_scaling(model, self.decoder)
-        survey = Survey(self.decoder, layers, device)
-        if not survey.calls:
+        trace = ModelTrace(self.decoder, layers, device)
+        if not trace.calls:
             raise Unsupported("no layer uses transformers' attention interface")
-        self.calls, self.kv_shape = survey.calls, kv_shape_for(survey.calls)
+        self.calls, self.kv_shape = trace.calls, kv_shape_for(trace.calls)
 
-        self._swap_norms(survey)
-        linears = self._pack_linears(survey)
+        self._replace_norms(trace)
+        linears = self._pack_linears(trace)
         experts = self._pack_experts()
         embedding = self.decoder.get_input_embeddings()
         self.hidden_size = embedding.weight.shape[1]
-        output_linear = self._pack_by_token(embedding, output, linears)
+        output_linear = self._pack_vocabulary_layers(embedding, output, linears)
         self._keep_emptied_parameters(linears)
         self.decoder.to(device)
         if self.dtype != precision.weights:
             nn.Module.to(self.decoder, self.dtype)
-        self._swap_token_mixers()
+        self._replace_token_mixers()
         self._add_taps()
         self._routing = Routing(kernels, linears, self.dtype)
         packed = linears.get(id(embedding.weight))
@@ -119,27 +122,27 @@ class GeneralTarget:
 
     def _take(self, matrix: Matrix) -> Weight:
         """Move a weight out of the model and onto the device, so that no matrix is in memory twice for long."""
-        weight = self._narrow.pop(id(matrix.parameter), matrix.weight).to(self.device)
+        weight = self._quantized.pop(id(matrix.parameter), matrix.weight).to(self.device)
         matrix.parameter.data = matrix.parameter.new_empty(0, dtype=self.dtype)
         return weight
 
-    def _pack_linears(self, survey: Survey) -> dict[int, Linear]:
-        """The layers' linears, by the ids of their parameters."""
+    def _pack_linears(self, trace: ModelTrace) -> dict[int, Linear]:
+        """Pack the decoder's linear layers, and return them by the ids of their parameters."""
         self._linear_of_size, linears = dict[torch.Size, Linear](), {}
-        for key, (matrix, bias) in survey.linears.items():
+        for key, (matrix, bias) in trace.linears.items():
             if matrix.parameter.dtype == self.precision.weights:  # some routers stay in float32
                 weight = self._take(matrix)
                 linears[key] = self.kernels.pack_linear(weight, _data(bias, self.device))
                 self._linear_of_size[weight.shape] = linears[key]
         return linears
 
-    def _pack_by_token(self, embedding: Any, output: Any, linears: dict[int, Linear]) -> Linear:
-        """Return the output layer. A quantized embedding is packed too, and joins `linears`."""
-        is_tied, is_quantized = embedding.weight is output.weight, id(embedding.weight) in self._narrow
+    def _pack_vocabulary_layers(self, embedding: Any, output: Any, linears: dict[int, Linear]) -> Linear:
+        """Pack and return the output layer. A quantized embedding is packed too, and added to `linears`."""
+        is_tied, is_quantized = embedding.weight is output.weight, id(embedding.weight) in self._quantized
         stays_in_use = is_tied and not is_quantized
         weight = output.weight.data.to(self.device) if stays_in_use else self._take(Matrix(output.weight, False))
         if stays_in_use and isinstance(weight, Tensor):
-            output.weight.data = weight  # so that a GPU holds it once
+            output.weight.data = weight  # so that a GPU holds only one copy
         output_linear = self.kernels.pack_linear(weight, _data(output.bias, self.device), logits=True)
         if is_quantized:
             own = None if is_tied else self.kernels.pack_linear(self._take(Matrix(embedding.weight, False)))
@@ -147,7 +150,7 @@ class GeneralTarget:
         return output_linear
 
     def _keep_emptied_parameters(self, linears: dict[int, Linear]) -> None:
-        """Routing finds `linears` by their parameters' ids. As plain attributes, `to` cannot replace those."""
+        """Make the packed parameters plain attributes, so that `to` keeps the ids by which `Routing` finds them."""
         for module in self.decoder.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if id(parameter) in linears:
@@ -164,23 +167,23 @@ class GeneralTarget:
             module.packed = PackedExperts(module, self.kernels, self._take)
         return [module.packed for module in modules]
 
-    def _swap_norms(self, survey: Survey) -> None:
-        for module, width in survey.norm_widths.items():
+    def _replace_norms(self, trace: ModelTrace) -> None:
+        for module, width in trace.norm_widths.items():
             if found := as_rms_norm(module, width, self.precision.weights):
                 module.forward = KernelNorm(self.kernels, found[0].to(self.device), found[1])
 
-    def _swap_token_mixers(self) -> None:
+    def _replace_token_mixers(self) -> None:
         from transformers import AttentionInterface
 
-        AttentionInterface.register("drafthead", paged_attention)  # with no mask of that name, none is built
+        AttentionInterface.register("drafthead", paged_attention)  # no mask function has that name, so no mask is built
         choose_implementation(self.decoder, "attn", "drafthead")
         nets = [module for module in self.decoder.modules() if is_delta_net(module)]
         self.recurrent_shape = recurrent_shape_of(nets) if nets else None
         for index, module in enumerate(nets):
             module.forward = DeltaNet(module, index, self.kernels)
-        self.decoder.config.pad_token_id = None  # or GPT-2 would search the tokens for it, on the host
+        self.decoder.config.pad_token_id = None  # otherwise GPT-2 would search the tokens for it on the host
         for module in self.decoder.modules():
-            # Within the context limit, no rotary scaling changes its frequencies, so none need look at the positions.
+            # No rotary scaling changes its frequencies within the context limit, so none needs to read the positions.
             if kind := getattr(module, "rope_type", None):
                 module.rope_type = dict.fromkeys(kind, "default") if isinstance(kind, dict) else "default"
 
@@ -195,7 +198,7 @@ class GeneralTarget:
         forward = ForwardPass(
             rows, self.kernels.plan_attention(rows), self.kernels, self.dtype, kv, recurrence, self.calls, taps
         )
-        positions = rows.positions.clamp(0, self._last_position)  # drafts past the limit are cut anyway
+        positions = rows.positions.clamp(0, self._last_position)  # drafts past the limit are discarded anyway
         previous = current_pass.set(forward)
         try:
             with self._routing:
@@ -214,17 +217,17 @@ class GeneralTarget:
             return None
         tokens = self._expected.tokens[:2].to(self.device)
         rows = CausalRows.build(tokens.new_zeros(1, 1), [0], [2], 2)
-        with Arithmetic() as arithmetic, HostReads() as host_reads:
+        with InexactOperations() as operations, HostReads() as host_reads:
             run_from_start(self, tokens, rows, ())
         if host_reads.found:
             logger.warning("note: %s reads tensors on the host, so its rounds run eagerly, which is slower.", self.name)
             self.kernels = replace(self.kernels, capturable=False)
-        return f"{self.name} runs {', '.join(sorted(arithmetic.inexact))} in PyTorch" if arithmetic.inexact else None
+        return f"{self.name} runs {', '.join(sorted(operations.inexact))} in PyTorch" if operations.inexact else None
 
 
 @contextlib.contextmanager
 def _refusing(name: str) -> Iterator[None]:
-    """A family's code may fail in any way on our rows."""
+    """Turn any error from a family's code into an `UnservableError`, since that code may fail in any way on a tree."""
     try:
         yield
     except Exception as error:
