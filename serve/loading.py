@@ -185,8 +185,8 @@ class Models:
         try:
             if not (self._may_fuse and is_fused(source.config)):
                 return GeneralTarget.load(source, kernels, precision, device, positions)
-            tensors = source.weights(self.dtype)
-            loader = WeightLoader(source.name, source.config, tensors, kernels, precision, device, source.narrowed)
+            tensors = source.weights(self.dtype, device)
+            loader = WeightLoader(source.name, source.config, tensors, kernels, precision, device)
             return LlamaTarget(source.config, loader.load(), kernels, precision, positions)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

@@ -241,8 +241,6 @@ class ModelSource:
 
         return {name: partial(read, name) for name in readers}
 
-    narrowed = None  # TEMPORARY
-
     def describe_dequantizing(self, dtype: torch.dtype, keeps_schemes: bool) -> str | None:
         """Return a note for the user if the engine has to hold quantized weights in `dtype`, or else None."""
         if self.rounding not in ROUNDINGS or keeps_schemes:

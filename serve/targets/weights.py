@@ -34,7 +34,6 @@ class WeightLoader:
         kernels: Kernels,
         precision: Precision,
         device: torch.device,
-        narrowed: None = None,  # TEMPORARY
     ) -> None:
         """Prepare to load `tensors`, which are the readers that `ModelSource.weights` returns."""
         self.name, self.config, self.tensors = name, config, tensors

@@ -1,4 +1,4 @@
-"""The kernels that targets outside the Llama family add, each against its twin."""
+"""The kernels that only targets outside the Llama family use, each compared with its reference kernel."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from kernel_rigs import (
     in_every_dtype,
     paged_cache,
     random_parents,
-    twin,
+    reference,
     where_bits_are_promised,
 )
 
@@ -23,28 +23,28 @@ FUNCTIONS = ("silu", "sigmoid", "tanh", "exp", "softplus", "log", "cos", "sin", 
 
 def scoring_of(kind):
     return {
-        "narrow window": Scoring(window=3),
-        "wide window": Scoring(scale=0.1, window=70),
+        "short window": Scoring(window=3),
+        "long window": Scoring(scale=0.1, window=70),
         "cap": Scoring(cap=1.5, num_kv_heads=1),
         "sinks": Scoring(window=9, sinks=torch.randn(6) + 2),
     }[kind]
 
 
 @in_every_dtype
-@pytest.mark.parametrize("kind", ["narrow window", "wide window", "cap", "sinks"])
+@pytest.mark.parametrize("kind", ["short window", "long window", "cap", "sinks"])
 def test_scoring(ours, dtype, kind):
     prefix, scoring = [0, 62, 570], scoring_of(kind)
     tables, cache = paged_cache([length + 7 for length in prefix], dtype, 24)
-    tree = twin.place_tree(tables, torch.tensor(prefix), random_parents(3, 7, 4), 0, 4, 4)
+    tree = reference.place_tree(tables, torch.tensor(prefix), random_parents(3, 7, 4), 0, 4, 4)
     q = torch.randn(21, 6, 24).to(dtype)
     for rows in (tree, CausalRows.build(tables, prefix, [7] * 3, 4)):
-        expected = twin.plan_attention(rows)(q.double(), cache.double(), scoring)
+        expected = reference.plan_attention(rows)(q.double(), cache.double(), scoring)
         close(ours.plan_attention(rows)(q, cache, scoring), expected)
-        assert not torch.allclose(expected, twin.plan_attention(rows)(q.double(), cache.double()), atol=0.05)
+        assert not torch.allclose(expected, reference.plan_attention(rows)(q.double(), cache.double()), atol=0.05)
 
 
 @where_bits_are_promised
-@pytest.mark.parametrize("kind", ["narrow window", "wide window", "cap", "sinks"])
+@pytest.mark.parametrize("kind", ["short window", "long window", "cap", "sinks"])
 @pytest.mark.parametrize("prefix", [1, 120, 570])
 def test_scoring_has_the_same_bits_on_every_path(ours, dtype, kind, prefix):
     (tables, cache), scoring = paged_cache([prefix + 20], dtype, 64), scoring_of(kind)
@@ -59,20 +59,20 @@ def test_functions_and_sums(ours, dtype):
     x = (3 * torch.randn(5, 301)).clamp(-9, 9).to(dtype)
     for name in FUNCTIONS:
         given = x.abs() + 0.1 if name == "log" else x
-        close(ours.activate(name, given), twin.activate(name, given.double()))
-    close(ours.row_sum(x / 8), (x / 8).double().sum(1).view_as(twin.row_sum(x)))
+        close(ours.activate(name, given), reference.activate(name, given.double()))
+    close(ours.row_sum(x / 8), (x / 8).double().sum(1).view_as(reference.row_sum(x)))
 
 
 @compiled
 def test_functions_at_the_extremes(ours):
     x = torch.tensor([[-1e4, -100, -1e-6, 0, 1e-6, 100, 1e4, -torch.inf]])
     for name in ("sigmoid", "tanh", "softplus"):
-        close(ours.activate(name, x), twin.activate(name, x))
+        close(ours.activate(name, x), reference.activate(name, x))
     close(ours.activate("exp", -x.abs()), (-x.abs()).exp())
 
 
 def in_blocks(weight):
-    """FP8, with a scale for each 32 inputs. The last group is cut short."""
+    """Make an FP8 weight with one scale per 32 inputs. The last group is shorter than the others."""
     scales = torch.rand(*weight.shape[:-1], -(-weight.shape[-1] // 32)) / 300
     return EightBit((weight.float() * 600).clamp(-448, 448).to(torch.float8_e4m3fn), scales, 32, weight.dtype)
 
@@ -85,7 +85,7 @@ WEIGHTS = {
 }
 
 
-def dequantized(weight):
+def in_float64(weight):
     return weight.double() if isinstance(weight, torch.Tensor) else weight.dequantize().double()
 
 
@@ -94,21 +94,22 @@ def dequantized(weight):
 def test_matmul_in_8_bits(ours, dtype, kind):
     x, bias, weight = torch.randn(19, 80).to(dtype), torch.randn(37).to(dtype), torch.randn(37, 80).to(dtype) / 9
     weight[0, :4] = torch.tensor([1e-6, -2e-6, 3e-6, 0])  # subnormal in FP8
-    narrow = WEIGHTS[kind](weight)
-    linear = ours.pack_linear(narrow, bias)
-    close(linear(x), x.double() @ dequantized(narrow).T + bias)
-    assert torch.equal(linear.look_up(torch.arange(37)).double(), dequantized(narrow))
+    quantized = WEIGHTS[kind](weight)
+    linear = ours.pack_linear(quantized, bias)
+    close(linear(x), x.double() @ in_float64(quantized).T + bias)
+    assert torch.equal(linear.look_up(torch.arange(37)).double(), in_float64(quantized))
 
 
 @in_every_dtype
 @pytest.mark.parametrize(("kind", "rows"), [("plain", 1), ("plain", 40), ("int8", 5), ("blocks", 5)])
 def test_experts(ours, dtype, kind, rows):
     weight, bias = WEIGHTS[kind](torch.randn(6, 37, 80).to(dtype) / 9), torch.randn(6, 37).to(dtype)
-    chosen, shares = torch.rand(rows, 5).topk(3).indices, torch.rand(rows, 3).to(dtype)  # none chooses the last
+    # The last expert is never chosen.
+    chosen, shares = torch.rand(rows, 5).topk(3).indices, torch.rand(rows, 3).to(dtype)
     for x in (torch.randn(rows, 1, 80).to(dtype), torch.randn(rows, 3, 80).to(dtype)):
         found = ours.pack_experts(weight, bias)(x, chosen)
-        close(found, twin.pack_experts(dequantized(weight), bias.double())(x.double(), chosen))
-    close(ours.weighted_sum(found, shares), twin.weighted_sum(found.double(), shares.double()))
+        close(found, reference.pack_experts(in_float64(weight), bias.double())(x.double(), chosen))
+    close(ours.weighted_sum(found, shares), reference.weighted_sum(found.double(), shares.double()))
 
 
 @where_bits_are_promised
@@ -120,7 +121,7 @@ def test_experts_have_the_same_bits_for_any_row_count(ours, dtype):
 
 
 class DeltaNet:
-    """Both recurrent kernels, on the state of three request indices."""
+    """Runs both recurrent kernels on a state that has room for three requests."""
 
     def __init__(self, kernels, dtype):
         torch.manual_seed(1)
@@ -135,9 +136,9 @@ class DeltaNet:
 
 @in_every_dtype
 def test_delta_net(ours, dtype):
-    nets, tables = [DeltaNet(kernels, dtype) for kernels in (ours, twin)], torch.zeros(2, 9, dtype=torch.long)
+    nets, tables = [DeltaNet(kernels, dtype) for kernels in (ours, reference)], torch.zeros(2, 9, dtype=torch.long)
     x, gates = torch.randn(14, 64).to(dtype), torch.rand(2, 14, 4)
-    tree = twin.place_tree(tables, torch.tensor([0, 5]), random_parents(2, 7, 4), 0, 4, 4)
+    tree = reference.place_tree(tables, torch.tensor([0, 5]), random_parents(2, 7, 4), 0, 4, 4)
     for rows in (tree, CausalRows.build(tables, [0, 5], [12, 2], 4), tree):
         before = nets[0].memories.clone()
         close(*(net(x, gates, rows, [2, 0]) for net in nets))

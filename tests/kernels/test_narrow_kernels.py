@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from kernel_rigs import chain, close, paged_cache, random_parents, twin
+from kernel_rigs import chain, close, paged_cache, random_parents, reference
 from rigs import threads
 from torch.testing import assert_close
 
@@ -15,7 +15,7 @@ from drafthead.kernels.cpu.build import library
 from drafthead.kernels.records import Scoring
 from drafthead.kernels.rows import CausalRows
 
-NARROW_CACHES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+in_16_bit_caches = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def random_quantized(name, outputs, inputs):
 
 
 def in_eight_bits(x):
-    """The specification of how inputs are rounded."""
+    """Round the inputs as the integer kernels are specified to."""
     groups = torch.nn.functional.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
     top = groups.abs().amax(-1, keepdim=True).clamp(min=2**-100)
     inverse = torch.tensor(127.0) / top
@@ -49,7 +49,7 @@ def assert_product(found, expected):
 
 def test_the_emulation_of_amx_is_used_when_it_is_compiled_in():
     if "amx_emulation" not in os.environ.get("DRAFTHEAD_CFLAGS", ""):
-        pytest.skip("test_startup.py runs this with the emulation")
+        pytest.skip("test_build.py runs this with the emulation")
     assert library().uses_amx()
 
 
@@ -98,7 +98,7 @@ def test_a_matrix_may_mix_schemes_and_floats(kernels):
 
 
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])
-def test_a_width_that_is_no_multiple_of_32(kernels, name):
+def test_a_width_that_is_not_a_multiple_of_32(kernels, name):
     weight, x = round_blocks(torch.randn(37, 51), name), torch.randn(19, 51)
     linear = kernels.pack_linear(weight)
     assert_product(linear(x), in_eight_bits(x) @ weight.dequantize().double().T)
@@ -110,11 +110,11 @@ def test_a_width_that_is_no_multiple_of_32(kernels, name):
 def test_a_broken_input_spoils_its_own_row_and_no_other(kernels, name, bad):
     linear = kernels.pack_linear(random_quantized(name, 9, 256) if name in SCHEMES else torch.randn(9, 256).bfloat16())
     x = torch.randn(12, 256)
-    sound = linear(x)
+    intact = linear(x)
     x[0, 250] = bad
     found = linear(x)
     assert not found[0].isfinite().any()
-    assert torch.equal(found[1:], sound[1:])
+    assert torch.equal(found[1:], intact[1:])
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(37, 51), (70, 576)])
@@ -134,25 +134,25 @@ def test_quantized_experts(kernels):
     assert_product(kernels.pack_experts(weight)(x, chosen), expected)
 
 
-@NARROW_CACHES
+@in_16_bit_caches
 def test_keys_and_values_are_rounded_to_the_nearest_and_stay_finite(kernels, dtype):
     ties_and_extremes = torch.tensor(
         [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, 2**-25, 1e6, -1e6, torch.nan]
     )
     x = torch.cat((torch.randn(1001) * 10 ** (torch.rand(1001) * 12 - 8), ties_and_extremes))
     found = kernels.round_for_cache(x, dtype)
-    assert_close(found, twin.round_for_cache(x, dtype), rtol=0, atol=0, equal_nan=True)
+    assert_close(found, reference.round_for_cache(x, dtype), rtol=0, atol=0, equal_nan=True)
     assert found[:-1].isfinite().all()
 
 
-@NARROW_CACHES
+@in_16_bit_caches
 @pytest.mark.parametrize(("size", "window"), [(24, 0), (64, 0), (128, 0), (64, 70), (80, 600)])
-def test_attention_on_a_narrow_cache_has_the_same_bits_on_every_path(kernels, dtype, size, window):
+def test_attention_on_a_16_bit_cache_has_the_same_bits_on_every_path(kernels, dtype, size, window):
     prefix, count, scoring = 1000, 45, Scoring(window=window, sinks=torch.randn(6) if window else None)
     tables, cache = paged_cache([prefix + count], dtype, size)
     q, rows = torch.randn(count, 6, size), CausalRows.build(tables, [prefix], [count], 4)
     prefill = kernels.plan_attention(rows)(q, cache, scoring)
-    close(prefill, twin.plan_attention(rows)(q.double(), cache, scoring))
+    close(prefill, reference.plan_attention(rows)(q.double(), cache, scoring))
     as_chain, one_by_one = chain(tables, torch.tensor([prefix]), count), prefix + torch.arange(count)
     with threads(3):
         assert torch.equal(prefill, kernels.plan_attention(as_chain)(q, cache, scoring))
@@ -163,20 +163,20 @@ def test_attention_on_a_narrow_cache_has_the_same_bits_on_every_path(kernels, dt
 
 def test_a_node_that_overflows_spoils_only_its_descendants(kernels):
     tables, cache = paged_cache([70], torch.float16, 64)
-    rows = twin.place_tree(tables, torch.tensor([60]), random_parents(1, 10, 4), 0, 4, 4)
+    rows = reference.place_tree(tables, torch.tensor([60]), random_parents(1, 10, 4), 0, 4, 4)
     q = torch.randn(10, 6, 64)
-    sound = kernels.plan_attention(rows)(q, cache)
+    intact = kernels.plan_attention(rows)(q, cache)
     cache[rows.slots[2]] = torch.nan
     found, descends = kernels.plan_attention(rows)(q, cache), (rows.ancestors[0] == 2).any(1)
     assert found[descends].isnan().all()
-    assert torch.equal(found[~descends], sound[~descends])
+    assert torch.equal(found[~descends], intact[~descends])
 
 
 def test_a_prefill_too_long_to_attend_at_once(kernels):
     tables, cache = paged_cache([1100], torch.float16, 16)
     q, rows = torch.randn(1100, 32, 16), CausalRows.build(tables, [0], [1100], 4)
     found, last_rows = kernels.plan_attention(rows)(q, cache), CausalRows.build(tables, [1000], [100], 4)
-    close(found, twin.plan_attention(rows)(q, cache))
+    close(found, reference.plan_attention(rows)(q, cache))
     assert torch.equal(found[1000:], kernels.plan_attention(last_rows)(q[1000:], cache))
 
 
@@ -184,12 +184,12 @@ def test_several_threads_may_call_the_kernels_at_once(kernels):
     linear, x = kernels.pack_linear(random_quantized("Q4_0", 500, 256)), torch.randn(9, 256)
     expected, agreed = linear(x), []
 
-    def multiply(team):
-        torch.set_num_threads(team)
+    def multiply(thread_count):
+        torch.set_num_threads(thread_count)
         agreed.append(all(torch.equal(linear(x), expected) for _ in range(300)))
 
-    with threads(1):  # which restores the count afterwards
-        callers = [threading.Thread(target=multiply, args=(team,)) for team in (2, 3, 5)]
+    with threads(1):  # this restores the thread count afterwards
+        callers = [threading.Thread(target=multiply, args=(thread_count,)) for thread_count in (2, 3, 5)]
         for caller in callers:
             caller.start()
         for caller in callers:
@@ -197,7 +197,7 @@ def test_several_threads_may_call_the_kernels_at_once(kernels):
     assert agreed == [True] * 3
 
 
-def test_a_forked_process_does_without_its_parents_threads(kernels):
+def test_a_forked_process_runs_without_its_parents_threads(kernels):
     linear, x = kernels.pack_linear(random_quantized("Q8_0", 500, 256)), torch.randn(4, 256)
     with threads(2):
         expected = linear(x).tolist()

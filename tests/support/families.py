@@ -1,4 +1,4 @@
-"""Tiny random models of many families. Windows are shorter than the tests' texts."""
+"""Tiny random models of many families. Their sliding windows are shorter than the tests' texts."""
 
 import torch
 from tiny import EOS, VOCAB, make_tokenizer
@@ -70,7 +70,7 @@ def family_config(family, **changes):
 
 
 def random_model(config, mixing=0.1, dtype=torch.float32):
-    """No parameter keeps a neutral value, so none can be left out unnoticed."""
+    """Build a model in which no parameter has a neutral value, so that the engine cannot skip one unnoticed."""
     from transformers import AutoModelForImageTextToText
 
     torch.manual_seed(0)

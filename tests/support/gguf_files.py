@@ -9,13 +9,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ARCHITECTURES = {"mistral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
-# Rows are whole blocks of any scheme.
+# With these sizes, every row consists of whole blocks in any scheme.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
-_SCALES_AT = {"Q4_K": slice(0, 4), "Q5_K": slice(0, 4), "Q6_K": slice(208, 210)}  # bytes of a block
+_SCALES_AT = {"Q4_K": slice(0, 4), "Q5_K": slice(0, 4), "Q6_K": slice(208, 210)}  # where a block has its scales
 
 
 def encode(values, kind, name=""):
-    """The gguf package cannot round to K-quants, so those get random blocks that are about as large as `values`."""
+    """Quantize `values`. The gguf package cannot make K-quants, so those get random blocks of a similar magnitude."""
     quant = gguf.GGMLQuantizationType[kind]
     if kind not in _SCALES_AT:
         return gguf.quantize(values, quant)
@@ -80,7 +80,10 @@ def _metadata(config, tokenizer, architecture):
 
 
 def write_gguf(folder, path, kind="F32", kinds=None, metadata=None, more_tensors=None, tensors_per_part=0):
-    """Returns the file's name, or its first part's. Matrices are of `kind`, unless `kinds` has a part of their name."""
+    """Convert the model in `folder`, and return the name of the file or of its first part.
+
+    Matrices have the type `kind`, except those whose name contains a key of `kinds`.
+    """
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
         AutoTokenizer.from_pretrained(folder),

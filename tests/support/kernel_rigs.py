@@ -1,4 +1,4 @@
-"""What the kernels' tests share. `ours` is conftest's fixture."""
+"""Helpers for the kernels' tests. The markers choose the kernels that conftest's fixture `ours` provides."""
 
 import random
 
@@ -12,19 +12,21 @@ from drafthead.kernels.rows import CausalRows
 GPU = torch.cuda.is_available()
 BACKENDS = {"c": c_kernels, "triton": triton_kernels, "torch": reference_kernels}
 C = pytest.param("c", torch.float32, id="c")
-BF16 = pytest.param("triton", torch.bfloat16, id="triton-bf16", marks=pytest.mark.gpu)  # not in the interpreter
+# Triton's interpreter lacks bfloat16.
+BF16 = pytest.param("triton", torch.bfloat16, id="triton-bf16", marks=pytest.mark.gpu)
 in_every_dtype = pytest.mark.parametrize(
     ("ours", "dtype"), [C, ("triton", torch.float32), ("triton", torch.float16), BF16], indirect=["ours"], ids=str
 )
 where_bits_are_promised = pytest.mark.parametrize(("ours", "dtype"), [C, BF16], indirect=["ours"])
 compiled = pytest.mark.parametrize("ours", ["c", "triton"], indirect=True)
 everywhere = pytest.mark.parametrize("ours", BACKENDS, indirect=True)
-twin = reference_kernels()
+reference = reference_kernels()
 
 
 def chain(tables, prefix, count):
+    """Place a tree of `count` nodes in which each node is the child of the one before."""
     parents = (torch.arange(count) - 1).clamp(min=0).repeat(len(prefix), 1)
-    return twin.place_tree(tables.contiguous(), prefix, parents, 0, count - 1, 4)
+    return reference.place_tree(tables.contiguous(), prefix, parents, 0, count - 1, 4)
 
 
 def close(found, expected):
@@ -44,10 +46,13 @@ def random_parents(requests, nodes, depth):
 
 
 def paged_cache(lengths, dtype, size):
-    """Shuffled pages of 4 slots, with NaN wherever nothing was written."""
+    """Return page tables and a cache with shuffled pages of 4 slots, and NaN wherever nothing was written."""
     pages = max(lengths) // 4 + 1
     tables = torch.randperm(len(lengths) * pages).view(len(lengths), pages)
     cache = torch.full((tables.numel() * 4, 2, 2, size), torch.nan, dtype=dtype)
     slots = CausalRows.build(tables, [0] * len(lengths), lengths, 4).slots
     cache[slots] = torch.randn(len(slots), 2, 2, size).to(dtype)
     return tables, cache
+
+
+twin = reference  # TEMPORARY

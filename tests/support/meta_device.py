@@ -27,7 +27,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from drafthead.base.models.architecture import matrices, text_decoder
-from drafthead.base.models.eight_bit import EightBit, round_rows
+from drafthead.base.models.weights import EightBit, round_rows
 from drafthead.heads.block import DSparkConfig
 from drafthead.heads.eagle import Eagle3Config
 from drafthead.heads.modules import build_head

@@ -1,4 +1,4 @@
-"""GGUF files as targets."""
+"""GGUF files as targets: reading them, running them, training heads for them, and refusing bad ones."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ import pytest
 import torch
 from families import make_family
 from gguf_files import WIDE, encode, write_gguf
-from rigs import assert_same, engine
+from rigs import assert_same, engine, target_of
 from servers import running_server
 from tiny import make_target, make_tokenizer, quick_recipe, random_prompts
 from transformers import AutoModelForCausalLM
@@ -42,7 +42,7 @@ LLAMA3 |= {"original_max_position_embeddings": 8192}
 
 
 def make_wide(folder, family="llama", **config):
-    """Its logits are about as spread as a real model's, which the evaluation's tolerance assumes."""
+    """Make a target whose logits are about as spread out as a real model's, as the evaluation's tolerance assumes."""
     make_target(folder, family, **WIDE | config)
     model = AutoModelForCausalLM.from_pretrained(folder)
     for name, parameter in model.named_parameters():
@@ -58,7 +58,7 @@ def wide(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def mixed(wide, tmp_path_factory):
-    """It has every scheme that stays quantized."""
+    """Write a file that has every scheme that stays quantized."""
     return write_gguf(wide, tmp_path_factory.mktemp("mixed") / "mixed.gguf", kinds=MIX)
 
 
@@ -66,12 +66,8 @@ def replies(name, **options):
     return engine(name, **{"dtype": "float32"} | options).generate(PROMPTS, PARAMS)
 
 
-def target_of(served):
-    return served._loop.executor.runner.target
-
-
 def largest_error(results, model):
-    """Of the engine's logprobs, against those of a transformers model along the same tokens."""
+    """Return the largest difference between the engine's logprobs and a transformers model's, for the same tokens."""
     errors = []
     for prompt, result in zip(PROMPTS, results):
         logprobs = model(torch.tensor([prompt + result.token_ids])).logits[0, len(prompt) - 1 :].log_softmax(-1)
@@ -80,7 +76,7 @@ def largest_error(results, model):
 
 
 @pytest.mark.parametrize("name", SCHEMES)
-def test_blocks_mean_what_the_gguf_package_says(name):
+def test_blocks_dequantize_as_in_the_gguf_package(name):
     raw = encode(np.random.default_rng(0).normal(size=(5, 512)).astype(np.float32), name)
     weight = read_blocks(
         torch.from_numpy(raw).unflatten(1, (512 // SCHEMES[name].block, -1)), SCHEMES[name], torch.float32
@@ -89,7 +85,7 @@ def test_blocks_mean_what_the_gguf_package_says(name):
 
 
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])
-def test_rounding_at_load_is_llama_cpps(name):
+def test_rounding_at_load_equals_that_of_llama_cpp(name):
     weight = torch.randn(40, 96, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     weight[0] = 0
     weight[1, :4] = torch.tensor([127, 0.5, -1.5, 2.5])
@@ -103,7 +99,7 @@ def test_rounding_at_load_is_llama_cpps(name):
     ("family", "config"),
     [("llama", {"attention_bias": True}), ("mistral", {"sliding_window": None}), ("qwen2", {}), ("qwen3", {})],
 )
-def test_a_float_file_is_its_original_on_the_fused_route(tmp_path, family, config):
+def test_a_float_file_equals_its_original_on_the_fused_route(tmp_path, family, config):
     folder = make_target(tmp_path, family, tie_word_embeddings=family == "qwen3", **config)
     served = engine(write_gguf(folder, tmp_path / "model.gguf"), dtype="float32")
     assert isinstance(target_of(served), LlamaTarget)
@@ -119,15 +115,17 @@ def test_a_file_has_the_bits_of_its_original_rounded_at_load(wide, tmp_path, nam
     assert expected != replies(wide)
 
 
-def test_every_scheme_stays_narrow_and_agrees_with_transformers(mixed, caplog):
+def test_every_scheme_stays_quantized_and_agrees_with_transformers(mixed, caplog):
     served = engine(mixed, dtype="float32")
     target, stored = target_of(served), {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(mixed).tensors}
     assert (served.exact, target.precision.kv_cache, caplog.text) == (True, torch.float16, "")
     assert target.layers[0].qkv.nbytes == sum(stored[f"blk.0.attn_{part}.weight"] for part in "qkv")
-    assert target.embed.__self__.nbytes <= stored["token_embd.weight"] * 288 / 263  # its last panel is filled up
-    unaided = AutoModelForCausalLM.from_pretrained(Path(mixed).parent, gguf_file="mixed.gguf", dtype=torch.float32)
-    assert 1e-4 < largest_error(served.generate(PROMPTS, PARAMS), unaided) < 0.15
-    assert largest_error(replies(mixed, kernels="reference"), unaided) < 1e-4
+    assert target.embed.__self__.nbytes <= stored["token_embd.weight"] * 288 / 263  # the last panel is padded
+    by_transformers = AutoModelForCausalLM.from_pretrained(
+        Path(mixed).parent, gguf_file="mixed.gguf", dtype=torch.float32
+    )
+    assert 1e-4 < largest_error(served.generate(PROMPTS, PARAMS), by_transformers) < 0.15
+    assert largest_error(replies(mixed, kernels="reference"), by_transformers) < 1e-4
 
 
 def test_a_file_without_a_suffix_or_in_parts_is_the_same_model(wide, mixed, tmp_path):
@@ -146,7 +144,7 @@ def test_a_file_without_a_suffix_or_in_parts_is_the_same_model(wide, mixed, tmp_
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
-def test_other_types_are_dequantized_with_one_line(wide, tmp_path, caplog):
+def test_other_types_are_dequantized_with_one_note(wide, tmp_path, caplog):
     name = write_gguf(wide, tmp_path / "model.gguf", "Q8_0", {"attn_v": "Q4_1", "ffn_down": "Q5_1", "attn_k": "BF16"})
     results = replies(name)
     (line,) = caplog.messages
@@ -163,7 +161,7 @@ def test_other_types_are_dequantized_with_one_line(wide, tmp_path, caplog):
         ("llama", {}, {"model_impl": "transformers"}),
     ],
 )
-def test_the_general_route_keeps_the_matrices_narrow(tmp_path, family, config, options):
+def test_the_general_route_keeps_the_matrices_quantized(tmp_path, family, config, options):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16} | config
     if family == "gemma3_text":
         sizes["layer_types"] = ["sliding_attention"] * 3
@@ -194,7 +192,7 @@ def test_rotary_scaling_is_read_although_transformers_skips_it(tmp_path, kind):
     assert largest_error(replies(folder, max_model_len=64), open_model(name).load_transformers(torch.float32)) < 1e-4
 
 
-def test_the_tokenizer_is_the_originals(tmp_path):
+def test_the_tokenizer_equals_the_original_one(tmp_path):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<｜User｜>", "<end_of_turn>"], special_tokens=True)
     tokenizer.add_tokens(["<think>"])
@@ -260,7 +258,7 @@ def test_the_evaluation_catches_a_file_that_is_misread(mixed, monkeypatch, fault
 
     assert evaluate(mixed, None, PROMPTS, 24, device="cpu").passed
     unpack, factors = blocks._unpack, blocks._six_bit_factors
-    if fault == "nibbles":  # Q4_0's and Q5_0's, as if neighbouring weights shared a byte
+    if fault == "nibbles":  # read Q4_0 and Q5_0 as if neighbouring weights shared a byte
         monkeypatch.setattr(blocks, "_unpack", lambda packed, bits, run: unpack(packed, bits, 1 if run == 16 else run))
     elif fault == "minimums":
         monkeypatch.setattr(blocks, "_six_bit_factors", lambda packed: factors(packed).flip(-1))
@@ -290,7 +288,7 @@ def with_huge_array(data):
     ],
     ids=["empty", "header", "vocabulary", "half", "last-tensor", "pointer", "version", "length", "nan-scales"],
 )
-def test_a_damaged_file_is_named(mixed, tmp_path, damage):
+def test_a_damaged_file_is_reported(mixed, tmp_path, damage):
     (tmp_path / "model.gguf").write_bytes(damage(Path(mixed).read_bytes()))
     with pytest.raises(UserError, match=r"model\.gguf is a truncated or damaged GGUF file"):
         Engine(tmp_path / "model.gguf")

@@ -1,18 +1,20 @@
-"""Weights in 8 bits: rounded at load, or stored so. And the other quantized formats."""
+"""Weights in int8 or FP8, whether rounded at load or stored so, and the formats that transformers dequantizes."""
 
 import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
 from families import make_family
-from rigs import assert_same, engine
+from rigs import assert_same, engine, target_of
 from safetensors.torch import load_file, save_file
 from tiny import make_head, make_target, quick_recipe, random_prompts
 
-from drafthead.base.models.weights import round_rows
+from drafthead.base.models.source import ModelSource
+from drafthead.base.models.weights import EightBit, round_rows
 from drafthead.heads import UserError
 from drafthead.serve import SamplingParams, evaluate
 from drafthead.train import train
@@ -21,7 +23,7 @@ PROMPTS, PARAMS = random_prompts(3, 9, 20), SamplingParams(temperature=0, max_to
 FLOAT8 = torch.float8_e4m3fn
 BLOCK = (8, 16)
 BY_ROW = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
-STORED = {  # the config's entry, and the scale's suffix
+STORED = {  # each layout's quantization_config, and the suffix of its scales' names
     "blocks": ({"quant_method": "fp8", "weight_block_size": BLOCK, "activation_scheme": "dynamic"}, "_scale_inv"),
     "tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, "_scale"),
     "rows": ({"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": BY_ROW}}}, "_scale"),
@@ -33,7 +35,7 @@ def make(folder, family):
 
 
 def rewritten(target, folder, change, **config):
-    """A copy, in which `change(name, tensor)` gives the tensors that replace each projection of a layer."""
+    """Copy the target, and replace each projection of a layer with the tensors from `change(name, tensor)`."""
     folder, tensors = Path(shutil.copytree(target, folder)), {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         tensors |= change(name, tensor) if "_proj" in name and tensor.ndim > 1 else {name: tensor}
@@ -43,7 +45,7 @@ def rewritten(target, folder, change, **config):
 
 
 def stored_dtypes(served):
-    parts = served._loop.executor.runner.target.parts
+    parts = target_of(served).parts
     return {matrix.panels[0].dtype for matrix in [parts.linears[0], *(each.experts[0] for each in parts.experts)]}
 
 
@@ -80,7 +82,7 @@ def test_training_and_its_evaluation_use_the_rounded_weights(tmp_path, caplog, f
 
 
 def to_fp8(weight, layout):
-    """Its values, its scales as stored, and what they stand for."""
+    """Return the weight's FP8 values, its scales as they are stored, and its dequantized values."""
     if layout == "blocks":
         scales = F.max_pool2d(weight.abs()[None], BLOCK, ceil_mode=True)[0] / 448
         spread = torch.kron(scales, torch.ones(BLOCK))[: weight.shape[0], : weight.shape[1]]
@@ -112,7 +114,7 @@ def test_an_fp8_checkpoint_stays_in_8_bits(tmp_path, family, layout):
 @pytest.mark.parametrize(
     ("scales", "cause"), [(None, "lacks the scale of its FP8 tensor"), (torch.ones(2, 2), "do not explain")]
 )
-def test_a_damaged_fp8_checkpoint_is_named(target, tmp_path, scales, cause):
+def test_a_damaged_fp8_checkpoint_is_reported(target, tmp_path, scales, cause):
     def quantize(name, weight):
         return {name: weight.to(FLOAT8)} | ({} if scales is None else {f"{name}_scale_inv": scales.clone()})
 
@@ -120,11 +122,44 @@ def test_a_damaged_fp8_checkpoint_is_named(target, tmp_path, scales, cause):
         engine(rewritten(target, tmp_path / "fp8", quantize, quantization_config=STORED["blocks"][0]))
 
 
+def fp8_by_rows(target, folder, change=lambda name, values: values):
+    def quantize(name, weight):
+        values, scales, _ = to_fp8(weight, "rows")
+        return {name: change(name, values), f"{name}_scale": scales}
+
+    return rewritten(target, folder, quantize, quantization_config=STORED["rows"][0])
+
+
+def quantized_projections(name):
+    readers = ModelSource(name).weights(torch.float32)
+    return {key.split(".")[-2] for key, read in readers.items() if isinstance(read(), EightBit)}
+
+
+def test_an_adapter_leaves_the_other_matrices_of_an_fp8_base_in_8_bits(target, tmp_path):
+    base = fp8_by_rows(target, tmp_path / "fp8")
+    settings = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(ModelSource(base).load_transformers(torch.float32), settings)
+    adapted.peft_config["default"].base_model_name_or_path = base
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    assert len(quantized_projections(base)) == 7
+    assert quantized_projections(tmp_path / "adapter") == quantized_projections(base) - {"v_proj"}
+
+
+def test_an_fp8_matrix_with_nan_is_dequantized(target, tmp_path):
+    """The kernels would read an FP8 NaN as a number, which would hide the damage."""
+
+    def with_nan(name, values):
+        return torch.full(values.shape, torch.nan).to(FLOAT8) if "o_proj" in name else values
+
+    found = quantized_projections(fp8_by_rows(target, tmp_path / "fp8", with_nan))
+    assert found == {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"}
+
+
 def test_mxfp4_loads_dequantized(tmp_path, caplog):
     target = make_family(tmp_path / "target", "gpt_oss", hidden_size=32, intermediate_size=32)
     levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
-    def codes(weight):  # [experts, outputs, inputs]: a sign bit, and three for the level
+    def codes(weight):  # [experts, outputs, inputs], with a sign bit and three bits for the level
         return (weight.mT * 1e4).long() % 16
 
     def pack(name, weight):
@@ -144,6 +179,6 @@ def test_mxfp4_loads_dequantized(tmp_path, caplog):
     assert "quantized with mxfp4, and loads dequantized: that takes 0.0 GiB" in caplog.text
 
 
-def test_an_unknown_rounding_is_named(target):
+def test_an_unknown_rounding_is_reported(target):
     with pytest.raises(UserError, match="quantization 'awq' is unknown"):
         engine(target, quantization="awq")

@@ -1,4 +1,4 @@
-"""Models as people have them: what transformers or peft loads, with the same tokenizer and the same logits."""
+"""Any model that transformers or peft loads must load here too, with the same tokenizer and the same logits."""
 
 import io
 import json
@@ -33,7 +33,7 @@ def overwrite_with_zeros(path):
         file.write(bytes(path.stat().st_size))
 
 
-def test_loaded_weights_no_longer_depend_on_their_files(tmp_path):
+def test_loaded_weights_do_not_depend_on_their_files(tmp_path):
     folder = Path(make_target(tmp_path / "target", generation={"eos_token_id": 7}))
     save_head(make_head(), tmp_path / "head")
     fingerprint, source = ModelSource(folder).fingerprint, ModelSource(folder)
@@ -83,7 +83,7 @@ def test_checkpoints_that_transformers_loads(tmp_path, variant):
 
 @pytest.fixture
 def cache_offline(tmp_path, monkeypatch):
-    """cache_offline(name, folder) puts a model in an empty Hub cache, and returns the cache's folder for it."""
+    """Provide a function that puts a model in an empty, offline Hub cache, and returns its folder there."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
@@ -108,7 +108,7 @@ def test_a_partly_cached_model_loads_offline(target, cache_offline):
 
 
 def test_a_hub_models_tokenizer_is_loaded_by_name(target, cache_offline):
-    """transformers knows by this name that the class in the config is wrong, and would drop whitespace."""
+    """transformers knows from this name that the config's tokenizer class is wrong, and would drop whitespace."""
     name = "deepseek-ai/deepseek-coder-tiny"
     edit_json(
         next(cache_offline(name, target).glob("snapshots/*/tokenizer_config.json")), tokenizer_class="LlamaTokenizer"
@@ -119,7 +119,7 @@ def test_a_hub_models_tokenizer_is_loaded_by_name(target, cache_offline):
 
 
 def test_mistral_commons_backend_is_declined(target):
-    """Where that package is installed, transformers takes it for any model with a tekken.json, unless told not to."""
+    """If mistral-common is installed, transformers uses it by default for any model with a tekken.json."""
     with mock.patch.object(AutoTokenizer, "from_pretrained", wraps=AutoTokenizer.from_pretrained) as load:
         assert ModelSource(target).tokenizer.chat_template == CHATML
     assert load.call_args.kwargs["mistral_format"] is False
@@ -183,7 +183,7 @@ def test_an_adapter_gives_pefts_logits(tmp_path, name):
         ({"base_model_name_or_path": "."}, "names itself"),
     ],
 )
-def test_an_adapter_that_cannot_merge_is_named(target, tmp_path, monkeypatch, changes, cause):
+def test_an_adapter_that_cannot_merge_is_reported(target, tmp_path, monkeypatch, changes, cause):
     model = ModelSource(target).load_transformers(torch.float32)
     peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"])).save_pretrained(tmp_path)
     edit_json(tmp_path / "adapter_config.json", **changes)
@@ -202,7 +202,7 @@ def test_an_adapter_that_cannot_merge_is_named(target, tmp_path, monkeypatch, ch
         {"rope_type": "default", "rope_theta": "1e4"},
     ],
 )
-def test_incomplete_rotary_settings_are_named(target, tmp_path, rope):
+def test_incomplete_rotary_settings_are_reported(target, tmp_path, rope):
     save_head(make_head(rope_parameters=rope), tmp_path / "head")
     with pytest.raises(UserError, match=r"factor|rope_theta"):
         load_head(tmp_path / "head")

@@ -1,4 +1,4 @@
-"""Each target family against transformers, and the targets that are refused."""
+"""The Llama family's variants compared with transformers, and the checkpoints that are refused."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from rigs import engine
+from rigs import engine, target_of
 from safetensors.torch import load_file, save_file
 from tiny import make_head, make_target, make_tokenizer, random_prompts
 from torch.testing import assert_close
@@ -28,7 +28,7 @@ FAMILIES = {
         "rope_parameters": SCALED | ORIGINAL | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     },
     "llama-yarn": {"rope_parameters": SCALED | ORIGINAL | {"rope_type": "yarn"}},
-    "llama-gelu": {"hidden_act": "gelu"},  # these two are not for the fused decoder
+    "llama-gelu": {"hidden_act": "gelu"},  # the fused decoder runs neither of these two
     "llama-dynamic": {"rope_parameters": SCALED | {"rope_type": "dynamic"}},
     "mistral": {"sliding_window": 128},
     "mistral-window": {"sliding_window": 7},
@@ -59,7 +59,7 @@ def test_family_matches_transformers(tmp_path, name):
 
 
 def test_features_equal_transformers_at_every_boundary(target):
-    decoder, tokens = engine(target)._loop.executor.runner.target, torch.arange(5, 17)
+    decoder, tokens = target_of(engine(target)), torch.arange(5, 17)
     rows = CausalRows.build(torch.tensor([[1, 2, 3]]), [0], [12], 4)
     kv = decoder.kv_shape.empty(16, decoder.dtype, decoder.device)
     features = decoder(tokens, rows, kv, [0, 1, 2, 3, FINAL])[1].chunk(5, -1)
@@ -86,7 +86,7 @@ def test_half_precision_stays_close(target, dtype):
         ({"intermediate_size": 64}, "gate_proj.weight has shape"),
     ],
 )
-def test_unsupported_config_is_named(target, tmp_path, changes, cause):
+def test_unsupported_config_is_reported(target, tmp_path, changes, cause):
     with pytest.raises(UserError, match=cause):
         engine(edited(target, tmp_path, **changes))
 
@@ -110,7 +110,7 @@ def test_linear_scaling_extends_the_context(tmp_path):
     assert len(engine(target).generate([[5] * 10], SamplingParams(ignore_eos=True))[0].token_ids) == 22
 
 
-def test_damaged_targets_are_named(target, tmp_path):
+def test_damaged_targets_are_reported(target, tmp_path):
     with pytest.raises(UserError, match="does not exist"):
         engine(tmp_path / "nothing")
     weights = edited(target, tmp_path) / "model.safetensors"

@@ -1,9 +1,9 @@
-"""Each family, from training to serving; and those that the engine must refuse."""
+"""Training for and serving each family, and refusing the families that the engine cannot run."""
 
 import pytest
 import torch
 from families import FAMILIES, FUSED, LOCAL_EXPERTS, MULTIMODAL, make_family
-from rigs import Oracle, assert_same, engine, engine_on, poison, threads
+from rigs import Oracle, assert_same, engine, executor_of, poison, target_of, threads
 from tiny import make_head, quick_recipe, random_prompts
 
 from drafthead.base.errors import UnservableError
@@ -14,6 +14,8 @@ from drafthead.serve.evaluation import cli
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.shape import PLAIN
+from drafthead.serve.targets.general.target import GeneralTarget
+from drafthead.serve.targets.weights import WeightLoader
 from drafthead.train import train
 
 PARAMS = [SamplingParams(temperature=0, seed=seed, max_tokens=20, ignore_eos=True, logprobs=1) for seed in range(5)]
@@ -37,17 +39,17 @@ def test_a_family_trains_and_serves_with_equal_bits(tmp_path, caplog, family):
     models = Models(target, run.head_path, None, EngineOptions(device="cpu"))
     prompts = random_prompts(5, 9, 20)
     prompts[3:] = [prompts[0] + prompt[:3] for prompt in prompts[3:]]
-    plain = engine_on(models, num_speculative_tokens=0, enable_prefix_caching=False)
+    plain = engine(models, num_speculative_tokens=0, enable_prefix_caching=False)
     expected = [plain.generate([prompt], params)[0] for prompt, params in zip(prompts, PARAMS)]
     assert_transformers_agrees(models.source, prompts, expected)
     assert plain.exact
-    assert "warning" not in caplog.text  # such as a head that does not match its probe
+    assert "warning" not in caplog.text  # for example, that the head does not match its probe
 
     oracle = Oracle([prompt + result.token_ids for prompt, result in zip(prompts, expected)], wrong_at=2)
     is_hybrid = models.target.recurrent_shape is not None
     assert ("prefix caching is off" in caplog.text) == is_hybrid
-    for drafter in (None, oracle):  # the head with lookup, and one whose drafts are mostly accepted
-        fast = poison(engine_on(models, drafter, lookup=not drafter, **PRESSURE))
+    for drafter in (None, oracle):  # the head with lookup, and then a drafter that is mostly right
+        fast = poison(engine(models, drafter=drafter, lookup=not drafter, **PRESSURE))
         with threads(2 if drafter else 1):
             results = fast.generate(prompts, PARAMS)
         assert_same(results, expected, tolerance=0)
@@ -63,7 +65,7 @@ def test_a_family_trains_and_serves_with_equal_bits(tmp_path, caplog, family):
         ("minicpm3", {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16}),  # scales the final state
     ],
 )
-def test_families_with_unusual_ends_are_served(tmp_path, family, changes):
+def test_families_with_an_unusual_decoder_or_output_layer_are_served(tmp_path, family, changes):
     target, prompts = make_family(tmp_path, family, **changes), random_prompts(2, 9, 20)
     results = engine(target, dtype="float32").generate(prompts, PARAMS[0])
     assert_transformers_agrees(ModelSource(target), prompts, results)
@@ -71,12 +73,12 @@ def test_families_with_unusual_ends_are_served(tmp_path, family, changes):
 
 @pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "qwen3_next"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-4), ("bfloat16", 0.3)])
-def test_the_twins_serve_a_family_too(tmp_path, family, dtype, tolerance):
+def test_the_reference_kernels_serve_a_family_too(tmp_path, family, dtype, tolerance):
     target, prompts = make_family(tmp_path, family), random_prompts(2, 9, 20)
-    twins = engine(target, make_head(), dtype=dtype, kernels="reference", **PRESSURE)
+    reference = engine(target, make_head(), dtype=dtype, kernels="reference", **PRESSURE)
     compiled = engine(target, make_head(), dtype="float32", **PRESSURE)
-    found, expected = (each.generate(prompts, PARAMS[0]) for each in (twins, compiled))
-    assert not twins.exact
+    found, expected = (each.generate(prompts, PARAMS[0]) for each in (reference, compiled))
+    assert not reference.exact
     assert found[0].logprobs[0].logprob == pytest.approx(expected[0].logprobs[0].logprob, abs=tolerance)
     assert dtype == "bfloat16" or [each.token_ids for each in found] == [each.token_ids for each in expected]
 
@@ -84,11 +86,11 @@ def test_the_twins_serve_a_family_too(tmp_path, family, dtype, tolerance):
 def test_a_llama_gives_the_same_tokens_by_either_route(target):
     prompts = random_prompts(3)
     general = engine(target, dtype="float32", model_impl="transformers")
-    assert type(general._loop.executor.runner.target).__name__ == "GeneralTarget"
+    assert isinstance(target_of(general), GeneralTarget)
     assert_same(general.generate(prompts, PARAMS[0]), engine(target).generate(prompts, PARAMS[0]), tolerance=1e-4)
 
 
-def test_any_family_can_be_the_draft_model_but_a_hybrid(target, tmp_path):
+def test_any_family_can_be_the_draft_model_except_a_hybrid(target, tmp_path):
     prompts, settings = random_prompts(2), {"dtype": "float32", "num_speculative_tokens": 2}
     drafted = engine(target, draft_model=make_family(tmp_path / "a", "gemma3_text"), **settings)
     assert_same(drafted.generate(prompts, PARAMS[0]), engine(target).generate(prompts, PARAMS[0]), tolerance=1e-4)
@@ -97,7 +99,7 @@ def test_any_family_can_be_the_draft_model_but_a_hybrid(target, tmp_path):
 
 
 def patch_mlp(monkeypatch, change):
-    """OLMo's second MLP passes its output [sequences, tokens, H] through `change`."""
+    """Make OLMo's second MLP pass its output [sequences, tokens, H] through `change`."""
     from transformers.models.olmo.modeling_olmo import OlmoDecoderLayer
 
     build = OlmoDecoderLayer.__init__
@@ -111,7 +113,7 @@ def patch_mlp(monkeypatch, change):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_layer_that_mixes_tokens_unseen_is_named(tmp_path, monkeypatch, dtype):
+def test_a_layer_that_mixes_tokens_outside_attention_is_reported(tmp_path, monkeypatch, dtype):
     patch_mlp(monkeypatch, lambda output: output.cumsum(1))
     with pytest.raises(UnservableError, match=r"layer 1 \(OlmoAttention, OlmoMLP\) differs from transformers"):
         engine(make_family(tmp_path, "olmo"), dtype=dtype)
@@ -125,7 +127,7 @@ def test_arithmetic_that_stays_in_pytorch_clears_exact(tmp_path, monkeypatch, ca
 
 def test_a_family_that_reads_its_tensors_is_not_replayed(tmp_path, monkeypatch, caplog):
     patch_mlp(monkeypatch, lambda output: output * 2 if output.max() > 1e9 else output)
-    assert not engine(make_family(tmp_path, "olmo"), dtype="float32")._loop.executor.graphs
+    assert not executor_of(engine(make_family(tmp_path, "olmo"), dtype="float32")).graphs
     assert "rounds run eagerly" in caplog.text
 
 
@@ -154,7 +156,7 @@ def test_teacher_forced_acceptance_is_the_engines(target, trained, monkeypatch, 
     def too_large(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr("drafthead.serve.loading.WeightLoader.load", too_large)
+    monkeypatch.setattr(WeightLoader, "load", too_large)
     forced = evaluate(*arguments, device="cpu", dtype="float64")
     assert forced.teacher_forced
     assert "does not fit on cpu" in forced.problems[0]
@@ -170,8 +172,8 @@ def test_a_multimodal_checkpoint_refuses_images(tmp_path):
 
 
 def test_rounds_are_timed_on_different_tokens(tmp_path):
-    """Or all rows would share their experts, and `auto` would take trees for cheap."""
-    executor, seen = engine(make_family(tmp_path, "mixtral"), dtype="float32", enforce_eager=True)._loop.executor, []
+    """Otherwise all rows would choose the same experts, and `auto` would conclude that trees are cheap."""
+    executor, seen = executor_of(engine(make_family(tmp_path, "mixtral"), dtype="float32", enforce_eager=True)), []
     executor.runner.run_round = lambda batch, _: seen.append(set(batch.roots.tolist()))
     executor.time_round(8, PLAIN)
     assert {len(roots) for roots in seen} == {8}

@@ -1,1 +1,0 @@
-from .weights import EightBit, round_rows  # noqa: F401  # TEMPORARY
