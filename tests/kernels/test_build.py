@@ -20,7 +20,7 @@ PRINT_A_MATMUL_SUM += "; print(k.name, int(k.pack_linear(torch.ones(3, 5))(torch
 
 
 @pytest.mark.parametrize("missing", ["compiler", "Python.h"])
-def test_tritons_own_needs_are_checked_first(monkeypatch, tmp_path, caplog, missing):
+def test_the_reference_kernels_run_if_triton_lacks_its_toolchain(monkeypatch, tmp_path, caplog, missing):
     pytest.importorskip("triton")
     monkeypatch.delenv("CC", raising=False)
     if missing == "compiler":
@@ -43,7 +43,7 @@ def test_processes_may_compile_at_once(tmp_path):
 
 
 @pytest.mark.parametrize("cache", ["damaged", "unwritable"])
-def test_a_bad_cache_is_survived(tmp_path, monkeypatch, cache):
+def test_the_kernels_build_despite_a_bad_cache(tmp_path, monkeypatch, cache):
     monkeypatch.setenv("DRAFTHEAD_CFLAGS", "-O0")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(build, "_fingerprint", lambda command: "0")
@@ -54,7 +54,7 @@ def test_a_bad_cache_is_survived(tmp_path, monkeypatch, cache):
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_without_a_compiler_one_line_says_so(compiler):
+def test_a_missing_compiler_gives_one_warning(compiler):
     printed, logged = python(PRINT_A_MATMUL_SUM, CC=compiler).communicate()
     assert printed == "reference 30\n"
     assert (logged.count("\n"), "install gcc" in logged) == (1, True)
@@ -85,7 +85,7 @@ on_x86 = pytest.mark.skipif(
 
 @on_x86
 @pytest.mark.parametrize("cpu", ["x86-64", "haswell", "alderlake", "skylake-avx512", "cascadelake", "sapphirerapids"])
-def test_the_kernels_are_valid_c_for_cpus_that_are_not_at_hand(cpu):
+def test_the_kernels_are_valid_c_for_other_cpus(cpu):
     build._run(["gcc", "-fsyntax-only", *build.FLAGS, f"-march={cpu}", str(build.SOURCES / "kernels.c")])
 
 

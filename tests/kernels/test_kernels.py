@@ -13,7 +13,7 @@ from kernel_rigs import (
     in_every_dtype,
     paged_cache,
     random_parents,
-    twin,
+    reference,
     where_bits_are_promised,
 )
 from torch.testing import assert_close
@@ -36,7 +36,7 @@ def random_angles(positions, size):
 def test_matmul(ours, dtype, rows, outputs, inputs):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, inputs), (outputs, inputs), (outputs,)))
     weight *= inputs**-0.5
-    close(ours.pack_linear(weight, bias)(x), twin.pack_linear(weight.double(), bias.double())(x.double()))
+    close(ours.pack_linear(weight, bias)(x), reference.pack_linear(weight.double(), bias.double())(x.double()))
     assert ours.pack_linear(weight, logits=True)(x[:1]).dtype == torch.float32
 
 
@@ -69,10 +69,10 @@ def test_8_bit_weights(ours, dtype):
 def test_norm_and_activation(ours, dtype):
     x, residual, weight = torch.randn(5, 1100).to(dtype), torch.randn(5, 1100).to(dtype), torch.rand(1100).to(dtype)
     for other in (None, residual):
-        for found, expected in zip(ours.add_norm(x, other, weight, 1e-5), twin.add_norm(x, other, weight, 1e-5)):
+        for found, expected in zip(ours.add_norm(x, other, weight, 1e-5), reference.add_norm(x, other, weight, 1e-5)):
             close(found, expected)
     wide = torch.cat((x, residual), 1)
-    close(ours.swiglu(wide), twin.swiglu(wide))
+    close(ours.swiglu(wide), reference.swiglu(wide))
 
 
 @in_every_dtype
@@ -86,7 +86,7 @@ def test_rotate_and_store(ours, dtype, num_q_heads, normed):
     close(
         *(
             kernels.rotate_and_store(qkv.clone(), angles, cache, rows, norm, 1e-6)
-            for kernels, cache in zip((ours, twin), caches)
+            for kernels, cache in zip((ours, reference), caches)
         )
     )
     close(caches[0], caches[1])
@@ -98,7 +98,7 @@ def test_move_slots_with_overlap(ours):
     caches = torch.randn(2, 12, 2, 3, 200).repeat(2, 1, 1, 1, 1).view(2, 2, 12, 2, 3, 200)
     before = caches[0].clone()
     sources, destinations = torch.tensor([[[2, 3, 5, 5], [7, 8, 11, 11]], [[1, 2, 3, 4], [7, 8, 9, 10]]])
-    for kernels, cache in zip((ours, twin), caches):
+    for kernels, cache in zip((ours, reference), caches):
         kernels.move_slots(cache, sources, destinations, torch.tensor([3, 3]))
         assert torch.equal(cache, before[:, [0, 2, 3, 5, 4, 5, 6, 7, 8, 11, 10, 11]])
 
@@ -109,9 +109,9 @@ def test_tree_attention(ours, dtype, nodes):
     prefix = [0, 62, 510, 2302]  # the last nodes cross a tile and a split
     tables, cache = paged_cache([length + nodes for length in prefix], dtype, 24)
     depth = min(nodes - 1, 4)
-    rows = twin.place_tree(tables, torch.tensor(prefix), random_parents(4, nodes, depth), 0, depth, 4)
+    rows = reference.place_tree(tables, torch.tensor(prefix), random_parents(4, nodes, depth), 0, depth, 4)
     q = torch.randn(4 * nodes, 6, 24).to(dtype)
-    close(ours.plan_attention(rows)(q, cache), twin.plan_attention(rows)(q.double(), cache.double()))
+    close(ours.plan_attention(rows)(q, cache), reference.plan_attention(rows)(q.double(), cache.double()))
 
 
 @in_every_dtype
@@ -119,7 +119,7 @@ def test_prefill_attention(ours, dtype):
     prefix, counts = [0, 500, 63, 2300], [40, 30, 1, 8]
     tables, cache = paged_cache([a + b for a, b in zip(prefix, counts)], dtype, 24)
     rows, q = CausalRows.build(tables, prefix, counts, 4), torch.randn(sum(counts), 6, 24).to(dtype)
-    close(ours.plan_attention(rows)(q, cache), twin.plan_attention(rows)(q.double(), cache.double()))
+    close(ours.plan_attention(rows)(q, cache), reference.plan_attention(rows)(q.double(), cache.double()))
 
 
 def test_the_reference_attention_builds_no_large_mask():
@@ -130,7 +130,7 @@ def test_the_reference_attention_builds_no_large_mask():
         return queries
 
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", attention):
-        out = twin.plan_attention(rows)(torch.zeros(2048, 14, 2), torch.zeros(16384, 2, 2, 2))
+        out = reference.plan_attention(rows)(torch.zeros(2048, 14, 2), torch.zeros(16384, 2, 2, 2))
     assert len(out) == 2048
     assert max(sizes) <= 2**22
 
@@ -142,7 +142,7 @@ def test_attention_has_the_same_bits_on_every_path(ours, dtype, prefix, size):
     tables, cache = paged_cache([prefix + 20], dtype, size)
     q, rows = torch.randn(20, 8, size).to(dtype), CausalRows.build(tables, [prefix], [20], 4)
     prefill = ours.plan_attention(rows)(q, cache)
-    close(prefill, twin.plan_attention(rows)(q.double(), cache.double()))
+    close(prefill, reference.plan_attention(rows)(q.double(), cache.double()))
     assert torch.equal(prefill, ours.plan_attention(chain(tables, torch.tensor([prefix]), 20))(q, cache))
     assert torch.equal(
         prefill, ours.plan_attention(chain(tables.expand(20, -1), prefix + torch.arange(20), 1))(q, cache)
@@ -178,7 +178,7 @@ def test_layers(ours, like_a_head):
     rows, stream = CausalRows.build(torch.tensor([[1, 0], [2, 3]]), [0, 0], [5, 2], 4), torch.randn(7, 40)
     taps, first_input = ((), torch.randn(7, 40)) if like_a_head else ((2, 0), None)
     caches, before = torch.zeros(2, 1 if like_a_head else 3, 16, 2, 2, 12), stream.clone()
-    found, expected = (build(each)(stream, rows, kv, taps, first_input) for each, kv in zip((ours, twin), caches))
+    found, expected = (build(each)(stream, rows, kv, taps, first_input) for each, kv in zip((ours, reference), caches))
     for tap in (*taps, len(caches[0])):
         close(found[tap], expected[tap])
     close(caches[0], caches[1])
@@ -189,11 +189,11 @@ def test_layers(ours, like_a_head):
 @pytest.mark.parametrize("first", [0, 9])
 def test_place_tree(ours, first):
     arguments = (torch.randperm(30).view(3, 10), torch.tensor([0, 7, 19]), random_parents(3, 13, 4), first, 4, 4)
-    assert_close(vars(ours.place_tree(*arguments)), vars(twin.place_tree(*arguments)))
+    assert_close(vars(ours.place_tree(*arguments)), vars(reference.place_tree(*arguments)))
 
 
 def test_a_worked_tree():
-    rows = twin.place_tree(torch.tensor([[0, 1, 2, 7]]), torch.tensor([10]), torch.tensor([[0, 0, 0, 2]]), 0, 2, 4)
+    rows = reference.place_tree(torch.tensor([[0, 1, 2, 7]]), torch.tensor([10]), torch.tensor([[0, 0, 0, 2]]), 0, 2, 4)
     assert (rows.slots.tolist(), rows.positions.tolist()) == ([10, 11, 28, 29], [10, 11, 11, 12])
     assert rows.ancestors[0, 3].tolist() == [3, 2, 0]
 
@@ -201,14 +201,14 @@ def test_a_worked_tree():
 @compiled
 def test_penalties(ours):
     tokens, vocab = torch.randint(4, (3, 6)), 9001
-    rows = twin.place_tree(torch.zeros(3, 4, dtype=torch.long), torch.arange(3), random_parents(3, 6, 3), 0, 3, 4)
+    rows = reference.place_tree(torch.zeros(3, 4, dtype=torch.long), torch.arange(3), random_parents(3, 6, 3), 0, 3, 4)
     factors = torch.tensor([[1.3, 2, 0.8], [0.5, 1, -0.4], [0.2, 1, 0.7]], dtype=torch.float64)
     tables = (torch.randint(2, (4, vocab)).int(), torch.randn(4, vocab), *(torch.rand(2, 4, vocab) < 0.3))
     penalties = Penalties(torch.tensor([1, 0, 1]), torch.tensor([3, 0, 1]), *factors, torch.tensor([2, 9, -4]), *tables)
     logits = torch.randn(3, 6, vocab)
     found, expected = logits.clone(), logits.clone()
     ours.penalize(found, penalties, tokens, rows)
-    twin.penalize(expected, penalties, tokens, rows)
+    reference.penalize(expected, penalties, tokens, rows)
     close(found, expected)
     assert torch.equal(found[1], logits[1])
     assert found[0].isinf().any()
@@ -275,7 +275,7 @@ def test_noise_is_gumbel_and_independent():
 @compiled
 def test_normalizer(ours):
     wide = torch.randn(3, 9001) * 5
-    close(ours.log_normalizer(wide), twin.log_normalizer(wide))
+    close(ours.log_normalizer(wide), reference.log_normalizer(wide))
 
 
 def sampling_at(*values):
@@ -311,7 +311,7 @@ def test_growing_a_tree(ours):
         return frontier, kernels.choose_nodes(candidates, range(1, 5), 5, 1), vars(candidates)
 
     found = grow(ours)
-    assert_close(found, grow(twin), rtol=2e-5, atol=2e-5)
+    assert_close(found, grow(reference), rtol=2e-5, atol=2e-5)
     _, tokens, parents = found[1]
     assert (parents <= torch.arange(5)).all()
     assert (tokens == 9001).sum(1).tolist()[1:] == [4, 0, 0]
@@ -332,7 +332,7 @@ def test_an_ngram_draft_gets_its_hit_rate(ours):
 def test_verifier(ours, nodes, depth):
     forced = torch.randint(-6, 3, (40, depth + 1)).clamp(min=-1)
     arguments = (torch.randint(3, (40, nodes)), random_parents(40, nodes, depth), torch.randint(3, (40, nodes)), forced)
-    (path, count), expected = ours.follow_matches(*arguments), twin.follow_matches(*arguments)
+    (path, count), expected = ours.follow_matches(*arguments), reference.follow_matches(*arguments)
     assert torch.equal(path, expected[0])
     assert torch.equal(count, expected[1])
     assert count.max() >= min(depth, 2)

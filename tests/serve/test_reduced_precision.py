@@ -7,7 +7,7 @@ from gguf_files import WIDE, write_gguf
 from rigs import Oracle, engine, executor_of, poison, threads
 from tiny import make_head, make_target, quick_recipe, random_prompts
 
-from drafthead.base import cpu_quota
+from drafthead.base import hardware
 from drafthead.heads import UserError
 from drafthead.serve import SamplingParams, evaluate
 from drafthead.serve.loading import Models
@@ -111,8 +111,8 @@ def test_threads_stay_within_the_containers_quota(target, tmp_path, monkeypatch,
     for name, text in (files | {"own": own}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cpu_quota, "CGROUPS", tmp_path)
-    monkeypatch.setattr(cpu_quota, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
+    monkeypatch.setattr(hardware, "OWN_CGROUPS", tmp_path / "own")
     with threads(4):
         Models(target, None, None, EngineOptions(device="cpu"))
         assert torch.get_num_threads() == expected

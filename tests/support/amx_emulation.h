@@ -38,8 +38,8 @@ static void move_rows(int tile, char *memory, long stride, int stores) {
 }
 
 static float from_bfloat16(uint32_t half) {
-    union { uint32_t bits; float value; } widened = {half << 16};
-    return widened.value;
+    union { uint32_t bits; float value; } converted = {half << 16};
+    return converted.value;
 }
 
 static void multiply_registers(int sums, int a, int b, int in_bfloat16) {

@@ -53,6 +53,3 @@ def paged_cache(lengths, dtype, size):
     slots = CausalRows.build(tables, [0] * len(lengths), lengths, 4).slots
     cache[slots] = torch.randn(len(slots), 2, 2, size).to(dtype)
     return tables, cache
-
-
-twin = reference  # TEMPORARY

@@ -1,5 +1,0 @@
-import sys  # TEMPORARY
-
-from . import hardware
-
-sys.modules[__name__] = hardware
