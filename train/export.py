@@ -111,7 +111,7 @@ def write_report(trained: Trained, folder: RunFolder, tracker: Tracker) -> Repor
     else:
         with stage("Evaluating"):
             report = _evaluate(trained, folder.head)
-    report.learning = learning_curve(progress.curve)
+    report = replace(report, learning=learning_curve(progress.curve))
     tracker.log_report(progress.step, report)
     tracker.upload(folder.head)
     report.save_html(folder.path / "report.html")
@@ -133,8 +133,8 @@ def _evaluate(trained: Trained, head: Path) -> Report:
         recipe.eval.max_tokens,
         num_prompts=recipe.eval.num_prompts,
         chat_template_kwargs=recipe.data.chat_template_kwargs,
+        prompt_source=source,
         time_limit=trained.deadline and max(1.0, trained.deadline - time.monotonic()),
         **recipe.model_dump(include={"dtype", "quantization", "trust_remote_code"}),
     )
-    report.prompt_source = source or report.prompt_source
     return report

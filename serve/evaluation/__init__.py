@@ -5,14 +5,23 @@ Other layers use only the names that this package exports. Start reading at `eva
 
 from typing import TYPE_CHECKING
 
-from ...base.lazy import lazy_exports
+from ...base.package import lazy_exports
 
 if TYPE_CHECKING:
     from .prompts import load_prompts
-    from .report import CurvePoint, LearningCurve, Report
+    from .report import Report
+    from .results import CurvePoint, LearningCurve
     from .run import evaluate
+    from .tracking import log_report, start_wandb_run
 
-__all__ = ["CurvePoint", "LearningCurve", "Report", "evaluate", "load_prompts"]
+__all__ = ["CurvePoint", "LearningCurve", "Report", "evaluate", "load_prompts", "log_report", "start_wandb_run"]
 __getattr__ = lazy_exports(
-    __name__, CurvePoint="report", LearningCurve="report", Report="report", evaluate="run", load_prompts="prompts"
+    __name__,
+    CurvePoint="results",
+    LearningCurve="results",
+    Report="report",
+    evaluate="run",
+    load_prompts="prompts",
+    log_report="tracking",
+    start_wandb_run="tracking",
 )

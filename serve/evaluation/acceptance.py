@@ -1,68 +1,74 @@
-"""Acceptance at a pinned shape, which depends on the head and the prompts alone and so can be measured in batches."""
+"""Measures a head's acceptance length: in the engine, or teacher-forced if the engine cannot run the target.
+
+The engine measures it at a fixed draft shape. The result then depends only on the head and the prompts, and not on
+the machine or the batch, so the prompts can be decoded in batches.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from ...base.data.conversations import Dialogue
-from ...base.data.turns import Turns
 from ...base.errors import UserError
-from ...base.stats import Stats
-from ...kernels.backends import activated
-from ..engine import Engine
+from ...base.models.architecture import run_for_features
+from ...base.stats import STANDARD_DEPTH, Stats, teacher_forced_rounds
+from ...kernels.backends import activated, reference_kernels
+from ..core import EngineCore
+from ..drafting.models.heads import serve_head
+from ..drafting.models.on_known_text import DraftingAlone
 from ..loading import Models
 from ..options import MAX_DEPTH, EngineOptions
-from ..request import Delta, Request
 from .estimate import Acceptance, PromptAcceptance
-from .job import Trial
+from .job import EvalJob
 from .modes import Decoded
-from .prompts import question_of, row_id
-from .teacher_forced import CHAIN
-from .time_limit import Deadline
-
-GROWTH = 4  # under a deadline, a batch is at most this many times all before it, on which its time is estimated
+from .prompts import Exchange
+from .reference import Answers, load_where_it_fits
+from .results import NOT_COMPARED, Performance
 
 
-@dataclass(frozen=True)
-class DecodedTurn:
-    question: str
-    prompt: list[int]
-    reply: Decoded
-
-
-@dataclass
-class DecodedDialogue:
-    number: int  # from 1
-    id: str
-    category: str | None
-    turns: list[DecodedTurn] = field(default_factory=list)
-    problem: str | None = None  # why it ended early
+class FixedShapeRun(NamedTuple):
+    acceptance: Acceptance | None  # None if no prompt ran
+    performance: Performance  # the replies and their acceptance, without any speeds
+    problems: list[str]
+    shape: str
+    num_prompts: int  # including those that could not run
 
     @property
-    def rounds(self) -> Counter[int]:
-        return sum((turn.reply.rounds for turn in self.turns), Counter())
+    def length(self) -> float | None:
+        return self.acceptance.mean if self.acceptance else None
+
+
+def measure_acceptance(
+    job: EvalJob, models: Models, options: EngineOptions | None = None, at_least: int = 1
+) -> FixedShapeRun:
+    """Decode the prompts at the shape that `options` fix, by default the standard one, and count accepted drafts.
+
+    Under a time limit, it decodes the first `at_least` prompts, and then as many as fit.
+    """
+    options = options or _fixed_shape_options(job, models)
+    exchanges: list[Exchange[Decoded]] = []
+    engine = EngineCore(models, replace(options, max_num_seqs=max(1, min(options.max_num_seqs, len(job.prompts)))))
+    with engine, job.progress_bar("Measuring acceptance", None, len(job.prompts)) as bar:
+        for batch in job.limit.batches_to_measure(job.prompts, at_least):
+            started = [
+                Exchange[Decoded](number, dialogue, engine.intake, job.settings.max_turns)
+                for number, dialogue in enumerate(batch, len(exchanges) + 1)
+            ]
+            _decode_all_turns(job, engine, started, bar.update)
+            exchanges += started
+    return _summarize(exchanges, engine.max_depth, describe_shape(options, models.has_draft_model))
 
 
 def deepest_draft(models: Models) -> int:
     with torch.no_grad(), activated(models.device):
         model = models.draft_model(page_size=1, requests=1)
     return MAX_DEPTH if model is None else model.max_depth
-
-
-def pinned_options(models: Models, trial: Trial) -> EngineOptions:
-    """The user's shape, as far as it is given, and otherwise a chain of 3 without lookup.
-
-    Lookup is on where nothing else drafts, but never shared: that would tie a prompt's result to the other prompts.
-    """
-    options = trial.options
-    depth, nodes = options.num_speculative_tokens, options.tree_nodes
-    if isinstance(depth, str):
-        depth = min(CHAIN, deepest_draft(models), CHAIN if isinstance(nodes, str) else nodes)
-    lookup = bool(trial.flags.get("lookup")) if models.has_draft_model else options.lookup
-    return replace(options, num_speculative_tokens=depth, lookup=lookup, shared_lookup=False)
 
 
 def describe_shape(options: EngineOptions, has_draft_model: bool) -> str:
@@ -76,73 +82,106 @@ def describe_shape(options: EngineOptions, has_draft_model: bool) -> str:
     return f"{shape}, {'with' if options.lookup else 'no'} lookup"
 
 
-class PinnedRun:
-    def __init__(self, models: Models, options: EngineOptions, trial: Trial) -> None:
-        self.trial, self.shape = trial, describe_shape(options, models.has_draft_model)
-        at_once = max(1, min(options.max_num_seqs, len(trial.dialogues)))
-        self.engine = Engine.on(models, replace(options, max_num_seqs=at_once))
-        self.dialogues: list[DecodedDialogue] = []
+def _fixed_shape_options(job: EvalJob, models: Models) -> EngineOptions:
+    """Keep whatever the user set of the shape, and otherwise use a chain of the standard depth without lookup.
 
-    def measure(self, deadline: Deadline) -> None:
-        """Decode as many prompts as fit, in order and at least one, and close the engine.
+    Lookup stays on if nothing else drafts. It is never shared, because a prompt's result would depend on the others.
+    """
+    options = job.options
+    depth, nodes = options.num_speculative_tokens, options.tree_nodes
+    if isinstance(depth, str):
+        depth = min(STANDARD_DEPTH, deepest_draft(models), STANDARD_DEPTH if isinstance(nodes, str) else nodes)
+    lookup = bool(job.given_options.get("lookup")) if models.has_draft_model else options.lookup
+    return replace(options, num_speculative_tokens=depth, lookup=lookup, shared_lookup=False)
 
-        A batch always runs to its end, since one that was cut off would leave only the short replies.
-        """
-        waiting = self.trial.dialogues
-        size = 1 if deadline.is_set else len(waiting)
-        with self.engine, self.trial.bar(None, "Measuring acceptance", total=len(waiting)) as self._bar:
-            while batch := waiting[:size]:
-                clock, waiting = Deadline(), waiting[size:]
-                self._decode(batch)
-                size = int(min(deadline.fitting(clock.spent / len(batch)), GROWTH * len(self.dialogues)))
 
-    def _decode(self, batch: list[Dialogue]) -> None:
-        """All first turns together, then all second turns, each after the engine's own reply."""
-        ongoing = []
-        for number, dialogue in enumerate(batch, len(self.dialogues) + 1):
-            self.dialogues.append(DecodedDialogue(number, row_id(dialogue, number), dialogue.category))
-            ongoing.append((self.dialogues[-1], Turns(self.engine.tokenizer, dialogue)))
-        while ongoing := [(done, turns) for done, turns in ongoing if self._has_turn(done, turns)]:
-            self._decode_turn(ongoing)
+def _decode_all_turns(
+    job: EvalJob, engine: EngineCore, exchanges: list[Exchange[Decoded]], on_finish: Callable[[], object]
+) -> None:
+    """Decode all the first turns as one batch, then all the second turns, and so on."""
+    owners = {}
 
-    def _has_turn(self, done: DecodedDialogue, turns: Turns) -> bool:
-        return bool(turns) and not done.problem and len(done.turns) != self.trial.max_turns
+    def ask_next(exchange: Exchange[Decoded]) -> None:
+        if request := exchange.next_request(job.measured_params(exchange.number)):
+            owners[request] = exchange, Decoded()
+        else:
+            on_finish()
 
-    def _decode_turn(self, ongoing: list[tuple[DecodedDialogue, Turns]]) -> None:
-        owners: dict[Request, tuple[DecodedDialogue, Turns]] = {}
-        for done, turns in ongoing:
-            try:
-                prompt = turns.prompt()
-                owners[self.engine.intake.new_request(prompt, self.trial.measured(done.number))] = done, turns
-                done.turns.append(DecodedTurn(question_of(turns, prompt), prompt, Decoded()))
-            except UserError as error:
-                done.problem = f"prompt {done.number}, turn {len(done.turns) + 1} could not run: {error}"
-                self._bar.update()
-
-        def collect(delta: Delta) -> None:
-            done, turns = owners[delta.request]
-            reply = done.turns[-1].reply
+    for exchange in exchanges:
+        ask_next(exchange)
+    while owners:
+        for delta in engine.run(list(owners)):
+            exchange, reply = owners[delta.request]
             reply.add(delta)
-            if delta.error:
-                done.problem = f"prompt {done.number}, turn {len(done.turns)} is truncated: {delta.error}"
             if delta.finish_reason:
-                turns.answer(self.engine.tokenizer.decode(reply.output.token_ids, skip_special_tokens=True))
-                self._bar.update(not self._has_turn(done, turns))
+                del owners[delta.request]
+                exchange.answer(reply, reply.output.token_ids, delta.error)
+                ask_next(exchange)
 
-        self.engine.complete(list(owners), collect)
 
-    @property
-    def problems(self) -> list[str]:
-        return [done.problem for done in self.dialogues if done.problem]
-
-    def acceptance(self) -> Acceptance | None:
-        """None if no prompt ran."""
-        prompts, overall = [], Stats(max_depth=self.engine.max_depth)
-        for done in self.dialogues:
-            if rounds := done.rounds:
-                overall.rounds_by_accepted += rounds
-                question, accepted = done.turns[0].question, Stats(rounds).accepted_tokens
-                prompts.append(
-                    PromptAcceptance(done.number, done.id, done.category, question, rounds.total(), accepted)
+def _summarize(exchanges: list[Exchange[Decoded]], depth: int, shape: str) -> FixedShapeRun:
+    prompts, replies, overall = [], [], Stats(max_depth=depth)
+    rounds_by_category: dict[str | None, Counter[int]] = defaultdict(Counter)
+    for exchange in exchanges:
+        replies += [decoded.as_reply(turn, NOT_COMPARED) for turn, decoded in exchange.turns]
+        if rounds := sum((decoded.rounds for _, decoded in exchange.turns), Counter[int]()):
+            first, own = exchange.turns[0][0], Stats(rounds)
+            prompts.append(
+                PromptAcceptance(
+                    first.prompt, first.id, first.category, first.question, own.rounds, own.accepted_tokens
                 )
-        return Acceptance.over(prompts, overall.accepted_by_position, self.shape) if prompts else None
+            )
+            overall.rounds_by_accepted += rounds
+            rounds_by_category[first.category] += rounds
+    return FixedShapeRun(
+        acceptance=Acceptance.over(prompts, overall.accepted_by_position, shape) if prompts else None,
+        performance=Performance.from_rounds(rounds_by_category, depth, replies=replies),
+        problems=[exchange.problem for exchange in exchanges if exchange.problem],
+        shape=shape,
+        num_prompts=len(exchanges),
+    )
+
+
+class TransformersEnds:
+    """The embedding and the output layer of a transformers model, in the form of the `TargetEnds` that a head needs.
+
+    It leaves out any scale or cap on the logits, since neither changes a greedy choice.
+    """
+
+    def __init__(self, model: Any, models: Models) -> None:
+        self.kernels, self.dtype, self.device = reference_kernels(), models.dtype, models.device
+        self.num_layers = models.source.text_config.num_hidden_layers
+        self.max_positions = models.max_model_len + STANDARD_DEPTH
+        embedding = model.get_input_embeddings().weight.data.to(self.device)
+        self.hidden_size = embedding.shape[1]
+        self.embed: Callable[[Tensor], Tensor] = lambda tokens: embedding[tokens.clamp(max=len(embedding) - 1)]
+        output = [tensor.data.to(self.device) for tensor in model.get_output_embeddings().parameters()]
+        self.logits: Callable[[Tensor], Tensor] = lambda hidden: F.linear(hidden, *output).float()
+        self.vocab_size = len(output[0])
+
+
+@torch.no_grad()
+def teacher_forced_acceptance(models: Models, answers: Answers) -> Stats:
+    """Score the head's drafts against the reference's replies, with transformers supplying the features.
+
+    The result equals what the engine would accept with a chain of the standard depth and no lookup.
+    """
+    assert models.head is not None
+    if not answers.turns:
+        raise UserError(f"no prompt fits the context of {models.source.name}, so there is nothing to measure.")
+    model = load_where_it_fits(models.source, models.dtype, models.device)
+    longest = max(len(turn.tokens) + len(reply.tokens) for turn, reply in answers.turns)
+    page_size = longest + max(STANDARD_DEPTH, models.head.config.lookahead)
+    head = serve_head(models.head, TransformersEnds(model, models), page_size, 1, rounded=False)
+    stats = Stats(max_depth=min(STANDARD_DEPTH, head.max_depth))
+
+    def count_rounds(prompt: list[int], reply: list[int]) -> Counter[int]:
+        text = [*prompt, *reply]
+        tokens = torch.tensor(text, device=models.device)
+        drafter = DraftingAlone(head, tokens, run_for_features(model, tokens[None], head.taps)[0][0], page_size)
+        positions = range(len(prompt), len(text))
+        return teacher_forced_rounds(text, text, positions, lambda start: drafter.chain(start - 1, stats.max_depth))
+
+    for turn, reply in answers.turns:
+        stats.rounds_by_accepted += count_rounds(turn.tokens, reply.tokens)
+    return stats

@@ -1,122 +1,137 @@
-"""Running each prompt through every arm of the engine: the differences, and the speeds."""
+"""Runs each prompt in every decoding mode, compares the tokens with the reference's, and measures the speeds."""
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from ...base.stats import Stats
+from tqdm import tqdm
+
+from ..loading import Models
 from ..params import SamplingParams
-from .acceptance import DecodedDialogue
-from .judge import NOT_COMPARED, Judge, first_difference
-from .modes import Arms, Case, Decoded
-from .reference import AnsweredDialogue, AnsweredTurn
-from .report import Report, acceptance_fields
-from .results import Reply
+from .job import EvalJob
+from .modes import Decoded, DecodingModes, StressCase
+from .prompts import PromptTurn
+from .reference import Answers, Judge, ReferenceReply, first_difference
+from .results import NOT_COMPARED, Agreement, Findings, Performance, Reply
 
 
-class Comparison(Judge):
-    def __init__(
-        self, report: Report, arms: Arms, tolerance: float, injection: bool, replay: Callable[[list[int]], str]
-    ) -> None:
-        super().__init__(report, arms.models.source.tokenizer, tolerance, injection, replay)
-        self.arms = arms
-        self.cases: list[Case] = []
-        self._like_plain = True  # the prompt at hand, so far
-        self.restart_timing()
+class Comparison(NamedTuple):
+    agreement: Agreement
+    performance: Performance
+    findings: Findings
+    exact: bool  # whether the engine promises the same bits with and without drafts
 
-    def restart_timing(self) -> None:
-        """Forget the replies so far, in the report and in the engines' caches. What they proved stands."""
-        self.arms.reset_caches()
-        self.report.replies = []
+
+def compare_modes(job: EvalJob, models: Models, answers: Answers, head_argument: str | None) -> Comparison:
+    """Compare and time the prompts that the reference answered. `head_argument` names the head in replay commands."""
+    settings, prompts = job.settings, [turn.tokens for turn, _ in answers.turns]
+    modes = _start_modes(job, models, prompts, answers.params)
+    judge = Judge(models.source.tokenizer, settings, functools.partial(job.replay_command, models, head_argument))
+
+    timer, cases, identical_to_plain = _Timer(modes), [], 0
+    for exchange in job.progress_bar("Evaluating", answers.exchanges):
+        turns = [_compare_turn(timer, judge, turn, expected) for turn, expected in exchange.turns]
+        cases += [turn.case for turn in turns]
+        identical_to_plain += not exchange.problem and all(turn.equals_plain for turn in turns)
+    agreement, problems = judge.conclude(answers, identical_to_plain)
+
+    checks, batch_sweep = {}, []
+    if prompts:
+        checks["sampling"] = modes.sampling_check(prompts)
+        if settings.stress:
+            checks["stress"] = modes.stress_check(cases)
+        is_shown = settings.progress and len(settings.batch_sizes)
+        for size in tqdm(settings.batch_sizes, "Sweeping batch sizes", disable=not is_shown):
+            batch_sweep.append(modes.time_batch(prompts, int(size), job.measured_params(0)))
+    if settings.temperature:  # the greedy replies proved the output, but the sampled ones are those to time
+        timer = _Timer(modes)
+        problems += _time_sampled_replies(job, timer, answers)
+    return Comparison(agreement, timer.performance(answers, batch_sweep), Findings(checks, problems), modes.exact)
+
+
+def _start_modes(job: EvalJob, models: Models, prompts: list[list[int]], greedy: SamplingParams) -> DecodingModes:
+    """Start the engines and warm them up. They exist side by side, so each gets only the KV cache that it needs."""
+    options, batch_size = job.options, max([4, *job.settings.batch_sizes])
+    longest = max(map(len, prompts), default=0) + job.settings.max_tokens + 1
+    cache_tokens = options.kv_cache_tokens or min(longest, models.max_model_len) * batch_size
+    options = replace(options, kv_cache_tokens=cache_tokens, max_num_seqs=max(batch_size, options.max_num_seqs))
+    modes = DecodingModes(models, options, greedy)
+    modes.warm_up(prompts[:1])
+    return modes
+
+
+class _Timer:
+    """Decodes one turn at a time in every mode, from empty caches, and adds up the tokens and the time."""
+
+    def __init__(self, modes: DecodingModes) -> None:
+        modes.reset_caches()
+        self.modes = modes
+        self.replies: list[Reply] = []  # the caller adds one for each turn, once it knows the status
         self._rounds: dict[str | None, Counter[int]] = defaultdict(Counter)  # by category
-        self._tokens: Counter[str] = Counter()  # by arm
-        self._seconds: dict[str, float] = defaultdict(float)
+        self._tokens, self._seconds = dict.fromkeys(modes.engines, 0), dict.fromkeys(modes.engines, 0.0)
 
-    def add(self, dialogue: AnsweredDialogue) -> None:
-        self._like_plain = not dialogue.failure
-        super().add(dialogue)
-        self.report.identical_to_plain += self._like_plain
-
-    def add_uncompared(self, dialogue: DecodedDialogue, params: SamplingParams) -> None:
-        """Time a prompt that the reference has not answered. An exact engine must still equal its plain decoding."""
-        for number, turn in enumerate(dialogue.turns, 1):
-            decoded = self._run_arms(turn.prompt, params, dialogue.category)
-            ours, where = decoded["speculative"], f"prompt {dialogue.number}, turn {number}"
-            if ours.output.error:
-                self.report.problems.append(f"{where} is truncated: {ours.output.error}")
-            elif self.arms.exact and ours.output != decoded["plain"].output:
-                self.report.problems.append(f"{where} differs from plain decoding at temperature {params.temperature}.")
-            self.report.replies.append(shown_reply(dialogue.number, number, dialogue, NOT_COMPARED, ours))
-
-    def _turn(self, dialogue: AnsweredDialogue, turn: AnsweredTurn, number: int) -> str:
-        report, expected = self.report, turn.reply
-        params = replace(self.arms.greedy, max_tokens=len(expected.tokens)) if expected.is_cut else self.arms.greedy
-        decoded = self._run_arms(turn.prompt, params, dialogue.category, expected.tokens if self.injection else ())
-        ours, plain, output = decoded["speculative"], decoded["plain"], decoded["speculative"].output
-        differences = ours.overridden
-        if not self.injection and (at := first_difference(output.token_ids, expected.tokens)) is not None:
-            differences = {at: output.token_ids[at]}
-        status = self._judge(turn, number, differences, len(output.token_ids), output.error)
-
-        # An exact engine must equal its own plain decoding. Any other may differ from it at near-ties.
-        like_plain = output == plain.output and ours.overridden == plain.overridden
-        self._like_plain &= like_plain
-        excused = expected.near_ties(self.tolerance)
-        if not like_plain and (self.arms.exact or not set(plain.overridden.items()) <= excused):
-            where = self._where(number)
-            report.problems.append(f"{where} differs from plain decoding. Replay: {self.replay(turn.prompt)}")
-            status = "mismatch"
-        if self.arms.exact and self.injection:
-            excused &= set(differences.items())
-        self.cases.append(Case(turn.prompt, expected.tokens, excused))
-        report.replies.append(shown_reply(report.num_prompts, number, dialogue, status, ours))
-        return status
-
-    def _run_arms(
-        self, prompt: list[int], params: SamplingParams, category: str | None, forced: Sequence[int] = ()
-    ) -> dict[str, Decoded]:
-        names, decoded = list(self.arms.engines), {}
-        first = len(self.report.replies) % len(names)  # each arm takes its turn at going first
+    def decode(self, turn: PromptTurn, params: SamplingParams, forced: Sequence[int] = ()) -> tuple[Decoded, Decoded]:
+        """Return the speculative reply and the plain one."""
+        names, decoded = list(self.modes.engines), {}
+        first = len(self.replies) % len(names)  # the modes take turns at going first
         for name in names[first:] + names[:first]:
-            (decoded[name],), seconds = self.arms.run(self.arms.engines[name], [prompt], params, [list(forced)])
+            (decoded[name],), seconds = self.modes.run(self.modes.engines[name], [turn.tokens], params, [forced])
             self._tokens[name] += len(decoded[name].output.token_ids)
             self._seconds[name] += seconds
-        self._rounds[category] += decoded["speculative"].rounds
-        return decoded
+        self._rounds[turn.category] += decoded["speculative"].rounds
+        return decoded["speculative"], decoded["plain"]
 
-    def finish(self) -> None:
-        super().finish()
-        report = self.report
-        record_rounds(report, self._rounds, self.arms.engines["speculative"].stats.max_depth)
+    def performance(self, answers: Answers, batch_sweep: list[dict[str, float]]) -> Performance:
+        rates, speedup = answers.tokens_per_second, None
         if self._tokens["plain"]:
-            report.tokens_per_second |= {arm: self._tokens[arm] / self._seconds[arm] for arm in self.arms.engines}
-            report.speedup = report.tokens_per_second["speculative"] / report.tokens_per_second["plain"]
+            rates |= {mode: tokens / self._seconds[mode] for mode, tokens in self._tokens.items()}
+            speedup = rates["speculative"] / rates["plain"]
+        depth = self.modes.engines["speculative"].stats.max_depth
+        return Performance.from_rounds(
+            self._rounds, depth, replies=self.replies, tokens_per_second=rates, speedup=speedup, batch_sweep=batch_sweep
+        )
 
 
-def shown_reply(
-    prompt: int, turn: int, dialogue: AnsweredDialogue | DecodedDialogue, status: str, decoded: Decoded
-) -> Reply:
-    return Reply(
-        prompt=prompt,
-        turn=turn,
-        category=dialogue.category,
-        question=dialogue.turns[turn - 1].question,
-        status=status,
-        pieces=decoded.output.pieces,
-        sources=decoded.output.sources,
-        id=dialogue.id,
-        acceptance_length=decoded.acceptance_length,
-        seconds=decoded.seconds,
-    )
+class _ComparedTurn(NamedTuple):
+    equals_plain: bool
+    case: StressCase
 
 
-def record_rounds(report: Report, by_category: dict[str | None, Counter[int]], depth: int) -> None:
-    """Give the report the acceptance of these rounds, which are counted by the drafts that they accepted."""
-    overall = Stats(sum(by_category.values(), Counter()), max_depth=depth)
-    report.mean_acceptance_length = overall.mean_acceptance_length
-    report.acceptance_by_position = overall.acceptance_by_position
-    report.by_category = {
-        name: acceptance_fields(Stats(rounds, max_depth=depth)) for name, rounds in by_category.items() if name
-    }
+def _compare_turn(timer: _Timer, judge: Judge, turn: PromptTurn, expected: ReferenceReply) -> _ComparedTurn:
+    """Compare the speculative reply to one turn with the reference's, and with plain decoding's."""
+    is_exact = timer.modes.exact
+    ours, plain = timer.decode(turn, timer.modes.greedy, expected.tokens if judge.injection else ())
+    tokens, differences = ours.output.token_ids, ours.overridden
+    if not judge.injection and (position := first_difference(tokens, expected.tokens)) is not None:
+        differences = {position: tokens[position]}
+    status = judge.compare(turn, expected, differences, len(tokens), ours.output.error)
+
+    # An exact engine must equal its own plain decoding. Any other engine may differ from it at near-ties.
+    equals_plain = ours.output == plain.output and ours.overridden == plain.overridden
+    near_ties = expected.near_ties(judge.tolerance)
+    if not equals_plain and (is_exact or not set(plain.overridden.items()) <= near_ties):
+        status = judge.reject(turn, f"differs from plain decoding. Replay: {judge.replay(turn.tokens)}")
+    timer.replies.append(ours.as_reply(turn, status))
+
+    if is_exact and judge.injection:  # under stress, it may differ from the reference only where it did here
+        near_ties &= set(differences.items())
+    return _ComparedTurn(equals_plain, StressCase(turn.tokens, expected.tokens, near_ties))
+
+
+def _time_sampled_replies(job: EvalJob, timer: _Timer, answers: Answers) -> list[str]:
+    """Time every turn at the user's temperature, and return any problems, such as drafts that change a sample."""
+    problems = []
+    for exchange in job.progress_bar("Timing", answers.exchanges):
+        params = replace(job.measured_params(exchange.number), max_tokens=answers.params.max_tokens)
+        for turn, _ in exchange.turns:
+            ours, plain = timer.decode(turn, params)
+            timer.replies.append(ours.as_reply(turn, NOT_COMPARED))
+            if ours.output.error:
+                problems.append(f"{turn} is truncated: {ours.output.error}")
+            elif timer.modes.exact and ours.output != plain.output:
+                problems.append(f"{turn} differs from plain decoding at temperature {params.temperature}.")
+    return problems

@@ -1,149 +1,251 @@
-"""The report as one self-contained HTML page, without scripts. Every string passes through `escape`."""
+"""Shows results as a table for the terminal, and as a self-contained web page without scripts.
+
+report.html is the page's Jinja template. It escapes every value, so that users' text is never read as markup.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from html import escape
+from collections.abc import Sequence
 from importlib import resources
-from pathlib import Path
-from string import Template
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...base.files import atomic
+import jinja2
 
-Bar = tuple[str, float, str]  # its label, its length, and that in words
-Grid = Sequence[Sequence[str]]  # a table; its first row names the columns
-LEFT, RIGHT, TOP, BOTTOM = 40, 580, 10, 190  # of a chart's plotting area, in the SVG's units
+from .estimate import Difference, counted
+from .results import MINIMUMS, LearningCurve, Results
+
+MODE_LABELS = {
+    "transformers": "transformers",
+    "plain": "plain decoding",
+    "lookup": "lookup alone",
+    "speculative": "speculative",
+    "server": "the server",
+}
+SHOWN_DIVERGENCES = 10  # in the terminal
+SHOWN_CHARACTERS = 120  # of each question in the table that compares heads
+UNKNOWN = "-"
 
 
 class Headline(NamedTuple):
     name: str
     figure: str
-    basis: str
+    basis: str  # how the figure was measured
 
 
-class Chart(NamedTuple):
-    title: str
-    caption: str
-    steps: Sequence[int]
-    lines: Mapping[str, Sequence[float]]  # by label, with a value for each step
-
-
-class ShownReply(NamedTuple):
+class Bar(NamedTuple):
     label: str
-    question: str
-    pieces: Sequence[str]
-    sources: Sequence[str]
+    value: float
+    text: str
 
 
-@dataclass(frozen=True)
-class Page:
-    target: str
-    head: str
-    outcome: str  # passed, failed or unknown
-    verdict: str
-    warnings: Sequence[str] = ()
-    headlines: Sequence[Headline] = ()
-    summary: Sequence[tuple[str, str]] = ()
-    chart: Chart | None = None
-    plots: dict[str, list[Bar]] = field(default_factory=dict)
-    grids: dict[str, Grid] = field(default_factory=dict)
-    problems: Sequence[str] = ()
-    divergences: Sequence[tuple[str, str]] = ()  # each with the command that replays it
-    replies: Sequence[ShownReply] = ()
-    settings: dict[str, object] = field(default_factory=dict)
-
-    def save(self, path: str | Path) -> None:
-        with atomic(Path(path)) as partial:
-            partial.write_text(self.render(), encoding="utf-8")
-
-    def render(self) -> str:
-        findings = [f"<li>{escape(problem)}</li>" for problem in self.problems]
-        findings += [f"<li>{escape(text)}<code>{escape(command)}</code></li>" for text, command in self.divergences]
-        legend = " ".join(f'<span class="{source}">{source}</span>' for source in ("head", "lookup", "target"))
-        shows_sources = any(source != "server" for reply in self.replies for source in reply.sources)
-        replies = f"<p>Each token came from: {legend}</p>" * shows_sources + "".join(map(_reply, self.replies))
-        return Template((resources.files(__package__) / "report.html").read_text(encoding="utf-8")).substitute(
-            target=escape(self.target),
-            head=escape(self.head),
-            outcome=escape(self.outcome),
-            verdict=escape(self.verdict),
-            warnings="".join(f'<p class="warning">Warning: {escape(warning)}</p>' for warning in self.warnings),
-            headlines="".join(map(_headline, self.headlines)),
-            summary=_table(self.summary),
-            chart=_chart(self.chart) if self.chart else "",
-            plots="".join(_plot(title, bars) for title, bars in self.plots.items() if bars),
-            grids="".join(_grid(title, rows) for title, rows in self.grids.items()),
-            findings=f"<h2>Divergences</h2><ul>{''.join(findings)}</ul>" if findings else "",
-            replies=f"<h2>Replies</h2>{replies}" if replies else "",
-            settings=f"<h2>Settings</h2>{_table(self.settings.items())}" if self.settings else "",
-        )
+def report_text(report: Results) -> str:
+    rows = [(line.name, f"{line.figure}  ({line.basis})") for line in _headlines(report)]
+    if report.learning:
+        rows.append(("Learning curve", report.learning.verdict))
+    rows += _summary(report)
+    rows += [(f"Speed, {bar.label}", bar.text) for bar in _speeds(report)]
+    if len(categories := _categories(report)) > 1:
+        rows += [(f"Acceptance, {bar.label!r:.30}", bar.text) for bar in categories]
+    for batch in report.performance.batch_sweep:
+        rates = f"{batch['plain']:.1f} tok/s plain, {batch['speculative']:.1f} speculative"
+        rows.append((f"Batch {batch['batch_size']}", f"{rates}  {batch['speedup']:.2f}x"))
+    if settings := report.setup.settings:
+        rows.append(("Settings", "; ".join(f"{name} {value}" for name, value in settings.items())))
+    return "\n".join([*_aligned(rows), *_findings(report), report.verdict])
 
 
-def _headline(line: Headline) -> str:
-    return f"<div>{escape(line.name)}<strong>{escape(line.figure)}</strong><small>{escape(line.basis)}</small></div>"
+def report_page(report: Results) -> str:
+    setup, performance = report.setup, report.performance
+    positions = [Bar(counted(at, "draft"), rate, f"{rate:.0%}") for at, rate in enumerate(_by_position(report), 1)]
+    batches = [Bar(str(row["batch_size"]), row["speedup"], f"{row['speedup']:.2f}x") for row in performance.batch_sweep]
+    return _render(
+        [report],
+        subtitle=" · ".join(filter(None, (setup.server, setup.head))) or "no head",
+        verdict=report.verdict,
+        warnings=report.findings.warnings,
+        headlines=_headlines(report),
+        summary=_summary(report),
+        chart=report.learning and _chart(report.learning),
+        plots={
+            "Speed at batch 1": _speeds(report),
+            "Rounds that accepted at least": positions,
+            "Acceptance length by category": _categories(report),
+            "Speed-up by batch size": batches,
+        },
+        problems=report.findings.problems,
+        divergences=report.agreement.divergences,
+        replies=performance.replies,
+        shows_sources=not setup.server,  # a server does not say which tokens it drafted
+    )
 
 
-def _grid(title: str, rows: Grid) -> str:
-    names = "".join(f"<th>{escape(name)}" for name in rows[0])
-    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}" for cell in row) for row in rows[1:])
-    return f'<h2>{escape(title)}</h2><table class="grid"><tr>{names}{body}</table>'
+def comparison_text(reports: Sequence[Results], differences: Sequence[Difference | None], verdict: str) -> str:
+    table = _aligned(_table_of_heads(reports, differences))
+    return "\n".join([f"Prompts: {reports[0].setup.prompt_source}", *table, *_findings_by_head(reports), verdict])
 
 
-def _chart(chart: Chart) -> str:
-    """Steps run from 0, and values from 1, which is no gain."""
-    last_step = max([1, *chart.steps])
-    highest = max([1.1, *(value for values in chart.lines.values() for value in values if math.isfinite(value))])
+def comparison_page(reports: Sequence[Results], differences: Sequence[Difference | None], verdict: str) -> str:
+    lengths, speedups = [], []
+    for report in reports:
+        lengths.append(Bar(str(report.setup.head), _length(report), f"{_length(report):.2f}"))
+        if speedup := report.performance.speedup:
+            speedups.append(Bar(str(report.setup.head), speedup, f"{speedup:.2f}x"))
+    return _render(
+        reports,
+        subtitle=f"{len(reports)} heads on {reports[0].setup.prompt_source}",
+        verdict=verdict,
+        plots={"Acceptance length": lengths, "Speed-up": speedups},
+        tables={
+            "Heads": _table_of_heads(reports, differences),
+            "Acceptance length by prompt": _table_of_prompts(reports),
+        },
+        problems=_findings_by_head(reports),
+    )
+
+
+def _render(reports: Sequence[Results], **parts: Any) -> str:
+    """Fill in the template, which leaves out any part that is not given."""
+    source = (resources.files(__package__) / "report.html").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
+    has_failed = any(report.is_failure for report in reports)
+    return template.render(
+        title=", ".join(dict.fromkeys(report.setup.target for report in reports)),
+        outcome="failed" if has_failed else "passed" if reports[0].is_compared else "unknown",
+        settings=reports[0].setup.settings,
+        **parts,
+    )
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _length(report: Results) -> float:
+    """Return the headline acceptance length, or that of the timed run for a report without one."""
+    return report.acceptance.mean if report.acceptance else report.performance.mean_acceptance_length
+
+
+def _by_position(report: Results) -> list[float]:
+    return report.acceptance.by_position if report.acceptance else report.performance.acceptance_by_position
+
+
+def _categories(report: Results) -> list[Bar]:
+    if report.acceptance:
+        lengths = report.acceptance.by_category
+    else:
+        lengths = {name: item["mean_acceptance_length"] for name, item in report.performance.by_category.items()}
+    return [Bar(name, length, f"{length:.2f}") for name, length in lengths.items()]
+
+
+def _headlines(report: Results) -> list[Headline]:
+    setup, performance, lines = report.setup, report.performance, []
+    if report.acceptance:
+        lines.append(Headline("Acceptance length", f"{report.acceptance.mean:.2f}", report.acceptance.basis))
+    elif not setup.server:
+        basis = "teacher-forced" if setup.teacher_forced else "at the engine's settings"
+        lines.append(Headline("Mean acceptance length", f"{performance.mean_acceptance_length:.2f}", basis))
+    if ours := report.engine_acceptance:
+        lines.append(Headline("In drafthead's engine", f"{ours.mean:.2f}", ours.basis))
+    if performance.speedup is not None:
+        prompts = counted(len({reply.prompt for reply in performance.replies}), "prompt")
+        tokens = counted(sum(len(reply.pieces) for reply in performance.replies), "token")
+        shape = setup.settings.get("draft_shape", "the engine's settings")
+        per_round = f"{performance.mean_acceptance_length:.2f} tokens per round"
+        basis = f"over plain decoding, at batch 1; {prompts}, {tokens}; {shape}; {per_round}"
+        lines.append(Headline("Speed-up", f"{performance.speedup:.2f}x", basis))
+    return lines
+
+
+def _summary(report: Results) -> list[tuple[str, str]]:
+    setup, agreement = report.setup, report.agreement
+    rows = [("Prompts", setup.prompt_source)] if setup.prompt_source else []
+    if setup.cut_short:
+        rows.append(("The time allowed", setup.cut_short))
+    if report.acceptance or not setup.server:
+        rates = "  ".join(f"{rate:.0%}" for rate in _by_position(report))
+        rows.append(("Acceptance by position", rates or "no drafts"))
+    if report.is_compared:
+        exceptions = f"near-ties {agreement.near_ties}, mismatches {agreement.mismatches}"
+        rows.append(("Identical to transformers", f"{agreement.identical} of {agreement.num_prompts} ({exceptions})"))
+        if not setup.server:
+            rows.append(("Identical to plain decoding", f"{agreement.identical_to_plain} of {agreement.num_prompts}"))
+        gaps = f"injections {agreement.injections}, largest gap {agreement.largest_gap:.2g}"
+        rows.append(("Tokens compared", f"{agreement.compared_tokens} ({gaps})"))
+    for name, check in report.findings.checks.items():
+        outcome = check["summary"] if check["passed"] else f"FAILED: {check['summary']}"
+        rows.append((MINIMUMS.get(name, f"{name.capitalize()} check"), outcome))
+    return rows
+
+
+def _speeds(report: Results) -> list[Bar]:
+    rates, bars = report.performance.tokens_per_second, []
+    for mode, rate in rates.items():
+        label = "with the head" if mode == "speculative" and report.setup.head else MODE_LABELS[mode]
+        over_plain = f"  {rate / rates['plain']:.2f}x" if "plain" in rates else ""
+        bars.append(Bar(label, rate, f"{rate:.1f} tok/s{over_plain}"))
+    return bars
+
+
+def _findings(report: Results) -> list[str]:
+    """List the problems, the worst divergences and the warnings."""
+    divergences = report.agreement.divergences
+    mismatches = [divergence for divergence in divergences if not divergence.near_tie]
+    largest_near_tie = sorted(divergences, key=lambda divergence: divergence.gap)[-1:]
+    shown = mismatches[:SHOWN_DIVERGENCES] or largest_near_tie  # with 8-bit inputs, near-ties are routine
+    lines = report.findings.problems + [f"{each}\n  replay: {each.replay}" for each in shown]
+    if len(divergences) > len(shown):
+        lines.append(f"{len(divergences) - len(shown)} more divergences are in the JSON and HTML reports.")
+    return lines + [f"warning: {warning}" for warning in report.findings.warnings]
+
+
+def _chart(curve: LearningCurve) -> dict[str, Any]:
+    """Choose the axes of the learning curve. Steps start at 0, and acceptance lengths at 1, which means no gain."""
+    lines = {
+        label: [(point.step, value) for point in curve.points if math.isfinite(value := getattr(point, name))]
+        for label, name in (("held-out rows", "held_out"), ("training rows", "training"))
+    }
+    highest = max([1.1, *(value for points in lines.values() for _, value in points)])
     tick = next(tick for tick in (0.1, 0.2, 0.5, 1, 2, math.ceil(highest)) if highest - 1 <= 6 * tick)
     levels = [1 + tick * count for count in range(math.ceil((highest - 1) / tick) + 1)]
-
-    def x(step: int) -> str:
-        return f"{LEFT + (RIGHT - LEFT) * step / last_step:.1f}"
-
-    def y(value: float) -> str:
-        return f"{BOTTOM - (BOTTOM - TOP) * (value - 1) / (levels[-1] - 1):.1f}"
-
-    marks = [
-        f'<path d="M{LEFT} {y(level)}H{RIGHT}"/><text x="{LEFT - 16}" y="{y(level)}" dy="4">{level:.1f}</text>'
-        for level in levels
-    ]
-    marks += [
-        f'<text x="{x(step)}" y="{BOTTOM + 18}">{step or "step 0"}</text>' for step in (0, last_step // 2, last_step)
-    ]
-    legend = []
-    for index, (label, values) in enumerate(chart.lines.items()):
-        points = [(step, value) for step, value in zip(chart.steps, values) if math.isfinite(value)]
-        path = " ".join(f"{x(step)},{y(value)}" for step, value in points)
-        dots = "".join(
-            f'<circle cx="{x(step)}" cy="{y(value)}" r="3"><title>step {step}: {value:.2f}</title></circle>'
-            for step, value in points
-        )
-        marks.append(f'<g class="line{index}"><polyline points="{path}"/>{dots}</g>')
-        legend.append(f'<span class="line{index}">● {escape(label)}</span>')
-    svg = f'<svg viewBox="0 0 {RIGHT + 20} {BOTTOM + 24}" role="img" aria-label="{escape(chart.title)}">'
-    return (
-        f'<figure class="chart"><figcaption>{escape(chart.title)}</figcaption><p>{escape(chart.caption)}</p>'
-        f"{svg}{''.join(marks)}</svg><div>{' '.join(legend)}</div></figure>"
-    )
+    last_step = max([1, *(point.step for point in curve.points)])
+    return {"caption": curve.verdict, "lines": lines, "levels": levels, "last_step": last_step}
 
 
-def _table(rows: Iterable[tuple[str, object]]) -> str:
-    return "<table>" + "".join(f"<tr><th>{escape(name)}<td>{escape(str(value))}" for name, value in rows) + "</table>"
+def _table_of_heads(reports: Sequence[Results], differences: Sequence[Difference | None]) -> list[Sequence[str]]:
+    """Return a header row and one row per head, without the columns that are empty for every head."""
+    rows = [["Head", "Acceptance (95%)", "Against the first (95%)", "Speed-up", "Identical", "Shape"]]
+    for report, difference in zip(reports, differences):
+        interval, speedup = report.acceptance and report.acceptance.interval, report.performance.speedup
+        rows.append([
+            str(report.setup.head),
+            f"{_length(report):.2f}" + (" ({:.2f} to {:.2f})".format(*interval) if interval else ""),
+            str(difference or UNKNOWN),
+            UNKNOWN if speedup is None else f"{speedup:.2f}x",
+            f"{report.agreement.identical} of {report.agreement.num_prompts}" if report.is_compared else UNKNOWN,
+            report.acceptance.shape if report.acceptance else "teacher-forced" if report.setup.teacher_forced else "",
+        ])  # fmt: skip
+    filled_columns = [column for column in zip(*rows) if set(column[1:]) != {UNKNOWN}]
+    return list(zip(*filled_columns))
 
 
-def _plot(title: str, bars: list[Bar]) -> str:
-    top = max(1.0, *(value for _, value, _ in bars))
-    rows = "".join(
-        f'<span>{escape(label)}</span><div><i style="width:{100 * value / top:.1f}%"></i></div><b>{escape(text)}</b>'
-        for label, value, text in bars
-    )
-    return f'<figure><figcaption>{escape(title)}</figcaption><div class="bars">{rows}</div></figure>'
+def _table_of_prompts(reports: Sequence[Results]) -> list[list[str]]:
+    """Return a header row and one row per prompt, with each head's acceptance length on it."""
+    rows: dict[int, list[str]] = {}
+    for column, report in enumerate(reports, 2):
+        for prompt in report.acceptance.prompts if report.acceptance else ():
+            question = prompt.question[:SHOWN_CHARACTERS] + "…" * (len(prompt.question) > SHOWN_CHARACTERS)
+            empty = [prompt.id, question, *[UNKNOWN] * len(reports)]
+            rows.setdefault(prompt.prompt, empty)[column] = f"{prompt.length:.2f}"
+    return [["Id", "Prompt", *(str(report.setup.head) for report in reports)], *rows.values()]
 
 
-def _reply(reply: ShownReply) -> str:
-    tokens = "".join(
-        f'<span class="{escape(source)}">{escape(piece)}</span>' for piece, source in zip(reply.pieces, reply.sources)
-    )
-    return f"<article><small>{escape(reply.label)}</small><h3>{escape(reply.question)}</h3><p>{tokens}</p></article>"
+def _findings_by_head(reports: Sequence[Results]) -> list[str]:
+    lines = []
+    for report in reports:
+        own = _findings(report)
+        own += [f"{name}: {report.findings.checks[name]['summary']}" for name in report.findings.failed_checks]
+        own += [report.verdict] if report.is_failure else []
+        lines += [f"{report.setup.head}: {line}" for line in own]
+    return lines

@@ -1,27 +1,30 @@
-"""Acceptance length as an estimate. Rounds of one reply are alike, so the prompt is the sampling unit."""
+"""Estimates the acceptance length with a confidence interval.
+
+The rounds of one reply resemble each other, so the sampling unit is the prompt and not the round.
+"""
 
 from __future__ import annotations
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571)  # for 95%, from 1 degree of freedom on
+STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571)  # for a 95% interval, at 1 to 5 degrees of freedom
 
 
 @dataclass(frozen=True)
 class PromptAcceptance:
-    """One prompt, over all its turns."""
+    """The rounds and the accepted drafts of one prompt, summed over its turns."""
 
     prompt: int  # counted from 1
-    id: str  # the row's own, or else its place
+    id: str  # the row's own id, or else the prompt's number
     category: str | None
     question: str
     rounds: int
-    accepted: int  # drafts
+    accepted: int
 
     @property
     def length(self) -> float:
@@ -30,11 +33,11 @@ class PromptAcceptance:
 
 @dataclass(frozen=True)
 class Acceptance:
-    """The mean acceptance length at one shape."""
+    """The mean acceptance length at one draft shape, and the counts that it rests on."""
 
-    shape: str  # in words
+    shape: str  # such as "chain of 3, no lookup"
     mean: float
-    interval: list[float] | None  # 95%, low and high; one prompt gives none
+    interval: list[float] | None  # the two ends of the 95% interval, which needs at least two prompts
     num_prompts: int
     rounds: int
     by_position: list[float]
@@ -42,16 +45,12 @@ class Acceptance:
 
     @staticmethod
     def over(prompts: Sequence[PromptAcceptance], accepted_by_position: Sequence[int], shape: str) -> Acceptance:
-        """`accepted_by_position[i]` counts the rounds that accepted at least i + 1 drafts."""
+        """Summarize these prompts. `accepted_by_position[i]` counts the rounds that accepted at least i + 1 drafts."""
         mean, margin = _length(prompts), _margin(_residuals(prompts))
         rounds = sum(prompt.rounds for prompt in prompts)
         interval = None if margin is None else [max(mean - margin, 1.0), mean + margin]
         by_position = [count / rounds for count in accepted_by_position]
         return Acceptance(shape, mean, interval, len(prompts), rounds, by_position, list(prompts))
-
-    @staticmethod
-    def from_json(saved: dict[str, Any]) -> Acceptance:
-        return replace(Acceptance(**saved), prompts=[PromptAcceptance(**prompt) for prompt in saved["prompts"]])
 
     @property
     def by_category(self) -> dict[str, float]:
@@ -62,7 +61,7 @@ class Acceptance:
 
     @property
     def basis(self) -> str:
-        """What the mean rests on."""
+        """Describe the interval, the size of the sample and the draft shape."""
         spread = "95% interval {:.2f} to {:.2f}".format(*self.interval) if self.interval else "no interval"
         return f"{spread}; {counted(self.num_prompts, 'prompt')}, {counted(self.rounds, 'round')}; {self.shape}"
 
@@ -71,17 +70,20 @@ class Acceptance:
 
 
 class Difference(NamedTuple):
-    """Of two acceptance lengths."""
+    """The difference between two acceptance lengths, with its 95% interval."""
 
     mean: float
-    interval: list[float] | None  # 95%
+    interval: list[float] | None
 
     def __str__(self) -> str:
         return f"{self.mean:+.2f}" + (" ({:+.2f} to {:+.2f})".format(*self.interval) if self.interval else "")
 
 
 def paired_difference(one: Acceptance, baseline: Acceptance) -> Difference | None:
-    """`one` minus `baseline`, on the prompts that both have. A prompt that is easy for both adds no spread."""
+    """Return `one` minus `baseline` on the prompts that they share, or None if they share none.
+
+    Pairing by prompt narrows the interval, because a prompt that is easy for both adds no spread.
+    """
     shared = {prompt.prompt for prompt in one.prompts} & {prompt.prompt for prompt in baseline.prompts}
     if not shared:
         return None
@@ -92,29 +94,30 @@ def paired_difference(one: Acceptance, baseline: Acceptance) -> Difference | Non
 
 
 def counted(count: int, noun: str) -> str:
+    """Return "1 prompt" or "2 prompts"."""
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _length(prompts: Iterable[PromptAcceptance]) -> float:
-    accepted, rounds = map(sum, zip(*((prompt.accepted, prompt.rounds) for prompt in prompts)))
-    return 1 + accepted / rounds
+def _length(prompts: Sequence[PromptAcceptance]) -> float:
+    return 1 + sum(prompt.accepted for prompt in prompts) / sum(prompt.rounds for prompt in prompts)
 
 
 def _residuals(prompts: Sequence[PromptAcceptance]) -> list[float]:
-    """Each prompt's pull on the mean, which is a ratio of two sums. The mean varies as the mean of these does.
+    """Return each prompt's residual. The acceptance length is a ratio of two sums, and varies as their mean does.
 
-    Prompts that accept 10 drafts in 10 rounds and 10 in 30 give 0.5 drafts a round. That foretells 5 and 15 drafts,
-    so with 20 rounds a prompt, the residuals are 5 / 20 and -5 / 20.
+    For example, two prompts accept 10 drafts in 10 rounds and 10 drafts in 30. That is 0.5 drafts per round, which
+    predicts 5 and 15 drafts. With 20 rounds per prompt on average, the residuals are 5 / 20 and -5 / 20.
     """
-    drafts_a_round = _length(prompts) - 1
-    rounds_a_prompt = statistics.fmean(prompt.rounds for prompt in prompts)
-    return [(prompt.accepted - drafts_a_round * prompt.rounds) / rounds_a_prompt for prompt in prompts]
+    drafts_per_round = _length(prompts) - 1
+    rounds_per_prompt = statistics.fmean(prompt.rounds for prompt in prompts)
+    return [(prompt.accepted - drafts_per_round * prompt.rounds) / rounds_per_prompt for prompt in prompts]
 
 
 def _margin(residuals: Sequence[float]) -> float | None:
-    """Half the width of the 95% interval of their mean. Past the table, the series for t is within 0.5%."""
+    """Return half the width of the 95% interval of the residuals' mean, or None if there are fewer than two."""
     freedom = len(residuals) - 1
     if freedom < 1:
         return None
-    t = STUDENT_T[freedom - 1] if freedom <= len(STUDENT_T) else 1.96 + 2.4 / freedom + 3 / freedom**2
+    series = 1.96 + 2.4 / freedom + 3 / freedom**2  # beyond the table, this is within 0.5% of Student's t
+    t = STUDENT_T[freedom - 1] if freedom <= len(STUDENT_T) else series
     return t * statistics.stdev(residuals) / math.sqrt(len(residuals))

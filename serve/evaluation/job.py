@@ -1,120 +1,152 @@
-"""What an evaluation was asked for. Every head and every arm gets the same."""
+"""What an evaluation was asked to do. Every step and every head gets the same job."""
 
 from __future__ import annotations
 
 import shlex
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tqdm import tqdm
 
 from ...base.data.conversations import Dialogue
-from ...base.hardware import describe, release_memory
+from ...base.errors import UserError, suggest
+from ...base.hardware import describe
+from ...base.models.opening import open_model
 from ...base.models.source import ModelSource
-from ..loading import Models
+from ..loading import Models, Name
 from ..options import EngineOptions
 from ..params import SamplingParams
 from ..scheduling.intake import Intake
 from ..targets.precision import Precision
-from .reference import AnsweredDialogue, Reference
-from .time_limit import Deadline
+from .prompts import PromptSource, describe_source, load_prompts, template_kwargs_of_run
+from .settings import IN_REPLAY, IN_REPORT, EvalSettings
+from .time_limit import TimeLimit
 
-# The largest gap in logprob that rounding can explain (benchmarks/tolerances.py). transformers computes norms and
-# returns scores in float32 even for a float64 model, so float64 earns no tighter limit.
+# The largest gap in logprob that rounding can explain, as benchmarks/tolerances.py measures it. transformers computes
+# norms and returns scores in float32 even for a float64 model, so float64 gets no tighter limit.
 TOLERANCES = {"float64": 1e-3, "float32": 1e-3, "float16": 0.125, "bfloat16": 1.0}
-# The reference has the same quantized weights, so what a scheme adds is the rounding of inputs to 8 bits.
+# The reference has the same quantized weights as the engine, so this covers only the rounding of inputs to 8 bits.
 INTEGER_TOLERANCE = 1.0
 
 
 @dataclass(frozen=True)
-class Trial:
-    dialogues: list[Dialogue]
-    max_turns: int | None
-    max_tokens: int
-    temperature: float  # of the replies that are measured; those compared with the reference are always greedy
-    reference: ModelSource | None  # if not the target
-    tolerance: float | None  # None goes by the precision
-    injection: bool
+class EvalJob:
+    """The checked settings of one call to `evaluate`, with its prompts loaded."""
+
+    settings: EvalSettings
     options: EngineOptions
-    flags: dict[str, Any]  # the draft model and the engine options, as far as they were given
-    limit: Deadline
-    progress: bool
+    given_options: dict[str, Any]  # only those engine options that the user set
+    draft_model: Name | None
+    prompts: list[Dialogue]
+    prompt_source: str
+    reference: ModelSource | None  # None if the reference is the target itself
+    limit: TimeLimit
+
+    @staticmethod
+    def prepare(heads: list[Any], prompts: PromptSource, draft_model: Name | None, **keywords: Any) -> EvalJob:
+        """Check the arguments of `evaluate`, and load the prompts. No weights are loaded yet."""
+        own_names, engine_names = ([item.name for item in fields(kind)] for kind in (EvalSettings, EngineOptions))
+        for name in keywords.keys() - {*own_names, *engine_names}:
+            raise UserError(f"{name} is not an option of the evaluation. {suggest(name, own_names + engine_names)}")
+        if not heads:
+            raise UserError("the list of heads is empty. Name one, or pass None to evaluate lookup alone.")
+        given_options = {name: value for name, value in keywords.items() if name in engine_names}
+        given_settings = {name: value for name, value in keywords.items() if name in own_names and value is not None}
+        options, settings = EngineOptions(**given_options), EvalSettings(**given_settings).with_environment()
+        settings.refuse_conflicts(len(heads))
+        limit = TimeLimit(settings.time_limit)
+
+        template_kwargs = settings.chat_template_kwargs
+        dialogues = load_prompts(
+            prompts,
+            settings.column,
+            settings.num_prompts,
+            split=settings.split,
+            subset=settings.subset,
+            chat_template_kwargs=template_kwargs_of_run(heads[0]) if template_kwargs is None else template_kwargs,
+        )
+        source = settings.prompt_source or describe_source(prompts, len(dialogues))
+        reference = None if settings.reference is None else open_model(settings.reference, options.trust_remote_code)
+        return EvalJob(settings, options, given_options, draft_model, dialogues, source, reference, limit)
+
+    def with_settings(self, **changes: Any) -> EvalJob:
+        return replace(self, settings=replace(self.settings, **changes))
+
+    def with_tolerance_for(self, precision: Precision) -> EvalJob:
+        """Choose the tolerance that suits the coarsest rounding in `precision`, unless the user has set one."""
+        if self.settings.tolerance is not None:
+            return self
+        tolerance = max(TOLERANCES[dtype_name(dtype)] for dtype in (precision.weights, precision.kv_cache))
+        if precision.integer_inputs:
+            tolerance = max(tolerance, INTEGER_TOLERANCE)
+        return self.with_settings(tolerance=tolerance)
 
     @property
     def greedy(self) -> SamplingParams:
-        return SamplingParams(temperature=0, max_tokens=self.max_tokens)
+        return SamplingParams(temperature=0, max_tokens=self.settings.max_tokens)
 
-    def measured(self, prompt_number: int) -> SamplingParams:
-        """A prompt's seed is its number, so every arm and every head samples the same reply."""
-        if not self.temperature:
+    def measured_params(self, prompt_number: int) -> SamplingParams:
+        """Return the parameters with which acceptance and speed are measured.
+
+        A prompt's seed is its number, so that every decoding mode and every head samples the same reply.
+        """
+        if not self.settings.temperature:
             return self.greedy
-        return replace(self.greedy, temperature=self.temperature, seed=prompt_number)
-
-    def tolerance_for(self, precision: Precision) -> float:
-        """That of the coarsest rounding which the engine does, unless the user chose one."""
-        if self.tolerance is not None:
-            return self.tolerance
-        of_dtypes = max(TOLERANCES[dtype_name(dtype)] for dtype in (precision.weights, precision.kv_cache))
-        return max(of_dtypes, INTEGER_TOLERANCE) if precision.integer_inputs else of_dtypes
-
-    def bar(self, items: Any, title: str, **settings: Any) -> Any:
-        return tqdm(items, title, unit="prompt", disable=not self.progress, **settings)
+        return replace(self.greedy, temperature=self.settings.temperature, seed=prompt_number)
 
     def intake(self, models: Models) -> Intake:
+        """Return what makes the engine's requests, for steps that run without an engine."""
         return Intake(models.source, models.max_model_len, self.options.kv_cache_tokens or models.max_model_len)
 
-    def ask_reference(self, models: Models) -> list[AnsweredDialogue]:
-        """transformers' model is freed before this returns."""
-        reference = Reference(self.reference or models.source, models.dtype, models.device)
-        with self.bar(self.dialogues, "Asking transformers") as asked:
-            answered = reference.answer(asked, self.max_turns, self.intake(models), self.greedy, self.limit)
-        del reference
-        release_memory()
-        return answered
+    def progress_bar(self, title: str, items: Iterable[Any] | None, total: int | None = None) -> Any:
+        return tqdm(items, title, total, unit="prompt", disable=not self.settings.progress)
 
-    def settings(self, models: Models) -> dict[str, Any]:
-        """For a report. Sampling follows the target's generation_config.json in all but the temperature."""
+    def check_minimums(self, acceptance_length: float | None, speedup: float | None) -> dict[str, dict[str, Any]]:
+        """Return a check for each minimum that the user set. A figure that was not measured fails its check."""
+        checks = {}
+        for name, value in (("min_acceptance", acceptance_length), ("min_speedup", speedup)):
+            if (minimum := getattr(self.settings, name)) is not None:
+                found = "not measured" if value is None else f"{value:.3f}"
+                is_met = value is not None and bool(value >= minimum)
+                checks[name] = {"passed": is_met, "summary": f"{found}, and the minimum is {minimum:g}"}
+        return checks
+
+    def settings_for_report(self, models: Models) -> dict[str, Any]:
+        """List what the results depend on. All sampling settings except the temperature are the target's own."""
+        precision, quantization = models.precision, self.options.quantization
+        listed: dict[str, Any] = {"device": describe(models.device), "dtype": dtype_name(models.dtype)}
+        if quantization:
+            listed["quantization"] = quantization
+        if precision.integer_inputs:
+            listed["matmul_inputs"] = "int8"
+        if precision.kv_cache != precision.weights:
+            listed["kv_cache_dtype"] = dtype_name(precision.kv_cache)
+        listed |= self.settings.shown(IN_REPORT)
         request = self.intake(models).new_request([0], replace(self.greedy, max_tokens=1))
-        cutoffs = {name: getattr(request.params, name) for name in ("top_p", "top_k", "min_p")}
-        return {
-            "device": describe(models.device),
-            "dtype": dtype_name(models.dtype),
-            **({"quantization": self.options.quantization} if self.options.quantization else {}),
-            **_narrow_settings(models.precision),
-            "max_tokens": self.max_tokens,
-            "temperature": self.temperature,
-            **(cutoffs if self.temperature else {}),
-            "repetition_penalty": request.params.repetition_penalty,
-            "eos_token_ids": sorted(request.stop_ids),
-        }
+        if self.settings.temperature:
+            listed |= {name: getattr(request.params, name) for name in ("top_p", "top_k", "min_p")}
+        listed["repetition_penalty"] = request.params.repetition_penalty
+        return listed | {"eos_token_ids": sorted(request.stop_ids)}
 
-    def replay_command(self, models: Models, head: str | None, prompt: list[int], **more: Any) -> str:
-        flags = {
+    def replay_command(self, models: Models, head: str | None, prompt: list[int]) -> str:
+        """Return the eval-head command that repeats the comparison for this one prompt."""
+        values = {
             "target": models.source.name,
-            "reference": self.reference and self.reference.name,
-            "max_tokens": self.max_tokens,
-            "injection": self.injection,
-            **self.flags,
+            "draft_model": self.draft_model,
+            **self.settings.shown(IN_REPLAY),
+            **self.given_options,
             "dtype": dtype_name(models.dtype),
-            **more,
             "prompt_ids": prompt,
         }
-        words = ["eval-head", *([] if head is None else [head])]
-        for name, value in flags.items():
+        words = ["eval-head"] if head is None else ["eval-head", head]
+        for name, value in values.items():
             flag = name.replace("_", "-")
             if isinstance(value, bool):
-                words += [f"--{flag}"] if value else [f"--no-{flag}"] if getattr(EngineOptions, name, True) else []
+                words.append(f"--{flag}" if value else f"--no-{flag}")
             elif value is not None:
                 words += [f"--{flag}", ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)]
         return shlex.join(words)
-
-
-def _narrow_settings(precision: Precision) -> dict[str, str]:
-    """What is rounded to another format than the dtype."""
-    settings = {"matmul_inputs": "int8"} if precision.integer_inputs else {}
-    if precision.kv_cache != precision.weights:
-        settings["kv_cache_dtype"] = dtype_name(precision.kv_cache)
-    return settings
 
 
 def dtype_name(dtype: object) -> str:

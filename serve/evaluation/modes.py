@@ -1,4 +1,4 @@
-"""The engine's arms of an evaluation, on one copy of the weights, and the checks that run on them alone."""
+"""The decoding modes that an evaluation compares, and the checks that need only the engine."""
 
 from __future__ import annotations
 
@@ -11,32 +11,36 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ...base.stats import Stats
-from ..engine import Engine
+from ..core import EngineCore
 from ..loading import Models
 from ..options import EngineOptions
 from ..params import SamplingParams
 from ..request import Delta, Output
+from ..startup import lookup_only
+from .prompts import PromptTurn
+from .results import Reply
 
-HURRIED_TOKENS = 12
+WARM_UP_TOKENS = 48
+SAMPLED_TOKENS, SAMPLED_PROMPTS = 32, 4  # the size of the sampling check
 
 
 @dataclass(frozen=True)
-class Case:
-    """One turn, as the reference answered it."""
+class StressCase:
+    """One turn, the reference's reply to it, and the positions and tokens at which the engine may differ."""
 
     prompt: list[int]
     reply: list[int]
-    excused: set[tuple[int, int]]  # the positions and tokens that count as near-ties
+    near_ties: set[tuple[int, int]]
 
 
 @dataclass
 class Decoded:
-    """One turn, as an engine answered it."""
+    """An engine's reply to one turn, collected from its deltas."""
 
     output: Output = field(default_factory=Output)
-    overridden: dict[int, int] = field(default_factory=dict)  # index in the reply -> what was sampled, if not forced
-    rounds: Counter[int] = field(default_factory=Counter)  # by drafts accepted
-    seconds: float = 0.0  # since it was admitted
+    overridden: dict[int, int] = field(default_factory=dict)  # the engine's own token wherever another was forced
+    rounds: Counter[int] = field(default_factory=Counter)  # counted by the drafts that they accepted
+    seconds: float = 0.0  # since the request was admitted
 
     def add(self, delta: Delta) -> None:
         self.output.extend(delta)
@@ -44,35 +48,39 @@ class Decoded:
         self.rounds[delta.accepted] += 1
         self.seconds = time.monotonic() - delta.admitted_at
 
-    @property
-    def acceptance_length(self) -> float:
-        return Stats(self.rounds).mean_acceptance_length
+    def as_reply(self, turn: PromptTurn, status: str) -> Reply:
+        length = Stats(self.rounds).mean_acceptance_length
+        output = self.output
+        return turn.reply(
+            status, pieces=output.pieces, sources=output.sources, acceptance_length=length, seconds=self.seconds
+        )
 
 
-class Arms:
-    def __init__(self, models: Models, options: EngineOptions, greedy: SamplingParams, hurried: bool = False) -> None:
-        """`hurried` leaves out the arm with lookup alone, and shortens the warm-up and the sampling check."""
-        self.models, self.options, self.greedy, self.hurried = models, options, greedy, hurried
-        self.engines = {"plain": Engine.on(models, replace(options, num_speculative_tokens=0, tree_nodes="auto"))}
-        if options.lookup and models.has_draft_model and not hurried:
-            self.engines["lookup"] = Engine.on(models, options, with_model=False)
-        self.engines["speculative"] = Engine.on(models, options)
+class DecodingModes:
+    """One engine each for plain decoding, lookup alone and speculative decoding. They share the weights."""
+
+    def __init__(self, models: Models, options: EngineOptions, greedy: SamplingParams) -> None:
+        self.models, self.options, self.greedy = models, options, greedy
+        self.engines = {"plain": EngineCore(models, replace(options, num_speculative_tokens=0, tree_nodes="auto"))}
+        if options.lookup and models.has_draft_model:
+            self.engines["lookup"] = EngineCore(models, options, lookup_only)
+        self.engines["speculative"] = EngineCore(models, options)
         self.exact = all(engine.exact for engine in self.engines.values())
-        # How often each engine has had each prompt since its caches were reset.
-        self._asked: WeakKeyDictionary[Engine, Counter[tuple[int, ...]]] = WeakKeyDictionary()
+        # How often each engine has been given each prompt since its caches were reset.
+        self._times_asked: WeakKeyDictionary[EngineCore, Counter[tuple[int, ...]]] = WeakKeyDictionary()
 
     def run(
         self,
-        engine: Engine,
+        engine: EngineCore,
         prompts: list[list[int]],
         params: SamplingParams | None = None,
-        forced: Sequence[list[int]] = (),
+        forced: Sequence[Sequence[int]] = (),
         on_delta: Callable[[Delta], None] | None = None,
     ) -> tuple[list[Decoded], float]:
-        """The replies, and the seconds that they took together."""
+        """Decode the prompts as one batch. Return the replies, and the seconds that the batch took."""
         decoded = {
-            engine.intake.new_request(prompt, self._unseen(engine, prompt, params or self.greedy), tokens): Decoded()
-            for prompt, tokens in zip(prompts, forced or itertools.repeat([]))
+            engine.intake.new_request(prompt, self._isolated(engine, prompt, params or self.greedy), tokens): Decoded()
+            for prompt, tokens in zip(prompts, forced or itertools.repeat(()))
         }
 
         def collect(delta: Delta) -> None:
@@ -84,48 +92,44 @@ class Arms:
         engine.complete(list(decoded), collect)
         return list(decoded.values()), time.perf_counter() - started
 
-    def _unseen(self, engine: Engine, prompt: list[int], params: SamplingParams) -> SamplingParams:
-        """A prompt that comes again gets another partition, so that lookup cannot find its earlier reply."""
-        asked = self._asked.setdefault(engine, Counter())
-        copies = asked[tuple(prompt)]
-        asked[tuple(prompt)] += 1
+    def _isolated(self, engine: EngineCore, prompt: list[int], params: SamplingParams) -> SamplingParams:
+        """Give a repeated prompt a cache salt of its own, so that lookup cannot draft from its earlier reply."""
+        times_asked = self._times_asked.setdefault(engine, Counter())
+        copies = times_asked[tuple(prompt)]
+        times_asked[tuple(prompt)] += 1
         return replace(params, cache_salt=f"copy {copies}") if copies else params
-
-    def _reset(self, engine: Engine) -> None:
-        engine.reset_caches()
-        self._asked.pop(engine, None)
 
     def reset_caches(self) -> None:
         for engine in self.engines.values():
-            self._reset(engine)
+            engine.reset_caches()
+        self._times_asked.clear()
 
     def warm_up(self, prompts: list[list[int]]) -> None:
-        """Let the policy settle, leaving nothing in the caches. A GPU's graphs are captured already."""
+        """Let each engine's choice of shapes settle, and leave its caches empty. CUDA graphs are captured already."""
         for engine in self.engines.values():
-            self.run(engine, prompts, self._shortened(48))
+            self.run(engine, prompts, self._at_most(WARM_UP_TOKENS))
         self.reset_caches()
 
-    def _shortened(self, max_tokens: int) -> SamplingParams:
-        max_tokens = HURRIED_TOKENS if self.hurried else max_tokens
-        return replace(self.greedy, max_tokens=min(max_tokens, self.greedy.max_tokens or max_tokens))
+    def _at_most(self, tokens: int) -> SamplingParams:
+        return replace(self.greedy, max_tokens=min(tokens, self.greedy.max_tokens or tokens))
 
-    def sampling_check(self, cases: list[Case]) -> dict[str, Any]:
-        """Seeded sampling must give the same tokens with and without drafts."""
-        params = replace(self._shortened(32), temperature=0.8, top_p=0.95, seed=0)
-        prompts = [case.prompt for case in cases[:4]]
-        plain, speculative = (self.run(self.engines[arm], prompts, params)[0] for arm in ("plain", "speculative"))
+    def sampling_check(self, prompts: list[list[int]]) -> dict[str, Any]:
+        """Check that seeded sampling gives the same tokens with and without drafts."""
+        params = replace(self._at_most(SAMPLED_TOKENS), temperature=0.8, top_p=0.95, seed=0)
+        prompts = prompts[:SAMPLED_PROMPTS]
+        plain, speculative = (self.run(self.engines[mode], prompts, params)[0] for mode in ("plain", "speculative"))
         same = sum(one.output == other.output and not one.output.error for one, other in zip(plain, speculative))
-        binding = self.exact or self.models.dtype.itemsize > 2  # in 32 bits, rounding hardly ever changes a sample
+        must_agree = self.exact or self.models.dtype.itemsize > 2  # in 32 bits, rounding hardly ever changes a sample
         return {
-            "passed": same == len(prompts) or not binding,
+            "passed": same == len(prompts) or not must_agree,
             "summary": f"{same} of {len(prompts)} seeded replies equal plain decoding's",
         }
 
-    def stress_check(self, cases: list[Case]) -> dict[str, Any]:
-        """All turns at once, prefilled in small chunks, in a pool so small that requests are preempted."""
+    def stress_check(self, cases: list[StressCase]) -> dict[str, Any]:
+        """Decode all turns at once, with small prefill chunks and a KV cache so small that requests are preempted."""
         longest = max(len(case.prompt) for case in cases) + (self.greedy.max_tokens or 0)
         options = replace(self.options, kv_cache_tokens=3 * longest // 2, max_num_batched_tokens=13, block_size=4)
-        engine = Engine.on(self.models, options)
+        engine = EngineCore(self.models, options)
 
         def preempt_at_least_once(delta: Delta) -> None:
             if not engine.stats.preemptions and not delta.finish_reason:
@@ -133,24 +137,27 @@ class Arms:
 
         prompts, forced = [case.prompt for case in cases], [case.reply for case in cases]
         replies, _ = self.run(engine, prompts, forced=forced, on_delta=preempt_at_least_once)
-        good = sum(
-            reply.output.token_ids == case.reply and set(reply.overridden.items()) <= case.excused
+        agreeing = sum(
+            reply.output.token_ids == case.reply and set(reply.overridden.items()) <= case.near_ties
             for case, reply in zip(cases, replies)
         )
         preemptions = engine.stats.preemptions
-        summary = f"{good} of {len(cases)} turns agree with the reference, after {preemptions} preemptions"
+        summary = f"{agreeing} of {len(cases)} turns agree with the reference, after {preemptions} preemptions"
         if not preemptions:
             summary += ": every reply ended in its first round, so raise max_tokens"
-        return {"passed": good == len(cases) and preemptions > 0, "summary": summary, "preemptions": preemptions}
+        return {"passed": agreeing == len(cases) and preemptions > 0, "summary": summary, "preemptions": preemptions}
 
-    def sweep(self, cases: list[Case], batch_size: int, params: SamplingParams | None = None) -> dict[str, float]:
-        prompts = [case.prompt for case in itertools.islice(itertools.cycle(cases), batch_size)]
-        self.warm_up(prompts)
+    def time_batch(
+        self, prompts: list[list[int]], batch_size: int, params: SamplingParams | None = None
+    ) -> dict[str, float]:
+        """Measure plain and speculative tokens per second at this batch size, repeating prompts to fill the batch."""
+        batch = list(itertools.islice(itertools.cycle(prompts), batch_size))
+        self.warm_up(batch)
         tokens, seconds = dict.fromkeys(self.engines, 0), dict.fromkeys(self.engines, 0.0)
-        for arm in ("plain", "speculative", "speculative", "plain"):
-            replies, elapsed = self.run(self.engines[arm], prompts, params)
-            self._reset(self.engines[arm])
-            tokens[arm] += sum(len(reply.output.token_ids) for reply in replies)
-            seconds[arm] += elapsed
-        plain, speculative = (tokens[arm] / seconds[arm] for arm in ("plain", "speculative"))
+        for mode in ("plain", "speculative", "speculative", "plain"):  # this order cancels a drift in speed
+            replies, elapsed = self.run(self.engines[mode], batch, params)
+            self.reset_caches()
+            tokens[mode] += sum(len(reply.output.token_ids) for reply in replies)
+            seconds[mode] += elapsed
+        plain, speculative = (tokens[mode] / seconds[mode] for mode in ("plain", "speculative"))
         return {"batch_size": batch_size, "plain": plain, "speculative": speculative, "speedup": speculative / plain}

@@ -1,4 +1,4 @@
-"""The prompts of an evaluation."""
+"""Loads the prompts of an evaluation, and leads each of them through its turns."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ...base.data.chat import check_template_kwargs
 from ...base.data.conversations import Dialogue, read_dialogues, to_dialogues
@@ -17,10 +18,15 @@ from ...base.data.dropped import Dropped
 from ...base.data.folders import DEFAULT_SPLIT
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
+from ..params import SamplingParams
+from ..request import Request
+from ..scheduling.intake import Intake
 from .estimate import counted
+from .results import Reply
 
 logger = logging.getLogger(__name__)
 PromptSource = str | Path | Sequence[Any] | None
+AnyReply = TypeVar("AnyReply")
 
 
 def load_prompts(
@@ -32,9 +38,9 @@ def load_prompts(
     subset: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[Dialogue]:
-    """A file, folder or Hub dataset; a list of strings or conversations; or None for the built-in set.
+    """Load prompts from a file, a folder, a Hub dataset or a list. None gives the built-in set.
 
-    Reading stops after `num_prompts` usable rows.
+    A list may hold strings, conversations or token ids. Reading stops after `num_prompts` usable rows.
     """
     check_template_kwargs({} if chat_template_kwargs is None else chat_template_kwargs)
     dropped = Dropped()
@@ -62,42 +68,90 @@ def describe_source(prompts: PromptSource, count: int) -> str:
     return f"{counted(count, 'row')} of {prompts}" if isinstance(prompts, str | Path) else f"{count} given"
 
 
-def row_id(dialogue: Dialogue, number: int) -> str:
-    return dialogue.id or str(number)
-
-
-def question_of(turns: Turns, prompt: list[int]) -> str:
-    """What the next turn answers, for a reader. Of a prompt in token ids, that is its last user's message."""
-    if content := turns.history[-1]["content"]:
-        return content
-    if turns.tokenizer.chat_template:
-        opening, closing = _around_a_question(turns)
-        text = turns.tokenizer.decode(prompt)
-        if opening and opening in text and text.endswith(closing):
-            return text.removesuffix(closing).rpartition(opening)[2]
-    return turns.tokenizer.decode(prompt, skip_special_tokens=True).strip()
-
-
-def _around_a_question(turns: Turns) -> tuple[str, str]:
-    """What the template puts before a user's message, in the first turn and later ones alike, and after the last."""
-    question = {"role": "user", "content": PROBE}
-    earlier = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
-    try:
-        first, _, closing = turns.render_messages([question], True).partition(PROBE)
-        later = turns.render_messages([*earlier, question], True).partition(PROBE)[0]
-    except UserError:  # a template that takes no such conversation
-        return "", ""
-    shared_end = os.path.commonprefix([first[::-1], later[::-1]])[::-1]  # noqa: RUF071 (these are no paths)
-    return shared_end.lstrip(), closing
-
-
 def template_kwargs_of_run(head: object) -> dict[str, Any]:
-    """The data.chat_template_kwargs that a head was trained with, if it lies in its run's folder."""
+    """Return the data.chat_template_kwargs that a head was trained with, if the head is still in its run's folder."""
     if not isinstance(head, str | Path):
         return {}
     folder = Path(head).expanduser().resolve()
     run_folder = folder.parent if folder.name == "head" else folder
     try:
         return json.loads((run_folder / "run.json").read_bytes())["settings"]["data.chat_template_kwargs"]
-    except (OSError, ValueError, LookupError, TypeError):  # no run of ours, or one that set none
+    except (OSError, ValueError, LookupError, TypeError):  # the folder holds no run, or the run set no such options
         return {}
+
+
+@dataclass(frozen=True)
+class PromptTurn:
+    """One turn of a prompt: the tokens that the model continues, and the labels that a report shows."""
+
+    prompt: int  # counted from 1
+    number: int  # counted from 1
+    id: str  # the row's own id, or else the prompt's number
+    category: str | None
+    question: str
+    tokens: list[int]
+
+    def __str__(self) -> str:
+        return f"prompt {self.prompt}, turn {self.number}"
+
+    def reply(self, status: str, **measured: Any) -> Reply:
+        """Return the report's entry for a reply to this turn."""
+        return Reply(self.prompt, self.number, self.category, self.question, status, id=self.id, **measured)
+
+
+class Exchange(Generic[AnyReply]):
+    """One prompt as a model answers it, turn by turn. Each later turn follows that model's own replies."""
+
+    def __init__(self, number: int, dialogue: Dialogue, intake: Intake, max_turns: int | None) -> None:
+        self.number = number
+        self.turns: list[tuple[PromptTurn, AnyReply]] = []
+        self.problem: str | None = None  # why the exchange ended early
+        self._dialogue, self._intake, self._max_turns = dialogue, intake, max_turns
+        self._history = Turns(intake.source.tokenizer, dialogue)
+
+    def next_request(self, params: SamplingParams) -> Request | None:
+        """Return the request for the next turn, or None if there is none or it cannot run. Call `answer` after it."""
+        if not self._history or self.problem or len(self.turns) == self._max_turns:
+            return None
+        number = len(self.turns) + 1
+        try:
+            tokens = self._history.prompt()
+            request = self._intake.new_request(tokens, params)
+            question = _question(self._history, tokens)
+        except UserError as error:
+            self.problem = f"prompt {self.number}, turn {number} could not run: {error}"
+            return None
+        row_id = self._dialogue.id or str(self.number)
+        self._asked = PromptTurn(self.number, number, row_id, self._dialogue.category, question, tokens)
+        return request
+
+    def answer(self, reply: AnyReply, tokens: list[int], error: str | None = None) -> None:
+        self.turns.append((self._asked, reply))
+        self._history.answer(self._history.tokenizer.decode(tokens, skip_special_tokens=True))
+        if error:
+            self.problem = f"{self._asked} is truncated: {error}"
+
+
+def _question(turns: Turns, prompt: list[int]) -> str:
+    """Return the message that the next turn answers. For a prompt in token ids, find the user's last message in it."""
+    if content := turns.history[-1]["content"]:
+        return content
+    if turns.tokenizer.chat_template:
+        opening, closing = _text_around_question(turns)
+        text = turns.tokenizer.decode(prompt)
+        if opening and opening in text and text.endswith(closing):
+            return text.removesuffix(closing).rpartition(opening)[2]
+    return turns.tokenizer.decode(prompt, skip_special_tokens=True).strip()
+
+
+def _text_around_question(turns: Turns) -> tuple[str, str]:
+    """Return the text that the chat template puts before every message of the user, and after the last one."""
+    question = {"role": "user", "content": PROBE}
+    earlier = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
+    try:
+        first, _, closing = turns.render_messages([question], True).partition(PROBE)
+        later = turns.render_messages([*earlier, question], True).partition(PROBE)[0]
+    except UserError:  # the template refuses such a conversation
+        return "", ""
+    shared_end = os.path.commonprefix([first[::-1], later[::-1]])[::-1]  # noqa: RUF071 (these are not paths)
+    return shared_end.lstrip(), closing

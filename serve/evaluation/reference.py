@@ -1,79 +1,102 @@
-"""The independent arm: greedy decoding by transformers, which shares no code with the engine.
+"""The reference: greedy decoding by transformers, and the judge that compares other replies with it.
 
-It answers every turn before the engine loads, so that the target is never in memory twice.
+transformers shares no code with the engine, which makes it an independent check. It answers every prompt before the
+engine loads, so that the target is never in memory twice.
 """
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...base.data.conversations import Dialogue
-from ...base.data.turns import Turns
-from ...base.errors import UserError
-from ...base.hardware import exceeds, without_cudnn_attention
+from ...base.hardware import exceeds, release_memory, without_cudnn_attention
 from ...base.models.source import ModelSource
+from ..loading import Models
 from ..params import SamplingParams
 from ..request import Request
 from ..scheduling.intake import Intake
-from .prompts import question_of, row_id
-from .time_limit import Deadline
+from .job import EvalJob
+from .prompts import Exchange, PromptTurn
+from .results import IDENTICAL, MISMATCH, NEAR_TIE, Agreement, Divergence
+from .settings import EvalSettings
 
-KEPT_LOGPROBS = 512  # at each position; any other token counts as infinitely far behind
-SHORTEST_CUT_REPLY = 16  # tokens, however late it is
+KEPT_LOGPROBS = 512  # per position; any other token counts as infinitely less likely
+LARGEST_GAP = 1e9  # stands for a gap that is infinite or NaN, which JSON cannot hold
 
 
 @dataclass(frozen=True)
 class ReferenceReply:
+    """A greedy reply of T tokens, with the likeliest tokens at each position after the repetition penalty."""
+
     tokens: list[int]
-    top_logprobs: Tensor  # [tokens, KEPT_LOGPROBS] best first, after the repetition penalty, as greedy decoding ranks
-    top_ids: Tensor
+    top_logprobs: Tensor  # [T, KEPT_LOGPROBS], best first
+    top_ids: Tensor  # [T, KEPT_LOGPROBS]
     seconds: float
-    is_cut: bool = False  # by the time limit
 
     def logprob(self, index: int, token: int) -> float:
         found = self.top_logprobs[index][self.top_ids[index] == token]
         return float(found) if len(found) else -math.inf
 
-    def gap(self, index: int, token: int) -> float:
-        """How far `token` lies below the reference's choice, in logprob."""
-        return self.logprob(index, self.tokens[index]) - self.logprob(index, token)
-
     def near_ties(self, tolerance: float) -> set[tuple[int, int]]:
-        """The positions and tokens within `tolerance` of the reference's choice."""
+        """Return each position and token whose logprob is within `tolerance` of the reference's choice."""
         is_near = self.top_logprobs >= self.top_logprobs[:, :1] - tolerance
         return set(zip(is_near.nonzero()[:, 0].tolist(), self.top_ids[is_near].tolist()))
 
 
 @dataclass(frozen=True)
-class AnsweredTurn:
-    question: str
-    prompt: list[int]
-    reply: ReferenceReply
+class Answers:
+    """Everything that the reference generated, and the parameters with which it did."""
+
+    exchanges: list[Exchange[ReferenceReply]]
+    params: SamplingParams
+
+    @property
+    def turns(self) -> list[tuple[PromptTurn, ReferenceReply]]:
+        return [turn for exchange in self.exchanges for turn in exchange.turns]
+
+    @property
+    def tokens_per_second(self) -> dict[str, float]:
+        """Return the reference's entry among a report's speeds. It has none if no prompt ran."""
+        tokens = sum(len(reply.tokens) for _, reply in self.turns)
+        return {"transformers": tokens / sum(reply.seconds for _, reply in self.turns)} if tokens else {}
 
 
-@dataclass
-class AnsweredDialogue:
-    id: str
-    category: str | None
-    turns: list[AnsweredTurn] = field(default_factory=list)
-    failure: str | None = None  # why the turn after these could not run
+def ask_reference(job: EvalJob, models: Models) -> Answers:
+    """Load transformers' model, have it answer the prompts, and free it."""
+    reference = Reference(job.reference or models.source, models.dtype, models.device)
+    intake, settings = job.intake(models), job.settings
+
+    def generate(tokens: int) -> int:
+        return len(reference.reply(intake.new_request([0], replace(job.greedy, max_tokens=tokens))).tokens)
+
+    generate(1)  # the first call is slow, and must not count in the reference's speed
+    max_tokens = job.limit.tokens_to_compare(settings.max_tokens, generate)
+    max_turns = settings.max_turns if max_tokens == settings.max_tokens else 1  # no turn can follow a shortened reply
+    with job.progress_bar("Asking transformers", job.limit.prompts_to_compare(job.prompts), len(job.prompts)) as bar:
+        answers = reference.answer(bar, max_turns, intake, replace(job.greedy, max_tokens=max_tokens))
+    del reference.model
+    release_memory()
+    return answers
 
 
 def load_where_it_fits(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
-    """On `device`, or else spread over all GPUs and the host's memory."""
+    """Load transformers' model on `device`. If it is too large, spread it over all GPUs and the host's memory."""
     if device.type != "cpu" and exceeds(source.skeleton.num_parameters() * dtype.itemsize, device):
         return source.load_transformers(dtype, device_map="auto")
     return source.load_transformers(dtype).to(device)
 
 
 class Reference:
+    """A transformers model that answers the engine's requests greedily."""
+
     def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         from transformers import GenerationConfig
 
@@ -81,52 +104,18 @@ class Reference:
         self.model.generation_config = GenerationConfig()  # every setting comes from the engine's resolved request
 
     def answer(
-        self,
-        dialogues: Collection[Dialogue],
-        max_turns: int | None,
-        intake: Intake,
-        params: SamplingParams,
-        limit: Deadline,
-    ) -> list[AnsweredDialogue]:
-        """As many as leave the engine its part of `limit`, and at least one. The last may be cut short."""
-        self.reply(intake.new_request([0], replace(params, max_tokens=1)))  # to warm up
-        answered: list[AnsweredDialogue] = []
-        deadline, clock = limit.for_reference(), Deadline()
-        for number, dialogue in enumerate(dialogues, 1):
-            answered.append(self._answer_turns(number, dialogue, max_turns, intake, params, deadline))
-            seconds_each = clock.spent / number
-            deadline = limit.for_reference(seconds_each * len(dialogues))
-            if not deadline.fitting(seconds_each) or any(turn.reply.is_cut for turn in answered[-1].turns):
-                break
-        return answered
+        self, prompts: Iterable[Dialogue], max_turns: int | None, intake: Intake, params: SamplingParams
+    ) -> Answers:
+        exchanges = []
+        for number, dialogue in enumerate(prompts, 1):
+            exchange = Exchange[ReferenceReply](number, dialogue, intake, max_turns)
+            while request := exchange.next_request(params):
+                reply = self.reply(request)
+                exchange.answer(reply, reply.tokens)
+            exchanges.append(exchange)
+        return Answers(exchanges, params)
 
-    def _answer_turns(
-        self,
-        number: int,
-        dialogue: Dialogue,
-        max_turns: int | None,
-        intake: Intake,
-        params: SamplingParams,
-        deadline: Deadline,
-    ) -> AnsweredDialogue:
-        """Later turns follow the reference's own replies."""
-        tokenizer = intake.source.tokenizer
-        turns, done = Turns(tokenizer, dialogue), AnsweredDialogue(row_id(dialogue, number), dialogue.category)
-        try:
-            while turns and len(done.turns) != max_turns and not (done.turns and deadline.left <= 0):
-                prompt = turns.prompt()
-                reply = self.reply(intake.new_request(prompt, params), deadline)
-                done.turns.append(AnsweredTurn(question_of(turns, prompt), prompt, reply))
-                turns.answer(tokenizer.decode(reply.tokens, skip_special_tokens=True))
-        except UserError as error:
-            done.failure = str(error)
-        return done
-
-    def reply(self, request: Request, deadline: Deadline | None = None) -> ReferenceReply:
-        def is_late(so_far: Tensor, *_: object, **__: object) -> Tensor:
-            may_stop = so_far.shape[1] - len(request.prompt) >= SHORTEST_CUT_REPLY
-            return torch.tensor([may_stop and deadline is not None and deadline.left <= 0], device=so_far.device)
-
+    def reply(self, request: Request) -> ReferenceReply:
         ids = torch.tensor([request.prompt], device=self.model.device)
         started = time.perf_counter()
         with without_cudnn_attention():
@@ -138,7 +127,6 @@ class Reference:
                 repetition_penalty=float(request.params.repetition_penalty or 1),
                 eos_token_id=sorted(request.stop_ids) or None,
                 pad_token_id=0,
-                stopping_criteria=[is_late] if deadline and deadline.is_set else None,
                 use_cache=True,
                 output_scores=True,
                 return_dict_in_generate=True,
@@ -147,5 +135,90 @@ class Reference:
         seconds = time.perf_counter() - started
         logprobs = torch.cat(result.scores).log_softmax(-1)
         top_logprobs, top_ids = logprobs.topk(min(KEPT_LOGPROBS, logprobs.shape[1]))
-        is_cut = len(tokens) < request.max_tokens and tokens[-1] not in request.stop_ids
-        return ReferenceReply(tokens, top_logprobs.cpu(), top_ids.int().cpu(), seconds, is_cut)
+        return ReferenceReply(tokens, top_logprobs.cpu(), top_ids.int().cpu(), seconds)
+
+
+class Judge:
+    """Compares the greedy replies of the engine or a server with the reference's, and keeps the tally."""
+
+    def __init__(self, tokenizer: Any, settings: EvalSettings, replay: Callable[[list[int]], str]) -> None:
+        """`replay` returns the command that evaluates one prompt again."""
+        assert settings.tolerance is not None
+        self.tokenizer, self.replay = tokenizer, replay
+        self.tolerance, self.injection = settings.tolerance, bool(settings.injection)
+        self._statuses: dict[int, set[str]] = defaultdict(set)  # those of each prompt's turns
+        self._divergences: list[Divergence] = []
+        self._compared_tokens = 0
+        self._problems: list[str] = []
+
+    def compare(
+        self,
+        turn: PromptTurn,
+        expected: ReferenceReply,
+        differences: dict[int, int],
+        length: int,
+        error: str | None = None,
+    ) -> str:
+        """Return the status of a reply of `length` tokens. `differences` maps positions to its unexpected tokens."""
+        found = [self._divergence(turn, expected, position, token) for position, token in differences.items()]
+        is_compared_whole = self.injection or not found
+        self._divergences += found
+        self._compared_tokens += length if is_compared_whole else min(differences) + 1
+        if error or (is_compared_whole and length != len(expected.tokens)):
+            cause = error or f"{length} tokens against the reference's {len(expected.tokens)}"
+            return self.reject(turn, f"is truncated: {cause}")
+        status = IDENTICAL if not found else NEAR_TIE if all(each.near_tie for each in found) else MISMATCH
+        self._statuses[turn.prompt].add(status)
+        return status
+
+    def reject(self, turn: PromptTurn, problem: str) -> str:
+        """Count the turn as a mismatch, whatever its tokens are, and return that status."""
+        self._problems.append(f"{turn} {problem}")
+        self._statuses[turn.prompt].add(MISMATCH)
+        return MISMATCH
+
+    def conclude(self, answers: Answers, identical_to_plain: int = 0) -> tuple[Agreement, list[str]]:
+        """Return the report's section and the problems. Each prompt counts with the status of its worst turn."""
+        prompts: Counter[str] = Counter()
+        for exchange in answers.exchanges:
+            statuses = {MISMATCH} if exchange.problem else self._statuses[exchange.number]
+            prompts[max(statuses, key=[IDENTICAL, NEAR_TIE, MISMATCH].index, default=MISMATCH)] += 1
+        problems = self._problems + [exchange.problem for exchange in answers.exchanges if exchange.problem]
+        if not self._compared_tokens:
+            problems.append("nothing was compared.")
+        agreement = Agreement(
+            num_prompts=len(answers.exchanges),
+            identical=prompts[IDENTICAL],
+            near_ties=prompts[NEAR_TIE],
+            mismatches=prompts[MISMATCH],
+            identical_to_plain=identical_to_plain,
+            compared_tokens=self._compared_tokens,
+            injections=len(self._divergences) if self.injection else 0,
+            largest_gap=max((divergence.gap for divergence in self._divergences), default=0.0),
+            divergences=self._divergences,
+        )
+        return agreement, problems
+
+    def _divergence(self, turn: PromptTurn, expected: ReferenceReply, position: int, token: int) -> Divergence:
+        wanted = expected.tokens[position]
+        wanted_logprob, logprob = expected.logprob(position, wanted), expected.logprob(position, token)
+        gap = wanted_logprob - logprob
+        return Divergence(
+            prompt=turn.prompt,
+            turn=turn.number,
+            position=position,
+            reference_token=wanted,
+            token=token,
+            reference_text=self.tokenizer.decode([wanted]),
+            text=self.tokenizer.decode([token]),
+            reference_probability=math.exp(wanted_logprob),
+            probability=math.exp(logprob),
+            gap=gap if gap < LARGEST_GAP else LARGEST_GAP,
+            near_tie=gap <= self.tolerance,
+            replay=self.replay(turn.tokens),
+        )
+
+
+def first_difference(tokens: Sequence[int], expected: Sequence[int]) -> int | None:
+    """Return the first position at which two replies differ, or None if one is a prefix of the other."""
+    return next((at for at, (token, wanted) in enumerate(zip(tokens, expected)) if token != wanted), None)

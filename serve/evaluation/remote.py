@@ -1,34 +1,152 @@
-"""The evaluation of a running OpenAI-compatible server: its greedy tokens, its acceptance and its speed."""
+"""Evaluates a running OpenAI-compatible server: its greedy tokens, its acceptance and its speed.
+
+Acceptance comes from the Prometheus counters that vLLM and serve-head publish, which are read around each request.
+"""
 
 from __future__ import annotations
 
+import functools
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
 from ...base.endpoint import Endpoint, EndpointRefusal, EndpointReply
-from ...base.errors import UnservableError, first_line
-from ..loading import Models
+from ...base.errors import UnservableError, UserError, first_line
+from ...heads.formats.checkpoint import recorded_target
+from ...heads.modules import Head
+from ..loading import Models, Name
 from ..params import SamplingParams
 from ..scheduling.detokenizer import Detokenizer
 from ..targets.precision import Precision
-from .acceptance import PinnedRun, deepest_draft
+from .acceptance import deepest_draft, measure_acceptance
 from .estimate import Acceptance, PromptAcceptance, paired_difference
-from .job import TOLERANCES, Trial, dtype_name
-from .judge import NOT_COMPARED, Judge, first_difference
-from .reference import AnsweredDialogue, AnsweredTurn
-from .remote_metrics import DraftCounts, ServerMeter
+from .job import TOLERANCES, EvalJob, dtype_name
+from .prompts import PromptTurn
+from .reference import Answers, Judge, ask_reference, first_difference
 from .report import Report
-from .results import Reply
+from .results import NOT_COMPARED, Findings, Performance, Reply, Setup
 
-CLEARLY_LESS = 0.85  # of the drafts that our engine accepts a round
+CLEARLY_LESS = 0.85  # warn if the server accepts less than this share of the drafts that our engine accepts
+OTHERS_SHARE = 0.05  # warn if the server generated more than this share of our tokens for other clients
 WARM_UP_TOKENS = 16
-FOREIGN_SHARE = 0.05  # of our own tokens; beyond it, others' traffic spoils the figures
+CATCH_UP_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.3, 1, 2)  # the counters move a little after the reply has been sent
+COUNTERS = {
+    "vllm:generation_tokens_total": "generated",
+    "vllm:spec_decode_num_drafts_total": "rounds",  # only those that had a draft
+    "vllm:spec_decode_num_draft_tokens_total": "drafted",
+    "vllm:spec_decode_num_accepted_tokens_total": "accepted",
+}
+BY_POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+
+
+def evaluate_server(job: EvalJob, target: Name | None, head: Name | Head | None) -> Report:
+    """Compare the server's replies with the reference's, and its acceptance with that of our engine."""
+    assert job.settings.server is not None
+    with Endpoint(job.settings.server, job.settings.server_model) as endpoint:  # this fails early if nobody answers
+        url, served_name = endpoint.url, endpoint.model
+        models = _open_models(job, target, head, str(endpoint.card.get("root") or served_name))
+    precision = replace(Precision.of(_server_dtype(job, models)), integer_inputs=models.source.uses_schemes)
+    job = job.with_settings(server=url, server_model=served_name).with_tolerance_for(precision)
+    judge = Judge(models.source.tokenizer, job.settings, functools.partial(job.replay_command, models, None))
+
+    with Endpoint(url, served_name, models.source.tokenizer, models.source.eos_token_ids) as endpoint:
+        client = ServerClient(endpoint, models)
+        client.warm_up()  # before the slow reference, in case the server refuses our requests
+        answers = ask_reference(job, models)
+        client.start_counting()
+        timed = _compare_turns(job, client, judge, answers)
+    agreement, problems = judge.conclude(answers)
+
+    counts = DraftCounts.sum(turn.counts for turn in timed)
+    acceptance = _server_acceptance(timed, counts)
+    warnings = client.warnings(timed, has_divergences=bool(agreement.divergences))
+    if job.options.dtype == "auto" and judge.tolerance < agreement.largest_gap <= TOLERANCES["bfloat16"]:
+        warnings.append("if the server computes in 16 bits, give its --dtype, so that its rounding is tolerated.")
+    ours = None
+    if acceptance and models.has_draft_model:
+        ours, warning = _compare_acceptance(job, models, acceptance, counts.chain_depth)
+        warnings += [warning] if warning else []
+
+    settings = job.settings_for_report(models) | ({"draft_shape": acceptance.shape} if acceptance else {})
+    settings["reference_device"] = settings.pop("device")
+    setup = Setup(models.source.name, None if head is None else models.head_name, job.prompt_source, settings, url)
+    findings = Findings(job.check_minimums(acceptance.mean if acceptance else None, None), problems, warnings)
+    return Report(setup, acceptance, agreement, _performance(timed, counts, answers), findings, ours)
+
+
+def _open_models(job: EvalJob, target: Name | None, head: Name | Head | None, served_target: str) -> Models:
+    """Open the target that the user named, or else the one that the head records, or else the server's."""
+    if target is None and head is not None:
+        target = head.config.target if isinstance(head, Head) else recorded_target(head)
+    try:
+        return Models(target or served_target, head, job.draft_model, job.options, refuse_early=False)
+    except UserError as error:
+        if target is not None:
+            raise
+        advice = "That is the model that the server names. Give a local copy of it with --target."
+        raise UserError(f"{error}\n{advice}") from None
+
+
+def _server_dtype(job: EvalJob, models: Models) -> torch.dtype:
+    """Return the dtype that the user gave, or else the checkpoint's, which servers keep by default."""
+    stored = dtype_name(getattr(models.source.config, "dtype", None))
+    return getattr(torch, stored) if job.options.dtype == "auto" and stored in TOLERANCES else models.dtype
+
+
+@dataclass
+class DraftCounts:
+    """The values of a server's counters, or how far they moved during some replies."""
+
+    totals: Counter[str] = field(default_factory=Counter)  # under the short names of COUNTERS
+    by_position: Counter[int] = field(default_factory=Counter)  # the rounds that accepted draft 0, draft 1, and so on
+
+    @staticmethod
+    def sum(parts: Iterable[DraftCounts]) -> DraftCounts:
+        total = DraftCounts()
+        for part in parts:
+            total.totals.update(part.totals)
+            total.by_position.update(part.by_position)
+        return total
+
+    def since(self, earlier: DraftCounts) -> DraftCounts:
+        """Return the change. Positions that did not move are kept, because their number is the server's depth."""
+        change = DraftCounts.sum([self])
+        change.totals.subtract(earlier.totals)
+        change.by_position.subtract(earlier.by_position)
+        return change
+
+    @property
+    def length(self) -> float | None:
+        return 1 + self.totals["accepted"] / self.totals["rounds"] if self.totals["rounds"] > 0 else None
+
+    @property
+    def chain_depth(self) -> int | None:
+        """Return the depth if the server drafts the same chain in every round, allowing for shorter last rounds."""
+        drafts_per_round = self.totals["drafted"] / self.totals["rounds"]
+        depth = len(self.by_position) or round(drafts_per_round)
+        return depth if 0.8 * depth <= drafts_per_round <= depth else None
+
+
+def parse_counts(text: str) -> DraftCounts | None:
+    """Read the counters from a /metrics page, summed over the server's engines. Return None if it has none."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    counts = DraftCounts()
+    lines = "\n".join(line for line in text.splitlines() if line.startswith((*COUNTERS, BY_POSITION)))
+    try:
+        for sample in (sample for family in text_string_to_metric_families(lines) for sample in family.samples):
+            if sample.name == BY_POSITION:
+                counts.by_position[int(sample.labels["position"])] += int(sample.value)
+            elif sample.name in COUNTERS:
+                counts.totals[COUNTERS[sample.name]] += int(sample.value)
+    except (ValueError, LookupError, OverflowError):
+        return None
+    return counts if counts.totals else None
 
 
 class ServerReply(NamedTuple):
@@ -37,67 +155,30 @@ class ServerReply(NamedTuple):
     counts: DraftCounts
 
 
-def served_model(url: str, name: str | None) -> tuple[str, str]:
-    """The name under which the server offers its model, and what it says it loaded. It fails if nobody answers."""
-    with Endpoint(url, name) as endpoint:
-        return endpoint.model, str(endpoint.card.get("root") or endpoint.model)
+class TimedTurn(NamedTuple):
+    reply: Reply
+    counts: DraftCounts
 
 
-def compare_server(report: Report, models: Models, trial: Trial, url: str, served_name: str) -> None:
-    source = models.source
-    with Endpoint(url, served_name, source.tokenizer, source.eos_token_ids) as endpoint:
-        report.server, report.settings = endpoint.url, {"server_model": served_name, **trial.settings(models)}
-        report.settings["reference_device"] = report.settings.pop("device")
-        precision = replace(Precision.of(_server_dtype(models, trial)), integer_inputs=models.source.uses_schemes)
-        tolerance = trial.tolerance_for(precision)
+class ServerClient:
+    """Sends one request at a time, and attributes the movement of the server's counters to it."""
 
-        def replay(prompt: list[int]) -> str:
-            return trial.replay_command(models, None, prompt, server=endpoint.url, tolerance=tolerance)
-
-        comparison = ServerComparison(report, endpoint, models, trial, tolerance, replay)
-        comparison.warm_up()  # before the slow part, in case the server refuses our requests
-        answered = trial.ask_reference(models)
-        comparison.start_counting()
-        for dialogue in trial.bar(answered, "Asking the server"):
-            comparison.add(dialogue)
-        comparison.finish()
-    if trial.options.dtype == "auto" and tolerance < report.largest_gap <= TOLERANCES["bfloat16"]:
-        report.warnings.append("if the server computes in 16 bits, give its --dtype, so that its rounding is excused.")
-    if report.acceptance and models.has_draft_model:
-        _compare_acceptance(report, models, trial, comparison.counts.chain_depth)
-
-
-def _server_dtype(models: Models, trial: Trial) -> torch.dtype:
-    """The one that was given, or else the checkpoint's, which servers keep by default."""
-    stored = dtype_name(getattr(models.source.config, "dtype", None))
-    return getattr(torch, stored) if trial.options.dtype == "auto" and stored in TOLERANCES else models.dtype
-
-
-class ServerComparison(Judge):
-    def __init__(
-        self,
-        report: Report,
-        endpoint: Endpoint,
-        models: Models,
-        trial: Trial,
-        tolerance: float,
-        replay: Callable[[list[int]], str],
-    ) -> None:
-        super().__init__(report, models.source.tokenizer, tolerance, trial.injection, replay)
-        self.endpoint, self.source, self.trial = endpoint, models.source, trial
-        self._context = min(models.max_model_len, endpoint.card.get("max_model_len") or models.max_model_len)
-        self.counts = DraftCounts()  # of the timed replies
-        self._by_category: dict[str, DraftCounts] = defaultdict(DraftCounts)
-        self._prompts: list[PromptAcceptance] = []
-        self._tokens, self._seconds = 0, 0.0
-        self._gives_ids = True
-        # A server may cache prefixes and draft from earlier replies. Salts keep those of earlier evaluations, of
-        # untimed requests and of a prompt that comes twice away from the timed ones.
+    def __init__(self, endpoint: Endpoint, models: Models) -> None:
+        self._endpoint, self._source = endpoint, models.source
+        self.context = min(models.max_model_len, endpoint.card.get("max_model_len") or models.max_model_len)
+        # A server may cache prefixes, and draft from earlier replies. Cache salts keep a timed request from using
+        # what earlier evaluations, untimed requests or another copy of its prompt left behind.
         self._salt: str | None = secrets.token_hex(8)
-        self._copies: Counter[tuple[int, ...]] = Counter()
+        self._latest: DraftCounts | None = None  # stays None if the server has no counters
+        self._others_tokens = 0  # that the server generated for other clients in the meantime
+        self._gives_ids = True
 
     def warm_up(self) -> None:
-        prompt, params = self.tokenizer.encode("Hello"), replace(self.trial.greedy, max_tokens=WARM_UP_TOKENS)
+        """Send a short request, and stop sending cache salts if the server refuses them."""
+        prompt, params = (
+            self._source.tokenizer.encode("Hello"),
+            SamplingParams(temperature=0, max_tokens=WARM_UP_TOKENS),
+        )
         try:
             self._complete(prompt, params, "untimed")
         except EndpointRefusal as refusal:
@@ -107,169 +188,188 @@ class ServerComparison(Judge):
             self._complete(prompt, params, "untimed")
 
     def start_counting(self) -> None:
-        self._meter = ServerMeter(self.endpoint)
+        self._latest = parse_counts(self._endpoint.metrics() or "")
 
-    def _complete(self, prompt: list[int], params: SamplingParams, partition: str) -> EndpointReply:
-        """The settings that transformers was given are spelled out, whatever the server's defaults are."""
-        resolved = params.resolved(self.source.generation_config)
-        fields: dict[str, object] = {"cache_salt": f"{self._salt} {partition}"} if self._salt else {}
-        if resolved.repetition_penalty != 1:
-            fields["repetition_penalty"] = resolved.repetition_penalty
-        if params.temperature:
-            cutoffs = {"top_p": resolved.top_p, "top_k": resolved.top_k, "min_p": resolved.min_p}
-            fields |= {name: value for name, value in cutoffs.items() if value}
-        assert params.max_tokens is not None
-        reply = self.endpoint.complete(prompt, params.max_tokens, params.temperature or 0, params.seed, **fields)
-        self._gives_ids &= not reply.is_retokenized
-        return reply
-
-    def _ask(self, prompt: list[int], params: SamplingParams, partition: str, expected: list[int]) -> ServerReply:
-        """A server that gives only text is credited with the `expected` tokens if its text is theirs."""
+    def ask(self, prompt: list[int], params: SamplingParams, partition: str, expected: list[int]) -> ServerReply:
+        """Time one request. A server that returns only text is credited with the `expected` tokens if its text fits."""
         started = time.perf_counter()
         reply = self._complete(prompt, params, partition)
         seconds, tokens = time.perf_counter() - started, reply.token_ids
-        if reply.is_retokenized and reply.text == self.tokenizer.decode(expected, skip_special_tokens=True):
+        if reply.is_retokenized and reply.text == self._source.tokenizer.decode(expected, skip_special_tokens=True):
             tokens = expected
-        return ServerReply(tokens, seconds, self._meter.count_reply(None if reply.is_retokenized else len(tokens)))
+        return ServerReply(tokens, seconds, self._count_reply(None if reply.is_retokenized else len(tokens)))
 
-    def add(self, dialogue: AnsweredDialogue) -> None:
-        self._prompt_counts = DraftCounts()
-        super().add(dialogue)
-        counts, number = self._prompt_counts, self.report.num_prompts
-        self.counts.add(counts)
-        if counts.length:
-            rounds, accepted, question = counts.totals["rounds"], counts.totals["accepted"], dialogue.turns[0].question
-            self._prompts.append(PromptAcceptance(number, dialogue.id, dialogue.category, question, rounds, accepted))
-        if counts.length and dialogue.category:
-            self._by_category[dialogue.category].add(counts)
+    def _complete(self, prompt: list[int], params: SamplingParams, partition: str) -> EndpointReply:
+        """Send a request with the settings that transformers had, since the server's defaults may differ."""
+        resolved = params.resolved(self._source.generation_config)
+        extra: dict[str, object] = {"cache_salt": f"{self._salt} {partition}"} if self._salt else {}
+        if resolved.repetition_penalty != 1:
+            extra["repetition_penalty"] = resolved.repetition_penalty
+        if params.temperature:
+            cutoffs = {"top_p": resolved.top_p, "top_k": resolved.top_k, "min_p": resolved.min_p}
+            extra |= {name: value for name, value in cutoffs.items() if value}
+        assert params.max_tokens is not None
+        reply = self._endpoint.complete(prompt, params.max_tokens, params.temperature or 0, params.seed, **extra)
+        self._gives_ids &= not reply.is_retokenized
+        return reply
 
-    def _turn(self, dialogue: AnsweredDialogue, turn: AnsweredTurn, number: int) -> str:
-        trial, prompt_number, expected = self.trial, self.report.num_prompts, turn.reply.tokens
-        self._copies[tuple(turn.prompt)] += 1
-        partition = f"copy {self._copies[tuple(turn.prompt)]}"
-        room = self._context - len(turn.prompt)
-        params = replace(trial.measured(prompt_number), max_tokens=max(len(expected), min(trial.max_tokens, room)))
-        try:
-            timed = self._ask(turn.prompt, params, partition, expected)
-            differences, length = self._follow(turn, None if trial.temperature else timed.tokens)
-        except EndpointRefusal as refusal:
-            if refusal.status not in (400, 413, 422):
-                raise
-            self.report.problems.append(f"{self._where(number)} could not run: {refusal}")
-            return "mismatch"
-        status = self._judge(turn, number, differences, length)
-        self._prompt_counts.add(timed.counts)
-        self._tokens, self._seconds = self._tokens + len(timed.tokens), self._seconds + timed.seconds
-        self.report.replies.append(
-            Reply(
-                prompt=prompt_number,
-                turn=number,
-                category=dialogue.category,
-                question=turn.question,
-                status=NOT_COMPARED if trial.temperature else status,
-                pieces=self._pieces(turn.prompt, timed.tokens),
-                sources=["server"] * len(timed.tokens),
-                id=dialogue.id,
-                acceptance_length=timed.counts.length,
-                seconds=timed.seconds,
-            )
-        )
-        return status
-
-    def _follow(self, turn: AnsweredTurn, tokens: list[int] | None) -> tuple[dict[int, int], int]:
-        """The server's token wherever it is not the reference's, and how many positions were compared.
-
-        `tokens` is its greedy reply, if that is at hand. A server takes no forced tokens, so after a difference at
-        position 5, it is asked again with the reference's first 6 tokens appended to the prompt.
-        """
-        expected, start = turn.reply.tokens, 0
-        differences: dict[int, int] = {}
-        while start < len(expected):
-            rest = expected[start:]
-            if start or tokens is None:
-                params = replace(self.trial.greedy, max_tokens=len(rest))
-                tokens = self._ask(turn.prompt + expected[:start], params, "untimed", rest).tokens
-            at = first_difference(tokens, rest)
-            if at is None:
-                return differences, start + len(tokens)
-            differences[start + at] = tokens[at]
-            start += at + 1
-            if not self.injection:
+    def _count_reply(self, length: int | None) -> DraftCounts:
+        """Wait until the counters include the latest reply, whose `length` may be unknown, and return their change."""
+        earlier = self._latest
+        if earlier is None:
+            return DraftCounts()
+        for pause in CATCH_UP_SECONDS:
+            time.sleep(pause)
+            self._latest = parse_counts(self._endpoint.metrics() or "") or earlier
+            change = self._latest.since(earlier)
+            if "generated" not in change.totals or change.totals["generated"] >= (length or 1):
                 break
-        return differences, start
+        self._others_tokens += max(0, change.totals["generated"] - length) if length else 0
+        return change
 
-    def _pieces(self, prompt: list[int], tokens: list[int]) -> list[str]:
-        detokenizer = Detokenizer(self.tokenizer, prompt[-1])
-        pieces = [detokenizer.push(token) for token in tokens]
-        return [*pieces[:-1], pieces[-1] + detokenizer.flush()] if pieces else []
-
-    def finish(self) -> None:
-        super().finish()
-        report = self.report
-        if self._tokens:
-            report.tokens_per_second["server"] = self._tokens / self._seconds
-        if self._prompts:
-            self._record_acceptance()
-        elif self._tokens and self._meter.is_available:
-            report.warnings.append("the server's /metrics count no drafts: it is not decoding speculatively.")
-        elif self._tokens:
-            report.warnings.append(
+    def warnings(self, timed: list[TimedTurn], has_divergences: bool) -> list[str]:
+        """Say what about this server makes the figures missing or unreliable."""
+        tokens, warnings = sum(len(turn.reply.pieces) for turn in timed), []
+        if tokens and self._latest is None:
+            warnings.append(
                 "acceptance is unknown: the server has no /metrics with vLLM's counters (vllm:spec_decode_*). Start "
                 "vLLM without --disable-log-stats, and give the URL of the server itself, not of a gateway."
             )
-        if self._meter.foreign_tokens > FOREIGN_SHARE * self._tokens:
-            report.warnings.append(
-                f"the server generated {self._meter.foreign_tokens} tokens for others meanwhile, which count in its "
-                "acceptance and its speed. Evaluate it while it is idle."
+        elif tokens and not any(turn.counts.length for turn in timed):
+            warnings.append("the server's /metrics count no drafts, so it is not decoding speculatively.")
+        if self._others_tokens > OTHERS_SHARE * tokens:
+            warnings.append(
+                f"the server generated {self._others_tokens} tokens for others during the evaluation, and they count "
+                "in its acceptance and its speed. Evaluate it while it is idle."
             )
-        if report.divergences and not self._gives_ids:
-            report.warnings.append(
-                "the server gives no token ids, so its text was tokenized again, and a divergence may be only that."
+        if has_divergences and not self._gives_ids:
+            warnings.append(
+                "the server returns no token ids, so its text was tokenized again. That alone can cause a divergence."
             )
+        return warnings
 
-    def _record_acceptance(self) -> None:
-        report, counts = self.report, self.counts
-        positions = range(len(counts.by_position))
-        depth = counts.chain_depth
-        shape = f"the server's chain of {depth}" if depth else "the server's own shapes, in rounds with a draft"
-        report.acceptance = Acceptance.over(self._prompts, [counts.by_position[at] for at in positions], shape)
-        report.settings["draft_shape"] = shape
-        report.mean_acceptance_length = report.acceptance.mean
-        report.acceptance_by_position = report.acceptance.by_position
-        report.by_category = {
-            name: {
-                "mean_acceptance_length": own.length,
-                "acceptance_by_position": [own.by_position[at] / own.totals["rounds"] for at in positions],
+
+def _compare_turns(job: EvalJob, client: ServerClient, judge: Judge, answers: Answers) -> list[TimedTurn]:
+    """Time the server's reply to each turn, and have the judge compare its greedy reply with the reference's."""
+    timed, copies, is_sampled = [], Counter[tuple[int, ...]](), bool(job.settings.temperature)
+    for exchange in job.progress_bar("Asking the server", answers.exchanges):
+        for turn, expected in exchange.turns:
+            copies[tuple(turn.tokens)] += 1
+            max_tokens = max(len(expected.tokens), min(job.settings.max_tokens, client.context - len(turn.tokens)))
+            params = replace(job.measured_params(turn.prompt), max_tokens=max_tokens)
+            try:
+                served = client.ask(turn.tokens, params, f"copy {copies[tuple(turn.tokens)]}", expected.tokens)
+                greedy = None if is_sampled else served.tokens
+                differences, length = _find_differences(client, turn, expected.tokens, greedy, judge.injection)
+            except EndpointRefusal as refusal:
+                if refusal.status not in (400, 413, 422):  # these blame the request, such as one that is too long
+                    raise
+                judge.reject(turn, f"could not run: {refusal}")
+                continue
+            status = judge.compare(turn, expected, differences, length)
+            reply = turn.reply(
+                NOT_COMPARED if is_sampled else status,
+                pieces=_pieces(Detokenizer(judge.tokenizer, turn.tokens[-1]), served.tokens),
+                sources=["server"] * len(served.tokens),
+                acceptance_length=served.counts.length,
+                seconds=served.seconds,
+            )
+            timed.append(TimedTurn(reply, served.counts))
+    return timed
+
+
+def _find_differences(
+    client: ServerClient, turn: PromptTurn, expected: list[int], tokens: list[int] | None, injection: bool
+) -> tuple[dict[int, int], int]:
+    """Return the server's token wherever it is not the expected one, and the number of positions compared.
+
+    `tokens` is the server's greedy reply, if we have it already. A server cannot be made to emit a given token, so
+    after a difference at position 5, it is asked again with the first 6 expected tokens appended to the prompt.
+    """
+    start, differences = 0, dict[int, int]()
+    while start < len(expected):
+        rest = expected[start:]
+        if start or tokens is None:
+            params = SamplingParams(temperature=0, max_tokens=len(rest))
+            tokens = client.ask(turn.tokens + expected[:start], params, "untimed", rest).tokens
+        at = first_difference(tokens, rest)
+        if at is None:
+            return differences, start + len(tokens)
+        differences[start + at] = tokens[at]
+        start += at + 1
+        if not injection:
+            break
+    return differences, start
+
+
+def _pieces(detokenizer: Detokenizer, tokens: list[int]) -> list[str]:
+    pieces = [detokenizer.push(token) for token in tokens]
+    return [*pieces[:-1], pieces[-1] + detokenizer.flush()] if pieces else []
+
+
+def _server_acceptance(timed: list[TimedTurn], overall: DraftCounts) -> Acceptance | None:
+    """Return the acceptance that the server's counters show, or None if they show no drafts."""
+    by_prompt = defaultdict(list)
+    for turn in timed:
+        by_prompt[turn.reply.prompt].append(turn)
+    prompts = []
+    for number, turns in by_prompt.items():
+        first, counts = turns[0].reply, DraftCounts.sum(turn.counts for turn in turns)
+        if counts.length:
+            rounds, accepted = counts.totals["rounds"], counts.totals["accepted"]
+            prompts.append(PromptAcceptance(number, str(first.id), first.category, first.question, rounds, accepted))
+    if not prompts:
+        return None
+    depth = overall.chain_depth
+    shape = f"the server's chain of {depth}" if depth else "the server's own shapes, in rounds with a draft"
+    return Acceptance.over(prompts, [overall.by_position[at] for at in range(len(overall.by_position))], shape)
+
+
+def _performance(timed: list[TimedTurn], overall: DraftCounts, answers: Answers) -> Performance:
+    replies, rates = [turn.reply for turn in timed], answers.tokens_per_second
+    if tokens := sum(len(reply.pieces) for reply in replies):
+        rates["server"] = tokens / sum(reply.seconds or 0 for reply in replies)
+    if not overall.length:
+        return Performance(replies=replies, tokens_per_second=rates)
+
+    def by_position(counts: DraftCounts) -> list[float]:
+        return [counts.by_position[at] / counts.totals["rounds"] for at in range(len(overall.by_position))]
+
+    by_category = {}
+    for category in dict.fromkeys(reply.category for reply in replies):
+        counts = DraftCounts.sum(turn.counts for turn in timed if turn.reply.category == category)
+        if category and counts.length:
+            by_category[category] = {
+                "mean_acceptance_length": counts.length,
+                "acceptance_by_position": by_position(counts),
             }
-            for name, own in self._by_category.items()
-        }
+    return Performance(overall.length, by_position(overall), by_category, replies, rates)
 
 
-def _compare_acceptance(report: Report, models: Models, trial: Trial, depth: int | None) -> None:
-    """A server that reads a head wrongly still gives the right tokens. Only its acceptance shows it."""
-    assert report.acceptance is not None
+def _compare_acceptance(
+    job: EvalJob, models: Models, theirs: Acceptance, depth: int | None
+) -> tuple[Acceptance | None, str | None]:
+    """Return what our engine accepts at the server's depth, and a warning if the server accepts clearly less.
+
+    A server that misreads a head still generates the right tokens, so only its acceptance shows the fault.
+    """
     skipped = "the server's acceptance was not compared with drafthead's engine, since"
     try:
         deepest = deepest_draft(models)
     except UnservableError as error:
-        report.warnings.append(f"{skipped} {first_line(error)}")
-        return
+        return None, f"{skipped} {first_line(error)}"
     if depth is None or depth > deepest:
-        report.warnings.append(f"{skipped} it does not draft a fixed chain of at most {deepest}.")
-        return
-    pinned = PinnedRun(
-        models, replace(trial.options, num_speculative_tokens=depth, tree_nodes="auto", lookup=False), trial
-    )
-    pinned.measure(trial.limit)
-    theirs, ours = report.acceptance, pinned.acceptance()
-    report.engine_acceptance = ours
+        return None, f"{skipped} it does not draft a fixed chain of at most {deepest}."
+    chain = replace(job.options, num_speculative_tokens=depth, tree_nodes="auto", lookup=False)
+    ours = measure_acceptance(job, models, chain).acceptance
     if ours is None or (difference := paired_difference(theirs, ours)) is None:
-        return
+        return ours, None
     is_beyond_chance = difference.interval is None or difference.interval[1] < 0
-    if is_beyond_chance and theirs.mean - 1 < CLEARLY_LESS * (ours.mean - 1):
-        report.warnings.append(
-            f"the server accepts clearly less than drafthead's engine does with a chain of {depth}: {theirs.mean:.2f} "
-            f"against {ours.mean:.2f}, a difference of {difference}. It may have another head, or read this one "
-            "differently (taps, rotary base, norms). Export the head for that engine with export-head, and check the "
-            "engine's version."
-        )
+    if not is_beyond_chance or theirs.mean - 1 >= CLEARLY_LESS * (ours.mean - 1):
+        return ours, None
+    return ours, (
+        f"the server accepts clearly less than drafthead's engine does with a chain of {depth}: {theirs.mean:.2f} "
+        f"against {ours.mean:.2f}, a difference of {difference}. It may have another head, or read this one "
+        "differently (taps, rotary base, norms). Export the head for that engine with export-head, and check the "
+        "engine's version."
+    )

@@ -1,40 +1,70 @@
-"""How an evaluation shares out a time limit. Without a limit, every deadline is infinitely far."""
+"""Decides how many prompts an evaluation takes under a time limit. No other module reads the limit.
+
+transformers is by far the slowest step, so it answers as many prompts as fit in a share of the time, and those are
+compared and timed. Acceptance is measured last, on as many prompts as fit in the time that is left.
+"""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
+from typing import TypeVar
 
-# The engine's part is not measured until the reference is gone, so the time kept for it is a guess. It then takes as
-# many prompts as fit, which absorbs the error.
-LOADING_SHARE = 0.15  # of the limit
-ENGINE_COST = 0.4  # of all its arms, against the reference's on the same prompts
-ENGINE_SHARE = 0.7  # of the limit, at most
+Item = TypeVar("Item")
+
+REFERENCE_SHARE = 1 / 3  # of the time that is left once the reference has loaded
+MIN_COMPARED_TOKENS = 16  # these are compared however little time there is
+TIMED_TOKENS = 4  # the length of the reply from which the reference's speed is first estimated
+GROWTH = 4  # a batch has at most this many times the prompts of those before it, from which its time is estimated
 
 
-class Deadline:
-    def __init__(self, seconds: float = math.inf) -> None:
-        self.seconds, self._started = seconds, monotonic()
+class TimeLimit:
+    """Counts down `seconds` from when it is created. With None, every method allows all that is asked for."""
 
-    @property
-    def is_set(self) -> bool:
-        return self.seconds < math.inf
+    def __init__(self, seconds: float | None) -> None:
+        self._end = None if seconds is None else monotonic() + seconds
 
-    @property
-    def spent(self) -> float:
-        return monotonic() - self._started
+    def tokens_to_compare(self, max_tokens: int, generate: Callable[[int], int]) -> int:
+        """Return `max_tokens`, or fewer if even one reply of that length would take the reference too long.
 
-    @property
-    def left(self) -> float:
-        return self.seconds - self.spent
+        `generate(n)` has the reference generate up to n tokens, and returns how many it did.
+        """
+        if self._end is None:
+            return max_tokens
+        started = monotonic()
+        generated = generate(TIMED_TOKENS)
+        seconds_per_token = (monotonic() - started) / generated
+        affordable = _count_fitting(REFERENCE_SHARE * (self._end - monotonic()), seconds_per_token)
+        return min(max_tokens, max(affordable, MIN_COMPARED_TOKENS))
 
-    def fitting(self, seconds_each: float) -> int | float:
-        """How many more pieces of work end closest to the deadline."""
-        return max(0, round(self.left / max(seconds_each, 1e-6))) if self.is_set else math.inf
+    def prompts_to_compare(self, prompts: Sequence[Item]) -> Iterator[Item]:
+        """Yield prompts while the reference's share of the time lasts, and at least one.
 
-    def for_reference(self, seconds_for_all: float = math.inf) -> Deadline:
-        """When the reference must stop, given how long it would take over every prompt."""
-        if not self.is_set:
-            return self
-        engine_needs = LOADING_SHARE * self.seconds + ENGINE_COST * seconds_for_all
-        return Deadline(self.left - min(engine_needs, ENGINE_SHARE * self.seconds))
+        The caller answers each prompt before it asks for the next, which shows how long a prompt takes.
+        """
+        started = monotonic()
+        for count, prompt in enumerate(prompts, 1):
+            yield prompt
+            if self._end is not None:
+                share, spent = REFERENCE_SHARE * (self._end - started), monotonic() - started
+                if not _count_fitting(share - spent, spent / count):
+                    return
+
+    def batches_to_measure(self, prompts: Sequence[Item], at_least: int) -> Iterator[Sequence[Item]]:
+        """Yield batches of prompts until the time is up. The caller decodes each before it asks for the next.
+
+        A batch always runs to its end, because cutting it off would leave only the short replies.
+        """
+        done, size = 0, len(prompts) if self._end is None else max(at_least, 1)
+        while batch := prompts[done : done + size]:
+            started = monotonic()
+            yield batch
+            done += len(batch)
+            if self._end is not None:
+                seconds_per_prompt = (monotonic() - started) / len(batch)
+                size = min(_count_fitting(self._end - monotonic(), seconds_per_prompt), GROWTH * done)
+
+
+def _count_fitting(seconds: float, seconds_each: float) -> int:
+    """Return the number of pieces of work whose total time comes closest to `seconds`."""
+    return max(0, round(seconds / max(seconds_each, 1e-6)))

@@ -272,9 +272,6 @@ def test_wandb_gets_one_offline_run_across_a_resume(target, tmp_path, monkeypatc
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     for name in ("NETRC", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
-    from drafthead.base.wandb_login import wandb_arguments
-
-    assert wandb_arguments()["mode"] == "offline"  # nobody is logged in
     monkeypatch.setenv("WANDB_MODE", "offline")
     settings = quick_recipe(target, tmp_path / "run") | {
         "wandb.mode": "auto",

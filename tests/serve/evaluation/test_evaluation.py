@@ -1,3 +1,5 @@
+"""Comparing the engine's output with the reference's, and showing the result."""
+
 import json
 import shlex
 import subprocess
@@ -8,27 +10,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from changed_targets import changed_target
 from tiny import make_target
 
 from drafthead.heads import UserError
 from drafthead.kernels.reference import trees
-from drafthead.serve import Report, evaluate
+from drafthead.serve import Report, SamplingParams, evaluate
+from drafthead.serve.evaluation import CurvePoint, LearningCurve
+from drafthead.serve.evaluation.modes import DecodingModes
 from drafthead.serve.evaluation.reference import Reference
-from drafthead.serve.evaluation.report import CurvePoint, LearningCurve
+from drafthead.serve.loading import Models
+from drafthead.serve.options import EngineOptions
 from drafthead.serve.targets.weights import WeightLoader
 
 PROMPTS = ["Hello there", "one two one two"]
-MARKUP = "<script>document.title='x'</script><img src=x> $verdict"
+MARKUP = "<script>document.title='x'</script><img src=x> {{ verdict }}"
 DRAFTING = {"num_speculative_tokens": 3, "tree_nodes": 8}
-
-
-def changed_target(folder, change, **settings):
-    make_target(folder, **settings)
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -59,14 +56,14 @@ def test_a_sound_head_passes(report, tmp_path):
     assert report.settings["draft_shape"] == "tree of 8 drafts, 3 deep, with lookup"
 
 
-def test_the_stress_pass_preempts(target, trained):
+def test_the_stress_check_preempts(target, trained):
     stress = evaluate(target, trained().head_path, list("abcdef"), 40, stress=True, **DRAFTING).checks["stress"]
     assert stress["passed"]
     assert stress["preemptions"] > 1
 
 
 @pytest.mark.parametrize(("max_tokens", "passed"), [(12, True), (1, False)])
-def test_the_stress_pass_fails_unless_it_preempted(target, max_tokens, passed):
+def test_the_stress_check_fails_unless_it_preempted(target, max_tokens, passed):
     stress = evaluate(target, None, ["a"], max_tokens, stress=True).checks["stress"]
     assert (stress["passed"], stress["preemptions"]) == (passed, int(passed))
 
@@ -82,8 +79,11 @@ def test_the_reference_is_gone_before_the_engine_loads(target, monkeypatch):
 def test_text_stays_text_in_the_page(report, tmp_path, browser_page):
     replies = [replace(report.replies[0], id=MARKUP, pieces=[MARKUP], sources=["head"]), *report.replies[1:]]
     learning = LearningCurve([CurvePoint(0, 1.0, 1.0), CurvePoint(5, 1.4, 1.9), CurvePoint(9, 1.5, 2.6)], MARKUP)
-    texts = {"target": MARKUP, "prompt_source": MARKUP, "problems": [MARKUP], "warnings": [MARKUP]}
-    replace(report, replies=replies, learning=learning, **texts).save_html(tmp_path / "report.html")
+    setup = replace(report.setup, target=MARKUP, prompt_source=MARKUP)
+    findings = replace(report.findings, problems=[MARKUP], warnings=[MARKUP])
+    performance = replace(report.performance, replies=replies)
+    marked_up = replace(report, setup=setup, findings=findings, performance=performance, learning=learning)
+    marked_up.save_html(tmp_path / "report.html")
     with browser_page() as page:
         page.goto((tmp_path / "report.html").as_uri())
         assert page.locator("script, img").count() == 0
@@ -95,7 +95,7 @@ def test_text_stays_text_in_the_page(report, tmp_path, browser_page):
         assert held_out["y"] > training["y"] > page.locator("svg").bounding_box()["y"]
 
 
-def test_generation_config_does_not_set_the_arms_apart(tmp_path):
+def test_generation_config_applies_to_the_reference_and_the_engine_alike(tmp_path):
     settings = {
         "repetition_penalty": 1.4,
         "eos_token_id": list(range(2, 12)),
@@ -160,13 +160,15 @@ def test_perturbed_weights_fail_and_replay(target, tmp_path, monkeypatch):
     assert evaluate(target, None, PROMPTS, 40, other).near_ties == 2
 
 
-def test_a_near_tie_is_excused_and_the_comparison_goes_on(tmp_path):
-    def twin_rows(sign):
+def test_a_near_tie_is_tolerated_and_the_comparison_goes_on(tmp_path):
+    def nearly_equal_rows(sign):
         return lambda tensors: tensors["lm_head.weight"][131:262].copy_(
             tensors["lm_head.weight"][:131] * (1 + sign * 1e-5)
         )
 
-    target, other = (changed_target(tmp_path / str(sign), twin_rows(sign), eos_token_id=262) for sign in (1, -1))
+    target, other = (
+        changed_target(tmp_path / str(sign), nearly_equal_rows(sign), eos_token_id=262) for sign in (1, -1)
+    )
     result = evaluate(target, None, PROMPTS, 12, other)
     assert (result.passed, result.near_ties, result.compared_tokens) == (True, 2, 24)
     assert not evaluate(target, None, PROMPTS, 12, other, tolerance=0).passed
@@ -185,3 +187,19 @@ def test_empty_and_truncated_comparisons_fail(target, tmp_path):
     assert "truncated" in evaluate(broken, None, ["Hi"], 4, target).problems[0]
     with pytest.raises(UserError, match="Did you mean tree_nodes"):
         evaluate(target, tree_node=3)
+    with pytest.raises(UserError, match="Did you mean max_turns"):
+        evaluate(target, max_turn=3)
+
+
+def test_lookup_never_drafts_from_a_prompts_own_earlier_reply(target):
+    """A prompt is repeated by the warm-up, when it is listed twice, and when a batch has to be filled."""
+    hardly_repeating = SamplingParams(temperature=100, seed=0, max_tokens=40, ignore_eos=True)
+    options = EngineOptions(device="cpu", num_speculative_tokens=4, max_num_seqs=1, kv_cache_tokens=256)
+    modes, prompts = DecodingModes(Models(target, None, None, options), options, hardly_repeating), [[5, 6, 7]]
+    speculative = modes.engines["speculative"]
+    modes.warm_up(prompts)
+    modes.run(speculative, prompts)
+    modes.run(speculative, prompts)
+    modes.time_batch(prompts, batch_size=3)
+    assert speculative.stats.generated_tokens == 12 * hardly_repeating.max_tokens
+    assert speculative.stats.accepted_tokens == 0

@@ -1,4 +1,4 @@
-"""The headline and its interval, several heads, gates, a temperature and a time limit."""
+"""The acceptance length and its interval, several heads, minimums, temperatures and time limits."""
 
 import json
 import random
@@ -10,11 +10,11 @@ from rigs import engine
 from tiny import make_head, make_tokenizer, random_prompts
 
 from drafthead.heads import UserError
-from drafthead.serve import Engine, Report, SamplingParams, evaluate
-from drafthead.serve.evaluation import cli, time_limit
+from drafthead.serve import Report, SamplingParams, evaluate
+from drafthead.serve.core import EngineCore
+from drafthead.serve.evaluation import CurvePoint, LearningCurve, cli, time_limit
 from drafthead.serve.evaluation.estimate import Acceptance, PromptAcceptance, paired_difference
 from drafthead.serve.evaluation.reference import Reference
-from drafthead.serve.evaluation.report import CurvePoint, LearningCurve
 from drafthead.serve.evaluation.tracking import prompt_rows
 from drafthead.serve.targets.weights import WeightLoader
 
@@ -73,7 +73,8 @@ def test_the_headline_is_a_chain_of_three_without_lookup(target, head, tmp_path)
         assert reply.acceptance_length == pytest.approx(len(reply.sources) / rounds)
         assert reply.seconds > 0
 
-    report.learning = LearningCurve([CurvePoint(0, 1.0, 1.0), CurvePoint(9, 1.2, 1.6)], "More data would help.")
+    curve = LearningCurve([CurvePoint(0, 1.0, 1.0), CurvePoint(9, 1.2, 1.6)], "More data would help.")
+    report = replace(report, learning=curve)
     first, second, third, *_ = str(report).splitlines()
     assert f"{report.acceptance.mean:.2f}  (95% interval" in first
     assert "3 prompts" in first
@@ -99,9 +100,9 @@ def test_the_shape_follows_the_head_and_the_user(target, options, shape):
 def test_acceptance_only_needs_no_reference_and_one_batch(target, head, monkeypatch):
     stats, texts = accepted_by_engine(target, head, SamplingParams(0, max_tokens=24))
     monkeypatch.delattr(Reference, "answer")
-    with mock.patch.object(Engine, "complete", autospec=True, side_effect=Engine.complete) as complete:
+    with mock.patch.object(EngineCore, "run", autospec=True, side_effect=EngineCore.run) as run:
         report = evaluate(target, head, PROMPTS, 24, acceptance_only=True)
-    assert complete.call_count == 1
+    assert run.call_count == 1
     assert report.acceptance.mean == report.mean_acceptance_length == pytest.approx(stats.mean_acceptance_length)
     assert ["".join(reply.pieces) for reply in report.replies] == texts
     assert (report.passed, report.speedup, report.num_prompts) == (True, None, 0)
@@ -131,7 +132,7 @@ def test_a_temperature_measures_sampled_replies_and_compares_greedy_ones(target,
 
 
 def test_the_sampled_replies_learn_nothing_from_the_greedy_ones(target):
-    """So cold that both are the same text, which lookup would then foretell."""
+    """At so low a temperature both are the same text, which lookup would draft perfectly if it remembered it."""
     greedy, cold = (evaluate(target, None, PROMPTS[:2], 24, temperature=heat, **CHAIN) for heat in (0, 1e-4))
     assert [reply.pieces for reply in cold.replies] == [reply.pieces for reply in greedy.replies]
     assert cold.mean_acceptance_length == greedy.mean_acceptance_length < 2
@@ -155,7 +156,8 @@ def test_heads_share_the_reference_and_the_target(target, head, tmp_path):
     )
     assert str(result.differences[1]) in str(result).splitlines()[3]
 
-    replace(result, reports=[good, replace(useless, head="<b>")]).save_html(tmp_path / "heads.html")
+    marked_up = replace(useless, setup=replace(useless.setup, head="<b>"))
+    replace(result, reports=[good, marked_up]).save_html(tmp_path / "heads.html")
     assert "<td>&lt;b&gt;" in (tmp_path / "heads.html").read_text()
     result.save_json(tmp_path / "heads.json")
     saved = json.loads((tmp_path / "heads.json").read_text())
@@ -183,14 +185,10 @@ def test_a_missing_head_is_refused_before_the_reference_runs(target, head, tmp_p
         ("--acceptance-only HEAD", 0, "do not tell"),
     ],
 )
-def test_gates_set_the_exit_status(head, monkeypatch, capsys, flags, status, words):
+def test_minimums_set_the_exit_status(head, capsys, flags, status, words):
     arguments = [head if word == "HEAD" else word for word in f"HEAD --num-prompts 2 --max-tokens 4 {flags}".split()]
-    monkeypatch.setattr("sys.argv", ["eval-head", *arguments])
-    monkeypatch.setattr(cli, "run_command", lambda command: print("status", command()))
-    cli.main()
-    verdict, printed_status = capsys.readouterr().out.splitlines()[-2:]
-    assert words in verdict
-    assert printed_status == f"status {status}"
+    assert cli.run(arguments) == status
+    assert words in capsys.readouterr().out.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -202,6 +200,7 @@ def test_gates_set_the_exit_status(head, monkeypatch, capsys, flags, status, wor
         ({"min_acceptance": 0.6}, "from 1 to 100"),
         ({"temperature": float("nan")}, "temperature must be"),
         ({"server_model": "m"}, "URL"),
+        ({"batch_sizes": [1, 0]}, "batch_sizes must be a list of integers from 1"),
     ],
 )
 def test_bad_requests_are_refused(target, options, words):
@@ -211,7 +210,7 @@ def test_bad_requests_are_refused(target, options, words):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Time passes only by work: 0.1 s a token of transformers', and 0.01 s a step of an engine's."""
+    """Return a clock that advances only by 0.1 s per token of transformers, and 0.01 s per step of an engine."""
     now = mock.Mock(return_value=0.0)
 
     def ticking(function, seconds):
@@ -227,23 +226,23 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(time_limit, "monotonic", now)
     monkeypatch.setattr(Reference, "__init__", load_reference)
-    monkeypatch.setattr(Engine, "step", ticking(Engine.step, 0.01))
+    monkeypatch.setattr(EngineCore, "step", ticking(EngineCore.step, 0.01))
     return now
 
 
 def test_a_time_limit_is_used_up_and_kept(target, head, clock):
-    """In full, transformers alone would take three minutes."""
+    """Without the limit, transformers alone would take three minutes."""
     report = evaluate(target, head, random_prompts(60), 30, time_limit=8, max_num_seqs=2, **CHAIN)
     assert clock() == pytest.approx(8, rel=0.05)
     assert report.passed
     measured, timed = report.acceptance.num_prompts, len(report.replies)
-    assert 1 <= report.num_prompts < timed <= measured
+    assert 1 <= report.num_prompts == timed < measured
     assert [prompt.prompt for prompt in report.acceptance.prompts] == list(range(1, measured + 1))
     assert f"{measured} of 60 prompts for acceptance, and {report.num_prompts} for transformers" in str(report)
     assert [row[0] for row in prompt_rows(report)] == list(range(1, measured + 1))
 
 
-def test_no_time_at_all_still_gives_one_prompt_and_ample_time_all(target, head, clock):
+def test_a_limit_of_zero_still_allows_one_prompt_and_an_ample_limit_allows_all(target, head, clock):
     hurried = evaluate(target, head, PROMPTS, 30, time_limit=0, **CHAIN)
     assert (hurried.passed, hurried.identical, hurried.acceptance.num_prompts) == (True, 1, 1)
     assert hurried.compared_tokens == 16

@@ -1,4 +1,4 @@
-"""eval-head --server, against our own server on loopback."""
+"""Evaluating a running server, which here is our own on the loopback interface."""
 
 import shlex
 import socket
@@ -6,16 +6,15 @@ import threading
 from dataclasses import replace
 
 import pytest
-from test_evaluation import changed_target
+from changed_targets import changed_target
 from tiny import make_head, random_prompts
 
 from drafthead.base.endpoint import Endpoint, EndpointRefusal
 from drafthead.heads import UserError
 from drafthead.serve import Engine, Report, evaluate
 from drafthead.serve.evaluation import cli
-from drafthead.serve.evaluation.remote_metrics import parse_counts
-from drafthead.serve.http.app import Server
-from drafthead.serve.http.process import HttpServer
+from drafthead.serve.evaluation.remote import parse_counts
+from drafthead.serve.http.app import HttpServer, Server
 from drafthead.serve.http.worker import Worker
 
 KEY = "sk-not-for-reports"
@@ -29,7 +28,7 @@ def head(trained):
 
 @pytest.fixture
 def serve(target, monkeypatch):
-    """serve(head, **engine_options) is the URL of a server that needs KEY."""
+    """Return a function that starts a server which requires KEY, and returns its URL."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     running = []
 
@@ -60,7 +59,7 @@ def test_a_sound_server_passes_and_accepts_what_the_engine_does(serve, head, tmp
     assert (list(report.tokens_per_second), report.speedup) == (["transformers", "server"], None)
     report.save_json(tmp_path / "report.json")
     assert Report.load(tmp_path / "report.json") == report
-    assert KEY not in (tmp_path / "report.json").read_text() + report.page().render() + str(report)
+    assert KEY not in (tmp_path / "report.json").read_text() + report.to_html() + str(report)
 
 
 def test_a_server_that_misreads_the_head_gets_a_warning(serve, head):
@@ -80,12 +79,12 @@ def test_injection_finds_every_divergence_that_the_engine_does(serve, target, tm
     stopped = evaluate(*arguments, server=url, injection=False)
     assert (stopped.injections, len(stopped.divergences)) == (0, stopped.mismatches)
 
-    assert cli._run(cli.build_parser().parse_args(shlex.split(report.divergences[0].replay)[1:])) == 1
+    assert cli.run(shlex.split(report.divergences[0].replay)[1:]) == 1
     assert f"position {found[0].position}: reference {found[0].reference_text!r}" in capsys.readouterr().out
 
 
 def test_a_server_never_drafts_from_a_prompts_earlier_reply(serve):
-    """Neither when it comes twice, nor in a second evaluation. The target is the one that the server names."""
+    """The prompt is listed twice and evaluated twice. No target is given, so the server's own is used."""
     url = serve(lookup=True)
     first, second = (evaluate(prompts=[[5, 6, 7] * 3] * 2, max_tokens=24, server=url) for _ in range(2))
     lengths = {reply.acceptance_length for reply in first.replies + second.replies}
@@ -120,11 +119,11 @@ def test_a_server_without_drafts_metrics_or_extensions_says_so(serve, target, mo
 
 
 def test_others_traffic_and_a_prompt_too_long_for_the_server_are_reported(serve, target, monkeypatch):
-    def with_company(self, *args, complete=Endpoint.complete, **fields):
+    def with_another_client(self, *args, complete=Endpoint.complete, **fields):
         complete(self, [9], 8, ignore_eos=True)
         return complete(self, *args, **fields)
 
-    monkeypatch.setattr(Endpoint, "complete", with_company)
+    monkeypatch.setattr(Endpoint, "complete", with_another_client)
     report = evaluate(target, None, [[5], [6] * 70], 8, server=serve(max_model_len=64))
     assert "for others" in report.warnings[-1]
     assert (report.identical, report.mismatches) == (1, 1)

@@ -143,7 +143,7 @@ def test_a_refused_family_still_trains_and_is_scored(tmp_path, monkeypatch, caps
             refused(target)
     run = train(**quick_recipe(target, tmp_path / "run", num_samples=8, max_steps=2))
     assert (run.report.teacher_forced, run.report.passed) == (True, False)
-    assert cli._run(cli.build_parser().parse_args([str(run.head_path), "--num-prompts=1", "--max-tokens=5"])) == 0
+    assert cli.run([str(run.head_path), "--num-prompts=1", "--max-tokens=5"]) == 0
     printed = capsys.readouterr().out
     assert all(words in printed for words in ("Mean acceptance length", "layer 1", "Acceptance is teacher-forced"))
 

@@ -1,2 +1,0 @@
-# TEMPORARY
-from .app import HttpServer  # noqa: F401
