@@ -11,6 +11,7 @@ from ...base.files import atomic, read_json, write_json
 from ...base.stats import Stats
 from . import display
 from .estimate import Acceptance, Difference, PromptAcceptance, paired_difference
+from .migrations import REPORT_VERSION, migrate_report
 from .results import FLAT_SECTIONS, CurvePoint, Divergence, Findings, LearningCurve, Performance, Reply, Results, Setup
 
 
@@ -32,12 +33,12 @@ class Report(Results):
         if "reports" in saved:
             raise UserError(f'{path} compares several heads. Read it as JSON: each head\'s report is under "reports".')
         try:
-            return _parse_report(saved)
+            return _parse_report(migrate_report(saved, str(path)))
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is not a whole report ({error}). Delete it, and it will be made again.") from error
 
     def to_json(self) -> dict[str, Any]:
-        saved: dict[str, Any] = {"passed": self.passed}
+        saved: dict[str, Any] = {"format_version": REPORT_VERSION, "passed": self.passed}
         for name, section in asdict(self).items():
             saved |= section if name in FLAT_SECTIONS else {name: section}
         return saved
@@ -91,6 +92,7 @@ class HeadComparison:
 
     def save_json(self, path: str | Path) -> None:
         saved = {
+            "format_version": REPORT_VERSION,
             "passed": self.passed,
             "differences": [difference and difference._asdict() for difference in self.differences],
             "reports": [report.to_json() for report in self.reports],
@@ -110,20 +112,19 @@ def _write_page(path: str | Path, page: str) -> None:
 
 
 def _parse_report(saved: dict[str, Any]) -> Report:
-    untimed = {"id": None, "acceptance_length": None, "seconds": None}
     values = saved | {
         "divergences": [Divergence(**item) for item in saved["divergences"]],
-        "replies": [Reply(**untimed | item) for item in saved["replies"]],
+        "replies": [Reply(**item) for item in saved["replies"]],
     }
     sections = {
-        name: section(**{item.name: values[item.name] for item in fields(section) if item.name in values})
+        name: section(**{item.name: values[item.name] for item in fields(section)})
         for name, section in FLAT_SECTIONS.items()
     }
-    curve = saved.get("learning")
+    curve = saved["learning"]
     return Report(
         **sections,
-        acceptance=_parse_acceptance(saved.get("acceptance")),
-        engine_acceptance=_parse_acceptance(saved.get("engine_acceptance")),
+        acceptance=_parse_acceptance(saved["acceptance"]),
+        engine_acceptance=_parse_acceptance(saved["engine_acceptance"]),
         learning=curve and LearningCurve([CurvePoint(**point) for point in curve["points"]], curve["verdict"]),
     )
 

@@ -161,6 +161,7 @@ def test_heads_share_the_reference_and_the_target(target, head, tmp_path):
     assert "<td>&lt;b&gt;" in (tmp_path / "heads.html").read_text()
     result.save_json(tmp_path / "heads.json")
     saved = json.loads((tmp_path / "heads.json").read_text())
+    assert saved["format_version"] == saved["reports"][0]["format_version"] == 2
     assert (saved["passed"], saved["differences"][2], len(saved["reports"])) == (
         False,
         {"mean": 0, "interval": [0, 0]},
