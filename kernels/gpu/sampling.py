@@ -100,8 +100,7 @@ def sample_kernel(
         floor = tl.full((), -INF, tl.float32)
         if (top_k > 0) & (top_k < V):
             floor = find_kth(row, top_k, top, V, BLOCK)
-        # If the drawn token lies outside the nucleus, so does every token that is no likelier. Drop them and draw
-        # again.
+        # If the drawn token is outside the nucleus, so is every token that is no likelier. Drop them and draw again.
         dropped, searching = tl.full((), -INF, tl.float32), valid
         while searching:
             best, where = tl.full((BLOCK,), -INF, tl.float32), tl.zeros((BLOCK,), tl.int32)

@@ -50,7 +50,7 @@ def penalize(logits: Tensor, penalties: Penalties, tokens: Tensor, rows: TreeRow
 
 
 def mask_logits(logits: Tensor, active: Tensor, bits: Tensor) -> None:
-    """For the requests that are `active` [B], set to -inf each of `logits` [B, N, V] whose bit is 0.
+    """Set each of `logits` [B, N, V] whose bit is 0 to -inf, in the requests that are `active` [B].
 
     `bits` is int32, [B, N, V / 32] rounded up. Token t has bit t % 32 of word t // 32.
     """
@@ -88,7 +88,7 @@ def _draw(scaled: Tensor, noisy: Tensor, top_k: int, top_p: float, min_p: float)
     weights = scaled.exp()
     noisy = noisy.masked_fill((weights < min_p) | scaled.isneginf(), -torch.inf)
     budget = top_p * weights.sum(-1, keepdim=True) if top_p < 1 else torch.inf
-    # If the drawn token lies outside the nucleus, so does every token that is no likelier. Drop them and draw again.
+    # If the drawn token is outside the nucleus, so is every token that is no likelier. Drop them and draw again.
     while True:
         tokens = noisy.argmax(-1, keepdim=True)
         drawn = scaled.gather(1, tokens)

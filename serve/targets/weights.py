@@ -26,6 +26,8 @@ class LlamaWeights:
 
 
 class WeightLoader:
+    """Checks a checkpoint's tensors against its config, and packs them for the fused decoder."""
+
     def __init__(
         self,
         name: str,

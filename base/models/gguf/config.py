@@ -106,7 +106,7 @@ def _llama3_scaling(file: GgufFile, head_dim: int, theta: float) -> dict[str, An
     """
     divisors = dequantized(file.tensors[ROPE_FACTORS].read(torch.float32))
     low, high, length = _LLAMA3_ROPE.values()
-    turns = length / (2 * math.pi * theta ** (torch.arange(0, head_dim, 2) / head_dim))  # per original context
+    turns = length / (2 * math.pi * theta ** (torch.arange(0, head_dim, 2) / head_dim))  # in the original context
     unscaled_share, factor = ((turns - low) / (high - low)).clamp(0, 1), float(divisors.max())
     expected = 1 / ((1 - unscaled_share) / factor + unscaled_share)
     if divisors.shape != expected.shape or not torch.allclose(divisors, expected, rtol=1e-3):

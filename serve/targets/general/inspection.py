@@ -95,6 +95,7 @@ class ModelTrace(TorchFunctionMode):
             sinks=None if sinks is None else sinks.data.flatten().to(self._device, torch.float32),
             num_kv_heads=keys.shape[1],
         )
+        # A layer that is handed an earlier layer's keys and values shares that layer's cache.
         earlier = [at for at, (key, value) in enumerate(self._written) if key is keys and value is values]
         kv_layer = earlier[0] if earlier else len(self._written)
         self._written += [] if earlier else [(keys, values)]

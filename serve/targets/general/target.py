@@ -29,13 +29,7 @@ from ..precision import Precision
 from ..protocol import Parts, run_from_start
 from ..recurrence import Recurrence
 from .check import Expected, HostReads, InexactOperations, first_difference, stream_in, stream_out
-from .inspection import (
-    ModelTrace,
-    Unsupported,
-    as_rms_norm,
-    choose_implementation,
-    measure_output_scaling,
-)
+from .inspection import ModelTrace, Unsupported, as_rms_norm, choose_implementation, measure_output_scaling
 from .layers import (
     DeltaNet,
     ForwardPass,
@@ -113,6 +107,7 @@ class GeneralTarget:
             functools.partial(torch.index_select, embedding.weight.data, 0) if packed is None else packed.look_up
         )
         self.logits: Callable[[Tensor], Tensor] = OutputLayer(kernels, output_linear, logit_scale, cap)
+        # The start-up check needs one example of each kind of attention. Layers that differ only in sinks count as one.
         attentions = {(call.shape[:2], replace(call.shape.scoring, sinks=None)): call.shape for call in self.calls}
         self.parts = Parts(
             linears=[*self._linear_of_size.values(), output_linear],
@@ -170,7 +165,8 @@ class GeneralTarget:
     def _replace_norms(self, trace: ModelTrace) -> None:
         for module, width in trace.norm_widths.items():
             if found := as_rms_norm(module, width, self.precision.weights):
-                module.forward = KernelNorm(self.kernels, found[0].to(self.device), found[1])
+                weight, eps = found
+                module.forward = KernelNorm(self.kernels, weight.to(self.device), eps)
 
     def _replace_token_mixers(self) -> None:
         from transformers import AttentionInterface
