@@ -127,6 +127,11 @@ def encode_chat(tokenizer: Any, messages: Conversation, **options: Any) -> list[
     return encode(tokenizer, render_chat(tokenizer, messages, **options), add_special_tokens=False)
 
 
+def reasoning_of(message: Mapping[str, Any]) -> Any:
+    """Return the message's reasoning from whichever field holds it, or None."""
+    return next(filter(None, map(message.get, REASONING_FIELDS)), None)
+
+
 def _standard_message(given: Mapping[str, Any]) -> Json:
     """Bring a message into one form, whichever of the equivalent forms a client or a dataset used.
 
@@ -136,8 +141,8 @@ def _standard_message(given: Mapping[str, Any]) -> Json:
     message["content"] = _joined_text(message.get("content", ""))
     if message.get("role") == "developer":
         message["role"] = "system"
-    if reasoning := next(filter(None, map(message.get, REASONING_FIELDS)), None):
-        message = {name: value for name, value in message.items() if name not in REASONING_FIELDS[1:]}
+    if reasoning := reasoning_of(message):
+        message = {name: value for name, value in message.items() if name not in REASONING_FIELDS}
         message["reasoning_content"] = reasoning
     if "tool_call_id" in message:
         message["tool_call_id"] = str(message["tool_call_id"])

@@ -126,13 +126,12 @@ def row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
 def _dialogue(fields: Fields, columns: list[str]) -> Dialogue:
     tools = _tools(fields)
     dialogue = arrange(fields, columns, lambda turn: _message(turn, tools))
-    effort = fields.get("reasoning_effort")
     return replace(
         dialogue,
         id=_row_id(fields),
         tools=tools,
         tool_choice=_tool_choice(fields) if tools else "auto",
-        reasoning_effort=effort if effort in REASONING_EFFORTS else None,
+        reasoning_effort=_one_of(REASONING_EFFORTS, fields.get("reasoning_effort")),
         template_kwargs=_template_kwargs(fields),
     )
 
@@ -274,7 +273,12 @@ def _tool_choice(fields: Fields) -> str:
     choice = from_json_text(fields.get("tool_choice"))
     if isinstance(choice, Mapping):
         return "required" if choice.get("function") else "auto"
-    return choice if choice in ("none", "required") else "auto"
+    return _one_of(("none", "required"), choice) or "auto"
+
+
+def _one_of(words: tuple[str, ...], value: Any) -> str | None:
+    """Return the word that `value` spells in any letter case, or None if it is not one of `words`."""
+    return column_key(value) if isinstance(value, str) and column_key(value) in words else None
 
 
 def _template_kwargs(fields: Fields) -> dict[str, Any]:

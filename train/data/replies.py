@@ -18,6 +18,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ...base.data.chat import reasoning_of
 from ...base.data.conversations import Message
 from ...base.data.dialect import REASONING_FIELDS
 from ...base.data.dropped import Unusable
@@ -95,7 +96,7 @@ def note_lost_tool_calls(finished: Turns, note: Note) -> None:
 def _split_reasoning(reply: Message, opener: str, closer: str) -> _SplitReply:
     """Separate the reasoning, which is either in a field of its own or in the content up to `closer`."""
     bare = {name: value for name, value in reply.items() if name not in REASONING_FIELDS}
-    if text := next(filter(None, map(reply.get, REASONING_FIELDS)), None):
+    if text := reasoning_of(reply):
         block = f"{opener}\n{str(text).strip()}\n{closer}\n\n"
         return _SplitReply(block, bare, bare | {"reasoning_content": PROBE})
     thoughts, found, rest = reply["content"].rpartition(closer)

@@ -46,10 +46,6 @@ class EncodedBody(NamedTuple):
     echoes: list[Echo]  # one per prompt, or empty
     parser_config: ParserConfig | None
 
-    @property
-    def outline(self) -> ParserConfig | None:  # TEMPORARY
-        return self.parser_config
-
 
 class PromptEncoder:
     def __init__(self, intake: Intake, dialect: Dialect) -> None:

@@ -52,6 +52,15 @@ def test_every_shape_gives_the_same_messages(row):
     assert dialogue(row).messages == CHAT
 
 
+@pytest.mark.parametrize(
+    ("stored", "tool_choice", "effort"),
+    [("none", "none", "none"), (" None", "none", "none"), (None, "auto", None), (3, "auto", None)],
+)
+def test_a_row_may_set_a_tool_choice_and_a_reasoning_effort(stored, tool_choice, effort):
+    read_row = dialogue({"messages": CHAT, "tools": [{"name": "f"}], "tool_choice": stored, "reasoning_effort": stored})
+    assert (read_row.tool_choice, read_row.reasoning_effort) == (tool_choice, effort)
+
+
 def test_open_turns_and_inputs():
     assert dialogue({"turns": ["a", "b"]}).messages == [
         {"role": "user", "content": "a"},
