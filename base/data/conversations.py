@@ -255,10 +255,9 @@ def _sharegpt_functions(content: str) -> list[Any]:
 
 def _tools(fields: Fields) -> list[Any] | None:
     column = "tools" if fields.get("tools") else "functions"  # OpenAI's earlier name for tools
-    if isinstance(stored := fields.get(column), list):
+    tools = from_json_text(stored := fields.get(column))
+    if isinstance(stored, list):
         tools = [from_json_text(tool) if isinstance(tool, str) else without_padding(tool) for tool in stored]
-    else:
-        tools = from_json_text(stored)
     tools = [tools] if tools and isinstance(tools, Mapping) else tools
     if column == "functions":
         is_schemas = isinstance(tools, list) and all(isinstance(each, Mapping) and "name" in each for each in tools)

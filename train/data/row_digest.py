@@ -54,7 +54,6 @@ class RowDigest:
         result_ids = [message.get("tool_call_id") for message in messages if message["role"] == "tool"]
         has_calls = any(message.get("tool_calls") for message in messages)
         if dialogue.tools or has_calls or result_ids or dialogue.reasoning_effort:
-            self.are_plain = False
             inputs = [_TOOL_RENDERING_VERSION, self.count, dialogue.tool_choice, dialogue.reasoning_effort, result_ids]
             self.rendering = hashlib.sha256(json.dumps([self.rendering, *inputs], default=str).encode()).hexdigest()
 
