@@ -17,7 +17,7 @@ from ..base.errors import UnservableError, UserError, is_out_of_memory
 from ..base.hardware import choose_device, choose_dtype, release_memory, trim_heap
 from ..base.models.opening import open_model
 from ..base.models.source import ModelSource
-from ..heads.fit import check_fit
+from ..heads.fit import check_finite, check_fit
 from ..heads.formats.checkpoint import load_head, recorded_target
 from ..heads.modules import Head
 from ..kernels.backends import activated, kernels_for, reference_kernels
@@ -96,9 +96,7 @@ class Models:
         if not isinstance(head, Head):
             head = load_head(head, taps=options.taps, rope_theta=options.rope_theta)
         check_fit(name, head.config, self.source)
-        for key, tensor in head.state_dict().items():
-            if not tensor.isfinite().all():
-                raise UserError(f"{name} is damaged: tensor {key} holds NaN or infinity. Train or copy it again.")
+        check_finite(name, head)
         target = self.target
         with torch.no_grad(), activated(self.device):
             self_check(name, head, target, self.source)

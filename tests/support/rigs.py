@@ -24,10 +24,6 @@ def engine(target, *args, drafter=None, **options):
     return Engine(target, *args, **SMALL | options)
 
 
-def engine_on(models, drafter=None, **options):  # TEMPORARY
-    return engine(models, drafter=drafter, **options)
-
-
 def executor_of(engine):
     """Return the device side of the engine. Its `graphs` maps each recorded layout to its replay."""
     return engine._loop.executor

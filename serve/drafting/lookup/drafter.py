@@ -48,6 +48,3 @@ class LookupDrafter(Drafter):
         tokens = self.ngram_buffer.read(len(batch)).tokens[:, : batch.shape.depth]
         parents = torch.arange(batch.shape.depth, device=tokens.device)
         return Drafts(tokens, parents.expand_as(tokens))
-
-
-HintBuffer = NgramBuffer  # TEMPORARY

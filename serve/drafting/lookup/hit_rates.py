@@ -66,6 +66,3 @@ def _prior(evidence: Evidence) -> float:
         return 1.0
     by_length = (evidence.length - 0.5) / (evidence.length + 1.5)
     return by_length * (evidence.majority + 2) / 4
-
-
-Trust = HitRates  # TEMPORARY

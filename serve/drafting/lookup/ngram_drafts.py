@@ -134,6 +134,3 @@ class NgramProposer:
             return None, None
         hashes = ngrams.hashes(recent, len(recent))
         return self._own.match(recent, hashes), replies.match(self._partition, hashes) if replies else None
-
-
-Hint, Hinter = NgramDraft, NgramProposer  # TEMPORARY
