@@ -31,9 +31,9 @@ from .planning.schedule import Pacer, TimePlan, hand_over_pilot, plan_time
 from .progress import expect, showing_progress
 from .ranks import free_memory_per_rank, on_main, set_micro_batches, start_accelerator
 from .recipe import SHORTCUTS, Recipe, flatten, load_recipe
+from .state.resuming import as_started, with_keys
 from .state.run_folder import RunFolder
-from .state.run_settings import as_started, with_keys
-from .teacher.running_target import RunningTarget
+from .teacher.teacher import RunningTarget
 from .tracking import Tracker
 
 logger = logging.getLogger(__name__)

@@ -22,8 +22,8 @@ from ...base.files import read_json, write_json
 from ...base.models.source import ModelSource
 from ..progress import Stage, stage
 from ..recipe import Recipe
+from ..state.resuming import DATA_KEY
 from ..state.run_folder import TEXT_RULES, RunFolder
-from ..state.run_settings import DATA_KEY
 from . import first_rules
 from .examples import Encoder, Example
 from .generation import Writer

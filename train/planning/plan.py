@@ -22,8 +22,8 @@ from ..fitting.new_head import plan_head
 from ..objectives import OBJECTIVES
 from ..ranks import matmul_dtype
 from ..recipe import Recipe
+from ..state.resuming import with_keys
 from ..state.run_folder import RunFolder
-from ..state.run_settings import with_keys
 from ..teacher.features import DEFAULT_BUDGET
 from ..teacher.transformers_model import Sharding
 from .estimates import Estimator, Timetable, Workload, active_parameters, usual_reply

@@ -20,7 +20,7 @@ from ..durations import in_words
 from ..progress import expect, stage
 from ..ranks import on_main
 from ..state.run_folder import FORMAT_VERSION, read_versioned
-from ..teacher.running_target import RunningTarget
+from ..teacher.teacher import RunningTarget
 from .plan import Plan
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..recipe import Recipe
-from ..state.run_settings import with_keys
+from ..state.resuming import with_keys
 
 SHORT = 30 * 60  # seconds
 TUNED_WIDTH = 576  # SmolLM2-135M's. A wider head gets lower learning rates, down to the usual ones

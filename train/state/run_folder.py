@@ -20,7 +20,7 @@ from ...base.stats import Stats
 from ...serve.evaluation.report import CurvePoint
 from ..ranks import on_main
 from ..recipe import Recipe
-from .run_settings import DATA_KEY, first_change, run_settings
+from .resuming import DATA_KEY, first_change, run_settings
 
 FORMAT_VERSION = 1
 _CHECKPOINT = re.compile(r"step-\d{9}|\.step-\d{9}\..+")  # whole or half written; anything else there is the user's
