@@ -1,1 +1,1 @@
-"""YAML recipes and launch configs."""
+"""The shipped recipes, and launch configs for accelerate."""

@@ -3,14 +3,14 @@
 # Command:  train-head demo-dspark
 # Result:   docs/benchmarks.md
 target: HuggingFaceTB/SmolLM2-135M-Instruct
-quantization: q8_0  # for this target only: with --target, the model stays as it is
+quantization: q8_0  # This applies only to the target above. A model given with --target is not quantized.
 output: runs/demo-dspark
 head:
   type: dspark
   draft_vocab_size: 4096
   num_layers: 1
   block_size: 4
-  num_kv_heads: 9  # one a query head: all that a block learns of the text passes through the values
+  num_kv_heads: 9  # One per query head, because a block sees the text only through the values.
   markov_rank: 64
   intermediate_size: 768
   taps: [2, 15, 27]
@@ -23,12 +23,12 @@ data:
 train:
   epochs: 3
   num_anchors: 64
-  depth_decay: 0.6  # on so little text, the first slot earns the most
+  depth_decay: 0.6  # With so little text, the first draft position gains the most.
   batch_size: 8
   learning_rate: 0.003
   muon_learning_rate: 0.008
   weight_decay: 0.3
-  prompt_weight: 0.8  # the prompts are sampled, and so more varied than the replies
+  prompt_weight: 0.8  # The prompts are sampled, so they are more varied than the replies.
   save_every: 60
 eval:
   num_prompts: 6

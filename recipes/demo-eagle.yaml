@@ -3,7 +3,7 @@
 # Command:  train-head demo-eagle
 # Result:   docs/benchmarks.md
 target: HuggingFaceTB/SmolLM2-135M-Instruct
-quantization: q8_0  # for this target only: with --target, the model stays as it is
+quantization: q8_0  # This applies only to the target above. A model given with --target is not quantized.
 output: runs/demo-eagle
 head:
   type: eagle
@@ -21,7 +21,7 @@ train:
   learning_rate: 0.003
   muon_learning_rate: 0.008
   weight_decay: 0.3
-  prompt_weight: 0.8  # the prompts are sampled, and so more varied than the replies
+  prompt_weight: 0.8  # The prompts are sampled, so they are more varied than the replies.
   save_every: 60
 eval:
   num_prompts: 6

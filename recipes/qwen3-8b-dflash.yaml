@@ -7,11 +7,11 @@ head:
   type: dflash
   num_layers: 5
   block_size: 16
-  mask_token_id: 151669  # the first row of the embedding that no token uses
+  mask_token_id: 151669  # This is the first row of the embedding that no token uses.
 data:
   num_samples: 50000
   self_prompt_tokens: 256
-  max_new_tokens: 1536  # room for its thinking
+  max_new_tokens: 1536  # This leaves room for its reasoning.
   max_length: 2048
   shard_size: 2048
   max_num_seqs: 256

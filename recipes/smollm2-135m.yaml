@@ -1,4 +1,4 @@
-# A full EAGLE-3 head for SmolLM2-135M-Instruct, from about 10 million tokens that it writes itself.
+# A full EAGLE-3 head for SmolLM2-135M-Instruct, from about 10 million tokens that it generates itself.
 # Hardware: one GPU with 40 GB or more.
 # Command:  train-head smollm2-135m
 target: HuggingFaceTB/SmolLM2-135M-Instruct

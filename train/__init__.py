@@ -1,8 +1,8 @@
-"""Distilling draft heads from a target model."""
+"""Trains draft heads by distilling them from a target model. run.py has the steps of a run."""
 
 from typing import TYPE_CHECKING
 
-from ..base.lazy import lazy_exports
+from ..base.package import lazy_exports
 
 if TYPE_CHECKING:
     from .run import train

@@ -1,8 +1,9 @@
-"""The end of a run: the exported head, and its report."""
+"""The end of a run: the exported head, and the report on it."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,82 +11,65 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.data.chat import encode
 from ..heads.config import HeadConfig
 from ..heads.formats.checkpoint import assemble, save_head
-from ..serve.evaluation.estimate import counted
-from ..serve.evaluation.prompts import PromptSource
-from ..serve.evaluation.report import Report
-from ..serve.evaluation.run import evaluate
+from ..serve.evaluation import CurvePoint, LearningCurve, Report, evaluate
 from .data.batches import Batches
 from .data.examples import PROMPT, REPLY
-from .fitting.curve import learning_curve
 from .fitting.probe import PROBE_TOKENS, make_probe
 from .objectives import build_objective
-from .planning.plan import EVALUATED_PROMPTS, Plan
+from .planning.plan import HELD_OUT_PROMPTS, Plan
 from .progress import stage
 from .ranks import on_main
-from .state.run_folder import Progress, RunFolder
+from .state.run_folder import Progress, RunFolder, Schedule
+from .teacher.transformers_model import TeacherModel
 from .tracking import Tracker
 
-PROBE_TEXT = (
-    "Here is a simple way to make a cup of tea. First, fill the kettle with fresh water and bring it to a boil. Next, "
-    "put one tea bag in a cup and pour the hot water over it. Wait for three minutes, and then take the tea bag out of "
-    "the cup. If you would like it to be sweet, you can add a little sugar or honey. In the end, the most important "
-    "thing is to find out what works best for you. Let me know if you have any other questions."
-)
+OVERFITTING_RATIO = 1.3  # A head overfits if it gains this many times more on training rows than on held-out rows.
+STILL_RISING = 0.02  # Acceptance is still rising if it gains this share in the second half of the run.
+NOISE = 0.05  # A smaller difference in acceptance length means nothing.
 
 
-class Trained(NamedTuple):
-    """What the report needs of training. It holds no model."""
+class TrainedHead(NamedTuple):
+    """The result of training. It holds nothing on the device, so that the evaluation can have all the memory."""
 
-    plan: Plan
+    config: HeadConfig
+    weights: dict[str, Tensor] | None  # They are on the CPU, and only the first rank has them.
     progress: Progress
-    held_out: list[list[int]]  # prompts
-    deadline: float | None
+    batches: Batches
 
 
-def export(
-    plan: Plan,
-    accelerator: Any,
-    batches: Batches,
-    config: HeadConfig,
-    weights: dict[str, Tensor] | None,
-    progress: Progress,
-    path: Path,
-) -> None:
-    """Save the head with its probe. Every rank must call this, since the teacher may be sharded."""
-    teacher = batches.teacher
-    probe_ids = encode(plan.source.tokenizer, PROBE_TEXT)[: min(PROBE_TOKENS, plan.max_length)]
-    tokens = torch.tensor(probe_ids, device=teacher.device)
-    features, _ = teacher.features(tokens[None], plan.taps)
+def save_trained_head(plan: Plan, trained: TrainedHead, model: TeacherModel, accelerator: Any, path: Path) -> None:
+    """Save the head with its probe. Every rank must call this, because the target may be split over them."""
+    tokens = torch.tensor(plan.probe_tokens[:PROBE_TOKENS], device=model.device)
+    features, _ = model.features(tokens[None], plan.taps)
 
     def save() -> None:
-        assert weights is not None
-        acceptance = round(progress.best_stats.mean_acceptance_length, 3)
-        final = replace(config, target_fingerprint=plan.source.fingerprint, acceptance_length=acceptance)
-        head = assemble(final, weights).to(teacher.device)
-        head.probe = make_probe(build_objective(head, teacher, plan.recipe.train), tokens, features[0], len(plan.taps))
-        head.facts = _facts(plan, batches, progress)
+        assert trained.weights is not None
+        acceptance = round(trained.progress.best_stats.mean_acceptance_length, 3)
+        config = replace(trained.config, target_fingerprint=plan.source.fingerprint, acceptance_length=acceptance)
+        head = assemble(config, trained.weights).to(model.device)
+        head.probe = make_probe(build_objective(head, model, plan.recipe.train), tokens, features[0], len(plan.taps))
+        head.facts = _training_facts(plan, trained.batches, trained.progress)
         save_head(head, path)
 
     on_main(accelerator, save)
 
 
-def _facts(plan: Plan, batches: Batches, progress: Progress) -> dict[str, str]:
-    """For the model card, which travels: they name no file, and hold none of the user's text."""
+def _training_facts(plan: Plan, batches: Batches, progress: Progress) -> dict[str, str]:
+    """Describe the training for the model card. The card may be published, so it names no file and quotes no text."""
     recipe, train = plan.recipe, plan.recipe.train
     if recipe.data.path is None:
-        text = "prompts and replies that the target wrote"
+        text = "prompts and replies that the target generated"
     elif plan.corpus.generates:
-        text = "the user's prompts, with replies that the target wrote"
+        text = "the user's prompts, with replies that the target generated"
     else:
         text = "the user's prompts and replies"
     return {
         "Text": text,
-        "Examples": f"{len(batches.training)}, of {batches.lengths[batches.training].sum()} tokens in all",
+        "Examples": f"{len(batches.training)}, with {batches.training_tokens} tokens in all",
         "Held-out examples": str(len(batches.held_out)),
-        "Steps": f"{progress.step} of {train.batch_size} examples; these weights are from step {progress.best_step}",
+        "Steps": f"{progress.step}, with {train.batch_size} examples each; weights from step {progress.best_step}",
         "Start": "random weights" if plan.warm_start is None else "another head",
         "Optimizer": "Muon and AdamW" if recipe.uses_muon else "AdamW",
         "Loss": train.loss,
@@ -93,9 +77,49 @@ def _facts(plan: Plan, batches: Batches, progress: Progress) -> dict[str, str]:
     }
 
 
-def held_out_prompts(batches: Batches) -> list[list[int]]:
-    """Each held-out example up to its last reply, or half of a plain text. None if training saw the only example."""
-    if batches.held_out[0] in batches.training:
+def write_report(plan: Plan, schedule: Schedule, trained: TrainedHead, folder: RunFolder, tracker: Tracker) -> Report:
+    """Evaluate the exported head, and save the report together with the learning curve."""
+    progress = trained.progress
+    if cause := plan.why_not_servable:
+        report = Report.teacher_forced_only(plan.source.name, str(folder.head), progress.best_stats, cause)
+    else:
+        with stage("Evaluating", phase="evaluation"):
+            report = _evaluate(plan, schedule, trained.batches, folder.head)
+    report = replace(report, learning=learning_curve(progress.curve))
+    tracker.log_report(progress.step, report)
+    tracker.upload(folder.head)
+    report.save_html(folder.path / "report.html")
+    report.save_json(folder.path / "report.json")  # This comes last, because it marks the run as finished.
+    return report
+
+
+def _evaluate(plan: Plan, schedule: Schedule, batches: Batches, head: Path) -> Report:
+    recipe, time_limit = plan.recipe, None
+    if schedule.seconds is not None:
+        deadline = schedule.deadline  # A resumed run has none, and gives the evaluation its planned share.
+        time_limit = max(1.0, schedule.evaluation_seconds if deadline is None else deadline - time.monotonic())
+    prompts: Any = recipe.eval.prompts
+    prompt_source = None
+    if recipe.data.path and not prompts and (held_out := _held_out_prompts(batches)):
+        prompts = held_out[: recipe.eval.num_prompts or (None if time_limit else HELD_OUT_PROMPTS)]
+        rows = "row" if len(prompts) == 1 else "rows"
+        prompt_source = f"{len(prompts)} held-out {rows} of {Path(recipe.data.path).name}"
+    return evaluate(
+        recipe.target,
+        head,
+        prompts,
+        recipe.eval.max_tokens,
+        num_prompts=recipe.eval.num_prompts,
+        chat_template_kwargs=recipe.data.chat_template_kwargs,
+        prompt_source=prompt_source,
+        time_limit=time_limit,
+        **recipe.model_dump(include={"dtype", "quantization", "trust_remote_code"}),
+    )
+
+
+def _held_out_prompts(batches: Batches) -> list[list[int]]:
+    """Return each held-out example up to its last reply, or the first half of a plain text."""
+    if batches.held_out[0] in batches.training:  # There was only one example, and training used it.
         return []
     rows, prompts = batches.dataset[batches.held_out.tolist()], []
     for tokens, marks in zip(rows["tokens"], rows["marks"]):
@@ -104,37 +128,26 @@ def held_out_prompts(batches: Batches) -> list[list[int]]:
     return prompts
 
 
-def write_report(trained: Trained, folder: RunFolder, tracker: Tracker) -> Report:
-    plan, progress = trained.plan, trained.progress
-    if plan.not_servable:
-        report = Report.teacher_forced_only(plan.source.name, str(folder.head), progress.best_stats, plan.not_servable)
-    else:
-        with stage("Evaluating"):
-            report = _evaluate(trained, folder.head)
-    report = replace(report, learning=learning_curve(progress.curve))
-    tracker.log_report(progress.step, report)
-    tracker.upload(folder.head)
-    report.save_html(folder.path / "report.html")
-    report.save_json(folder.path / "report.json")  # last, because it marks the run as finished
-    return report
+def learning_curve(points: Sequence[CurvePoint]) -> LearningCurve | None:
+    return LearningCurve(list(points), _advice(points)) if len(points) > 1 else None
 
 
-def _evaluate(trained: Trained, head: Path) -> Report:
-    recipe = trained.plan.recipe
-    prompts: PromptSource = recipe.eval.prompts
-    source = None
-    if recipe.data.path and not prompts and trained.held_out:
-        held_out = trained.held_out[: recipe.eval.num_prompts or (None if trained.deadline else EVALUATED_PROMPTS)]
-        prompts, source = held_out, f"{counted(len(held_out), 'held-out row')} of {Path(recipe.data.path).name}"
-    report = evaluate(
-        recipe.target,
-        head,
-        prompts,
-        recipe.eval.max_tokens,
-        num_prompts=recipe.eval.num_prompts,
-        chat_template_kwargs=recipe.data.chat_template_kwargs,
-        prompt_source=source,
-        time_limit=trained.deadline and max(1.0, trained.deadline - time.monotonic()),
-        **recipe.model_dump(include={"dtype", "quantization", "trust_remote_code"}),
-    )
-    return report
+def _advice(points: Sequence[CurvePoint]) -> str:
+    """Say whether more data or more steps would help.
+
+    Gains count from step 0, because training and held-out rows may differ from the start, as they do in a warm start.
+    """
+    first, last = points[0], points[-1]
+    halfway = min(points[:-1], key=lambda point: abs(point.step - last.step / 2))
+    held_out_gain, training_gain = last.held_out - first.held_out, last.training - first.training
+    if training_gain > max(OVERFITTING_RATIO * held_out_gain, held_out_gain + NOISE):
+        return (
+            f"More data would help most: the acceptance length is {last.training:.2f} on rows that the head trained "
+            f"on, and {last.held_out:.2f} on held-out rows."
+        )
+    change = f"from {halfway.held_out:.2f} at step {halfway.step} to {last.held_out:.2f} at step {last.step}"
+    if last.held_out > halfway.held_out * (1 + STILL_RISING):
+        return f"More steps would help: held-out acceptance was still rising, {change}."
+    if last.held_out < 1 + NOISE:
+        return f"More steps would help: the head has hardly begun to learn, and held-out acceptance went {change}."
+    return f"That is enough: held-out acceptance has levelled off, and went {change}."

@@ -1,4 +1,4 @@
-"""Starting accelerate: one process, DDP or DeepSpeed ZeRO, on GPUs or CPUs."""
+"""Running on one process or several, with DDP or DeepSpeed ZeRO, on GPUs or CPUs. accelerate does the work."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ from ..base.hardware import free_memory
 from .recipe import Recipe
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=12)  # ranks wait for each other while replies are written
-NARROWEST_IN_BFLOAT16 = 256  # on a CPU, the casts would cost a narrower head more than they save
+RANK_TIMEOUT = timedelta(hours=12)  # Ranks wait for each other while they generate text.
+MIN_BFLOAT16_WIDTH = 256  # On a CPU, the casts would cost a narrower head more time than they save.
 
 
 def matmul_dtype(recipe: Recipe, device: torch.device, target_dtype: torch.dtype, width: int = 0) -> torch.dtype:
-    """What a head of that `width` multiplies in while it trains. Its weights stay in float32."""
+    """Return the dtype of the matmuls that train a head of hidden size `width`. Its weights stay in float32."""
     if device.type == "cpu" and recipe.deepspeed.stage:
         return torch.float32
     if recipe.train.precision != "auto":
         return getattr(torch, recipe.train.precision)
     if device.type == "cpu":
-        pays = width >= NARROWEST_IN_BFLOAT16 and torch.cpu._is_avx512_bf16_supported()
+        is_faster = width >= MIN_BFLOAT16_WIDTH and torch.cpu._is_avx512_bf16_supported()
     else:
-        pays = target_dtype != torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if pays else torch.float32
+        is_faster = target_dtype != torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_faster else torch.float32
 
 
 def start_accelerator(recipe: Recipe, dtype: torch.dtype) -> Any:
@@ -39,18 +39,17 @@ def start_accelerator(recipe: Recipe, dtype: torch.dtype) -> Any:
     from accelerate.utils import GradientAccumulationPlugin
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-    AcceleratorState._reset_state()  # it is a singleton, and an earlier run in this process may have other settings
+    AcceleratorState._reset_state()  # It is a singleton, which an earlier run may have left with other settings.
     on_cpu = not torch.cuda.is_available()
     plugin = _deepspeed_plugin(recipe, on_cpu)
     if on_cpu:
-        PartialState(cpu=True, timeout=PATIENCE)  # otherwise each CPU rank believes that it is alone
+        PartialState(cpu=True, timeout=RANK_TIMEOUT)  # Without this, each CPU rank would run as if it were alone.
     mixed = not on_cpu and matmul_dtype(recipe, torch.device("cuda"), dtype) == torch.bfloat16
     accelerator = Accelerator(
         mixed_precision="bf16" if mixed else "no",
         deepspeed_plugin=plugin,
         gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=recipe.train.gradient_accumulation_steps),
-        log_with=None if recipe.wandb.mode == "disabled" else "wandb",
-        kwargs_handlers=[InitProcessGroupKwargs(timeout=PATIENCE)],
+        kwargs_handlers=[InitProcessGroupKwargs(timeout=RANK_TIMEOUT)],
     )
     # Under ZeRO-3, accelerate has transformers split every model that it loads, despite zero3_init_flag=False.
     unset_hf_deepspeed_config()
@@ -68,11 +67,11 @@ def _deepspeed_plugin(recipe: Recipe, on_cpu: bool) -> Any:
         raise UserError("deepspeed.stage needs DeepSpeed: pip install deepspeed ninja")
     if "WORLD_SIZE" not in os.environ or (on_cpu and os.environ["WORLD_SIZE"] == "1"):
         raise UserError("deepspeed.stage needs several ranks: torchrun --nproc-per-node N -m drafthead.train ...")
-    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed looks there for ninja
-    os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)  # the recipe overrules a launch config's DeepSpeed keys
+    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # DeepSpeed looks for ninja on the PATH.
+    os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)  # The recipe overrides a launch config's DeepSpeed keys.
     config = {
         "zero_optimization": {"stage": recipe.deepspeed.stage, "stage3_gather_16bit_weights_on_model_save": True},
-        "train_micro_batch_size_per_gpu": 1,  # unused: the loss is already divided by the global token count
+        "train_micro_batch_size_per_gpu": 1,  # This has no effect: the loss is divided by the global token count.
         "gradient_accumulation_steps": recipe.train.gradient_accumulation_steps,
         "gradient_clipping": recipe.train.max_grad_norm,
     }
@@ -80,14 +79,14 @@ def _deepspeed_plugin(recipe: Recipe, on_cpu: bool) -> Any:
 
 
 def set_micro_batches(accelerator: Any, count: int) -> None:
-    """How many parts each rank cuts a step into. Call it before `accelerator.prepare`."""
+    """Set the number of micro-batches into which each rank cuts a step. Call this before `accelerator.prepare`."""
     accelerator.gradient_accumulation_steps = count
     if (plugin := accelerator.state.deepspeed_plugin) is not None:
         plugin.deepspeed_config["gradient_accumulation_steps"] = count
 
 
 def free_memory_per_rank(accelerator: Any) -> int:
-    """The least that any rank has, so that all make the same choices."""
+    """Return the least free memory that any rank has, so that all ranks make the same choices."""
     from accelerate.utils import gather_object
 
     free = free_memory(accelerator.device)
@@ -97,7 +96,7 @@ def free_memory_per_rank(accelerator: Any) -> int:
 
 
 def on_main(accelerator: Any, action: Callable[[], T]) -> T:
-    """Run `action` on the first rank while the others wait. All get its result, or its error."""
+    """Run `action` on the first rank while the others wait. Every rank gets its result or its error."""
     from accelerate.utils import broadcast_object_list
 
     if accelerator.num_processes == 1:

@@ -1,15 +1,23 @@
-"""The recipe: every setting of a training run. docs/training.md explains each key."""
+"""The recipe, which holds every setting of a training run. docs/training.md explains each key.
+
+Each setting is declared once, as a field below. Its annotation may add a `Flag`, which gives it a flag of train-head
+and a keyword of `train`, and an `Affects`, which says whether it may change when a run resumes.
+"""
 
 from __future__ import annotations
 
+import enum
 import json
 import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -25,39 +33,59 @@ from pydantic import (
 
 from ..base.data.chat import check_template_kwargs
 from ..base.errors import UserError, suggest
-from ..heads.kinds import MAX_BLOCK_SIZE, HeadType, LayerType
-from .durations import parse_duration
+from ..heads.kinds import KINDS, MAX_BLOCK_SIZE, LayerType
+from ..serve.options import DTYPES, QUANTIZATIONS, name_or_none
+from .losses import LOSSES
 
+Settings = dict[str, Any]  # Its keys are dotted, as in "train.epochs".
+TEMPLATE_KWARGS = "data.chat_template_kwargs"  # This is the only key whose value is a mapping.
+TARGET_DTYPES = [name for name in dict.fromkeys(DTYPES.values()) if name != "float64"]
 # Left alone, a chat model starts most of its own prompts the same way. These first words spread them over more tasks.
 OPENERS = [
-    "",
-    "Write a",
-    "",
-    "Explain",
-    "What",
-    "Write a function",
-    "",
-    "How",
-    "If",
-    "Describe",
-    "A",
-    "Given",
-    "Imagine",
-    "Solve",
-    "Why",
-    "Rewrite",
-]
-SHORTCUTS = {
-    "head_type": "head.type",
-    "data": "data.path",
-    "max_steps": "train.max_steps",
-    "num_samples": "data.num_samples",
-}
-TEMPLATE_KWARGS = "data.chat_template_kwargs"  # the one key whose value is a mapping with names of the user's choice
-DEFAULTS_BY_HEAD_TYPE: dict[str, dict[str, Any]] = {  # as published, where that differs from HeadRecipe's
-    "dflash": {"draft_vocab_size": None},
-    "dspark": {"draft_vocab_size": None, "block_size": 7, "sample_from_anchor": True},
-}
+    "", "Write a", "", "Explain", "What", "Write a function", "", "How",
+    "If", "Describe", "A", "Given", "Imagine", "Solve", "Why", "Rewrite",
+]  # fmt: skip
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*([smhd])\s*")
+
+
+class Affects(enum.Enum):
+    """What depends on a setting. A setting without this mark affects the weights, so it cannot change on resuming."""
+
+    TEXT = enum.auto()  # It may change as long as the training text stays the same.
+    NOTHING = enum.auto()  # It may change freely.
+
+
+@dataclass(frozen=True, eq=False)
+class Flag:
+    """A short name for a setting: `max_steps` becomes the flag --max-steps and the keyword max_steps=."""
+
+    name: str
+    help: str
+    metavar: str | None = None
+    parse: Callable[[str], Any] = str
+    choices: Collection[str] | None = None
+
+
+def _one_of(names: Collection[str]) -> AfterValidator:
+    """Check a name against a table when a recipe is read, so that rows added to the table later count too."""
+
+    def check(name: str) -> str:
+        if name not in names:
+            raise ValueError(f"it must be one of {', '.join(names)}")
+        return name
+
+    return AfterValidator(check)
+
+
+def _parse_duration(value: Any) -> Any:
+    """Return the seconds in "90s", "20m" or "1h30m". A number means seconds, but the text "20" is ambiguous."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if not text or _DURATION_PART.sub("", text):
+        raise ValueError("give it with a unit, as in 90s, 20m or 2h")
+    return sum(float(amount) * _SECONDS_PER_UNIT[unit] for amount, unit in _DURATION_PART.findall(text))
 
 
 class Section(BaseModel):
@@ -65,10 +93,10 @@ class Section(BaseModel):
 
 
 class HeadRecipe(Section):
-    type: HeadType = "eagle3"
+    type: Annotated[str, _one_of(KINDS), Flag("head_type", "Train a head of this kind.", choices=KINDS)] = "eagle3"
     init_from: str | None = None
     extend_vocab: bool = True
-    draft_vocab_size: PositiveInt | None = 32000  # None: the whole vocabulary
+    draft_vocab_size: PositiveInt | None = 32000  # None means the whole vocabulary.
     taps: list[NonNegativeInt] | None = None
     intermediate_size: PositiveInt | None = None
     num_kv_heads: PositiveInt | None = None
@@ -79,7 +107,7 @@ class HeadRecipe(Section):
     medusa_depth: int = Field(default=4, ge=1, le=16)
     output_init: Literal["target", "random"] = "target"
 
-    # DFlash and DSpark: docs/block-heads.md
+    # These apply to DFlash and DSpark.
     num_layers: int = Field(default=5, ge=1, le=64)
     block_size: int = Field(default=16, ge=1, le=MAX_BLOCK_SIZE)
     sample_from_anchor: bool = False
@@ -94,55 +122,70 @@ class HeadRecipe(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_defaults_of_its_type(cls, values: Any) -> Any:
-        return DEFAULTS_BY_HEAD_TYPE.get(str(values.get("type")), {}) | values if isinstance(values, dict) else values
+    def _with_defaults_of_its_kind(cls, values: Any) -> Any:
+        kind = KINDS.get(str(values.get("type"))) if isinstance(values, dict) else None
+        return {**kind.recipe_defaults, **values} if kind else values
 
 
 class DataRecipe(Section):
-    path: str | None = None
-    split: str = "train"
-    subset: str | None = None
-    column: str | None = None
-    chat_template_kwargs: dict[str, JsonValue] = {}
-    num_samples: PositiveInt | None = None
+    path: Annotated[
+        str | None,
+        Affects.NOTHING,  # The rows themselves are compared, wherever they come from.
+        Flag(
+            "data",
+            "Learn from these prompts, conversations, logs or records. (default: the target generates the prompts)",
+            "FILE|FOLDER|HUB_ID",
+        ),
+    ] = None
+    split: Annotated[str, Affects.TEXT] = "train"
+    subset: Annotated[str | None, Affects.TEXT] = None
+    column: Annotated[str | None, Affects.TEXT] = None
+    chat_template_kwargs: Annotated[dict[str, JsonValue], Affects.TEXT] = {}
+    num_samples: Annotated[
+        PositiveInt | None,
+        Affects.TEXT,
+        Flag("num_samples", "Use this many rows of the data, or generate this many prompts.", "N", int),
+    ] = None
     regenerate: bool = True
-    endpoint: str | None = None
-    endpoint_model: str | None = None
-    temperature: float = Field(default=0.0, ge=0, le=100)
-    self_prompt_tokens: PositiveInt = 96
-    self_prompt_openers: list[str] = Field(default=OPENERS, min_length=1)
-    max_new_tokens: PositiveInt = 512
-    max_length: int = Field(default=2048, ge=8)
+    endpoint: Annotated[str | None, Affects.NOTHING] = None
+    endpoint_model: Annotated[str | None, Affects.NOTHING] = None
+    temperature: Annotated[float, Affects.TEXT] = Field(default=0.0, ge=0, le=100)
+    self_prompt_tokens: Annotated[PositiveInt, Affects.TEXT] = 96
+    self_prompt_openers: Annotated[list[str], Affects.TEXT] = Field(default=OPENERS, min_length=1)
+    max_new_tokens: Annotated[PositiveInt, Affects.TEXT] = 512
+    max_length: Annotated[int, Affects.TEXT] = Field(default=2048, ge=8)
     holdout: PositiveInt = 64
     shard_size: PositiveInt = 1024
-    max_num_seqs: PositiveInt = 128
-    cache_dir: str | None = None
+    max_num_seqs: Annotated[PositiveInt, Affects.NOTHING] = 128
+    cache_dir: Annotated[str | None, Affects.NOTHING] = None
 
 
 class TrainRecipe(Section):
     epochs: PositiveInt = 3
-    max_steps: NonNegativeInt | None = None
+    max_steps: Annotated[NonNegativeInt | None, Flag("max_steps", "Train for exactly this many steps.", "N", int)] = (
+        None
+    )
     batch_size: PositiveInt = 16
-    gradient_accumulation_steps: PositiveInt = 1
+    gradient_accumulation_steps: Annotated[PositiveInt, Affects.NOTHING] = 1
     optimizer: Literal["auto", "muon", "adamw"] = "auto"
     learning_rate: PositiveFloat = 1e-3
     muon_learning_rate: PositiveFloat = 3e-3
     weight_decay: NonNegativeFloat = 0.01
     warmup_steps: NonNegativeInt = 20
     max_grad_norm: PositiveFloat = 1.0
-    loss: Literal["ce", "lk"] = "ce"
+    loss: Annotated[str, _one_of(LOSSES)] = "ce"
     unroll_steps: int = Field(default=3, ge=1, le=16)
     depth_decay: float = Field(default=0.8, gt=0, le=1)
     prompt_weight: float = Field(default=0.3, ge=0, le=1)
     feature_weight: NonNegativeFloat = 1.0
     num_anchors: PositiveInt = 512
     confidence_weight: NonNegativeFloat = 1.0
-    feature_cache_gb: NonNegativeFloat | None = None
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    feature_cache_gb: Annotated[NonNegativeFloat | None, Affects.NOTHING] = None
+    precision: Annotated[Literal["auto", "float32", "bfloat16"], Affects.NOTHING] = "auto"
     shard_target: bool = False
-    log_every: PositiveInt = 10
+    log_every: Annotated[PositiveInt, Affects.NOTHING] = 10
     eval_every: PositiveInt = 500
-    save_every: PositiveInt = 500
+    save_every: Annotated[PositiveInt, Affects.NOTHING] = 500
 
 
 class DeepSpeedRecipe(Section):
@@ -164,19 +207,34 @@ class EvalRecipe(Section):
 
 
 class Recipe(Section):
-    target: str
-    output: str | None = None
-    time: Annotated[PositiveFloat, BeforeValidator(parse_duration)] | None = None  # seconds
+    target: Annotated[
+        str, Flag("target", "Train for this model: a Hub name, a folder, a GGUF file or a LoRA adapter.", "MODEL")
+    ]
+    output: Annotated[
+        str | None, Affects.NOTHING, Flag("output", "Keep the run in this folder. (default: runs/TARGET-TYPE)", "DIR")
+    ] = None
+    time: Annotated[  # in seconds
+        Annotated[PositiveFloat, BeforeValidator(_parse_duration)] | None,
+        Flag("time", "Choose the samples and steps so that the whole run takes this long.", "90s|20m|2h"),
+    ] = None
     seed: int = Field(default=0, ge=0, lt=2**31)
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    quantization: Literal["fp8", "int8", "q8_0", "q4_0"] | None = None
-    trust_remote_code: bool = False
+    dtype: Annotated[str, _one_of(TARGET_DTYPES)] = "auto"
+    quantization: Annotated[
+        Annotated[str, _one_of(QUANTIZATIONS)] | None,
+        Flag(
+            "quantization",
+            f"Learn from the target as quantized to this format: {', '.join(QUANTIZATIONS)} or none.",
+            "FORMAT",
+            name_or_none,
+        ),
+    ] = None
+    trust_remote_code: Annotated[bool, Affects.NOTHING] = False
     head: HeadRecipe = HeadRecipe()
     data: DataRecipe = DataRecipe()
     train: TrainRecipe = TrainRecipe()
     deepspeed: DeepSpeedRecipe = DeepSpeedRecipe()
-    wandb: WandbRecipe = WandbRecipe()
-    eval: EvalRecipe = EvalRecipe()
+    wandb: Annotated[WandbRecipe, Affects.NOTHING] = WandbRecipe()
+    eval: Annotated[EvalRecipe, Affects.NOTHING] = EvalRecipe()
 
     @property
     def folder(self) -> Path:
@@ -187,18 +245,46 @@ class Recipe(Section):
     def uses_muon(self) -> bool:
         return self.train.optimizer != "adamw" and not self.deepspeed.stage
 
-    def flat(self) -> dict[str, Any]:
-        return flatten(self.model_dump(mode="json"))
+    def flat(self) -> Settings:
+        return _flatten(self.model_dump(mode="json"))
+
+    def with_settings(self, changes: Settings) -> Recipe:
+        """Return a copy with these changes, which must be keys of a section and are not validated."""
+        recipe = self
+        for key, value in changes.items():
+            section, name = key.split(".")
+            recipe = recipe.model_copy(update={section: getattr(recipe, section).model_copy(update={name: value})})
+        return recipe
 
 
-def flatten(values: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Sections become dotted keys. The template's options stay as they are."""
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        is_section = isinstance(value, dict) and not key.startswith(TEMPLATE_KWARGS)
-        flat |= flatten(value, f"{key}.") if is_section else {key: value}
-    return flat
+def _marks() -> Iterator[tuple[str, Any]]:
+    """Yield each key together with each mark in its annotation. A section's marks apply to all its keys."""
+    for name, field in Recipe.model_fields.items():
+        if isinstance(field.default, Section):
+            for inner_name, inner in type(field.default).model_fields.items():
+                yield from ((f"{name}.{inner_name}", mark) for mark in field.metadata + inner.metadata)
+        else:
+            yield from ((name, mark) for mark in field.metadata)
+
+
+def flags() -> dict[str, Flag]:
+    return {key: mark for key, mark in _marks() if isinstance(mark, Flag)}
+
+
+def keys_that_affect(what: Affects) -> set[str]:
+    return {key for key, mark in _marks() if mark is what}
+
+
+class GivenSettings(NamedTuple):
+    """The settings that a command names, before they are validated."""
+
+    shipped: Settings  # those of a shipped recipe
+    typed: Settings  # the user's own: flags, overrides and the keys of their recipe file
+
+
+def load_recipe(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
+    """Load a shipped recipe or a YAML file. `overrides` may use dotted keys, nested dictionaries and flags' names."""
+    return build_recipe(*read_settings(name, overrides))
 
 
 def shipped_recipes() -> dict[str, Any]:
@@ -206,27 +292,34 @@ def shipped_recipes() -> dict[str, Any]:
     return {file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")}
 
 
-def load_recipe(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
-    """A shipped or YAML recipe. `overrides` may use dotted keys, nested dictionaries and `SHORTCUTS`."""
-    changes = {SHORTCUTS.get(key, key): value for key, value in flatten(overrides).items()}
-    written = flatten(_read(name)) if name is not None else {}
-    # A section with nothing under it reads as null.
-    written = {key: value for key, value in written.items() if value is not None or "." in key or key == "output"}
-    written = {key: value for key, value in written.items() if key not in _superseded_by(changes)}
-    if not Path(name or "").is_file() and changes.get("target", written.get("target")) != written.get("target"):
-        written.pop("quantization", None)  # a shipped recipe may round its own target, but never the user's
-    template_kwargs = _template_kwargs([*written.items(), *changes.items()])
-    values = {key: value for key, value in (written | changes).items() if not key.startswith(f"{TEMPLATE_KWARGS}.")}
-    if not values.get("target"):
+def read_settings(name: str | Path | None, overrides: dict[str, Any]) -> GivenSettings:
+    key_of_flag = {flag.name: key for key, flag in flags().items()}
+    changes = {key_of_flag.get(key, key): value for key, value in _flatten(overrides).items()}
+    in_file = _flatten(_read_yaml(name)) if name is not None else {}
+    # YAML reads a section with nothing under it as null.
+    empty_sections = {key for key, value in in_file.items() if value is None and "." not in key and key != "output"}
+    in_file = {key: value for key, value in in_file.items() if key not in empty_sections | superseded_keys(changes)}
+    if name is not None and Path(name).is_file():
+        if TEMPLATE_KWARGS in in_file and changes.get(TEMPLATE_KWARGS) is not None:
+            changes[TEMPLATE_KWARGS] = _as_mapping(in_file[TEMPLATE_KWARGS]) | _as_mapping(changes[TEMPLATE_KWARGS])
+        return GivenSettings({}, {key: value for key, value in in_file.items() if key not in changes} | changes)
+    if changes.get("target", in_file.get("target")) != in_file.get("target"):
+        in_file.pop("quantization", None)  # A shipped recipe may quantize its own target, but never the user's.
+    return GivenSettings(in_file, changes)
+
+
+def superseded_keys(changes: Settings) -> set[str]:
+    """Return the keys of a recipe that give way when the user says how long to train."""
+    if changes.get("time") is not None:
+        return {"data.num_samples", "train.epochs", "train.max_steps", "eval.num_prompts"}
+    return {"time"} if changes.get("train.max_steps") is not None else set()
+
+
+def build_recipe(base: Settings, changes: Settings) -> Recipe:
+    """Validate `base` with `changes` applied, and refuse settings that contradict each other."""
+    if not (base | changes).get("target"):
         raise UserError("no target is named. Add --target MODEL, or start with: train-head demo")
-    nested = _in_sections(values | {TEMPLATE_KWARGS: template_kwargs})
-    try:
-        recipe = Recipe(**nested)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UserError(
-            f"{'.'.join(map(str, problem['loc']))} cannot be {problem['input']!r}: {problem['msg']}."
-        ) from None
+    recipe = validate_settings(base, changes)
     if recipe.train.optimizer == "muon" and recipe.deepspeed.stage:
         raise UserError("Muon needs whole matrices, which ZeRO splits. Set train.optimizer=adamw or deepspeed.stage=0.")
     if not recipe.data.regenerate and recipe.data.path is None:
@@ -236,15 +329,30 @@ def load_recipe(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
     return recipe
 
 
-def _superseded_by(changes: dict[str, Any]) -> tuple[str, ...]:
-    """A recipe's own idea of how much to train gives way to the user's."""
-    if changes.get("time") is not None:
-        return "data.num_samples", "train.epochs", "train.max_steps", "eval.num_prompts"
-    return ("time",) if changes.get("train.max_steps") is not None else ()
+def validate_settings(*layers: Settings) -> Recipe:
+    """Check each setting on its own. A later layer overrides an earlier one."""
+    pairs = [pair for layer in layers for pair in layer.items()]
+    values = {key: value for key, value in pairs if not key.startswith(f"{TEMPLATE_KWARGS}.")}
+    try:
+        return Recipe(**_nest(values | {TEMPLATE_KWARGS: _template_kwargs(pairs)}))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, reason = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        raise UserError(f"{key} cannot be {problem['input']!r}: {reason}.") from None
 
 
-def _in_sections(values: dict[str, Any]) -> dict[str, Any]:
-    """The reverse of `flatten`, for known keys."""
+def _flatten(values: dict[Any, Any], prefix: str = "") -> Settings:
+    """Turn sections into dotted keys, but leave the chat template's options as they are."""
+    flat: Settings = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        is_section = isinstance(value, dict) and not key.startswith(TEMPLATE_KWARGS)
+        flat |= _flatten(value, f"{key}.") if is_section else {key: value}
+    return flat
+
+
+def _nest(values: Settings) -> dict[str, Any]:
+    """Turn dotted keys into sections, and refuse any key that is unknown."""
     known = Recipe(target="").flat()
     nested: dict[str, Any] = {}
     for key, value in values.items():
@@ -257,21 +365,23 @@ def _in_sections(values: dict[str, Any]) -> dict[str, Any]:
     return nested
 
 
-def _template_kwargs(settings: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The template's options, given as a mapping or one by one. A later one wins, and null takes one away."""
+def _template_kwargs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Collect the chat template's options, given as a mapping or one by one. A later one wins, and null removes one."""
     options: dict[str, Any] = {}
-    for key, value in settings:
-        if key == TEMPLATE_KWARGS and value is None:
-            options = {}
-        elif key == TEMPLATE_KWARGS:
-            mapping = _typed(value)
-            check_template_kwargs(mapping)
-            options |= mapping
+    for key, value in pairs:
+        if key == TEMPLATE_KWARGS:
+            options = {} if value is None else options | _as_mapping(value)
         elif key.startswith(f"{TEMPLATE_KWARGS}."):
-            options = _with_option(options, key.removeprefix(f"{TEMPLATE_KWARGS}.").split("."), _typed(value))
+            options = _with_option(options, key.removeprefix(f"{TEMPLATE_KWARGS}.").split("."), _parse_option(value))
     check_template_kwargs(options)
     options = {name: value for name, value in options.items() if value is not None}
-    return json.loads(json.dumps(options, default=str))  # YAML reads 2025-01-31 as a date
+    return json.loads(json.dumps(options, default=str))  # YAML reads 2025-01-31 as a date, which must become text.
+
+
+def _as_mapping(value: Any) -> dict[str, Any]:
+    mapping = {} if value is None else _parse_option(value)
+    check_template_kwargs(mapping)
+    return mapping
 
 
 def _with_option(options: Any, path: list[str], value: Any) -> dict[str, Any]:
@@ -280,8 +390,8 @@ def _with_option(options: Any, path: list[str], value: Any) -> dict[str, Any]:
     return options | {name: _with_option(options.get(name), rest, value) if rest else value}
 
 
-def _typed(value: Any) -> Any:
-    """No schema converts a template's option, and to a template the text "false" is true."""
+def _parse_option(value: Any) -> Any:
+    """Parse booleans and mappings. No schema converts a template's options, and a template takes "false" as true."""
     if not isinstance(value, str):
         return value
     if value.lower() in ("true", "false"):
@@ -293,7 +403,7 @@ def _typed(value: Any) -> Any:
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML lets a repeated section silently replace the first."""
+    """Refuses a repeated key, which PyYAML would silently let replace the first."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         names = [key.value for key, _ in node.value]
@@ -303,7 +413,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read(name: str | Path) -> dict[Any, Any]:
+def _read_yaml(name: str | Path) -> dict[Any, Any]:
     shipped = shipped_recipes()
     file = Path(name) if Path(name).is_file() else shipped.get(str(name))
     if file is None:

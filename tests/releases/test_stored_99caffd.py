@@ -41,7 +41,7 @@ def test_every_kind_of_head_passes_its_self_check_and_drafts(kind, caplog):
 
 
 def test_an_interrupted_run_ends_with_the_weights_of_an_uninterrupted_one(monkeypatch):
-    monkeypatch.setattr(corpus, "save_shard", None)  # the stored text must be found
+    monkeypatch.setattr(corpus, "save_shard", None)  # The run must find its stored text.
     run = train("plain.yaml", resume=True)
     assert run.report.passed
     resumed, uninterrupted = (load_head(path).state_dict() for path in (run.head_path, "heads/eagle3"))

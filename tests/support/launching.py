@@ -1,4 +1,4 @@
-"""Running a script on two CPU ranks."""
+"""Runs a script on two CPU ranks."""
 
 import os
 import subprocess

@@ -1,6 +1,6 @@
 """Every ZeRO stage trains on two CPU ranks, with a whole or a sharded target, and with an adapter.
 
-One launch tries several settings. ALL_RANK_SETTINGS=1 tries every combination.
+Each launch is slow, so one launch tries several settings. ALL_RANK_SETTINGS=1 tries every combination.
 """
 
 import itertools
@@ -16,7 +16,8 @@ from drafthead.base.models.source import ModelSource
 from drafthead.heads import load_head
 from drafthead.train import train
 
-# (stage, whether the target is sharded, whether it is an adapter). test_training.py has ZeRO-2, and ZeRO-3 sharded.
+# Each setting is the ZeRO stage, whether the target is sharded, and whether it is an adapter.
+# test_training.py covers ZeRO-2, and ZeRO-3 with a sharded target.
 SETTINGS = [(3, False, False), (1, True, True), (3, False, True)]
 if os.environ.get("ALL_RANK_SETTINGS"):
     SETTINGS = list(itertools.product((0, 1, 2, 3), (False, True), (False, True)))
@@ -29,11 +30,12 @@ BLOCK_HEAD = {
 
 EACH_RANK = """
 import json, os, weakref
-from drafthead.train import export as ending
-from drafthead.train import run, train
+from drafthead.train import export, train
+from drafthead.train.planning import schedule
 from drafthead.train.fitting.loop import Trainer
+from drafthead.train.planning.plan import Plan
 
-fit, evaluate, choose, seen = Trainer.fit, ending.evaluate, run._choose_micro_batches, {}
+fit, evaluate, choose, seen = Trainer.fit, export.evaluate, Plan.micro_batches, {}
 
 def watched_fit(self, *args):
     model = self.objective.teacher.model
@@ -44,8 +46,9 @@ def watched_evaluate(*args, **options):
     assert seen["teacher"]() is None, "the teacher is still in memory"
     return evaluate(*args, **options)
 
-Trainer.fit, ending.evaluate = watched_fit, watched_evaluate
-run._choose_micro_batches = lambda *args: choose(*args) + 1  # as when memory is short
+Trainer.fit, export.evaluate = watched_fit, watched_evaluate
+Plan.micro_batches = lambda *args: choose(*args) + 1  # This happens when memory is short.
+schedule.MIN_SAMPLES_TO_ESTIMATE = 1  # The steps that are timed for the estimate must leave no trace.
 for settings in json.load(open("settings.json")):
     train(**settings)
     assert seen["split"] == bool(settings["train.shard_target"] and settings["deepspeed.stage"])

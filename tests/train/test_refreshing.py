@@ -1,82 +1,29 @@
-"""What a run takes from the engine and from an earlier head, and what it tells the user."""
+"""What a run takes from an earlier head, and what it tells the user."""
 
 import io
 import json
 import logging.handlers
 import re
 import sys
+import time
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import yaml
-from tiny import VOCAB, make_head, quick_recipe, random_prompts
+from tiny import VOCAB, make_head, quick_recipe
 
-from drafthead.base.models.source import ModelSource
 from drafthead.heads import load_head
 from drafthead.heads.formats.checkpoint import save_head
-from drafthead.serve import Engine, SamplingParams
-from drafthead.serve.drafting.feature_keeper import FeatureKeeper
-from drafthead.serve.evaluation.report import CurvePoint
-from drafthead.serve.loading import Models
-from drafthead.serve.options import EngineOptions
+from drafthead.serve.evaluation import CurvePoint
 from drafthead.train import progress, recipe, train
 from drafthead.train.data.shards import open_corpus
-from drafthead.train.fitting.curve import learning_curve
+from drafthead.train.export import learning_curve
 from drafthead.train.fitting.vocabulary import TokenCounts, with_more_tokens
 from drafthead.train.planning.dry_run import describe
-from drafthead.train.planning.plan import Plan
+from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe import load_recipe
-from drafthead.train.teacher import features
-from drafthead.train.teacher.features import EngineFeatures, FeatureFile
-from drafthead.train.teacher.transformers_model import Teacher
-
-
-def test_features_kept_while_writing_are_those_of_prefill_and_of_transformers(target, tmp_path):
-    """With drafts, chunks, a shared prefix and preemption."""
-    options = EngineOptions(num_speculative_tokens=3, block_size=4, kv_cache_tokens=80, max_num_batched_tokens=7)
-    models = Models(target, None, None, options)
-    kept = EngineFeatures(models.target, [0, 2], FeatureFile(tmp_path, 2**30))
-    fresh = EngineFeatures(models.target, [0, 2], FeatureFile(tmp_path, 0))
-    writer = Engine.keeping_features(models, options, kept.taps, kept.kept.put)
-    prompts = [[9] * 13 + prompt for prompt in random_prompts(6, 1, 6)]
-    outputs = writer.generate(prompts, SamplingParams(temperature=0, max_tokens=30))
-    assert min(writer.stats.preemptions, writer.stats.cached_tokens, writer.stats.accepted_tokens) > 0
-    texts = [prompt + output.token_ids for prompt, output in zip(prompts, outputs)]
-    assert all(text in kept.kept and text not in fresh.kept for text in texts)
-    torch.testing.assert_close(kept.of(texts), fresh.of(texts), atol=0, rtol=0)
-
-    teacher = Teacher.load(ModelSource(target), torch.float32, torch.device("cpu"))
-    for ours, theirs in zip(kept.of(texts[:1]), teacher.features(torch.tensor(texts[:1]), [0, 2])):
-        torch.testing.assert_close(ours[:, :-1], theirs[:, :-1], atol=1e-4, rtol=1e-4)
-    assert kept.agree_with(teacher, texts[0])
-    teacher.model.model.norm.weight.data *= 1.1
-    assert not kept.agree_with(teacher, texts[0])
-
-
-def test_a_run_reads_no_text_twice_and_a_full_disk_changes_no_weight(target, tmp_path):
-    with mock.patch.object(features, "run_from_start", wraps=features.run_from_start) as prefill:
-        kept = train(**quick_recipe(target, tmp_path / "kept"))
-    assert prefill.call_count == 1  # the comparison with transformers
-    with mock.patch.object(features.os, "pwrite", side_effect=OSError("No space left on device")):
-        full = train(**quick_recipe(target, tmp_path / "full"))
-    torch.testing.assert_close(*(load_head(each.head_path).state_dict() for each in (full, kept)), atol=0, rtol=0)
-
-
-def test_given_replies_are_prefilled_once_and_their_system_prompt_is_shared(target, tmp_path):
-    rows = [{"system": "s" * 100, "prompt": f"q{index}", "completion": f"a{index}"} for index in range(12)]
-    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    settings = quick_recipe(target, tmp_path / "kept", data=str(tmp_path / "a.jsonl")) | {"data.regenerate": False}
-    with (
-        mock.patch.object(features, "run_from_start", wraps=features.run_from_start) as alone,
-        mock.patch.object(FeatureKeeper, "prefill", autospec=True, side_effect=FeatureKeeper.prefill) as together,
-    ):
-        kept = train(**settings)
-    assert alone.call_count == 1  # the comparison with transformers
-    assert 12 * 10 < sum(len(call.args[1].tokens) for call in together.call_args_list) < 12 * 50
-    again = train(**settings | {"output": tmp_path / "again", "train.feature_cache_gb": 0})
-    torch.testing.assert_close(*(load_head(each.head_path).state_dict() for each in (again, kept)), atol=0, rtol=0)
 
 
 def test_bfloat16_matmuls_train_nearly_the_same_head(target, tmp_path):
@@ -85,9 +32,9 @@ def test_bfloat16_matmuls_train_nearly_the_same_head(target, tmp_path):
         rows = map(json.loads, (tmp_path / precision / "metrics.jsonl").read_text().splitlines())
         return [row["train/loss"] for row in rows if "train/loss" in row]
 
-    narrow, wide = losses("bfloat16"), losses("float32")
-    assert narrow != wide
-    assert narrow == pytest.approx(wide, rel=0.01)
+    reduced, full = losses("bfloat16"), losses("float32")
+    assert reduced != full
+    assert reduced == pytest.approx(full, rel=0.01)
 
 
 def test_counts_give_coverage_and_the_missing_tokens():
@@ -115,7 +62,7 @@ def test_more_tokens_keep_the_trained_rows(kind, settings):
 
 @pytest.fixture(scope="module")
 def refreshed(target, tmp_path_factory):
-    """A warm start on the user's own rows, and what it logged."""
+    """Return the settings, the result and the log of a warm start on the user's own rows."""
     folder, log = tmp_path_factory.mktemp("refreshed"), logging.handlers.BufferingHandler(100)
     save_head(make_head("medusa", draft_vocab_size=20), folder / "old")
     rows = [{"prompt": f"question {index}", "completion": f"answer {index * 7919}"} for index in range(40)]
@@ -128,13 +75,18 @@ def refreshed(target, tmp_path_factory):
     return settings, result, "\n".join(record.getMessage() for record in log.buffer)
 
 
+def test_a_warm_start_resumes_with_the_kind_of_the_head_that_it_started_from(refreshed):
+    settings, result, _ = refreshed
+    assert train(output=settings["output"], resume=True).head_path == result.head_path
+
+
 def test_a_warm_start_extends_its_vocabulary_as_the_dry_run_said(refreshed):
     settings, result, log = refreshed
     head, (folder,) = load_head(result.head_path), (result.head_path.parent / "data").iterdir()
     assert TokenCounts.in_dataset(open_corpus(folder), VOCAB).coverage(head.token_ids) == 1
     covered, added = re.search(r"The 20 draft tokens .* cover (\S+) .* With (\d+) more, they cover 100", log).groups()
     assert len(head.token_ids) == 20 + int(added)
-    printed = describe(Plan(load_recipe(None, settings)))
+    printed = describe(make_plan(load_recipe(None, settings)))
     assert f"Its 20 draft tokens cover {covered}" in printed
     shown = yaml.safe_load(printed.partition("One example")[0])["head"]
     assert (shown["type"], shown["draft_vocab_size"]) == ("medusa", 20)
@@ -148,7 +100,7 @@ def test_the_report_is_on_held_out_rows_and_has_a_curve(refreshed):
     assert [point.step for point in report.learning.points] == [0, 2, 4, 6, 8, 10, 12]
     assert report.learning.verdict in str(report)
     card = (result.head_path / "README.md").read_text()
-    assert "12 of 4 examples" in card
+    assert "12, with 4 examples each" in card
     assert "mine.jsonl" not in card and str(result.head_path.parents[1]) not in card
 
 
@@ -158,7 +110,7 @@ def test_the_report_is_on_held_out_rows_and_has_a_curve(refreshed):
         ((1, 1.4, 1.45), (1, 1.6, 2.0), "More data"),
         ((1, 1.3, 1.45), (1, 1.32, 1.5), "More steps"),
         ((1, 1.44, 1.45), (1, 1.45, 1.5), "enough"),
-        ((1.5, 2.0, 2.01), (1.9, 2.4, 2.42), "enough"),  # the two sets of rows differed from the start
+        ((1.5, 2.0, 2.01), (1.9, 2.4, 2.42), "enough"),  # The two sets of rows differed from the start.
         ((1, 1, 1), (1, 1, 1.01), "More steps"),
     ],
 )
@@ -174,7 +126,7 @@ def test_a_run_resumes_with_the_shipped_recipe_and_the_defaults_that_it_started_
     shipped.write_text("train: {unroll_steps: 2}")
     first = train("shipped", **settings | {"head.extend_vocab": False})
     saved = json.loads((tmp_path / "run/run.json").read_text())
-    del saved["settings"]["head.extend_vocab"]  # as the first release wrote it
+    del saved["settings"]["head.extend_vocab"]  # The first release did not store this key.
     (tmp_path / "run/run.json").write_text(json.dumps(saved))
     (tmp_path / "run/report.json").unlink()
     shipped.write_text("train: {unroll_steps: 3, loss: lk}")
@@ -188,11 +140,12 @@ def test_one_display_covers_all_stages(monkeypatch, is_terminal):
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setenv("COLUMNS", "120")
-    with progress.showing_progress(progress.time.monotonic()):
-        for label in ("Writing", "Training"):
-            progress.expect(600, 3000)
-            with progress.stage(label, 1000, "step") as shown:
+    with progress.showing_progress(time.monotonic()):
+        progress.expect({"text": 1200, "training": 600, "evaluation": 3000})
+        for phase in ("text", "training"):
+            with progress.stage(phase.title(), 1000, "step", phase=phase) as shown:
                 shown.update()
     text = screen.getvalue()
+    assert "Text: 0/1000 steps (about 80 minutes to go)" in text
     assert "Training: 0/1000 steps (about 60 minutes to go)" in text
     assert (text.count("\n"), "\r" in text) == ((0, True) if is_terminal else (2, False))

@@ -1,5 +1,6 @@
-"""Training runs, as users start them."""
+"""Whole training runs, started in the ways that users start them."""
 
+import contextlib
 import errno
 import json
 import os
@@ -8,7 +9,9 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,10 +25,12 @@ from drafthead.base.models.source import ModelSource
 from drafthead.base.stats import Stats
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.serve import SamplingParams
-from drafthead.train import train
+from drafthead.train import recipe, train
 from drafthead.train.data import corpus
 from drafthead.train.fitting.loop import Trainer
+from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe import load_recipe, shipped_recipes
+from drafthead.train.run import recipe_to_resume
 from drafthead.train.state import run_folder
 
 ADAMW = {"train.optimizer": "adamw", "train.batch_size": 5, "train.save_every": 3}
@@ -89,6 +94,8 @@ def test_launch_configs_load(path):
         ("train:\n  epochs: 2\ntrain:\n  loss: lk", {}, "line 4.*train is given twice"),
         ("train: [", {}, "line 2.*not valid YAML"),
         ("", {"train.optimizer": "muon", "deepspeed.stage": 2}, "whole matrices"),
+        ("", {"head_type": "hydra"}, "head.type cannot be 'hydra': it must be one of eagle3, "),
+        ("", {"train.loss": "mse"}, "train.loss cannot be 'mse': it must be one of ce, lk"),
         ("", {"head.taps": [0, 1, 3]}, "layers are 0 to 2"),
         ("", {"eval.prompts": "absent.jsonl"}, "does not exist"),
     ],
@@ -118,6 +125,7 @@ def test_the_command_line_reports_errors_and_dry_runs(target, tmp_path):
     assert "learning_rate: 0.0001" in printed
     assert "⟦Hello<|im_end|>⟧" in printed
     assert "disk: text" in printed
+    assert "1 samples and train for about 3 steps" in printed
     assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
 
 
@@ -137,8 +145,8 @@ def test_a_run_is_never_overwritten(target, tmp_path):
 
 @pytest.fixture(scope="module")
 def resumable(target, tmp_path_factory):
-    """Settings that cross epochs and keep features, and the weights of an unbroken run with them."""
-    folder = tmp_path_factory.mktemp("unbroken")
+    """Return settings that span several epochs and cache features, and the folder of an uninterrupted run."""
+    folder = tmp_path_factory.mktemp("uninterrupted")
     settings = quick_recipe(target, folder, max_steps=14) | {
         "train.save_every": 4,
         "train.log_every": 1,
@@ -149,10 +157,12 @@ def resumable(target, tmp_path_factory):
 
 
 def assert_resumes(resumable, folder):
-    settings, unbroken = resumable
+    settings, uninterrupted = resumable
     train(**settings | {"output": folder}, resume=True)
-    torch.testing.assert_close(weights(folder), weights(unbroken), atol=0, rtol=0)
-    assert [row.get("train/loss") for row in metrics(folder)] == [row.get("train/loss") for row in metrics(unbroken)]
+    torch.testing.assert_close(weights(folder), weights(uninterrupted), atol=0, rtol=0)
+    assert [row.get("train/loss") for row in metrics(folder)] == [
+        row.get("train/loss") for row in metrics(uninterrupted)
+    ]
 
 
 def test_resume_after_sigkill_during_a_save(resumable, tmp_path):
@@ -215,8 +225,66 @@ def test_generation_resumes_by_shard(resumable, tmp_path, monkeypatch):
     assert saved == ["000000.arrow", "000001.arrow", "000001.arrow", "000002.arrow"]
 
 
+def test_a_run_resumes_with_its_stored_recipe_after_the_defaults_have_changed(resumable, tmp_path, monkeypatch):
+    shipped, folder = tmp_path / "shipped.yaml", tmp_path / "run"
+    monkeypatch.setattr(recipe, "shipped_recipes", lambda: {"shipped": shipped})
+    shipped.write_text("train: {unroll_steps: 3}")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        after_step(patch, 5, lambda _: os.kill(os.getpid(), signal.SIGINT))
+        train("shipped", **resumable[0] | {"output": folder})
+
+    shipped.write_text("train: {unroll_steps: 2, loss: lk}")
+    with changed_default(recipe.TrainRecipe, "learning_rate", 0.5):
+        assert load_recipe("shipped", resumable[0]).train.learning_rate == 0.5
+        with pytest.raises(UserError, match=r"train\.loss changed from ce to lk"):
+            train(shipped, output=folder, resume=True, **{"train.unroll_steps": 3})  # Here it is the user's own file.
+        train("shipped", output=folder, resume=True)
+    torch.testing.assert_close(weights(folder), weights(resumable[1]), atol=0, rtol=0)
+
+
+@contextlib.contextmanager
+def changed_default(section, name, value):
+    def rebuild():
+        for model in (section, recipe.Recipe):
+            model.model_rebuild(force=True)
+
+    try:
+        with mock.patch.object(section.model_fields[name], "default", value):
+            rebuild()
+            yield
+    finally:
+        rebuild()
+
+
+def test_a_run_without_weights_takes_the_defaults_of_a_new_budget_or_kind(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus.Corpus, "write", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        train(target=target, output=tmp_path, seed=5, max_steps=3, num_samples=8, wandb={"mode": "disabled"})
+    timed = make_plan(recipe_to_resume(None, {"output": tmp_path, "time": "5m"})).recipe
+    assert (timed.seed, timed.train.max_steps, timed.data.num_samples, timed.train.batch_size) == (5, None, None, 8)
+    block = recipe_to_resume(None, {"output": tmp_path, "head_type": "dspark"})
+    assert (block.seed, block.train.max_steps, block.head.block_size) == (5, 3, 7)
+
+
+def test_a_second_run_cannot_enter_a_folder_in_use(target, tmp_path):
+    settings = quick_recipe(target, tmp_path, num_samples=4, max_steps=1)
+    first = run_folder.RunFolder(tmp_path)
+    first.claim(load_recipe(None, settings), "key", 1)
+    with pytest.raises(UserError, match="another train-head is writing"):
+        train(**settings, resume=True)
+    first.release()
+    assert train(**settings, resume=True).report.passed
+
+
+def test_a_trained_run_is_exported_without_loading_the_engine(resumable, tmp_path, monkeypatch):
+    folder = shutil.copytree(resumable[1], tmp_path / "run", ignore=shutil.ignore_patterns("head", "report.*"))
+    monkeypatch.setattr("drafthead.train.teacher.teacher.EngineModel", None)
+    train(output=folder, resume=True)
+    torch.testing.assert_close(weights(folder), weights(resumable[1]), atol=0, rtol=0)
+
+
 def test_a_version_1_run_still_resumes(tmp_path, monkeypatch):
-    """tests/stored is never regenerated: it is what users have on disk."""
+    """tests/stored is never regenerated, because it is what users have on disk."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored", tmp_path / "stored"))
     finished = weights("run-v1")
     shutil.rmtree("run-v1/head")
@@ -227,7 +295,7 @@ def test_a_version_1_run_still_resumes(tmp_path, monkeypatch):
 
 def test_the_best_held_out_step_is_exported(target, tmp_path, monkeypatch):
     accepted, seen = iter([3, 1, 1, 1, 3, 2, 2]), {}
-    monkeypatch.setattr(Trainer, "acceptance", lambda _: Stats(run_folder.Counter({next(accepted): 1}), max_depth=3))
+    monkeypatch.setattr(Trainer, "acceptance", lambda _: Stats(Counter({next(accepted): 1}), max_depth=3))
     after_step(monkeypatch, 4, lambda trainer: seen.update(trainer.weights()))
     head = load_head(train(**quick_recipe(target, tmp_path)).head_path)
     torch.testing.assert_close(head.state_dict(), seen, atol=0, rtol=0)
@@ -319,7 +387,7 @@ from drafthead.train import train
 from drafthead.train.data.batches import Batches
 load, seen, rank = Batches.load, [], os.environ["RANK"]
 def spy(self, indices, step=None):
-    if step is not None:  # and so not held-out rows, which every rank reads
+    if step is not None:  # Held-out rows are loaded without a step, and by every rank.
         seen.append(indices)
     if step == 1 and rank == "1":
         os.kill(os.getpid(), signal.SIGTERM)
@@ -337,5 +405,5 @@ train(**{settings | mode!r}, resume=True)
     )
     assert first and second and not first & second
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=0)
-    two, one = (metrics(tmp_path / name)[1] for name in ("two", "one"))  # the first row is the curve's step 0
+    two, one = (metrics(tmp_path / name)[1] for name in ("two", "one"))  # The first row is step 0 of the curve.
     assert two["train/loss"] == pytest.approx(one["train/loss"], rel=1e-4)

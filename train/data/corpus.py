@@ -1,4 +1,4 @@
-"""The training text: checked before any model loads, then written as Arrow shards that later runs can reuse."""
+"""The training text. Its rows are checked before any model loads, and it is stored in shards that runs can share."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import logging
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,14 +21,12 @@ from ...base.endpoint import server_root
 from ...base.errors import UserError
 from ...base.files import read_json, write_json
 from ...base.models.source import ModelSource
-from ..progress import Stage, stage
+from ..progress import stage
 from ..recipe import Recipe
-from ..state.resuming import DATA_KEY
+from ..state.resuming import StoredRun
 from ..state.run_folder import TEXT_RULES, RunFolder
-from . import first_rules
 from .examples import Encoder, Example
-from .generation import Writer
-from .journal import Journal
+from .generation import Journal, TextGenerator
 from .recorded import RecordedRows, checked_header
 from .replies import Note
 from .row_digest import RowDigest
@@ -35,35 +34,91 @@ from .shards import FORMAT_VERSION, open_corpus, save_shard
 
 logger = logging.getLogger(__name__)
 SELF_PROMPTED_SAMPLES = 8192
+# These parts of the identity describe the target. Every release has computed them in the same way.
+_TARGET_IDENTITY = ("tokenizer", "chat_template", "target", "target_config", "generator")
 
 
 class Corpus:
+    """The text that a recipe asks for. It is stored in a folder named by `key`, a hash of all that affects it."""
+
     def __init__(self, recipe: Recipe, source: ModelSource, max_length: int, generator: str) -> None:
-        """`generator` names the family of code that defines the replies, and its dtype, since both affect them."""
+        """Read and check the rows. `generator` names the code and the dtype that define the target's replies."""
         self.recipe, self.data, self._source, self._generator = recipe, recipe.data, source, generator
         if self.data.endpoint is not None:
-            server_root(self.data.endpoint)  # refuses a secret in it, before the recipe is shown or stored
+            server_root(self.data.endpoint)  # This refuses a URL with a secret before the recipe is shown or stored.
             self._generator = "endpoint"
         self.encoder = Encoder(source, max_length, self.data.chat_template_kwargs)
-        self.dropped = Dropped()
-        self._cache = Path(self.data.cache_dir or recipe.folder / "data").expanduser()
         if self.data.path is None and len(self.encoder.user_prefix) + 4 > max_length:
             raise UserError(f"the chat template alone fills data.max_length ({max_length}). Raise it.")
-        folder = records_folder(self.data.path)
-        self.generates = self.data.regenerate and folder is None  # whether the target has to write replies
-        self._recorded: RecordedRows | None = self._take_records(folder) if folder else None
-        stored_rows = None if folder else self._rows_of_first_rules_run()
-        self._has_first_rules = stored_rows is not None
-        self._rows = stored_rows or self._check_rows(self.dialogues(self.dropped))
+        self.dropped = Dropped()
+        self._cache = Path(self.data.cache_dir or recipe.folder / "data").expanduser()
+        self._recorded: RecordedRows | None = None
+        self._older_run: StoredRun | None = None  # It is set if this is the text of a run from an earlier release.
+        records = records_folder(self.data.path)
+        self.generates = self.data.regenerate and records is None  # whether the target has to generate the replies
+
+        run = RunFolder(recipe.folder).stored_run()
+        if run and run.text_rules == 1 and self._continues(run) and (size := self._finished_size(run)):
+            # The first release read rows in another way, so its text cannot be checked against them.
+            self._rows, self.size = RowDigest(self.encoder), size
+            self._keep_text_of(run)
+            return
+        if records:
+            self._recorded = self._take_records(records, run)
+        self._rows = self._check_rows(self.dialogues(self.dropped))
         self.size = self._size(self._rows)
         if not self.size:
-            raise UserError(
-                f"{self.data.path} has nothing to learn from. Rows dropped: "
-                f"{str(self.dropped) or 'none, as it is empty'}."
-            )
+            dropped = str(self.dropped) or "none, as it is empty"
+            raise UserError(f"{self.data.path} has nothing to learn from. Rows dropped: {dropped}.")
+        if run and self._has_older_rendering(run):
+            self.size = self._finished_size(run) or self.size
+            self._keep_text_of(run)
 
-    def _check_rows(self, dialogues: Iterator[Dialogue], as_stored: bool = False) -> RowDigest:
-        rows = RowDigest(self.encoder, as_stored)
+    def with_size(self, samples: int) -> Corpus:
+        recipe = self.recipe.with_settings({"data.num_samples": samples})
+        return Corpus(recipe, self._source, self.encoder.max_length, self._generator)
+
+    # Text from an earlier release
+
+    def _has_older_rendering(self, run: StoredRun) -> bool:
+        """Return whether the run's key differs from ours only because an earlier release made its text."""
+        if run.text_rules == TEXT_RULES or (run.text_rules == 2 and not self._rows.rendering):
+            return False
+        older_identity = {name: value for name, value in self._identity(self._rows).items() if name != "rendering"}
+        return _key(older_identity) == run.data_key or self._continues(run)
+
+    def _continues(self, run: StoredRun) -> bool:
+        """Return whether the run has stored some text, and neither its settings nor its target have changed since."""
+        folder = self._cache / run.data_key
+        if not any(folder.glob("*")) or not run.asks_for_same_text(self.recipe):
+            return False
+        manifest, identity = _read_manifest(folder), self._identity(RowDigest(self.encoder))
+        return all(
+            manifest[name] == identity[name] for name in _TARGET_IDENTITY if name in manifest and name in identity
+        )
+
+    def _finished_size(self, run: StoredRun) -> int | None:
+        """Return the number of samples in the run's stored text, or None if some of its shards are missing."""
+        folder = self._cache / run.data_key
+        manifest = _read_manifest(folder)
+        return manifest["size"] if manifest.get("shards") == len(list(folder.glob("*.arrow"))) else None
+
+    def _keep_text_of(self, run: StoredRun) -> None:
+        self._older_run = run
+        if self.data.path is not None:
+            logger.info(
+                "Continuing with the text that an earlier release stored in %s. It is not compared with %s again.",
+                self.folder, self.data.path,
+            )  # fmt: skip
+
+    @property
+    def text_rules(self) -> int:
+        return self._older_run.text_rules if self._older_run else TEXT_RULES
+
+    # The rows
+
+    def _check_rows(self, dialogues: Iterator[Dialogue]) -> RowDigest:
+        rows = RowDigest(self.encoder)
         if self.data.path is not None:
             with stage("Checking data", self.data.num_samples, "row") as progress:
                 for dialogue in dialogues:
@@ -71,99 +126,34 @@ class Corpus:
                     progress.update()
         return rows
 
-    def _take_records(self, folder: Path) -> RecordedRows:
-        """Those that the run has stored, if only the folder's contents have changed since; otherwise the newest."""
+    def _take_records(self, folder: Path, run: StoredRun | None) -> RecordedRows:
+        """Return the newest records, or those that the run has stored if only the folder's contents have changed."""
         header, count = checked_header(folder, self.data, self._source), self.data.num_samples
-        with contextlib.suppress(UserError, LookupError, TypeError, ValueError):  # no run, or one on other text
-            key = read_json(self.recipe.folder / "run.json")["settings"][DATA_KEY]
-            if read_json(self._cache / key / "manifest.json")["records"] == header.id:
-                self._recorded = stored = RecordedRows.of_stored_text(header, open_corpus(self._cache / key), count)
-                if _key(self._identity(self._check_rows(stored.dialogues()), has_first_rules=False)) == key:
-                    logger.info("Going on with the %d records that this run started with.", len(stored.records))
-                    return stored
+        with contextlib.suppress(UserError, LookupError, TypeError, ValueError):  # The run may have other text.
+            if run and _read_manifest(self._cache / run.data_key).get("records") == header.id:
+                self._recorded = RecordedRows.of_stored_text(header, open_corpus(self._cache / run.data_key), count)
+                if _key(self._identity(self._check_rows(self._recorded.dialogues()))) == run.data_key:
+                    logger.info(
+                        "Continuing with the %d records that this run started with.", len(self._recorded.records)
+                    )
+                    return self._recorded
         vocab_size = self._source.text_config.vocab_size
         return RecordedRows.newest(folder, header, count, self.encoder.max_length, vocab_size, self.dropped)
 
     def agree(self, from_main: Callable[[Callable[[], Any]], Any]) -> None:
-        """Take the first rank's records, since each rank has read the folder at another moment."""
+        """Take the first rank's records, because each rank has read the server's folder at a different moment."""
         if self._recorded is not None and (agreed := from_main(lambda: self._recorded)) is not self._recorded:
             self._recorded, self._rows = agreed, self._check_rows(agreed.dialogues())
             self.size = self._size(self._rows)
-            for cached in ("identity", "key", "shards"):
-                vars(self).pop(cached, None)
+            vars(self).pop("key", None)
 
     def _size(self, rows: RowDigest) -> int:
         return rows.count if self.data.path is not None else self.data.num_samples or SELF_PROMPTED_SAMPLES
 
-    def _rows_of_first_rules_run(self) -> RowDigest | None:
-        """The rows as the first rules read them, if the run has work to lose and nothing else has changed."""
-        run = RunFolder(self.recipe.folder)
-        key = run.first_rules_key(self.recipe)
-        if key is None or not (run.has_weights() or any((self._cache / key).glob("*.arrow"))):
-            return None
-        try:
-            rows = self._check_rows(first_rules.dialogues(self.data, self.encoder), as_stored=True)
-        except UserError:  # these were not the run's data
-            return None
-        return rows if _key(self._identity(rows, has_first_rules=True)) == key else None
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """Everything that affects the text. It covers the target's weights, so asking for it downloads them."""
-        return self._identity(self._rows, self._has_first_rules)
-
-    def _identity(self, rows: RowDigest, has_first_rules: bool) -> dict[str, Any]:
-        source, data = self._source, self.data
-        identity = {
-            "format_version": FORMAT_VERSION,
-            "rows": rows.hexdigest(),
-            "size": self._size(rows),
-            "tokenizer": source.tokenizer_fingerprint,
-            "chat_template": hashlib.sha256(str(source.tokenizer.chat_template).encode()).hexdigest(),
-            "eos": sorted(first_rules.eos_token_ids(source) if has_first_rules else source.eos_token_ids),
-            "max_length": self.encoder.max_length,
-            "shard_size": data.shard_size,
-        }
-        if data.chat_template_kwargs:
-            identity["chat_template_kwargs"] = data.chat_template_kwargs
-        # The engine's replies to plain prompts are the same under all rules, so those in a cache stay of use.
-        is_plain = self.generates and self._generator.startswith("engine") and rows.are_plain
-        if not is_plain and not has_first_rules:
-            identity["text_rules"] = TEXT_RULES
-        if self._recorded is not None:
-            identity["records"] = self._recorded.header.id
-        if not self.generates:
-            return identity
-        settings = {"temperature", "max_new_tokens"}
-        if data.path is None:
-            settings |= {"self_prompt_tokens", "self_prompt_openers"}
-        return {
-            **identity,
-            **data.model_dump(include=settings),
-            "target": source.fingerprint or source.recorded_name,
-            "target_config": hashlib.sha256(source.config_bytes).hexdigest(),
-            "generator": self._generator,
-            "seed": self.recipe.seed,
-        }
-
-    @cached_property
-    def key(self) -> str:
-        return _key(self.identity)
-
-    @property
-    def folder(self) -> Path:
-        return self._cache / self.key
-
-    @cached_property
-    def shards(self) -> list[Path]:
-        return [self.folder / f"{index:06}.arrow" for index in range(-(-self.size // self.data.shard_size))]
-
     def dialogues(self, dropped: Dropped) -> Iterator[Dialogue]:
-        """The user's usable rows, up to data.num_samples."""
+        """Yield the user's usable rows, up to data.num_samples, and count the others in `dropped`."""
         if self._recorded is not None:
             return self._recorded.dialogues()
-        if self._has_first_rules:
-            return first_rules.dialogues(self.data, self.encoder)
         return itertools.islice(self._usable_dialogues(dropped), self.data.num_samples)
 
     def _usable_dialogues(self, dropped: Dropped) -> Iterator[Dialogue]:
@@ -180,83 +170,157 @@ class Corpus:
             else:
                 yield dialogue
 
-    def missing(self) -> list[int]:
-        return [index for index, shard in enumerate(self.shards) if not shard.exists()]
+    # Where the text is stored
 
-    def write(
-        self, indices: list[int], make_writer: Callable[[], Writer], show_progress: bool = True, save: bool = True
-    ) -> None:
-        """Make these shards. Each appears whole or not at all; until then, its journal keeps the finished replies."""
+    @cached_property
+    def key(self) -> str:
+        """The name of the text's folder. It covers the target's weights, so asking for it downloads them."""
+        return self._older_run.data_key if self._older_run else _key(self._identity(self._rows))
+
+    def _identity(self, rows: RowDigest) -> dict[str, Any]:
+        """Return everything that affects the text. Any change here makes users generate their cached text again."""
+        source, data = self._source, self.data
+        identity = {
+            "format_version": FORMAT_VERSION,
+            "rows": rows.hexdigest(),
+            "size": self._size(rows),
+            "tokenizer": source.tokenizer_fingerprint,
+            "chat_template": hashlib.sha256(str(source.tokenizer.chat_template).encode()).hexdigest(),
+            "eos": sorted(source.eos_token_ids),
+            "max_length": self.encoder.max_length,
+            "shard_size": data.shard_size,
+        }
+        if data.chat_template_kwargs:
+            identity["chat_template_kwargs"] = data.chat_template_kwargs
+        # These two keep a new run from reusing text that earlier rules produced differently. The engine's replies to
+        # plain prompts are the same under all rules, so they get neither.
+        if not (self.generates and self._generator.startswith("engine") and rows.are_plain):
+            identity["text_rules"] = 2
+        if rows.rendering:
+            identity["rendering"] = rows.rendering
+        if self._recorded is not None:
+            identity["records"] = self._recorded.header.id
+        if not self.generates:
+            return identity
+        settings = {"temperature", "max_new_tokens"}
+        if data.path is None:
+            settings |= {"self_prompt_tokens", "self_prompt_openers"}
+        return {
+            **identity,
+            **data.model_dump(include=settings),
+            "target": source.fingerprint or source.recorded_name,
+            "target_config": hashlib.sha256(source.config_bytes).hexdigest(),
+            "generator": self._generator,
+            "seed": self.recipe.seed,
+        }
+
+    @property
+    def folder(self) -> Path:
+        return self._cache / self.key
+
+    def shard(self, index: int) -> Path:
+        return self.folder / f"{index:06}.arrow"
+
+    @property
+    def shard_count(self) -> int:
+        return math.ceil(self.size / self.data.shard_size)
+
+    def missing(self) -> list[int]:
+        return [index for index in range(self.shard_count) if not self.shard(index).exists()]
+
+    def write_manifest(self) -> None:
+        if self._older_run and self._finished_size(self._older_run):
+            return  # The earlier release's manifest says how the text was made.
+        counts = {"shards": self.shard_count, "dropped": dict(self.dropped)}
+        write_json(self.folder / "manifest.json", self._identity(self._rows) | counts)
+
+    # Making the text
+
+    def write(self, indices: list[int], start_generator: Callable[[], TextGenerator], save: bool = True) -> None:
+        """Create these shards. Each appears whole or not at all, and until then its journal keeps its replies."""
         if not indices:
             return
-        if self._recorded is not None and save:  # a copy of the records is as private as they are
+        if self._recorded is not None and save:  # A copy of the records must be as private as they are.
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        # Ranks that share one target must skip the same replies. They meet in `make_writer`, so they read before it.
-        journals = {index: Journal(self.shards[index], writable=save) for index in indices}
-        writer = make_writer() if self.generates else None
+        # Ranks that share one target must skip the same replies. They wait for each other in `start_generator`, so
+        # they all read the journals before any rank adds to them.
+        journals = {index: Journal(self.shard(index), writable=save) for index in indices}
+        generator = start_generator() if self.generates else None
         rows, dropped_turns = self.dialogues(Dropped()), Dropped()
-        with self._stage(indices, show_progress) as progress:
+        total = self.texts_per_sample * sum(len(self._samples(index)) for index in indices)
+        with stage(self._stage_label, total, "text", phase="text") as progress:
             for index in range(max(indices) + 1):
                 dialogues = list(itertools.islice(rows, self.data.shard_size))
                 if index not in journals:
                     continue
-                shard, journal = self.shards[index], journals.pop(index)
+                shard, journal = self.shard(index), journals.pop(index)
                 note = partial(dropped_turns.note, where=f"shard {index}")
-                examples = self.examples(
-                    self._samples(index), dialogues, writer and journal.around(writer), progress.update, note
-                )
+                journaled = generator and journal.around(generator)
+                examples = self.examples(self._samples(index), dialogues, journaled, progress.update, note)
                 if save:
-                    if not shard.exists():  # a run that shares the cache may already be training on its own
+                    if not shard.exists():  # A run that shares the cache may have saved it, and be training on it.
                         save_shard(shard, examples)
                     journal.remove()
         if dropped_turns:
-            logger.warning("Dropped while writing replies: %s", dropped_turns)
+            logger.warning("Dropped while generating replies: %s", dropped_turns)
         for reason in dropped_turns.elements():
-            self.dropped.note(reason, "while writing replies")
+            self.dropped.note(reason, "while generating replies")
+
+    @property
+    def texts_per_sample(self) -> int:
+        """Without data, the target generates a prompt as well as a reply."""
+        return 2 if self.data.path is None else 1
+
+    @property
+    def _stage_label(self) -> str:
+        if not self.generates:
+            return "Tokenizing"
+        return "Generating prompts and replies" if self.data.path is None else "Generating replies"
 
     def _samples(self, index: int) -> range:
         return range(self.size)[index * self.data.shard_size : (index + 1) * self.data.shard_size]
 
-    def _stage(self, indices: list[int], show: bool) -> contextlib.AbstractContextManager[Stage]:
-        total = sum(len(self._samples(index)) for index in indices)
-        if self.data.path is None:
-            label, total = "Writing prompts and replies", 2 * total
-        else:
-            label = "Writing replies" if self.generates else "Tokenizing"
-        return stage(label, total, "text") if show else contextlib.nullcontext(Stage(label, total, "text"))
-
     def examples(
-        self, samples: range, dialogues: list[Dialogue], writer: Writer | None, tick: Callable[[], Any], note: Note
+        self,
+        samples: range,
+        dialogues: list[Dialogue],
+        generator: TextGenerator | None,
+        tick: Callable[[], Any] = lambda: None,
+        note: Note = lambda _: None,
     ) -> list[Example]:
-        if writer is None or not self.generates:
+        """Turn these samples into examples. Without a generator, the dialogues keep their given replies."""
+        if generator is None:
             examples = []
             for dialogue in dialogues:
-                with contextlib.suppress(Unusable):  # only the first rules let such a row come this far
-                    examples += self.encoder.with_given_replies(dialogue)
+                examples += self.encoder.with_given_replies(dialogue)
                 tick()
             return examples
         seeds = [self.recipe.seed << 32 | sample for sample in samples]
         if self.data.path is None:
-            dialogues = self._self_prompts(samples, seeds, writer, tick)
-        generate = partial(writer, temperature=self.data.temperature, tick=tick)
+            dialogues = self._generate_prompts(samples, seeds, generator, tick)
+        generate = partial(generator, temperature=self.data.temperature, tick=tick)
         return self.encoder.with_new_replies(dialogues, seeds, self.data.max_new_tokens, generate, note)
 
-    def _self_prompts(
-        self, samples: range, seeds: list[int], writer: Writer, tick: Callable[[], Any]
+    def _generate_prompts(
+        self, samples: range, seeds: list[int], generator: TextGenerator, tick: Callable[[], Any]
     ) -> list[Dialogue]:
-        """The target writes the user's turn, going on from one of data.self_prompt_openers."""
+        """Have the target generate the user's turn, continuing from one of data.self_prompt_openers."""
         tokenizer, prefix = self.encoder.tokenizer, self.encoder.user_prefix
         limit = min(self.data.self_prompt_tokens, (self.encoder.max_length - len(prefix)) // 3)
         choices = [encode(tokenizer, text, add_special_tokens=False)[:limit] for text in self.data.self_prompt_openers]
         openers = [choices[sample % len(choices)] for sample in samples]
-        rests = writer([prefix + opener for opener in openers], seeds, [limit] * len(seeds), temperature=1.0, tick=tick)
-        texts = [tokenizer.decode(opener + rest, skip_special_tokens=True) for opener, rest in zip(openers, rests)]
+        prompts = [prefix + opener for opener in openers]
+        endings = generator(prompts, seeds, [limit] * len(seeds), temperature=1.0, tick=tick)
+        texts = [
+            tokenizer.decode(opener + ending, skip_special_tokens=True) for opener, ending in zip(openers, endings)
+        ]
         return [Dialogue([{"role": "user", "content": text.strip()}, None]) for text in texts]
 
-    def write_manifest(self) -> None:
-        write_json(
-            self.folder / "manifest.json", self.identity | {"shards": len(self.shards), "dropped": dict(self.dropped)}
-        )
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    """Return the manifest of stored text, which is empty while the text is unfinished."""
+    path = folder / "manifest.json"
+    return read_json(path) if path.exists() else {}
 
 
 def _key(identity: dict[str, Any]) -> str:

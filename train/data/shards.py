@@ -1,10 +1,11 @@
-"""The stored text: Arrow shards of examples, and a manifest that is written once they are all there."""
+"""The stored text: Arrow shards of examples, and a manifest that is written once all the shards exist."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from ...base.errors import UserError
@@ -15,14 +16,32 @@ FORMAT_VERSION = 1
 _SCHEMA = pa.schema({"tokens": pa.list_(pa.int32()), "marks": pa.list_(pa.int8()), "length": pa.int32()})
 
 
+def _as_table(examples: list[Example]) -> pa.Table:
+    return pa.Table.from_pylist([vars(example) | {"length": len(example.tokens)} for example in examples], _SCHEMA)
+
+
 def save_shard(shard: Path, examples: list[Example]) -> None:
-    rows = [vars(example) | {"length": len(example.tokens)} for example in examples]
     with atomic(shard) as path, pa.ipc.new_stream(str(path), _SCHEMA) as stream:
-        stream.write_table(pa.Table.from_pylist(rows, _SCHEMA))
+        stream.write_table(_as_table(examples))
+
+
+def as_dataset(examples: list[Example]) -> Any:
+    import datasets
+
+    return datasets.Dataset(_as_table(examples))
+
+
+def example_lengths(dataset: Any) -> np.ndarray:
+    return dataset.data.column("length").to_numpy()
+
+
+def usable_examples(lengths: np.ndarray) -> np.ndarray:
+    """Return the indices of the examples that are long enough to learn from. The first draft is the third token."""
+    return np.flatnonzero(lengths >= 3)
 
 
 def open_corpus(folder: Path) -> Any:
-    """The shards as one memory-mapped `datasets.Dataset`."""
+    """Open the shards as one memory-mapped `datasets.Dataset`."""
     import datasets
 
     manifest = read_json(folder / "manifest.json")
@@ -34,5 +53,5 @@ def open_corpus(folder: Path) -> Any:
         try:
             parts.append(datasets.Dataset.from_file(str(shard)))
         except (OSError, pa.ArrowException) as error:
-            raise UserError(f"{shard} is damaged ({error}). Delete it, and it will be written again.") from error
+            raise UserError(f"{shard} is damaged ({error}). Delete it, and it will be created again.") from error
     return datasets.concatenate_datasets(parts)

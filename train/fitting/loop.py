@@ -1,52 +1,60 @@
-"""The one training loop."""
+"""The training loop, which serves every kind of head, and the pacer that fits its steps into a time budget."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import signal
+import statistics
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...base.errors import UserError
+from ...base.errors import UserError, first_line, is_out_of_memory
 from ...base.stats import Stats
-from ...serve.evaluation.report import CurvePoint
+from ...serve.evaluation import CurvePoint
 from ..data.batches import Batches, TrainBatch
 from ..objectives import Objective
-from ..planning.schedule import Pacer
-from ..progress import stage
-from ..ranks import matmul_dtype, sum_over_ranks
+from ..progress import duration_in_words, stage
+from ..ranks import matmul_dtype, on_main, sum_over_ranks
 from ..recipe import Recipe
-from ..state.run_folder import Progress, RunFolder
+from ..state.run_folder import Progress, RunFolder, Schedule
 from ..tracking import Tracker
-from .curve import POINTS
 from .held_out import Choices, measure_acceptance
-from .optimizers import OUTPUT_LAYERS, build_optimizers, schedule
+from .optimizers import OUTPUT_LAYERS, build_optimizers, learning_rate_share
+
+logger = logging.getLogger(__name__)
+CURVE_POINTS = 6  # The learning curve has at least this many points after step 0.
+TIMED_STEPS = 8  # The first steps of a run with a time budget fix the total number of steps...
+TIMED_SHARE = 0.1  # ...or fewer of them, if they have already taken this share of the budget.
+DRIFT = 0.03  # The total changes again if training would miss its end by this share of the budget.
+RECENT_STEPS = 64
 
 
 @dataclass(frozen=True)
 class Update:
-    """What one step measured, over all ranks. Still on the device."""
+    """What one step measured, summed over all ranks. The tensors are still on the device."""
 
     loss: Tensor  # []
-    accuracy: Tensor  # [K] by depth
+    accuracy: Tensor  # [K], one per draft depth
     grad_norm: Tensor | float | None
 
 
 class Trainer:
     def __init__(self, accelerator: Any, recipe: Recipe, objective: Objective, batches: Batches) -> None:
         self.accelerator, self.settings, self.objective, self.batches = accelerator, recipe.train, objective, batches
-        self.steps = count_steps(recipe, batches)
+        self.steps = count_steps(recipe, batches.steps_per_epoch)
         device, width = accelerator.device, objective.head.config.hidden_size
-        dtype = matmul_dtype(recipe, device, batches.teacher.weight.dtype, width)
-        self._casts_on_cpu = device.type == "cpu" and dtype == torch.bfloat16  # on a GPU, accelerate sees to it
+        dtype = matmul_dtype(recipe, device, objective.teacher.weight.dtype, width)
+        self._casts_on_cpu = device.type == "cpu" and dtype == torch.bfloat16  # On a GPU, accelerate does the casts.
         optimizers, self.peak_rates = zip(*build_optimizers(objective.head, recipe, dtype))
         self.model, *self.optimizers = accelerator.prepare(objective, *optimizers)
         self._choices: Choices = {}
@@ -54,18 +62,24 @@ class Trainer:
             from deepspeed import zero
 
             for name, parameter in objective.head.named_parameters():
-                if name.startswith(OUTPUT_LAYERS):  # the loss reads these directly, which ZeRO-3 would not notice
+                if name.startswith(OUTPUT_LAYERS):  # The loss reads these directly, which ZeRO-3 would not notice.
                     zero.register_external_parameter(objective, parameter)
 
     def fit(
         self, folder: RunFolder, tracker: Tracker, pacer: Pacer | None = None
     ) -> tuple[dict[str, Tensor] | None, Progress]:
-        """Returns the weights with the best held-out acceptance (on the first rank). A `pacer` decides the steps."""
+        """Train from the latest checkpoint to the last step, which a `pacer` may move.
+
+        Return the weights that had the best held-out acceptance (on the first rank only), and the progress.
+        """
         accelerator, settings = self.accelerator, self.settings
-        progress, best_weights = folder.load(accelerator)
+        progress, best_weights = folder.load_checkpoint(accelerator)
         tracker.rewind(progress.step or -1)
-        self.steps = pacer.total_at(progress.step) if pacer else self.steps
-        with stage("Training", self.steps, "step", progress.step) as shown, _stop_requests() as stop_requested:
+        self.steps = pacer.schedule.total_steps_at(progress.step) if pacer else self.steps
+        with (
+            stage("Training", self.steps, "step", progress.step, phase="training") as shown,
+            _stop_requests() as stop_requested,
+        ):
             started = time.perf_counter()
             if not progress.step:
                 tracker.log(0, self._evaluate(progress))
@@ -74,11 +88,11 @@ class Trainer:
                 metrics = self.step(progress.step)
                 progress.step += 1
                 if pacer:
-                    self._pace(pacer, progress, metrics["train/tokens_per_second"], evaluation_seconds)
+                    self._pace(pacer, progress.step, metrics["train/tokens_per_second"], evaluation_seconds)
                 is_last = progress.step == self.steps
                 stopping = self._on_any_rank(stop_requested.is_set())
 
-                if evaluating := is_last or self._is_due(progress):
+                if evaluating := is_last or self._evaluation_is_due(progress):
                     started = time.perf_counter()
                     metrics |= self._evaluate(progress)
                     if progress.best_step == progress.step:
@@ -87,22 +101,22 @@ class Trainer:
                 if evaluating or progress.step % settings.log_every == 0:
                     tracker.log(progress.step, metrics)
                 if is_last or stopping or progress.step % settings.save_every == 0:
-                    folder.save(accelerator, progress, best_weights)
+                    folder.save_checkpoint(accelerator, progress, best_weights)
 
                 held_out = f", held-out acceptance {progress.curve[-1].held_out:.2f}" if progress.curve else ""
                 shown.total, shown.note = self.steps, f"loss {metrics['train/loss']:.2f}{held_out}"
                 shown.update()
                 if stopping:
-                    raise KeyboardInterrupt(f"stopped and saved at step {progress.step}. Add --resume to go on.")
+                    raise KeyboardInterrupt(f"stopped and saved at step {progress.step}. Add --resume to continue.")
         return best_weights if self.steps else self.weights(), progress
 
-    def _is_due(self, progress: Progress) -> bool:
-        """Every train.eval_every steps, and often enough to draw a curve."""
-        since_last = progress.step - (progress.curve[-1].step if progress.curve else 0)
-        return progress.step % self.settings.eval_every == 0 or since_last >= self.steps / POINTS
+    def _evaluation_is_due(self, progress: Progress) -> bool:
+        """Evaluate every train.eval_every steps, and more often if the learning curve would have too few points."""
+        steps_since_last = progress.step - (progress.curve[-1].step if progress.curve else 0)
+        return progress.step % self.settings.eval_every == 0 or steps_since_last >= self.steps / CURVE_POINTS
 
     def _evaluate(self, progress: Progress) -> dict[str, float]:
-        """Add a point to the curve, and note if it is the best. Step 0 counts only if no other follows."""
+        """Add a point to the learning curve, and record whether it is the best. Any later step replaces step 0."""
         held_out, training = self.acceptance(), self.training_acceptance()
         length = held_out.mean_acceptance_length
         progress.curve.append(CurvePoint(progress.step, length, training.mean_acceptance_length))
@@ -115,17 +129,16 @@ class Trainer:
             "train/acceptance_length": training.mean_acceptance_length,
         }
 
-    def _pace(self, pacer: Pacer, progress: Progress, tokens_per_second: float, evaluation_seconds: float) -> None:
-        batches = self.batches
-        tokens_a_step = float(batches.lengths[batches.training].sum()) / batches.steps_per_epoch
-        evaluations_left = max(1, math.ceil(POINTS * (1 - progress.step / self.steps)))
-        pacer.record(progress.step, tokens_a_step / tokens_per_second, evaluations_left * evaluation_seconds)
-        self.steps = pacer.total_at(progress.step)
+    def _pace(self, pacer: Pacer, steps_done: int, tokens_per_second: float, evaluation_seconds: float) -> None:
+        tokens_per_step = self.batches.training_tokens / self.batches.steps_per_epoch
+        evaluations_left = max(1, math.ceil(CURVE_POINTS * (1 - steps_done / self.steps)))
+        pacer.record(steps_done, tokens_per_step / tokens_per_second, evaluations_left * evaluation_seconds)
+        self.steps = pacer.schedule.total_steps_at(steps_done)
 
     def step(self, step: int) -> dict[str, float]:
         """Train on the batch of this step, counted from 0, and return its metrics."""
         started = time.perf_counter()
-        rate_share = schedule(step, self.steps, self.settings.warmup_steps)
+        rate_share = learning_rate_share(step, self.steps, self.settings.warmup_steps)
         indices = self.batches.indices(step)
         update = self.update(indices, rate_share, step)
         loss, grad_norm = float(update.loss), float(update.grad_norm or 0)
@@ -143,7 +156,7 @@ class Trainer:
         }
 
     def update(self, indices: list[int], rate_share: float, step: int = 0) -> Update:
-        """One optimizer step on these examples. Each rank takes its share of them, a micro-batch at a time."""
+        """Take one optimizer step on these examples. Each rank runs its share of them, one micro-batch at a time."""
         accelerator = self.accelerator
         ranks, micro_batches = accelerator.num_processes, accelerator.gradient_accumulation_steps
         for optimizer, peak_rate in zip(self.optimizers, self.peak_rates):
@@ -162,10 +175,10 @@ class Trainer:
                 accelerator.backward(part_loss * ranks * micro_batches)
                 loss += part_loss.detach()
                 accuracy += part_accuracy
-                del batch, part_loss  # whose graph holds the output layer's gradient
+                del batch, part_loss  # The loss's graph holds the output layer's gradient.
                 if accelerator.sync_gradients:
                     grad_norm = accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.max_grad_norm)
-                for optimizer in self.optimizers:  # accelerate skips both until the last micro-batch
+                for optimizer in self.optimizers:  # accelerate skips both calls until the last micro-batch.
                     optimizer.step()
                     optimizer.zero_grad()
         return Update(sum_over_ranks(accelerator, loss), sum_over_ranks(accelerator, accuracy), grad_norm)
@@ -178,7 +191,7 @@ class Trainer:
         return self._acceptance_on(self.batches.held_out)
 
     def training_acceptance(self) -> Stats:
-        """On as many training rows as there are held-out ones."""
+        """Measure acceptance on as many training examples as there are held-out ones."""
         return self._acceptance_on(self.batches.training[: len(self.batches.held_out)])
 
     def _acceptance_on(self, indices: np.ndarray) -> Stats:
@@ -192,21 +205,87 @@ class Trainer:
         return torch.autocast("cpu", torch.bfloat16) if self._casts_on_cpu else contextlib.nullcontext()
 
     def weights(self) -> dict[str, Tensor] | None:
-        """A whole copy of the head's weights on the first rank. Every rank must call this, for ZeRO-3's sake."""
+        """Return a copy of the head's weights on the first rank. Under ZeRO-3 every rank must call this."""
         state = self.accelerator.get_state_dict(self.model)
         if not self.accelerator.is_main_process:
             return None
         return {name.removeprefix("head."): tensor.detach().to("cpu", copy=True) for name, tensor in state.items()}
 
 
-def count_steps(recipe: Recipe, batches: Batches) -> int:
+class Pacer:
+    """Decides the number of steps while they run, so that training ends when the evaluation must begin.
+
+    The first few steps are timed, and fix the total. It changes again only if the machine's speed does, which bends the
+    learning rate's decay a little. Each total is stored before it is used, so a resumed run takes the same steps.
+    """
+
+    def __init__(self, schedule: Schedule, folder: RunFolder, accelerator: Any, warmup_steps: int) -> None:
+        self.schedule, self._folder, self._accelerator = schedule, folder, accelerator
+        self._step_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
+        self._end: float | None = None  # It stays None in a resumed run whose steps were already timed.
+        if schedule.deadline is not None:
+            self._end = schedule.deadline - schedule.evaluation_seconds
+            self.schedule = replace(schedule, training_seconds=self._end - time.monotonic())
+        elif not self._has_timed_total:
+            self._end = time.monotonic() + schedule.training_seconds
+        if not schedule.steps:  # Any total that leaves room for the whole warm-up will do for the first step.
+            self._store(0, max(TIMED_STEPS, 4 * warmup_steps))
+
+    @property
+    def _has_timed_total(self) -> bool:
+        """The totals from steps 0 and 1 are provisional, because the first step includes one-off costs."""
+        return any(first > 1 for first, _ in self.schedule.steps)
+
+    def record(self, steps_done: int, step_seconds: float, other_seconds: float) -> None:
+        """Record the last step's time, scaled to an average batch. Work other than steps will take `other_seconds`."""
+        if self._end is None:
+            return
+        if steps_done > 1:
+            self._step_seconds.append(step_seconds)
+        seconds_left = self._end - time.monotonic() - other_seconds
+        if total := on_main(self._accelerator, lambda: self._new_total(steps_done, step_seconds, seconds_left)):
+            self._store(steps_done, total)
+
+    def _new_total(self, steps_done: int, last_seconds: float, seconds_left: float) -> int | None:
+        total, budget = self.schedule.total_steps_at(steps_done), self.schedule.seconds or 0
+        step_seconds = statistics.fmean(self._step_seconds or [last_seconds])
+        fitting_total = steps_done + max(0, round(seconds_left / step_seconds))
+        if steps_done == 1:
+            return max(2, fitting_total) if len(self.schedule.steps) == 1 else None
+        if self._has_timed_total:
+            has_drifted = abs(fitting_total - total) * step_seconds > DRIFT * budget
+            return fitting_total if has_drifted and steps_done < total else None
+        if steps_done < min(TIMED_STEPS, total, fitting_total) and sum(self._step_seconds) < TIMED_SHARE * budget:
+            return None
+        logger.info("Plan: %d steps, in the %s that are left for them.", fitting_total, duration_in_words(seconds_left))
+        return fitting_total
+
+    def _store(self, step: int, total: int) -> None:
+        self.schedule = replace(self.schedule, steps=[*self.schedule.steps, [step, total]])
+        on_main(self._accelerator, lambda: self._folder.save_schedule(self.schedule))
+
+
+def count_steps(recipe: Recipe, steps_per_epoch: int) -> int:
     max_steps = recipe.train.max_steps
-    return recipe.train.epochs * batches.steps_per_epoch if max_steps is None else max_steps
+    return recipe.train.epochs * steps_per_epoch if max_steps is None else max_steps
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(accelerator: Any) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"training ran out of memory ({first_line(error)}). Earlier checkpoints are intact: add --resume, with "
+            f"train.gradient_accumulation_steps above {accelerator.gradient_accumulation_steps}."
+        ) from None
 
 
 @contextlib.contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """Turns Ctrl-C and SIGTERM into an event, so that the step can end and be saved."""
+    """Turn Ctrl-C and SIGTERM into an event, so that the current step can finish and be saved."""
     event, previous = threading.Event(), {}
     if threading.current_thread() is threading.main_thread():
         previous = {number: signal.signal(number, lambda *_: event.set()) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -1,4 +1,4 @@
-"""Muon for the head's inner matrices, AdamW for the rest."""
+"""The optimizers and their learning rates. Muon trains the head's inner matrices, and AdamW trains the rest."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ OUTPUT_LAYERS = ("lm_head", "markov_head", "confidence_head")
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, orthogonalised, and scaled to the size of an AdamW step.
+    """Steps along the Nesterov momentum, orthogonalised and scaled to the size of an AdamW step.
 
-    torch.optim.Muon always orthogonalises in bfloat16, which is some 50 times slower than float32 on most CPUs.
+    Its matmuls run in `dtype`. torch.optim.Muon always uses bfloat16, which is about 50 times slower than float32 on
+    most CPUs.
     """
 
     MOMENTUM = 0.95
 
     def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
-        """`dtype` is that of its matmuls."""
         self.dtype = dtype
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
 
@@ -39,19 +39,19 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Five Newton-Schulz steps push every singular value towards 1."""
+    """Push every singular value towards 1 with five Newton-Schulz steps."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.T if tall else matrix
     x = (x / x.norm().clamp(min=1e-12)).to(dtype)
     for _ in range(5):
         gram = x @ x.T
         polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        x = torch.addmm(x, polynomial, x, beta=3.4445)  # each singular value s becomes 3.4445 s - 4.775 s³ + 2.0315 s⁵
+        x = torch.addmm(x, polynomial, x, beta=3.4445)  # A singular value s becomes 3.4445 s - 4.775 s³ + 2.0315 s⁵.
     return x.T if tall else x
 
 
 def build_optimizers(head: Head, recipe: Recipe, dtype: torch.dtype) -> list[tuple[torch.optim.Optimizer, float]]:
-    """Each optimizer with its peak learning rate."""
+    """Return each optimizer with its peak learning rate."""
     train = recipe.train
     trained = {name: parameter for name, parameter in head.named_parameters() if parameter.requires_grad}
     for_muon: list[Tensor] = []
@@ -71,7 +71,7 @@ def build_optimizers(head: Head, recipe: Recipe, dtype: torch.dtype) -> list[tup
     return optimizers
 
 
-def schedule(step: int, total: int, warmup: int) -> float:
-    """The share of the peak rate at `step`, counted from 0: linear warm-up, then linear decay."""
+def learning_rate_share(step: int, total: int, warmup: int) -> float:
+    """Return the share of the peak rate at `step`, counted from 0. It rises linearly and then decays linearly."""
     warmup = max(1, min(warmup, total // 4))
     return min((step + 1) / warmup, 1 - step / total)

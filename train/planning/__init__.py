@@ -1,1 +1,1 @@
-"""What a run will do, how long it will take and how much memory it needs."""
+"""What a run will do, how much memory it needs, and how long it takes."""

@@ -1,4 +1,4 @@
-"""What a run will do, in words: for --dry-run, and for the start of a run."""
+"""What --dry-run prints. It loads none of the target's weights, so it works for a target of any size."""
 
 from __future__ import annotations
 
@@ -8,78 +8,92 @@ from typing import Any
 
 import yaml
 
+from ...base.data.conversations import Dialogue
+from ...base.data.dropped import Dropped
+from ...heads.modules import count_head_parameters
 from ..data.examples import IGNORED, PROMPT, REPLY, Example
-from ..durations import in_words
+from ..fitting.loop import count_steps
 from ..fitting.vocabulary import TokenCounts, most_growth
+from ..progress import duration_in_words
 from ..recipe import HeadRecipe
-from .estimates import Timetable
-from .memory import GIB, count_head_parameters
+from .memory import GIB
 from .plan import Plan
 
-LONG_RUN = 30 * 60  # seconds
+SAMPLED_ROWS = 64
+ILLUSTRATIVE_ROWS = 1000  # Sizes are shown for this many rows when the time budget has yet to choose their number.
 
 
 def describe(plan: Plan) -> str:
-    timetable = plan.timetable()
+    examples = _first_examples(plan)
+    rows = ILLUSTRATIVE_ROWS if plan.time_chooses_samples else plan.corpus.size
     return "\n".join([
         yaml.safe_dump(_resolved_recipe(plan), sort_keys=False, allow_unicode=True),
         f"One example; ⟦replies⟧ have weight 1, ⟨prompts⟩ {plan.recipe.train.prompt_weight}, and the rest none:\n",
-        _bracketed(plan, plan.first_examples[0]),
-        *_warm_start(plan),
-        f"\nEstimates for {timetable.samples} rows on one rank, if every text is as long as allowed:",
-        *(f"  {name:<38}{size / GIB:8.2f} GiB" for name, size in _sizes(plan, timetable.samples).items()),
-        f"\n{how_long(plan, timetable)}",
+        _bracketed(plan, examples[0]),
+        *_describe_warm_start(plan, examples),
+        f"\nEstimates for {rows} rows on one rank, if every text is as long as allowed:",
+        *(f"  {name:<38}{size / GIB:8.2f} GiB" for name, size in _sizes(plan, rows).items()),
+        f"\n{_describe_work(plan)}",
     ])  # fmt: skip
 
 
-def how_long(plan: Plan, timetable: Timetable) -> str:
-    recipe, work = plan.recipe, plan.workload
-    parts = (
-        f"{in_words(timetable.writing + timetable.features)} for {timetable.samples} samples, "
-        f"{in_words(timetable.training)} for about {timetable.steps} steps, "
-        f"and {in_words(timetable.evaluation)} to evaluate."
-    )
-    text = f"Expected time: about {in_words(timetable.seconds)}. That is {parts}"
+def _describe_work(plan: Plan) -> str:
+    recipe, samples = plan.recipe, plan.corpus.size
     if recipe.time is not None:
-        at_most = " If the data have fewer rows, the steps get the time." if plan.chooses_samples else ""
-        return text + (at_most if recipe.data.path else "")
-    if plan.corpus.generates:
-        text += f" It assumes {work.reply_tokens:.0f} tokens of reply a sample"
-        text += ", and a server as fast as this machine." if recipe.data.endpoint else "."
-    return text + ("\nFor a shorter run, give it a budget such as --time 20m." if timetable.seconds > LONG_RUN else "")
+        chosen = "samples and steps" if plan.time_chooses_samples else f"steps on its {samples} samples"
+        return (
+            f"The run will take about {duration_in_words(recipe.time)}. Once it starts, it measures this machine's "
+            f"speed and chooses the number of {chosen}."
+        )
+    steps = count_steps(recipe, math.ceil(samples / recipe.train.batch_size))
+    return (
+        f"The run will take {samples} samples and train for about {steps} steps. Its time is measured once it starts.\n"
+        "To choose the time instead, give it a budget such as --time 20m."
+    )
+
+
+def _first_examples(plan: Plan) -> list[Example]:
+    """Return the first few examples, with a placeholder for each text that the target would generate."""
+    corpus, data = plan.corpus, plan.recipe.data
+    placeholder = Dialogue([{"role": "user", "content": "(a prompt by the target)"}, None])
+    dialogues = list(itertools.islice(corpus.dialogues(Dropped()), SAMPLED_ROWS)) if data.path else [placeholder]
+    if not corpus.generates:
+        return corpus.examples(range(len(dialogues)), dialogues, None)
+    reply = plan.source.tokenizer.encode("(the target's reply)", add_special_tokens=False)
+    reply += sorted(plan.source.eos_token_ids)[:1]
+    seeds = [0] * len(dialogues)
+    return corpus.encoder.with_new_replies(
+        dialogues, seeds, data.max_new_tokens, lambda prompts, *_: [reply] * len(prompts)
+    )
 
 
 def _resolved_recipe(plan: Plan) -> dict[str, Any]:
-    """A warm start's own architecture replaces the recipe's, and the time decides what it decides."""
+    """Return the recipe as it will run. A warm start's own architecture replaces the recipe's."""
     resolved: dict[str, Any] = plan.recipe.model_dump(mode="json") | {"output": str(plan.recipe.folder)}
     if plan.warm_start is not None:
         config = plan.head_config
         own = {key: getattr(config, key) for key in HeadRecipe.model_fields if hasattr(config, key)}
         start = {key: resolved["head"][key] for key in ("init_from", "extend_vocab")}
         resolved["head"] = {"type": config.head_type, **start, **own}
-    if plan.is_for_a_pilot:
-        resolved["data"]["num_samples"] = None
     resolved["data"]["regenerate"] = plan.corpus.generates
     return resolved
 
 
-def _warm_start(plan: Plan) -> list[str]:
-    head, recipe = plan.warm_start, plan.recipe.head
+def _describe_warm_start(plan: Plan, examples: list[Example]) -> list[str]:
+    head, recipe, vocab_size = plan.warm_start, plan.recipe.head, plan.source.text_config.vocab_size
     if head is None:
         return []
     start = f"\nWarm start: the weights and the architecture are those of {recipe.init_from}."
-    if head.token_ids is None or len(head.token_ids) >= plan.target_config.vocab_size:
+    if head.token_ids is None or len(head.token_ids) >= vocab_size:
         return [f"{start} It drafts from the whole vocabulary."]
     size = len(head.token_ids)
     if plan.corpus.generates:
-        covered = f"How much of the replies its {size} draft tokens cover shows once those are written."
+        covered = f"The run will say how much of the generated replies its {size} draft tokens cover."
     else:
-        coverage = TokenCounts.in_examples(plan.first_examples, plan.target_config.vocab_size).coverage(head.token_ids)
-        covered = (
-            f"Its {size} draft tokens cover {coverage:.1%} of the first {len(plan.first_examples)} examples' replies."
-        )
-    grows = f"It will gain those that it lacks, up to {most_growth(size)}, and keep its trained rows."
-    return [f"{start}\n{covered} {grows if recipe.extend_vocab else 'It will gain none.'}"]
+        coverage = TokenCounts.in_examples(examples, vocab_size).coverage(head.token_ids)
+        covered = f"Its {size} draft tokens cover {coverage:.1%} of the first {len(examples)} examples' replies."
+    grows = f"It will gain the tokens that it lacks, up to {most_growth(size)}, and keep its trained rows."
+    return [f"{start}\n{covered} {grows if recipe.extend_vocab else 'It will gain no tokens.'}"]
 
 
 def _bracketed(plan: Plan, example: Example) -> str:
@@ -95,14 +109,15 @@ def _sizes(plan: Plan, samples: int) -> dict[str, float]:
     train, footprint, length = plan.recipe.train, plan.footprint(), plan.longest_example
     micro_batch = math.ceil(train.batch_size / train.gradient_accumulation_steps)
     all_tokens = samples * length
-    kept_in = "disk" if plan.engine_gives_features else "memory"
-    checkpoint = 16  # bytes a parameter: the latest and the best weights, and two moments
+    on_disk = plan.engine_gives_features
+    cached_features = min(all_tokens * plan.feature_bytes_per_token, plan.feature_cache_bytes(on_disk))
+    checkpoint = 16  # bytes per parameter: the latest weights, the best weights and two moments
     return {
         "memory: target": footprint.target,
         "memory: head and optimizer": footprint.head,
         "memory: activations of one example": footprint.example(length),
         f"memory: activations of {micro_batch} at once": footprint.example(length) * micro_batch,
-        f"{kept_in}: kept features": min(all_tokens * plan.feature_bytes_a_token, plan.kept_feature_bytes),
-        "disk: text": all_tokens * 5,  # an int32 id and an int8 mark
+        f"{'disk' if on_disk else 'memory'}: cached features": cached_features,
+        "disk: text": all_tokens * 5,  # Each token has an int32 id and an int8 mark.
         "disk: head and two checkpoints": count_head_parameters(plan.head_config) * (4 + 2 * checkpoint),
     }

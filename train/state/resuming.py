@@ -1,104 +1,110 @@
-"""What a run's weights depend on, and so what may not change when it resumes."""
+"""Which recipe a resumed run follows, and which of its settings may change.
+
+A run stores every key of its recipe. When it resumes, only what the user typed is applied on top of those keys, so a
+new release's defaults and shipped recipes never affect it.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...base.hardware import choose_device, choose_dtype
 from ...base.models.opening import open_model
 from ...base.models.source import ModelSource
-from ..recipe import Recipe
+from ..recipe import Affects, Recipe, Settings, build_recipe, keys_that_affect, superseded_keys, validate_settings
 
-# Settings beside the recipe's keys. Their names are stored, and shown when they change.
+# A run stores these beside the recipe's keys. An error shows the name of the one that has changed.
 DATA_KEY = "the data or the target's weights"
-_TARGET, _DTYPE, _RANKS = "the target's weights or config", "the dtype in use", "ZeRO ranks"
-# The weights do not depend on these.
-_FREE_KEYS = (
-    "output", "trust_remote_code", "wandb.", "eval.", "data.cache_dir", "data.path", "data.max_num_seqs",
-    "data.endpoint", "train.precision",
-    "train.log_every", "train.save_every", "train.feature_cache_gb", "train.gradient_accumulation_steps",
-)  # fmt: skip
-# The weights depend on these only through the text, so they may change as long as its key does not.
-_TEXT_KEYS = (
-    "data.split", "data.subset", "data.column", "data.num_samples", "data.temperature", "data.max_new_tokens",
-    "data.max_length", "data.self_prompt_tokens", "data.self_prompt_openers", "data.chat_template_kwargs",
-)  # fmt: skip
-_NOT_ARCHITECTURE = ("_name_or_path", "transformers_version", "use_cache")  # keys of config.json
+_TARGET_HASH = "the target's weights or config"
+_DTYPE = "the dtype in use"
+_RANKS = "ZeRO ranks"
+_IRRELEVANT_CONFIG_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 
 
-def run_settings(recipe: Recipe, data_key: str, ranks: int) -> dict[str, Any]:
+@dataclass(frozen=True)
+class StoredRun:
+    """The contents of run.json."""
+
+    id: str
+    text_rules: int  # the version of the code that turned the run's rows into text
+    settings: Settings
+
+    @property
+    def data_key(self) -> str:
+        return str(self.settings.get(DATA_KEY))
+
+    def resumed_recipe(self, typed: Settings, has_weights: bool, is_shipped: bool) -> Recipe:
+        """Return the stored recipe with the typed settings applied. `is_shipped` says if a shipped recipe was named."""
+        known, typed = Recipe(target="").flat(), dict(typed)
+        stored = {key: value for key, value in self.settings.items() if key in known}
+        if stored.get("time") is not None and typed.get("data.num_samples", 0) is None:
+            del typed["data.num_samples"]  # This leaves the number to the time budget, which has already chosen it.
+        before, after = validate_settings(stored), validate_settings(stored, typed)
+        if stored.get("head.type") == known["head.type"]:
+            del stored["head.type"]  # The user may not have chosen it, and then a warm start's own type applies.
+        if after.time != before.time or after.train.max_steps != before.train.max_steps:
+            stored = {key: value for key, value in stored.items() if key not in superseded_keys(typed)}
+        if not has_weights and (after.time, after.head.type) != (before.time, before.head.type):
+            # Both bring defaults of their own, which apply only to keys that are not set.
+            defaults = validate_settings({"target": "", "head.type": before.head.type}).flat()
+            stored = {key: value for key, value in stored.items() if value != defaults[key] or key == "head.type"}
+        if not has_weights and is_shipped and after.target != before.target:
+            stored.pop("quantization", None)  # A shipped recipe may quantize its own target, but never the user's.
+        return build_recipe(stored, typed)
+
+    def asks_for_same_text(self, recipe: Recipe) -> bool:
+        """Return whether `recipe` has the stored value for every key that the text depends on."""
+        others = {"target", "quantization", "dtype", "seed", "data.path", "data.regenerate", "data.shard_size"}
+        now = recipe.flat()
+        keys = (keys_that_affect(Affects.TEXT) | others) & self.settings.keys()
+        return all(_normalized(key, self.settings) == _normalized(key, now) for key in keys)
+
+    def first_change(self, now: Settings) -> str | None:
+        """Describe the first setting whose change would alter the weights, or return None if there is none."""
+        stored = Recipe(target="").flat() | self.settings
+        for key in now:
+            if key in stored and _normalized(key, stored) != _normalized(key, now) and _matters(key, stored, now):
+                return f"{key} changed from {stored[key]} to {now[key]}"
+        return None
+
+
+def run_settings(recipe: Recipe, data_key: str, ranks: int) -> Settings:
+    """Return what run.json stores: the recipe's keys, and what they resolve to on this machine."""
     source = open_model(recipe.target, recipe.trust_remote_code, recipe.quantization)
     dtype = choose_dtype(recipe.dtype, choose_device("auto"), source.config)
     return recipe.flat() | {
         _DTYPE: str(dtype).removeprefix("torch."),
-        _TARGET: _target_hash(source),
+        _TARGET_HASH: _target_hash(source),
         DATA_KEY: data_key,
         _RANKS: ranks if recipe.deepspeed.stage else 0,
     }
 
 
-def with_defaults(saved: dict[str, Any]) -> dict[str, Any]:
-    """A key that a stored run lacks had its default, or else what runs did before there was such a key."""
-    return Recipe(target="").flat() | {"head.extend_vocab": False} | saved
-
-
-def as_started(recipe: Recipe, saved: dict[str, Any], is_shipped: bool, given: Collection[str]) -> Recipe:
-    """Defaults and shipped recipes change between releases, and a run goes on with those that it started with.
-
-    `given` are the keys that the user set.
-    """
-    ours = set(recipe.flat()) if is_shipped else set()
-    if "extend_vocab" not in recipe.head.model_fields_set:
-        ours.add("head.extend_vocab")
-    then, now = with_defaults(saved), recipe.flat()
-    untouched = {key for key in ours - {"target"} if not any(f"{name}.".startswith(f"{key}.") for name in given)}
-    changed = {key for key in untouched if not key.startswith(_FREE_KEYS) and then[key] != now[key]}
-    return with_keys(recipe, {key: then[key] for key in changed})
-
-
-def with_keys(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
-    """`changes` has dotted keys, and values that are known to be valid."""
-    for key, value in changes.items():
-        section, _, name = key.rpartition(".")
-        update = {section: getattr(recipe, section).model_copy(update={name: value})} if section else {name: value}
-        recipe = recipe.model_copy(update=update)
-    return recipe
-
-
-def first_change(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """In words, the first difference that matters."""
-    saved = with_defaults(saved)
-    for key in now:
-        if key in saved and _matters(key, saved, now) and _meaning(key, saved) != _meaning(key, now):
-            return f"{key} changed from {saved[key]} to {now[key]}"
-    return None
-
-
-def _matters(key: str, saved: dict[str, Any], now: dict[str, Any]) -> bool:
-    """False for a key that is free, or whose effect another setting shows to be the same."""
-    same_text = saved.get(DATA_KEY) == now[DATA_KEY]
+def _matters(key: str, stored: Settings, now: Settings) -> bool:
+    """Return whether a change to this key alters the weights. Another setting may show that its effect is the same."""
+    same_text = stored.get(DATA_KEY) == now[DATA_KEY]
     if key in ("target", "dtype"):
-        resolved = _TARGET if key == "target" else _DTYPE
-        if resolved in saved:
-            return saved[resolved] != now[resolved]
-        return not (same_text and now["data.regenerate"])  # the key of generated text covers both
-    if key in _TEXT_KEYS:
+        resolved = _TARGET_HASH if key == "target" else _DTYPE
+        if resolved in stored:
+            return bool(stored[resolved] != now[resolved])
+        return not (same_text and now["data.regenerate"])  # The key of generated text covers the target and its dtype.
+    if key in keys_that_affect(Affects.TEXT):
         return not same_text
     if key == "head.extend_vocab":
         return now["head.init_from"] is not None
     if key == "train.epochs":
         return now["train.max_steps"] is None
-    return not key.startswith(_FREE_KEYS)
+    return key not in keys_that_affect(Affects.NOTHING)
 
 
-def _meaning(key: str, settings: dict[str, Any]) -> Any:
-    """A value that is the same however it was spelled."""
+def _normalized(key: str, settings: Settings) -> Any:
+    """Return a setting's value in a form that does not depend on how it was spelled."""
     value = settings[key]
-    if key in ("target", "head.init_from") and value is not None:
+    if key in ("target", "head.init_from", "data.path") and value is not None:
         return Path(value).expanduser().resolve()
     if key == "train.optimizer" and value == "auto":
         return "adamw" if settings["deepspeed.stage"] else "muon"
@@ -107,6 +113,6 @@ def _meaning(key: str, settings: dict[str, Any]) -> Any:
 
 def _target_hash(source: ModelSource) -> str:
     config = json.loads(source.config_bytes)
-    architecture = {key: value for key, value in config.items() if key not in _NOT_ARCHITECTURE}
+    architecture = {key: value for key, value in config.items() if key not in _IRRELEVANT_CONFIG_KEYS}
     weights = source.fingerprint or str(source.folder.resolve())
     return hashlib.sha256(json.dumps([weights, architecture], sort_keys=True).encode()).hexdigest()[:16]

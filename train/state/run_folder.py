@@ -1,15 +1,15 @@
-"""A run's folder: who may write there, and its checkpoints."""
+"""A run's folder: its lock, its stored settings and schedule, and its checkpoints."""
 
 from __future__ import annotations
 
-import fcntl
 import re
 import secrets
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -17,18 +17,39 @@ from torch import Tensor
 from ...base.errors import UserError, first_line
 from ...base.files import commit, partial_path, read_json, read_tensors, remove, write_json
 from ...base.stats import Stats
-from ...serve.evaluation.report import CurvePoint
+from ...serve.evaluation import CurvePoint
 from ..ranks import on_main
 from ..recipe import Recipe
-from .resuming import DATA_KEY, first_change, run_settings
+from .migrations import migrate_run
+from .resuming import StoredRun, run_settings
 
 FORMAT_VERSION = 1
-_CHECKPOINT = re.compile(r"step-\d{9}|\.step-\d{9}\..+")  # whole or half written; anything else there is the user's
-TEXT_RULES = 2  # how rows become text. A run goes on under the rules it started with: see data/first_rules.py
+# This counts the changes to how rows become text. A resumed run keeps its text, whichever rules produced it.
+TEXT_RULES = 3
+_CHECKPOINT = re.compile(r"step-\d{9}|\.step-\d{9}\..+")  # whole or partly written; any other file is the user's
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How much work a run does. A run with a time budget measures this, and stores it in plan.json."""
+
+    num_samples: int
+    seconds: float | None = None  # the time budget
+    training_seconds: float = 0.0
+    evaluation_seconds: float = 0.0
+    # Each pair is a step, and the total number of steps that the learning rate decays towards from that step on.
+    steps: list[list[int]] = field(default_factory=list)
+    # When the run must end, by `time.monotonic`. It is not stored: a resumed run follows its schedule at any speed.
+    deadline: float | None = None
+
+    def total_steps_at(self, step: int) -> int:
+        return next(total for first, total in reversed(self.steps) if first <= step)
 
 
 @dataclass
 class Progress:
+    """How far training has come. Each checkpoint stores it."""
+
     step: int = 0
     best_step: int = 0
     best_rounds: list[int] = field(default_factory=list)  # held-out rounds at the best step, by drafts accepted
@@ -42,38 +63,69 @@ class Progress:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.head, self.checkpoints = path, path / "head", path / "checkpoints"
-        self._lock: IO[str] | None = None
+        self._lock = FileLock(path / ".lock", blocking=False)
 
     def check_free(self, resume: bool) -> None:
+        """Refuse a folder that holds anything but a run that is to be resumed."""
         if (self.path / "run.json").exists():
             if not resume:
                 raise UserError(
-                    f"{self.path} already holds a run. Add --resume to go on with it, or choose another --output."
+                    f"{self.path} already holds a run. Add --resume to continue it, or choose another --output."
                 )
         elif self.path.is_file() or any(not item.name.startswith(".") for item in self.path.glob("*")):
             raise UserError(f"{self.path} exists and is not a training run. Choose another --output.")
 
-    def claim(self, recipe: Recipe, data_key: str, ranks: int) -> str:
-        """Lock the folder, make sure that any work in it is this recipe's, and return the run's id."""
+    def claim(self, recipe: Recipe, data_key: str, ranks: int, text_rules: int = TEXT_RULES) -> str:
+        """Lock the folder, check that any weights in it belong to this recipe, store it, and return the run's id."""
         self._take_lock()
-        settings, saved = run_settings(recipe, data_key, ranks), self._saved_run()
-        if saved and self.has_weights() and (change := first_change(saved["settings"], settings)):
+        settings, stored = run_settings(recipe, data_key, ranks), self.stored_run()
+        if stored and self.has_weights() and (change := stored.first_change(settings)):
             raise UserError(
                 f"{self.path} cannot resume, because {change}. Change it back, "
                 f"or start from its head in another --output with head.init_from={self.head}"
             )
-        run = {
-            "format_version": FORMAT_VERSION,
-            "id": saved["id"] if saved else secrets.token_hex(4),
-            "text_rules": 1 if self.first_rules_key(recipe) == data_key else TEXT_RULES,
-            "settings": settings,
-        }
-        write_json(self.path / "run.json", run)
-        return str(run["id"])
+        run = StoredRun(stored.id if stored else secrets.token_hex(4), text_rules, settings)
+        _write_versioned(self.path / "run.json", asdict(run))
+        return run.id
 
-    def saved_settings(self) -> dict[str, Any] | None:
-        saved = self._saved_run()
-        return saved and saved["settings"]
+    def _take_lock(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"another train-head is writing to {self.path}. Wait for it, or choose another --output."
+            ) from None
+        except (OSError, NotImplementedError):
+            pass  # Some network file systems have no locks.
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def stored_run(self) -> StoredRun | None:
+        path = self.path / "run.json"
+        if not path.exists():
+            return None
+        run = _read_versioned(path)
+        if "id" not in run or not isinstance(run.get("settings"), dict):
+            raise UserError(f"{path} is damaged: it lacks the run's id or settings. Restore it.")
+        run = migrate_run(run)
+        return StoredRun(str(run["id"]), run["text_rules"], run["settings"])
+
+    def stored_schedule(self, seconds: float | None) -> Schedule | None:
+        """Return the schedule that was stored for a time budget of `seconds`, if there is one."""
+        path = self.path / "plan.json"
+        if seconds is None or not path.exists():
+            return None
+        try:
+            schedule = Schedule(**_read_versioned(path))
+        except TypeError:
+            raise UserError(f"{path} is damaged: it does not hold a schedule. Restore it.") from None
+        return schedule if schedule.seconds == seconds else None
+
+    def save_schedule(self, schedule: Schedule) -> None:
+        stored = {name: value for name, value in asdict(schedule).items() if name != "deadline"}
+        _write_versioned(self.path / "plan.json", stored)
 
     def is_finished(self) -> bool:
         return (self.path / "report.json").exists() and self.head.exists()
@@ -81,57 +133,22 @@ class RunFolder:
     def has_weights(self) -> bool:
         return self.latest_checkpoint() is not None or self.head.exists()
 
-    def first_rules_key(self, recipe: Recipe) -> str | None:
-        """The key of the run's text, if that was made under the first rules and `recipe` asks for the same split."""
-        saved = self._saved_run()
-        if saved is None or saved.get("text_rules", 1) != 1:
-            return None
-        settings = saved["settings"]
-        same_split = (settings.get("data.split"), settings.get("data.subset")) == (
-            recipe.data.split,
-            recipe.data.subset,
-        )
-        return settings.get(DATA_KEY) if same_split else None
-
-    def _saved_run(self) -> dict[str, Any] | None:
-        path = self.path / "run.json"
-        if not path.exists():
-            return None
-        saved = read_versioned(path)
-        if "id" not in saved or not isinstance(saved.get("settings"), dict):
-            raise UserError(f"{path} is damaged: it lacks the run's id or settings. Restore it.")
-        return saved
-
-    def _take_lock(self) -> None:
-        if self._lock is not None:
-            return
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = (self.path / ".lock").open("w")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"another train-head is writing to {self.path}. Wait for it, or choose another --output."
-            ) from None
-        except OSError:
-            pass  # some network file systems have no locks
-
-    def release(self) -> None:
-        if self._lock is not None:
-            self._lock.close()
-
     def latest_checkpoint(self) -> Path | None:
         return max(self.checkpoints.glob("step-" + "[0-9]" * 9), default=None)
 
-    def save(self, accelerator: Any, progress: Progress, best: dict[str, Tensor] | None) -> None:
-        """All ranks write into a hidden folder, which one rename makes the latest checkpoint."""
+    def saved_step(self) -> int:
+        checkpoint = self.latest_checkpoint()
+        return 0 if checkpoint is None else int(checkpoint.name.removeprefix("step-"))
+
+    def save_checkpoint(self, accelerator: Any, progress: Progress, best_weights: dict[str, Tensor] | None) -> None:
+        """Have all ranks write into a hidden folder, and then make that the latest checkpoint with one rename."""
         folder = self.checkpoints / f"step-{progress.step:09}"
         partial = partial_path(folder)
 
         def finish() -> None:
-            if best is not None:
-                save_file(best, partial / "best.safetensors")
-            write_json(partial / "progress.json", {"format_version": FORMAT_VERSION, **asdict(progress)})
+            if best_weights is not None:
+                save_file(best_weights, partial / "best.safetensors")
+            _write_versioned(partial / "progress.json", asdict(progress))
             commit(folder)
             for other in set(self.checkpoints.iterdir()) - {folder}:
                 if _CHECKPOINT.fullmatch(other.name):
@@ -150,26 +167,30 @@ class RunFolder:
                 "Earlier checkpoints are intact: free some space and add --resume."
             ) from error
 
-    def load(self, accelerator: Any) -> tuple[Progress, dict[str, Tensor] | None]:
+    def load_checkpoint(self, accelerator: Any) -> tuple[Progress, dict[str, Tensor] | None]:
+        """Restore the latest checkpoint, if there is one, and return its progress and its best weights."""
         folder = self.latest_checkpoint()
         if folder is None:
             return Progress(), None
-        saved = read_versioned(folder / "progress.json")
+        saved = _read_versioned(folder / "progress.json")
         try:
             accelerator.load_state(str(folder))
-        except Exception as error:  # a damaged pickle can raise anything
+        except Exception as error:  # A damaged pickle can raise anything.
             raise UserError(
                 f"{folder} is damaged ({first_line(error)}). Restore it, or delete it to start again."
             ) from error
-        progress = Progress(saved["step"], saved["best_step"], saved["best_rounds"])
-        progress.curve = [CurvePoint(**point) for point in saved.get("curve", ())]
+        curve = [CurvePoint(**point) for point in saved.get("curve", ())]
+        progress = Progress(saved["step"], saved["best_step"], saved["best_rounds"], curve)
         return progress, read_tensors(folder / "best.safetensors") if progress.best_step else None
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
-    saved = read_json(path)
-    if saved.get("format_version") != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {saved.get('format_version')}, not {FORMAT_VERSION}. Upgrade drafthead."
-        )
-    return saved
+def _read_versioned(path: Path) -> dict[str, Any]:
+    contents = read_json(path)
+    version = contents.pop("format_version", None)
+    if version != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}, not {FORMAT_VERSION}. Upgrade drafthead.")
+    return contents
+
+
+def _write_versioned(path: Path, contents: dict[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **contents})

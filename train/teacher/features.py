@@ -1,113 +1,156 @@
-"""The target's features from our own engine: kept as it writes the replies, or else from its prefill.
+"""The cache of the target's features, which sits in front of whichever backend computes them.
 
-On exact kernels both ways give the same bits, so what is kept changes a run's speed and never its weights.
+The features of a text are one row per token: the tapped hidden states side by side, followed by the final hidden
+state. A backend may leave out the row of the last token, from which nothing is learned. Shapes: B texts of up to T
+tokens, and hidden size H.
 """
 
 from __future__ import annotations
 
 import hashlib
-import logging
 import os
 import shutil
 import tempfile
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ...base.models.architecture import FINAL
-from ...kernels.rows import CausalRows
-from ...serve.targets.protocol import Target, run_from_start
-from .transformers_model import Teacher
+from ..progress import stage
 
-logger = logging.getLogger(__name__)
-DEFAULT_BUDGET = 16  # GiB
-DISK_SHARE = 0.5  # of the free space, whatever the budget: checkpoints come first
-READING = "Reading the target's features"
-# Against transformers, and relative to a token's features: in float32, and with inputs rounded to 8 bits.
-LARGEST_ERROR, LARGEST_NARROW_ERROR = 0.01, 0.1
+Text = Sequence[int]
+DISK_SHARE = 0.5  # The cache takes at most this share of the free disk space, to leave room for checkpoints.
+INFERENCE_TOKENS = 2048  # A pass that needs no gradient takes about this many tokens.
 
 
-class FeatureFile:
-    """Features by text, in a file without a name: it takes none of the process's memory, and goes when that ends."""
+class Features(NamedTuple):
+    """The features of a batch of texts, padded on the right with zeros."""
+
+    taps: Tensor  # [B, T, taps * H]
+    final: Tensor  # [B, T, H]
+
+
+class FeatureSource(Protocol):
+    """Where training gets its features from."""
+
+    device: torch.device
+
+    def features_of(self, texts: Sequence[Text]) -> Features: ...
+
+
+class FeatureBackend(Protocol):
+    """A loaded copy of the target that computes features: the engine's or transformers'."""
+
+    device: torch.device
+
+    def compute_features(self, texts: Sequence[Text], taps: Sequence[int]) -> list[Tensor]:
+        """Return the rows of each text. The last of `taps` is always FINAL."""
+
+    def fill_cache(self, cache: FeatureCache, dataset: Any, advance: Callable[[int], Any]) -> None:
+        """Put the dataset's features in the cache, and call `advance` with the number of texts after each pass."""
+
+
+class MemoryStore:
+    """Holds up to `room` bytes of features on the device that computed them."""
+
+    def __init__(self, room: int = 0) -> None:
+        self.room = room
+        self.entries: dict[bytes, Tensor] = {}
+
+    def put(self, key: bytes, rows: Tensor) -> None:
+        self.entries[key] = rows.clone()  # A view would keep its whole batch alive.
+        self.room -= rows.nbytes
+
+    def get(self, key: bytes) -> Tensor:
+        return self.entries[key]
+
+    def close(self) -> None:
+        self.entries.clear()
+
+
+class DiskStore:
+    """Holds float32 features in a temporary file, which takes no memory and disappears when the process ends."""
 
     def __init__(self, folder: Path, budget: int, ranks: int = 1) -> None:
-        self.room = int(min(budget, DISK_SHARE * shutil.disk_usage(folder).free) / ranks)  # bytes
+        self.room = int(min(budget, DISK_SHARE * shutil.disk_usage(folder).free) / ranks)  # in bytes
+        self.entries: dict[bytes, tuple[int, torch.Size]] = {}  # the offset and shape of each text's rows
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        self._offsets: dict[bytes, int] = {}
         self._end = 0
 
-    def __contains__(self, text: Sequence[int]) -> bool:
-        return _key(text) in self._offsets
-
-    def put(self, text: Sequence[int], features: Tensor) -> None:
-        """Does nothing once the budget or the disk is full."""
-        if text in self or features.nbytes > self.room:
-            return
+    def put(self, key: bytes, rows: Tensor) -> None:
         try:
-            written = os.pwrite(self._file.fileno(), features.contiguous().numpy().data, self._end)
+            written = os.pwrite(self._file.fileno(), rows.contiguous().numpy().data, self._end)
         except OSError:
             written = 0
-        if written < features.nbytes:
+        if written < rows.nbytes:  # The disk is full, so the remaining features are recomputed when needed.
             self.room = 0
             return
-        self._offsets[_key(text)] = self._end
-        self._end, self.room = self._end + written, self.room - written
+        self.entries[key] = self._end, rows.shape
+        self._end += written
+        self.room -= written
 
-    def get(self, text: Sequence[int], width: int) -> Tensor:
-        """[T - 1, width], in float32."""
-        features = torch.empty(len(text) - 1, width)
-        self._file.seek(self._offsets[_key(text)])
-        self._file.readinto(features.numpy().data)
-        return features
+    def get(self, key: bytes) -> Tensor:
+        offset, shape = self.entries[key]
+        rows = torch.empty(shape)
+        self._file.seek(offset)
+        self._file.readinto(rows.numpy().data)
+        return rows
 
     def close(self) -> None:
         self._file.close()
 
 
-def _key(text: Sequence[int]) -> bytes:
-    return hashlib.sha256(array("q", text)).digest()
+class FeatureCache:
+    """Returns features from its store, and has the backend compute the missing ones. By default it stores nothing."""
 
-
-class EngineFeatures:
-    """A text's last token has none, as the engine never ran it, and nothing is learned from them."""
-
-    def __init__(self, target: Target, head_taps: Sequence[int], kept: FeatureFile) -> None:
-        self.target, self.head_taps, self.kept = target, head_taps, kept
+    def __init__(
+        self, backend: FeatureBackend, head_taps: Sequence[int], store: MemoryStore | DiskStore | None = None
+    ) -> None:
+        self.backend, self.device, self.head_taps = backend, backend.device, head_taps
         self.taps = list(head_taps) if head_taps[-1] == FINAL else [*head_taps, FINAL]
-        self._hidden_size = target.hidden_size
+        self.store = store or MemoryStore()
 
-    def of(self, texts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-        """As `Teacher.features`: the taps [B, T, taps * H] and the final states [B, T, H], padded with zeros."""
-        padded = pad_sequence([F.pad(self.of_text(text), (0, 0, 0, 1)) for text in texts], batch_first=True)
-        return padded[..., : len(self.head_taps) * self._hidden_size], padded[..., -self._hidden_size :]
+    def __contains__(self, text: Text) -> bool:
+        return _key(text) in self.store.entries
 
-    def of_text(self, text: Sequence[int]) -> Tensor:
-        if text in self.kept:
-            return self.kept.get(text, len(self.taps) * self._hidden_size)
-        tokens = torch.tensor(text[:-1])
-        rows = CausalRows.build(tokens.new_zeros(1, 1), [0], [len(tokens)], page_size=len(tokens))
-        with torch.no_grad():
-            _, features = run_from_start(self.target, tokens, rows, self.taps)
-        assert features is not None
-        self.kept.put(text, features)
-        return features
+    def put(self, text: Text, rows: Tensor) -> None:
+        """Store the rows of a text if there is room for them."""
+        if rows.nbytes <= self.store.room and text not in self:
+            self.store.put(_key(text), rows)
 
-    def has_room_for(self, tokens: int) -> bool:
-        return tokens * len(self.taps) * self._hidden_size * 4 <= self.kept.room
+    def features_of(self, texts: Sequence[Text]) -> Features:
+        all_rows = [self.store.get(_key(text)) if text in self else None for text in texts]
+        missing = [text for text, rows in zip(texts, all_rows) if rows is None]
+        computed = iter(self.backend.compute_features(missing, self.taps) if missing else ())
+        found = [next(computed) if rows is None else rows for rows in all_rows]
 
-    def agree_with(self, teacher: Teacher, text: Sequence[int]) -> bool:
-        """A family may do something between the engine's final state and its output layer, such as scale it."""
-        ours = self.of([text])
-        theirs = teacher.features(torch.tensor([text]), self.head_taps)
-        errors = [
-            ((one - other).norm(dim=-1) / other.norm(dim=-1))[0, :-1].median() for one, other in zip(ours, theirs)
-        ]
-        if max(errors) <= (LARGEST_NARROW_ERROR if self.target.precision.is_narrow else LARGEST_ERROR):
-            return True
-        logger.warning("note: the engine's features differ from transformers' by %.0f%%.", 100 * max(errors))
-        return False
+        width = found[0].shape[1]
+        padded = found[0].new_zeros(len(texts), max(map(len, texts)), width)
+        for index, (text, rows) in enumerate(zip(texts, found)):
+            padded[index, : len(rows)] = rows
+            self.put(text, rows)
+        hidden_size = width // len(self.taps)
+        return Features(padded[..., : len(self.head_taps) * hidden_size], padded[..., -hidden_size:])
+
+    def fill(self, dataset: Any) -> None:
+        """Compute the features of the whole dataset ahead of training, as far as there is room for them."""
+        with stage("Computing the target's features", len(dataset), "text") as progress:
+            self.backend.fill_cache(self, dataset, progress.update)
+
+
+def group_by_length(indices: np.ndarray, lengths: np.ndarray) -> Iterator[list[int]]:
+    """Yield groups of examples of similar length, longest first, for passes that need no gradient."""
+    waiting = sorted(indices.tolist(), key=lambda index: lengths[index])
+    while waiting:
+        count = max(1, INFERENCE_TOKENS // lengths[waiting[-1]])
+        yield waiting[-count:]
+        del waiting[-count:]
+
+
+def _key(text: Text) -> bytes:
+    return hashlib.sha256(array("q", text)).digest()

@@ -1,112 +1,155 @@
-"""The target, in the forms that a run needs: a writer of replies, a source of features, and the teacher."""
+"""The one interface through which a run uses its target.
+
+Two backends stand behind it. The engine generates text whenever it can run the target, and on a CPU it also provides
+the features. transformers provides the logits, and whatever the engine does not. One `FeatureCache` stands in front of
+the backend that provides the features.
+"""
 
 from __future__ import annotations
 
-import functools
 import logging
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from ...base.errors import UnservableError, first_line
 from ...base.hardware import release_memory
-from ...serve.engine import Engine
-from ...serve.loading import Models
-from ..data.endpoint import endpoint_writer
-from ..data.generation import Writer, engine_options, engine_writer, transformers_writer
+from ..data.endpoint import endpoint_generator
+from ..data.generation import TextGenerator
+from ..data.shards import example_lengths
 from ..planning.plan import Plan
-from ..progress import stage
-from .features import READING, EngineFeatures, FeatureFile
-from .transformers_model import Teacher
+from .engine_model import EngineModel
+from .features import DiskStore, FeatureCache, Features, Text
+from .transformers_model import TeacherModel
 
 logger = logging.getLogger(__name__)
-PREFILL_BATCH = 4  # texts
-PREFILL_PAGE = 4  # tokens; texts share a prefix by whole pages
+COMPARED_TOKENS = 32
+# The engine's features may differ from transformers' by this much, relative to their norm.
+FLOAT32_TOLERANCE = 0.01
+QUANTIZED_TOLERANCE = 0.1
 
 
-class RunningTarget:
-    """Each form loads when it is first asked for."""
+class Teacher:
+    """The target as a source of text, features and logits. Each backend is loaded when it is first needed."""
 
     def __init__(self, plan: Plan, accelerator: Any, free_bytes: int) -> None:
-        self.plan, self.device, self.ranks = plan, accelerator.device, accelerator.num_processes
-        both_fit = plan.footprint().total(plan.longest_example) + plan.footprint().target <= free_bytes
-        self._wants_engine_features = plan.engine_gives_features and both_fit
-        self._writer: Writer | None = None
+        """Load nothing yet. `free_bytes` is the memory that each rank has while nothing of the run is loaded."""
+        self.plan, self.device, self._ranks = plan, accelerator.device, accelerator.num_processes
+        self._free_bytes, self._cached_bytes = free_bytes, 0
+        footprint = plan.footprint()
+        both_backends_fit = footprint.total(plan.longest_example) + footprint.target <= free_bytes
+        self._wants_engine_features = plan.engine_gives_features and both_backends_fit
 
-    @functools.cached_property
-    def teacher(self) -> Teacher:
-        return Teacher.load(self.plan.source, self.plan.dtype, self.device, self.plan.sharding)
+    def close(self) -> None:
+        self._close_engine_cache()
+        self._unload("cache", "model", "_engine")
 
-    @functools.cached_property
-    def _models(self) -> Models | None:
-        """The engine's copy; None if it cannot run the target."""
-        if not self.plan.engine_writes:
+    @cached_property
+    def model(self) -> TeacherModel:
+        return TeacherModel.load(self.plan.source, self.plan.dtype, self.device, self.plan.sharding)
+
+    def generator(self) -> TextGenerator:
+        """Start generating text. Drop the generator and call `stop_generating` to free its memory."""
+        plan = self.plan
+        if plan.recipe.data.endpoint:
+            return endpoint_generator(plan.recipe, plan.source)
+        if plan.engine_generates and not self._wants_engine_features:
+            self._unload("cache", "model")  # The engine needs their memory.
+        if self._engine is None:
+            return self.model.generator(plan.source.eos_token_ids)
+        return self._engine.generator(self._engine_cache)
+
+    def stop_generating(self) -> None:
+        """Free the KV pool, and also the engine's weights unless they provide the features."""
+        if vars(self).get("_engine_cache") is None:
+            self._unload("_engine")
+        release_memory()
+
+    @property
+    def replies_depend_on_batch(self) -> bool:
+        """Whether a reply can change with the other prompts that are generated together with it."""
+        return not self.plan.recipe.data.endpoint and (self._engine is None or not self._engine.exact)
+
+    @cached_property
+    def cache(self) -> FeatureCache:
+        """The cache in front of the engine if its features agree with transformers', or else of transformers."""
+        if self._engine_cache is not None and self._engine is not None:
+            tolerance = QUANTIZED_TOLERANCE if self._engine.has_quantized_inputs else FLOAT32_TOLERANCE
+            if features_agree(self._engine_cache, self.model, self.plan.probe_tokens[:COMPARED_TOKENS], tolerance):
+                return self._engine_cache
+        self._close_engine_cache()
+        self._unload("_engine")
+        return FeatureCache(self.model, self.plan.taps)
+
+    def features_of(self, texts: Sequence[Text]) -> Features:
+        return self.cache.features_of(texts)
+
+    def prepare_features(self, dataset: Any, fill_cache: bool) -> None:
+        """Load the backend that provides the features, and optionally compute them once for all epochs."""
+        cache = self.cache
+        if not fill_cache:
+            return
+        if cache is not self._engine_cache:  # transformers' features are cached only if all of them fit.
+            lengths = example_lengths(dataset)
+            needed = int(lengths.sum()) * self.plan.feature_bytes_per_token
+            spare = self._free_bytes - self.plan.footprint().total(int(lengths.max()))
+            if needed > min(spare, self.plan.feature_cache_bytes(on_disk=False)):
+                return
+            cache.store.room = self._cached_bytes = needed
+        cache.fill(dataset)
+
+    @property
+    def free_bytes(self) -> int:
+        """The memory that is left for transformers' copy of the target, the head and a step."""
+        engine_bytes = self.plan.footprint().target if self._wants_engine_features else 0
+        return self._free_bytes - engine_bytes - self._cached_bytes
+
+    @cached_property
+    def _engine(self) -> EngineModel | None:
+        """The engine's copy of the target, or None if the engine cannot run it."""
+        if not self.plan.engine_generates:
             return None
-        recipe = self.plan.recipe
         try:
-            models = Models(recipe.target, None, None, engine_options(recipe, self.device, self.plan.max_length))
-            _ = models.target
-            return models
-        except UnservableError as error:  # some families show their fault only once they have loaded
+            return EngineModel(self.plan.recipe, self.device, self.plan.max_length)
+        except UnservableError as error:  # Some families can be refused only after their weights have loaded.
             logger.warning("note: %s\nReplies will come from transformers.", first_line(error))
         release_memory()
         return None
 
-    @functools.cached_property
-    def features(self) -> EngineFeatures | None:
-        """None if they are to come from the teacher."""
-        if not self._wants_engine_features or self._models is None or not self._models.exact:
+    @cached_property
+    def _engine_cache(self) -> FeatureCache | None:
+        """The cache of the engine's features, or None if transformers is to provide them."""
+        if not self._wants_engine_features or self._engine is None or not self._engine.exact:
+            self._wants_engine_features = False
             return None
-        kept = FeatureFile(self.plan.recipe.folder, self.plan.kept_feature_bytes, self.ranks)
-        return EngineFeatures(self._models.target, self.plan.taps, kept)
+        store = DiskStore(self.plan.recipe.folder, self.plan.feature_cache_bytes(on_disk=True), self._ranks)
+        return FeatureCache(self._engine, self.plan.taps, store)
 
-    def writer(self) -> Writer:
-        plan = self.plan
-        if self._writer is not None:
-            return self._writer
-        if plan.recipe.data.endpoint:
-            self._writer = endpoint_writer(plan.recipe, plan.source)
-        elif self._models is None:
-            self._writer = transformers_writer(self.teacher, plan.source.eos_token_ids)
-        else:
-            self._writer = engine_writer(plan.recipe, self.device, plan.max_length, self._models, self.features)
-        return self._writer
+    def _close_engine_cache(self) -> None:
+        if (cache := vars(self).get("_engine_cache")) is not None:
+            cache.store.close()
+        self._engine_cache, self._wants_engine_features = None, False
 
-    def stop_writing(self) -> None:
-        """Free the KV pool, and the engine's weights too unless features come from them."""
-        self._writer = None
-        if self.features is None:
-            self._models = None
-        release_memory()
+    def _unload(self, *names: str) -> None:
+        """Free these cached properties, which load again if they are used again."""
+        loaded = [name for name in names if vars(self).get(name) is not None]
+        for name in loaded:
+            delattr(self, name)
+        if loaded:
+            release_memory()
 
-    def prefill_features(self, dataset: Any) -> None:
-        """Keep those that writing the text did not, as far as there is room. A shared system prompt runs once."""
-        features, models = self.features, self._models
-        assert features is not None and models is not None
-        options = engine_options(self.plan.recipe, self.device, self.plan.max_length)
-        options = replace(options, block_size=PREFILL_PAGE, kv_cache_tokens=PREFILL_BATCH * self.plan.max_length)
-        start_engine = functools.cache(
-            lambda: Engine.keeping_features(models, options, features.taps, features.kept.put)
-        )
-        with stage(READING, len(dataset), "text") as reading:
-            for rows in dataset.iter(PREFILL_BATCH):
-                texts = [text for text in rows["tokens"] if len(text) > 1 and text not in features.kept]
-                if texts and features.has_room_for(sum(map(len, texts))):
-                    start_engine().prefill(texts)
-                reading.update(len(rows["tokens"]))
 
-    def checked_features(self, text: list[int]) -> EngineFeatures | None:
-        """`features`, if they are the teacher's for `text`."""
-        if self.features is not None and not self.features.agree_with(self.teacher, text):
-            self._drop_features()
-        return self.features
+def features_agree(cache: FeatureCache, model: TeacherModel, text: Text, tolerance: float) -> bool:
+    """Compare the cache's features for one text with transformers', and warn if they differ.
 
-    def close(self) -> None:
-        """Let go of every form."""
-        self._drop_features()
-        self._writer = None
-        vars(self).pop("teacher", None)
-
-    def _drop_features(self) -> None:
-        if features := vars(self).get("features"):
-            features.kept.close()
-        self.features = self._models = None
+    They differ if a family does something between the engine's final state and its output layer, such as scaling it.
+    """
+    ours, theirs = cache.features_of([text]), FeatureCache(model, cache.head_taps).features_of([text])
+    relative_errors = [(one - other).norm(dim=-1) / other.norm(dim=-1) for one, other in zip(ours, theirs)]
+    error = max(float(errors[0, :-1].median()) for errors in relative_errors)
+    if error <= tolerance:
+        return True
+    logger.warning(
+        "note: the engine's features differ from transformers' by %.0f%%, so they are not used.", 100 * error
+    )
+    return False

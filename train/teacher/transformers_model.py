@@ -1,34 +1,45 @@
-"""The frozen transformers model that the head learns from. Any causal LM will do."""
+"""The frozen target in transformers. It can be any causal language model.
+
+Training always takes the target's logits and embedding from here. Text and features come from here too when the engine
+cannot provide them.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ...base.errors import UserError
 from ...base.hardware import without_cudnn_attention
 from ...base.models.architecture import FINAL, run_for_features
 from ...base.models.source import ModelSource
+from ..data.examples import up_to_eos
+from ..data.generation import Keep, TextGenerator, generation_failure
+from ..data.shards import example_lengths, usable_examples
+from .features import FeatureCache, Text, group_by_length
 
-# How the target's weights are split: over the ranks by ZeRO-3, over this process's GPUs, or not at all.
+# The target's weights are split over the ranks by ZeRO-3, over one process's GPUs, or not at all.
 Sharding = Literal["ranks", "devices"] | None
+GENERATION_BATCH = 16
 
 
 class TeacherModel:
     def __init__(self, model: Any, device: torch.device, gathered: Any = contextlib.nullcontext) -> None:
-        """`gathered(parameters)` is a context in which sharded parameters are whole."""
+        """Wrap a loaded model. `gathered(parameters)` is a context in which sharded parameters are whole."""
         self.model, self.device = model, device
-        self._output = model.get_output_embeddings()
-        embedding, bias = model.get_input_embeddings(), getattr(self._output, "bias", None)
-        sharded = gathered is not contextlib.nullcontext  # then the whole tensors last only as long as the context
-        with gathered(list({*embedding.parameters(), *self._output.parameters()})):
+        output, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        bias = getattr(output, "bias", None)
+        sharded = gathered is not contextlib.nullcontext  # Gathered tensors last only as long as the context.
+        with gathered(list({*embedding.parameters(), *output.parameters()})):
             self.embedding = embedding.weight.detach().to(device, copy=sharded)
-            self.weight = self._output.weight.detach().to(device, copy=sharded)
+            self.weight = output.weight.detach().to(device, copy=sharded)
             self.bias = None if bias is None else bias.detach().to(device, copy=sharded)
         # Some families cap or scale their logits after the output layer.
         self._cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
@@ -36,7 +47,7 @@ class TeacherModel:
         self._scale = self._measure_logit_scale()
 
     def _measure_logit_scale(self) -> float:
-        """Families name this factor in many ways, so it is fitted to the model's own logits by least squares."""
+        """Fit the scale to the model's own logits by least squares, because each family names it differently."""
         _, final, last_logits = run_for_features(self.model, torch.arange(4, device=self.device)[None], [FINAL])
         ours, theirs = self.logits(final[0, -1:]), last_logits.float()
         if ours.shape != theirs.shape or torch.allclose(ours, theirs, rtol=0.02, atol=0.02):
@@ -54,24 +65,102 @@ class TeacherModel:
         except torch.OutOfMemoryError:
             raise UserError(f"{source.name} does not fit on {device}. Set train.shard_target=true.") from None
 
-    def features(self, tokens: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """For `tokens` [B, T], padded on the right: the taps [B, T, taps * H] and the final states [B, T, H]."""
-        with without_cudnn_attention():
-            return run_for_features(self.model, tokens, taps)[:2]
-
     def logits(self, final: Tensor, rows: tuple[Tensor, Tensor | None] | None = None) -> Tensor:
-        """Float32 logits, over the whole vocabulary or over `rows` from `output_rows`."""
+        """Return float32 logits over the whole vocabulary, or over the `rows` that `output_rows` selected."""
         logits = F.linear(final, *(rows or (self.weight, self.bias))).float()
         if self._cap:
             logits = (logits / self._cap).tanh() * self._cap
         return logits if self._scale == 1 else logits * self._scale
 
     def output_rows(self, token_ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the output layer's weight and bias for these tokens."""
         return self.weight[token_ids], None if self.bias is None else self.bias[token_ids]
+
+    def features(self, tokens: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Return the taps [B, T, taps * H] and the final states [B, T, H] of `tokens` [B, T], padded on the right."""
+        with without_cudnn_attention():
+            return run_for_features(self.model, tokens, taps)[:2]
+
+    def compute_features(self, texts: Sequence[Text], taps: Sequence[int]) -> list[Tensor]:
+        tokens = pad_sequence([torch.tensor(text) for text in texts], batch_first=True).to(self.device)
+        tapped, final = self.features(tokens, taps[:-1] or taps)
+        padded = torch.cat((tapped, final), -1) if len(taps) > 1 else final
+        return [rows[: len(text)] for rows, text in zip(padded, texts)]
+
+    def fill_cache(self, cache: FeatureCache, dataset: Any, advance: Callable[[int], Any]) -> None:
+        """Run the texts in fixed groups. Their bits depend on the batch, and a resumed run must get the same ones."""
+        lengths = example_lengths(dataset)
+        for group in group_by_length(usable_examples(lengths), lengths):
+            texts = dataset[group]["tokens"]
+            for text, rows in zip(texts, self.compute_features(texts, cache.taps)):
+                cache.put(text, rows)
+            advance(len(group))
+
+    def generator(self, eos: frozenset[int]) -> TextGenerator:
+        return functools.partial(self._generate, eos=eos)
+
+    def _generate(
+        self,
+        prompts: list[list[int]],
+        seeds: list[int],
+        limits: list[int],
+        *,
+        temperature: float,
+        tick: Callable[[], Any],
+        keep: Keep | None = None,
+        eos: frozenset[int],
+    ) -> list[list[int]]:
+        replies: dict[int, list[int]] = {}
+        waiting = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        while waiting:
+            # The rows of a batch share one limit, so that padding never carries a row past the model's last position.
+            limit = limits[waiting[0]]
+            group = [index for index in waiting[:GENERATION_BATCH] if limits[index] == limit]
+            waiting = [index for index in waiting if index not in group]
+            torch.manual_seed(seeds[group[0]])
+            rows = self._generate_batch([prompts[index] for index in group], limit, temperature, eos)
+            for index, row in zip(group, rows):
+                replies[index] = up_to_eos(row, eos)
+                if keep:
+                    keep(index, replies[index])
+                tick()
+        return [replies[index] for index in range(len(prompts))]
+
+    def _generate_batch(
+        self, prompts: list[list[int]], limit: int, temperature: float, eos: frozenset[int]
+    ) -> list[list[int]]:
+        """Return the new tokens of one batch. A row that ends early is padded."""
+        from transformers import GenerationConfig, LogitsProcessorList
+
+        width = max(map(len, prompts))
+        padded = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=self.device)
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
+        # Otherwise generate() would fill in beams, min_p, banned tokens and so on from the model's own config.
+        own_config = self.model.generation_config
+        self.model.generation_config = GenerationConfig()
+        try:
+            rows = self.model.generate(
+                padded.clamp(min=0),
+                attention_mask=(padded >= 0).long(),
+                max_new_tokens=limit,
+                eos_token_id=list(eos) or None,
+                pad_token_id=min(eos, default=0),
+                logits_processor=LogitsProcessorList([_check_logits]),
+                **sampling,
+            )
+        finally:
+            self.model.generation_config = own_config
+        return rows[:, width:].tolist()
+
+
+def _check_logits(_tokens: Tensor, logits: Tensor) -> Tensor:
+    if not logits.amax(-1).isfinite().all():
+        raise generation_failure("the target's logits hold NaN or infinity; float16 may have overflowed.")
+    return logits
 
 
 def _shard_over_ranks(source: ModelSource, dtype: torch.dtype, device: torch.device) -> TeacherModel:
-    """The teacher gets a ZeRO-3 engine of its own, whichever stage trains the head."""
+    """Load the target into a ZeRO-3 engine of its own, whichever ZeRO stage trains the head."""
     import deepspeed
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
@@ -81,7 +170,7 @@ def _shard_over_ranks(source: ModelSource, dtype: torch.dtype, device: torch.dev
         "bf16": {"enabled": dtype == torch.bfloat16},
         "fp16": {"enabled": dtype == torch.float16},
     }
-    # While this object lives, transformers splits each tensor as it loads.
+    # As long as this object is alive, transformers splits each tensor as it loads it.
     splitting = HfDeepSpeedConfig(config) if source.can_shard_while_loading else None
     try:
         model = source.load_transformers(dtype)
@@ -90,6 +179,3 @@ def _shard_over_ranks(source: ModelSource, dtype: torch.dtype, device: torch.dev
         unset_hf_deepspeed_config()
     engine = deepspeed.initialize(model=model, config=config)[0]
     return TeacherModel(engine.module.eval(), device, deepspeed.zero.GatheredParameters)
-
-
-Teacher = TeacherModel  # TEMPORARY

@@ -1,14 +1,14 @@
-"""Writing the training text, and going on with it."""
+"""Generating the training text, and continuing with text that is already stored."""
 
 import itertools
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from paths import STORED
+from rigs import scheduler_of
 from safetensors.torch import load_file, save_file
 from tiny import CHATML, make_target, make_tokenizer, quick_recipe
 
@@ -17,50 +17,54 @@ from drafthead.heads import UserError, load_head
 from drafthead.serve import evaluate
 from drafthead.serve.evaluation.cli import build_parser
 from drafthead.train import train
-from drafthead.train.data import generation
+from drafthead.train.data.row_digest import RowDigest
 from drafthead.train.data.shards import open_corpus
-from drafthead.train.planning.plan import Plan
+from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe import load_recipe
 from drafthead.train.state.run_folder import RunFolder
+from drafthead.train.teacher.engine_model import EngineModel
+from drafthead.train.teacher.transformers_model import TeacherModel
 
 CPU = torch.device("cpu")
 KWARGS = "data.chat_template_kwargs"
 
 
 def corpus_of(recipe=None, **settings):
-    return Plan(load_recipe(recipe, settings)).corpus
+    return make_plan(load_recipe(recipe, settings)).corpus
 
 
-def counting_writer(asked, stop_after=None):
-    """Replies with a token that depends on the prompt and the seed."""
+def counting_generator(asked, stop_after=None):
+    """Return a generator factory. Each reply is a token that depends on the prompt and the seed."""
 
-    def write(prompts, seeds, limits, *, temperature, tick, keep):
+    def generate(prompts, seeds, limits, *, temperature, tick, keep):
         for index, (prompt, seed) in enumerate(zip(prompts, seeds)):
             if len(asked) == stop_after:
                 raise KeyboardInterrupt
             asked.append(prompt)
             keep(index, [40 + (sum(prompt) + seed) % 50, 2])
 
-    return lambda: write
+    return lambda: generate
 
 
-def written(corpus, make_writer):
-    corpus.write(corpus.missing(), make_writer, show_progress=False)
+def written(corpus, start_generator):
+    corpus.write(corpus.missing(), start_generator)
     corpus.write_manifest()
     return open_corpus(corpus.folder).to_list()
 
 
 def test_an_interrupted_shard_keeps_its_replies(target, tmp_path):
-    unbroken, asked = [], []
-    expected = written(corpus_of(**quick_recipe(target, tmp_path / "a", num_samples=8)), counting_writer(unbroken))
+    uninterrupted, asked = [], []
+    expected = written(
+        corpus_of(**quick_recipe(target, tmp_path / "a", num_samples=8)), counting_generator(uninterrupted)
+    )
     corpus = corpus_of(**quick_recipe(target, tmp_path / "b", num_samples=8))
-    for stop_after in (3, 11):  # among the prompts, and among the replies
+    for stop_after in (3, 11):  # It stops once among the prompts, and once among the replies.
         with pytest.raises(KeyboardInterrupt):
-            written(corpus, counting_writer(asked, stop_after))
+            written(corpus, counting_generator(asked, stop_after))
         with (corpus.folder / "000000.journal").open("ab") as journal:
             journal.write(b'\n["cut sho')
-    assert written(corpus, counting_writer(asked)) == expected
-    assert asked == unbroken
+    assert written(corpus, counting_generator(asked)) == expected
+    assert asked == uninterrupted
     assert sorted(path.name for path in corpus.folder.iterdir()) == ["000000.arrow", "manifest.json"]
 
 
@@ -70,17 +74,23 @@ def test_a_shard_that_another_run_finished_first_is_kept(target, tmp_path):
         for name in "ab"
     )
     missing = second.missing()
-    written(first, counting_writer([]))
-    inode = first.shards[0].stat().st_ino
-    second.write(missing, counting_writer([]), show_progress=False)
+    written(first, counting_generator([]))
+    inode = first.shard(0).stat().st_ino
+    second.write(missing, counting_generator([]))
     assert [(path.name, path.stat().st_ino) for path in first.folder.glob("0*")] == [("000000.arrow", inode)]
 
 
-def make_writer(kind, target):
+def make_generator(kind, target):
     if kind == "engine":
-        return generation.engine_writer(load_recipe(None, {"target": target}), CPU, 128)
-    teacher = SimpleNamespace(model=ModelSource(target).load_transformers(torch.float32), device=CPU)
-    return generation.transformers_writer(teacher, frozenset([2]))
+        return EngineModel(load_recipe(None, {"target": target}), CPU, 128).generator()
+    return TeacherModel.load(ModelSource(target), torch.float32, CPU).generator(frozenset([2]))
+
+
+def test_the_engine_keeps_pages_only_for_later_turns_of_a_sample(target):
+    generator = make_generator("engine", target)
+    for seed in (0, 1, 2, 2):
+        generator([[seed + 5] * 40], [seed], [1], temperature=0, tick=lambda: None)
+    assert (len(scheduler_of(generator.engine).pool.cached), generator.engine.stats.cached_tokens) == (2, 32)
 
 
 @pytest.mark.parametrize("kind", ["engine", "transformers"])
@@ -89,7 +99,7 @@ def test_the_generation_config_does_not_shape_the_text(target, tmp_path, kind):
         "eos_token_id": 2, "do_sample": True, "min_p": 0.9, "top_k": 1, "num_beams": 3, "no_repeat_ngram_size": 1,
         "repetition_penalty": 2.0, "suppress_tokens": list(range(3, 130)),
     }  # fmt: skip
-    plain, opinionated = make_writer(kind, target), make_writer(kind, make_target(tmp_path, generation=habits))
+    plain, opinionated = make_generator(kind, target), make_generator(kind, make_target(tmp_path, generation=habits))
     for temperature in (0, 1):
         asked, kept = ([[5, 6, 7], [8]], [1, 2], [12, 12]), {}
         replies = opinionated(*asked, temperature=temperature, tick=lambda: None, keep=kept.__setitem__)
@@ -103,8 +113,8 @@ def test_a_failed_generation_is_not_stored(tmp_path, kind):
     weights["model.norm.weight"] = torch.full_like(weights["model.norm.weight"], torch.nan)
     save_file(weights, f"{broken}/model.safetensors", {"format": "pt"})
     corpus = corpus_of(**quick_recipe(broken, tmp_path / "run"))
-    with pytest.raises(UserError, match=r"could not write a reply.*NaN"):
-        written(corpus, lambda: make_writer(kind, broken))
+    with pytest.raises(UserError, match=r"could not generate a reply.*NaN"):
+        written(corpus, lambda: make_generator(kind, broken))
     assert not list(corpus.folder.glob("*"))
 
 
@@ -147,11 +157,11 @@ def test_template_options_reach_training_and_evaluation(tmp_path, monkeypatch):
 
 
 def claim(recipe=None, **settings):
-    """Raises unless the run may go on; returns its text."""
+    """Claim the run's folder as a resumed run does, and return its corpus."""
     corpus = corpus_of(recipe, **settings)
     folder = RunFolder(corpus.recipe.folder)
     try:
-        folder.claim(corpus.recipe, corpus.key, 1)
+        folder.claim(corpus.recipe, corpus.key, 1, corpus.text_rules)
     finally:
         folder.release()
     return corpus
@@ -183,7 +193,7 @@ def test_resuming_compares_what_matters(target, tmp_path, regenerate):
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    """tests/stored is never regenerated: it is what users have on disk."""
+    """tests/stored is never regenerated, because it is what users have on disk."""
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
 
 
@@ -199,7 +209,7 @@ def test_a_stored_run_resumes_though_it_now_has_more_stop_tokens(stored, monkeyp
         assert claim("recipe.yaml", target="./target/").key == "11549f2dca27a938"
 
 
-def test_a_run_under_the_first_rules_goes_on_with_its_own_text(stored, monkeypatch):
+def test_a_run_of_the_first_release_continues_with_its_own_text(stored, monkeypatch):
     """Its folder has a test split, tool calls and reasoning, all of which a new run reads in another way."""
     finished = load_head("run-v1-chats/head").state_dict()
     shutil.rmtree("run-v1-chats/head")
@@ -211,12 +221,51 @@ def test_a_run_under_the_first_rules_goes_on_with_its_own_text(stored, monkeypat
     train("recipe-chats.yaml", resume=True)
     torch.testing.assert_close(load_head("run-v1-chats/head").state_dict(), finished, atol=1e-4, rtol=0)
     assert claim("recipe-chats.yaml").size == 4
-    Path("chats/test.jsonl").write_text('{"prompt": "Other", "completion": "rows"}')
+    shutil.rmtree("chats")  # The stored text is all that the run needs.
+    assert claim("recipe-chats.yaml").size == 4
+    Path("other.jsonl").write_text('{"prompt": "Other", "completion": "rows"}')
     with pytest.raises(UserError, match="the data or the target's weights changed"):
-        claim("recipe-chats.yaml")
+        claim("recipe-chats.yaml", data="other.jsonl")
 
 
-def test_text_begun_under_the_first_rules_is_finished_in_place(stored):
+def test_a_run_of_the_first_release_notices_another_target(stored):
+    weights = load_file("target/model.safetensors")
+    save_file({name: tensor + 1 for name, tensor in weights.items()}, "target/model.safetensors", {"format": "pt"})
+    with pytest.raises(UserError, match="changed"):
+        claim("recipe.yaml")
+
+
+@pytest.mark.parametrize("has_tools", [False, True])
+def test_text_with_an_older_rendering_serves_only_its_own_run(target, tmp_path, monkeypatch, has_tools):
+    def write_rows(question):
+        tools = {"tools": [{"type": "function", "function": {"name": "f"}}]} if has_tools else {}
+        (tmp_path / "a.json").write_text(json.dumps({"messages": [{"role": "user", "content": question}], **tools}))
+
+    write_rows("Hi")
+    settings = quick_recipe(target, tmp_path / "old", data=tmp_path / "a.json") | {"data.cache_dir": tmp_path / "cache"}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("drafthead.train.data.corpus.TEXT_RULES", 2)
+        earlier_release.setattr(RowDigest, "rendering", property(lambda _: None, lambda *_: None), raising=False)
+        old = claim(**settings)
+        written(old, counting_generator([]))
+    (tmp_path / "old/head").mkdir()
+
+    moved = shutil.copy(tmp_path / "a.json", tmp_path / "moved.json")
+    for data in (tmp_path / "a.json", moved, moved):
+        resumed = claim(**settings | {"data": data})
+        assert (resumed.key, resumed.missing()) == (old.key, [])
+    new_settings = settings | {"output": tmp_path / "new"}
+    new = claim(**new_settings)
+    assert new.missing() == ([0] if has_tools else [])
+
+    written(new, counting_generator([]))
+    (tmp_path / "new/head").mkdir()
+    write_rows("Other")
+    with pytest.raises(UserError, match="the data or the target's weights changed"):
+        claim(**new_settings)
+
+
+def test_text_begun_by_the_first_release_is_finished_in_place(stored):
     (folder,) = Path("run-v1-chats/data").iterdir()
     for name in ("head", "checkpoints"):
         shutil.rmtree(f"run-v1-chats/{name}")
@@ -224,4 +273,6 @@ def test_text_begun_under_the_first_rules_is_finished_in_place(stored):
         (folder / name).unlink()
     corpus = claim("recipe-chats.yaml")
     assert (corpus.folder, corpus.missing()) == (folder, [1])
-    assert len(written(corpus, None)) == 4
+    first_shard = (folder / "000000.arrow").read_bytes()
+    assert len(written(corpus, None)) == 3  # The second shard has the rows as they are read today.
+    assert (folder / "000000.arrow").read_bytes() == first_shard

@@ -1,9 +1,7 @@
 """Training on the folder that `serve-head --record` writes."""
 
 import pytest
-from http_rigs import (
-    record_line,
-)
+from http_rigs import record_line
 from tiny import make_target, make_tokenizer, quick_recipe
 
 from drafthead.base.data.records import segments
@@ -52,7 +50,7 @@ def test_training_takes_the_newest_records_and_resumes_with_them(source, tmp_pat
     for segment in segments(folder):  # A server deletes them between the check and the writing.
         segment.unlink()
     stores[0].append(record_line(50))
-    corpus.write(corpus.missing(), make_writer=None)
+    corpus.write(corpus.missing(), start_generator=None)
     corpus.write_manifest()
     rows = open_corpus(corpus.folder).to_list()
     replies = [[token for token, mark in zip(row["tokens"], row["marks"]) if mark == REPLY] for row in rows]
@@ -66,5 +64,7 @@ def test_training_takes_the_newest_records_and_resumes_with_them(source, tmp_pat
 
     later_rank = corpus_of(source, folder, tmp_path / "new-run")
     assert later_rank.size == 1 and later_rank.key != corpus.key
-    later_rank.agree(lambda _: corpus._recorded)
+    sent = []
+    corpus.agree(lambda action: sent.append(action()) or sent[0])
+    later_rank.agree(lambda _: sent[0])
     assert (later_rank.size, later_rank.key) == (9, corpus.key)

@@ -20,6 +20,7 @@ from drafthead.train.fitting.held_out import measure_acceptance
 from drafthead.train.objectives import build_objective
 from drafthead.train.objectives.eagle_attention import UnrolledAttention
 from drafthead.train.recipe import TrainRecipe
+from drafthead.train.teacher.features import FeatureCache
 from drafthead.train.teacher.transformers_model import TeacherModel
 
 CPU = torch.device("cpu")
@@ -131,7 +132,9 @@ def test_held_out_acceptance_equals_the_engines(target, trained, kind):
         for p, r in zip(prompts, replies)
     ]
     objective, _ = setup(target, head=head)
-    batches = Batches(datasets.Dataset.from_list(rows), objective.teacher, head.config.taps_for(3), 1, 1, 0)
+    batches = Batches(
+        datasets.Dataset.from_list(rows), FeatureCache(objective.teacher, head.config.taps_for(3)), 1, 1, 0
+    )
     batches.held_out = torch.arange(3).numpy()
     assert measure_acceptance(objective, objective, batches).rounds_by_accepted == fast.stats.rounds_by_accepted
     assert fast.stats.mean_acceptance_length > 1.1

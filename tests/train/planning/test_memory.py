@@ -34,6 +34,7 @@ from drafthead.train.objectives import OBJECTIVES, build_objective, chunked_loss
 from drafthead.train.planning.memory import GIB, estimate_footprint
 from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe import load_recipe
+from drafthead.train.teacher.features import FeatureCache
 from drafthead.train.teacher.transformers_model import TeacherModel
 
 META, GPU = torch.device("meta"), torch.device("cuda")
@@ -74,7 +75,7 @@ def meta_trainer(target, monkeypatch):
         teacher = TeacherModel(ModelSource(target).load_transformers(torch.float32).to(META), META)
         head = make_head(kind).requires_grad_().to(META)
         rows = [{"tokens": [5] * length, "marks": [REPLY] * length, "length": length} for length in (7, 9, 8, 6)]
-        batches = Batches(datasets.Dataset.from_list(rows), teacher, head.config.taps_for(3), 1, 3, 0)
+        batches = Batches(datasets.Dataset.from_list(rows), FeatureCache(teacher, head.config.taps_for(3)), 1, 3, 0)
         AcceleratorState._reset_state(reset_partial_state=True)
         accelerator = accelerate.Accelerator(cpu=True, device_placement=False, gradient_accumulation_steps=2)
         return Trainer(accelerator, recipe, build_objective(head, teacher, recipe.train), batches)
@@ -229,7 +230,7 @@ def test_a_small_memory_cuts_the_batch_and_keeps_the_result(target, tmp_path, mo
     sizes.clear()
     plan = make_plan(load_recipe(None, settings))
     monkeypatch.setattr(ranks, "free_memory", lambda _: plan.footprint().total(plan.longest_example))
-    monkeypatch.setattr(Batches, "keep_features", None)  # there is no room for them
+    monkeypatch.setattr(FeatureCache, "fill", None)  # there is no room for them
     cut = train(**settings | {"output": tmp_path / "cut"})
     assert max(sizes) == 1
     found, expected = (load_head(result.head_path).state_dict() for result in (cut, whole))

@@ -1,0 +1,121 @@
+"""The target in our own engine, as a source of text and features.
+
+The engine has a text's features as a by-product of generating it, and can otherwise get them from a prefill. With exact
+kernels both give the same bits, so the size of the cache changes a run's speed and never its weights.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...serve.core import EngineCore
+from ...serve.loading import Models
+from ...serve.options import EngineOptions
+from ...serve.params import SamplingParams
+from ...serve.request import Delta
+from ...serve.startup import keeping_features
+from ..data.generation import Keep, TextGenerator, generation_failure
+from ..recipe import Recipe
+from .features import FeatureCache, Text
+
+CPU_DRAFTING_BATCH = 2  # In a larger batch a CPU has no idle arithmetic with which to verify drafts.
+PREFILL_TEXTS = 4
+PREFILL_PAGE_TOKENS = 4  # Texts share a prefix by whole pages, so small pages share more of it.
+_UNFILTERED: dict[str, Any] = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class EngineModel:
+    """The engine's copy of the target's weights. Each generator and each prefill starts an engine that shares them."""
+
+    def __init__(self, recipe: Recipe, device: torch.device, max_length: int) -> None:
+        """Load the weights, or raise `UnservableError` if the engine cannot run them."""
+        self.device, self._data, self._max_length = device, recipe.data, max_length
+        self._options = EngineOptions(
+            num_speculative_tokens=0,
+            dtype=recipe.dtype,
+            quantization=recipe.quantization,
+            device=str(device),
+            max_model_len=max_length,
+            max_num_seqs=recipe.data.max_num_seqs,
+            trust_remote_code=recipe.trust_remote_code,
+        )
+        self._models = Models(recipe.target, None, None, self._options)
+        self._hidden_size = self._models.target.hidden_size
+        self.exact = self._models.exact
+        self.has_quantized_inputs = self._models.precision.is_narrow
+
+    def generator(self, cache: FeatureCache | None = None) -> TextGenerator:
+        """Start an engine that generates text, and puts the features of each finished text in `cache`."""
+        data, options = self._data, self._options
+        batch_size = min(data.max_num_seqs, data.shard_size, data.num_samples or data.shard_size)
+        drafting_may_pay = self.device.type != "cpu" or batch_size <= CPU_DRAFTING_BATCH
+        if self.exact and drafting_may_pay:  # With exact kernels, n-gram drafts cannot change the text.
+            options = replace(options, num_speculative_tokens="auto")
+        if cache is None or not cache.store.room:
+            return EngineGenerator(EngineCore(self._models, options))
+        return EngineGenerator(EngineCore(self._models, options, keeping_features(cache.taps, cache.put)))
+
+    def compute_features(self, texts: Sequence[Text], taps: Sequence[int]) -> list[Tensor]:
+        return [self._models.features(text[:-1], taps) for text in texts]
+
+    def fill_cache(self, cache: FeatureCache, dataset: Any, advance: Callable[[int], Any]) -> None:
+        """Prefill the texts that generation did not cache. The prefix cache runs a shared system prompt only once."""
+        pool_tokens = PREFILL_TEXTS * self._max_length
+        options = replace(self._options, block_size=PREFILL_PAGE_TOKENS, kv_cache_tokens=pool_tokens)
+        engine = functools.cache(lambda: EngineCore(self._models, options, keeping_features(cache.taps, cache.put)))
+        bytes_per_token = len(cache.taps) * self._hidden_size * torch.float32.itemsize
+        for rows in dataset.iter(PREFILL_TEXTS):
+            texts = [text for text in rows["tokens"] if len(text) > 1 and text not in cache]
+            if texts and sum(map(len, texts)) * bytes_per_token <= cache.store.room:
+                engine().prefill(texts)
+            advance(len(rows["tokens"]))
+
+
+class EngineGenerator:
+    """A `TextGenerator` that runs all its prompts through one engine together."""
+
+    def __init__(self, engine: EngineCore) -> None:
+        self.engine = engine
+        self._previous_seeds: set[int] = set()
+
+    def __call__(
+        self,
+        prompts: list[list[int]],
+        seeds: list[int],
+        limits: list[int],
+        *,
+        temperature: float,
+        tick: Callable[[], Any],
+        keep: Keep | None = None,
+    ) -> list[list[int]]:
+        # A seed identifies a sample. Its later turns reuse its cached pages, but finished samples' pages waste memory.
+        if self._previous_seeds.isdisjoint(seeds):
+            self.engine.reset_caches()
+        self._previous_seeds = set(seeds)
+        requests = [
+            self.engine.intake.new_request(
+                prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=limit, **_UNFILTERED)
+            )
+            for prompt, seed, limit in zip(prompts, seeds, limits)
+        ]
+        indices = {request: index for index, request in enumerate(requests)}
+        replies: list[list[int]] = [[] for _ in requests]
+
+        def collect(delta: Delta) -> None:
+            if delta.error:
+                raise generation_failure(delta.error)
+            index = indices[delta.request]
+            replies[index] += delta.token_ids
+            if delta.finish_reason:
+                if keep:
+                    keep(index, replies[index])
+                tick()
+
+        self.engine.complete(requests, collect)
+        return replies
