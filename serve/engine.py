@@ -15,7 +15,7 @@ from .loading import Models, Name
 from .options import EngineOptions
 from .params import SamplingParams
 from .request import Output, Request
-from .startup import MakeDrafter, keeping_features, lookup_only, model_drafter
+from .startup import MakeDrafter, model_drafter
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -48,14 +48,6 @@ class Engine(EngineCore):
         elif head is not None or draft_model is not None:
             raise UserError("loaded models already include their drafter. Use Models.with_head to change it.")
         super().__init__(target, settings, drafter)
-
-    @classmethod
-    def on(cls, models: Models, options: EngineOptions, with_model: bool = True) -> Engine:  # TEMPORARY
-        return cls(models, **vars(options), drafter=model_drafter if with_model else lookup_only)
-
-    @classmethod
-    def keeping_features(cls, models: Models, options: EngineOptions, taps: Any, keep: Any) -> Engine:  # TEMPORARY
-        return cls(models, **vars(options), drafter=keeping_features(taps, keep))
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
         """Return one result per prompt, in order. `params` is one object for all prompts, or a list with one each."""
