@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,7 @@ class Dialogue:
         return replace(self, template_kwargs={**(defaults or {}), **own})
 
 
-def prompt_columns(column: str | None) -> tuple[str, ...]:
+def _prompt_columns(column: str | None) -> tuple[str, ...]:
     return PROMPT_COLUMNS if column is None else (column_key(column),)
 
 
@@ -84,7 +84,7 @@ def read_dialogues(
         records = sorted(read_records(folder, dropped), key=lambda found: found[1].time, reverse=True)
         return ((where, Dialogue.of_record(record, header)) for where, record in records)
     path_roots = [] if column is None else [column_key(column).partition(".")[0]]
-    columns = list(dict.fromkeys([*prompt_columns(column), *path_roots]))
+    columns = list(dict.fromkeys([*_prompt_columns(column), *path_roots]))
 
     def rows_of(part: str) -> Iterator[Row]:
         return read_rows(name, columns, part, subset, other_columns=OTHER_COLUMNS, stream=stream)
@@ -96,14 +96,14 @@ def read_dialogues(
 def to_dialogues(rows: Iterable[Row], dropped: Dropped, column: str | None = None) -> Iterator[tuple[str, Dialogue]]:
     recognised = False
     for where, row in rows:
-        stored, columns = row_fields(row, column)
+        stored, columns = _row_fields(row, column)
         fields = {name: _none_if_nan(value) for name, value in stored.items()}
         try:
             if isinstance(row, Mapping):
                 fields, columns = unwrap(fields, columns, column)
             if not columns and not recognised:
                 raise UserError(
-                    f"{where}: no column is named {' or '.join(prompt_columns(column))}; the row has "
+                    f"{where}: no column is named {' or '.join(_prompt_columns(column))}; the row has "
                     f"{', '.join(fields)[:200] or 'none'}. Give the prompt's column (data.column, or --column)."
                 )
             yield where, _dialogue(fields, columns)
@@ -114,18 +114,18 @@ def to_dialogues(rows: Iterable[Row], dropped: Dropped, column: str | None = Non
         recognised = True
 
 
-def row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
+def _row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
     """Return a row's fields, and the names of the fields that may hold its prompt."""
     if not isinstance(row, Mapping):
         name = "text" if isinstance(row, str) else "messages"
         return {name: row}, [name]
     fields = lowercase_keys(row)
-    return fields, [name for name in prompt_columns(column) if name in fields]
+    return fields, [name for name in _prompt_columns(column) if name in fields]
 
 
 def _dialogue(fields: Fields, columns: list[str]) -> Dialogue:
     tools = _tools(fields)
-    dialogue = arrange(fields, columns, lambda turn: _message(turn, tools))
+    dialogue = _arrange(fields, columns, tools)
     return replace(
         dialogue,
         id=_row_id(fields),
@@ -143,7 +143,7 @@ def _row_id(fields: Fields) -> str | None:
     return None if found is None else str(found).encode(errors="replace").decode()
 
 
-def arrange(fields: Fields, columns: list[str], read_message: Callable[[Fields], Message]) -> Dialogue:
+def _arrange(fields: Fields, columns: list[str], tools: list[Any] | None) -> Dialogue:
     """Put the row's system text, prompts and replies in order. The prompt is in the first non-empty column."""
     column = next((name for name in columns if fields[name] not in (None, "", [])), None)
     if column is None:
@@ -164,7 +164,7 @@ def arrange(fields: Fields, columns: list[str], read_message: Callable[[Fields],
         turns = ["\n\n".join(filter(None, (value, task_input)))]
 
     reply = next((fields[name] for name in REPLY_COLUMNS if fields.get(name) not in (None, "")), None)
-    messages = _messages(turns if reply is None else _with_reply(turns, reply), read_message)
+    messages = _messages(turns if reply is None else _with_reply(turns, reply), tools)
     if fields.get("system") and messages[0] and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _text(fields["system"])})
     category = fields.get("category")
@@ -191,19 +191,19 @@ def _first_instance(fields: Fields) -> Fields:
 
 def _with_reply(turns: list[Any], reply: Any) -> list[Any]:
     """Add a reply column's text or messages, unless the conversation already ends with a reply."""
-    if isinstance(turns[-1], Mapping) and ROLES.get(_stored_role(_filled(turns[-1]))) == "assistant":
+    if isinstance(turns[-1], Mapping) and ROLES.get(_stored_role(_non_null_fields(turns[-1]))) == "assistant":
         return turns
     if isinstance(reply, list) and all(isinstance(item, Mapping) and "role" in item for item in reply):
         return [*turns, *reply]
     return [*turns, {"role": "assistant", "content": reply}]
 
 
-def _messages(turns: list[Any], read_message: Callable[[Fields], Message]) -> list[Message | None]:
+def _messages(turns: list[Any], tools: list[Any] | None) -> list[Message | None]:
     """Convert turns to messages. A string is a user turn, so ["a", "b"] becomes [user a, None, user b, None]."""
     messages: list[Message | None] = []
     for turn in turns:
         if isinstance(turn, Mapping):
-            messages.append(read_message(_filled(turn)))
+            messages.append(_message(_non_null_fields(turn), tools))
             continue
         if messages:
             messages.append(None)
@@ -214,7 +214,7 @@ def _messages(turns: list[Any], read_message: Callable[[Fields], Message]) -> li
     return messages if given[-1]["role"] == "assistant" else [*messages, None]
 
 
-def _filled(turn: Mapping[Any, Any]) -> Fields:
+def _non_null_fields(turn: Mapping[Any, Any]) -> Fields:
     return {name: value for name, value in lowercase_keys(turn).items() if value is not None}
 
 
@@ -222,17 +222,13 @@ def _stored_role(turn: Fields) -> str:
     return column_key(turn.get("role", turn.get("from")))
 
 
-def role_and_content(turn: Fields) -> Message:
-    role = _stored_role(turn)
-    if role not in ROLES:
-        raise Unusable(f"with the unknown role {role[:30]!r}")
-    return {"role": ROLES[role], "content": _text(turn.get("content", turn.get("value")))}
-
-
 def _message(turn: Fields, tools: list[Any] | None) -> Message:
     """Convert a stored turn to a message. Unknown fields are kept, since the chat template may read them."""
     turn = {name: value for name, value in turn.items() if _none_if_nan(value) is not None}
-    message = role_and_content(turn)
+    role = _stored_role(turn)
+    if role not in ROLES:
+        raise Unusable(f"with the unknown role {role[:30]!r}")
+    message: Message = {"role": ROLES[role], "content": _text(turn.get("content", turn.get("value")))}
     for name in sorted(turn.keys() - {"role", "from", "content", "value", "tool_calls", "function_call"}):
         if turn[name] not in ("", []):
             message[name] = without_padding(turn[name])
@@ -241,7 +237,7 @@ def _message(turn: Fields, tools: list[Any] | None) -> Message:
         message["tool_calls"] = [_tool_call(call, tools) for call in calls] if is_list else from_json_text(calls)
     elif legacy_call := _tool_call(turn.get("function_call"), tools):
         message["tool_calls"] = [{"type": "function", "function": legacy_call}]
-    elif _stored_role(turn) == "function_call" and (functions := _sharegpt_functions(message["content"])):
+    elif role == "function_call" and (functions := _sharegpt_functions(message["content"])):
         message |= {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
     return message
 

@@ -44,7 +44,7 @@ def read_rows(
 
         def rows_of(whole_split: str) -> Iterator[Row]:
             for file in split_files(path, whole_split, subset):
-                yield from file_rows(file, columns, other_columns)
+                yield from _file_rows(file, columns, other_columns)
 
         for part in split.split("+"):
             yield from _sliced_rows(part.strip(), rows_of)
@@ -62,7 +62,7 @@ def read_rows(
         )
 
 
-def file_rows(path: Path, columns: Collection[str], other_columns: Collection[str] | None = None) -> Iterator[Row]:
+def _file_rows(path: Path, columns: Collection[str], other_columns: Collection[str] | None = None) -> Iterator[Row]:
     """Return the rows of one file, or of one split that `save_to_disk` wrote."""
     if path.is_dir():
         import datasets

@@ -104,6 +104,3 @@ def _check_context(endpoint: Endpoint, needed: int) -> None:
             f"a prompt and its reply may take {needed} tokens, and {endpoint.url} allows {context}. "
             f"Set data.max_length={context}, or raise the server's --max-model-len."
         )
-
-
-endpoint_writer = endpoint_generator  # TEMPORARY

@@ -16,9 +16,8 @@ _TOOL_RENDERING_VERSION = 1
 
 
 class RowDigest:
-    def __init__(self, encoder: Encoder, as_stored: bool = False) -> None:
-        """Unless `as_stored`, fields of messages that the template never names (a time, a rating) do not count."""
-        self._encoder, self._as_stored = encoder, as_stored
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
         self._template = str(encoder.tokenizer.chat_template)
         self._hash = hashlib.sha256()
         self.count = 0
@@ -37,9 +36,13 @@ class RowDigest:
             "token_ids": dialogue.token_ids,
         }
         turns = self._encoder.turns(dialogue)
-        additions: dict[str, Any] = {"template_kwargs": dialogue.template_kwargs, "is_rendered": turns.is_rendered()}
-        additions["reply_ids"] = dialogue.reply_ids
-        additions = {name: value for name, value in additions.items() if value}
+        # These are hashed only if they are set. Stored text is found by the hash, so it must not change for other rows.
+        optional: dict[str, Any] = {
+            "template_kwargs": dialogue.template_kwargs,
+            "is_rendered": turns.is_rendered(),
+            "reply_ids": dialogue.reply_ids,
+        }
+        additions = {name: value for name, value in optional.items() if value}
         self._hash.update(json.dumps(row | additions, default=str).encode())
         self._add_rendering(dialogue)
         self.count += 1
@@ -58,6 +61,5 @@ class RowDigest:
             self.rendering = hashlib.sha256(json.dumps([self.rendering, *inputs], default=str).encode()).hexdigest()
 
     def _fields_that_count(self, message: Message) -> Message:
-        if self._as_stored:
-            return message
+        """Leave out the fields that the template never names, such as a time or a rating."""
         return {name: value for name, value in message.items() if name in _ALWAYS_HASHED or name in self._template}

@@ -16,7 +16,7 @@ from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError
 from drafthead.train import train
 from drafthead.train.data.examples import REPLY, Encoder
-from drafthead.train.planning.plan import Plan
+from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe import load_recipe
 
 QUESTION, ANSWER = 'Café, "naïve"; 你好?', "Yes"
@@ -189,7 +189,7 @@ def test_dropped_rows_are_counted_before_the_model_loads(target, tmp_path, monke
 
 def test_the_cache_key_covers_what_affects_the_replies(target, tmp_path):
     def key(**overrides):
-        return Plan(load_recipe(None, {"target": target, "data": tmp_path / "a.txt"} | overrides)).corpus.key
+        return make_plan(load_recipe(None, {"target": target, "data": tmp_path / "a.txt"} | overrides)).corpus.key
 
     (tmp_path / "a.txt").write_text("one\ntwo\n")
     changes = [

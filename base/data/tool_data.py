@@ -1,1 +1,0 @@
-from .dropped import from_json_text  # noqa: F401  # TEMPORARY

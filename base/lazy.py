@@ -1,1 +1,0 @@
-from .package import lazy_exports  # noqa: F401  # TEMPORARY

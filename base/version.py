@@ -1,1 +1,0 @@
-from .package import version  # noqa: F401  # TEMPORARY
