@@ -1,1 +1,0 @@
-from ....base.data.dialect import Dialect  # noqa: F401  # TEMPORARY
