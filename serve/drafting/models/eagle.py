@@ -52,11 +52,7 @@ class ServedEagle(ServedHead):
         rows = self.kernels.place_tree(
             batch.tables, prefix, frontier.parents, frontier.first, frontier.depth, self.page_size
         )
-        if frontier.states is None:
-            inherited = self.states.index_select(0, batch.request_indices)
-        else:
-            parents = frontier.parents[:, frontier.first :, None].expand(-1, -1, frontier.states.shape[2])
-            inherited = frontier.states.gather(1, parents).flatten(0, 1)
+        inherited = self._inherited_states(batch, frontier)
         attention_input, stream = self.head.enter(self._embed(frontier.tokens.flatten()), inherited)
         hidden, states = self.head.leave(self.stack(stream, rows, kv, first_input=attention_input)[1])
         logits = self._logits(hidden, frontier.depth).view(*frontier.tokens.shape, -1)

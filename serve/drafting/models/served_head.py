@@ -72,6 +72,13 @@ class ServedHead(ABC):
         table = self._own_embedding.weight.data
         return table.index_select(0, tokens.clamp(max=len(table) - 1) if len(table) < self._vocab_size else tokens)
 
+    def _inherited_states(self, batch: DecodeBatch, frontier: Frontier) -> Tensor:
+        """Return the state [B * R, H] of each frontier node's parent. A root gets its request's row of `states`."""
+        if frontier.states is None:
+            return self.states.index_select(0, batch.request_indices)
+        parents = frontier.parents[:, frontier.first :, None].expand(-1, -1, frontier.states.shape[2])
+        return frontier.states.gather(1, parents).flatten(0, 1)
+
     def _rotary_table(self, config: LayeredConfig, target: TargetEnds, length: int) -> Tensor:
         """Build a rotary table of this length, even if that is longer than the head's config allows."""
         angles = rotary_table(config.rope_parameters, config.head_dim, config.max_position_embeddings, length)
