@@ -42,8 +42,9 @@ class HeadConfig:
     markov_rank = 0  # TEMPORARY
 
     def __post_init__(self) -> None:
+        config_class: Any = type(self)
         try:
-            _type_checker(type(self))(**vars(self))
+            _type_checker(config_class)(**vars(self))
         except StrictDataclassError as error:
             raise UserError(f"a setting has the wrong type. {error.__cause__}") from None
         self._check_positive("hidden_size", "vocab_size", "draft_vocab_size", "target_hidden_size")

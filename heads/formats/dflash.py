@@ -41,6 +41,7 @@ _ARCHITECTURES = ("DFlashDraftModel", "DFlashSpeculator", "DSparkDraftModel", "D
 # These related methods are not implemented. Each pattern matches the architecture names and the keys that identify
 # one. LiLiCorr comes first, since it may have DFlash2's keys too.
 _RELATIVES = {"LiLiCorr": r"lilicorr", "DFlash2": r"dflash2|^conv_kernel_size$|^selector_rank$", "Domino": r"domino"}
+# These keys are accepted in addition to those that every layout accepts.
 _KEYS = (
     "dflash_config", "num_hidden_layers", "block_size", "target_layer_ids", "aux_hidden_state_layer_ids",
     "sample_from_anchor", "dspark_bonus_anchor", "is_causal", "causal", "sliding_window_non_causal", "use_swa",
@@ -83,7 +84,8 @@ def read(
     """Convert a published config and its tensors to ours. `defaults` stand in for keys that the config lacks."""
     for section in _sections(saved):
         refuse_unknown_keys(section, also_known=(*_KEYS, *_FOR_TRAINING), also_fixed=_FIXED)
-    settings, tensors = (defaults or {}) | _settings(saved), rename_tensors(tensors, {r"^model\.": ""})
+    settings = (defaults or {}) | _settings(saved)
+    tensors = rename_tensors(tensors, {r"^model\.": ""})
     if has_qkv_bias(settings):
         raise UserError("a DFlash or DSpark head cannot have qkv_bias.")
     layer_types = _layer_types(settings)
@@ -128,7 +130,7 @@ def _sections(saved: dict[str, Any]) -> list[dict[str, Any]]:
 def _settings(saved: dict[str, Any]) -> dict[str, Any]:
     """Merge the keys that have a value into one dictionary. The most specific section wins."""
     given = {key: value for section in _sections(saved) for key, value in section.items() if value is not None}
-    return given | {"architectures": saved.get("architectures")}  # the layers' section names the target's
+    return given | {"architectures": saved.get("architectures")}  # the layers' section gives the target's class
 
 
 def _read_taps(settings: dict[str, Any]) -> list[int]:
@@ -167,7 +169,7 @@ def write(config: DFlashConfig, tensors: Tensors, format: str, target: ExportTar
     config, tensors = prepare(config, tensors, format, target)
     in_both_places = {  # some releases look for these at the top level, and others in dflash_config
         "mask_token_id": config.mask_token_id,
-        "target_layer_ids": [tap - 1 for tap in config.taps or ()],  # it names layers by their output
+        "target_layer_ids": [tap - 1 for tap in config.taps or ()],  # these ids name layers by their output
     }
     saved = {
         "architectures": ["Qwen3DSparkModel" if isinstance(config, DSparkConfig) else "DFlashDraftModel"],
@@ -178,7 +180,8 @@ def write(config: DFlashConfig, tensors: Tensors, format: str, target: ExportTar
         "dflash_config": in_both_places | ({} if config.causal is None else {"causal": config.causal}),
         **dspark_keys(config),
     }
-    if target.family is not None or format == "sglang":  # only SGLang needs it, so vLLM's target may be unreachable
+    # Only SGLang needs this key, so an export for vLLM works even if the target is unavailable.
+    if target.family is not None or format == "sglang":
         saved["num_target_layers"] = target.num_layers
     if config.draft_vocab_size is not None and format == "vllm":
         saved["draft_vocab_size"] = config.draft_vocab_size
@@ -233,7 +236,8 @@ def _with_empty_markov_head(config: DFlashConfig, tensors: Tensors) -> tuple[DSp
         "markov_head.markov_w1.weight": like.new_zeros(vocab_size, _EMPTY_MARKOV_RANK),
         "markov_head.markov_w2.weight": like.new_zeros(config.draft_vocab_size or vocab_size, _EMPTY_MARKOV_RANK),
     }
-    return DSparkConfig(**vars(config) | {"markov_rank": _EMPTY_MARKOV_RANK}), tensors | zeros
+    settings: dict[str, Any] = vars(config) | {"markov_rank": _EMPTY_MARKOV_RANK}
+    return DSparkConfig(**settings), tensors | zeros
 
 
 def _without_copies_of_the_target(tensors: Tensors, format: str, target: ExportTarget) -> Tensors:

@@ -60,7 +60,7 @@ def read(
     is_eagle3 = "draft_vocab_size" in saved or "hidden_norm.weight" in tensors
     for section in (saved, layer, nested):
         refuse_unknown_keys(section, also_known=() if is_eagle3 else _EAGLE3_PARTS)
-    shared = read_layer_config(layer) | {
+    shared: dict[str, Any] = read_layer_config(layer) | {
         "target": published_target(saved),
         "own_embedding": EMBEDDING in tensors,
         "qkv_bias": has_qkv_bias(layer),

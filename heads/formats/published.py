@@ -128,7 +128,7 @@ def read_layer_config(layer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_rope(layer: dict[str, Any]) -> dict[str, Any]:
-    """Return the rotary settings as transformers 5 spells them. On text alone, multimodal rotary equals plain."""
+    """Return the rotary settings as transformers 5 spells them. For text, mrope equals the default type."""
     given = layer.get("rope_parameters") or layer.get("rope_scaling") or {}
     rope = {"rope_type": given.get("type", "default"), "rope_theta": float(layer.get("rope_theta") or 10000.0)}
     rope |= {key: value for key, value in given.items() if key != "type" and not key.startswith("mrope_")}
@@ -166,7 +166,7 @@ def write_layer_config(
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
         "rope_parameters": config.rope_parameters,
     }
-    if format == "sglang":  # without a dtype it assumes float16, and then fails on the target's bfloat16 features
+    if format == "sglang":  # without a dtype, SGLang assumes float16 and fails on bfloat16 features
         layer["dtype"] = layer["torch_dtype"] = target.dtype
     reader = CONFIG_MAPPING[layer["model_type"]]
     try:
