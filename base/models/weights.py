@@ -221,6 +221,3 @@ def round_blocks(weight: Tensor, name: str) -> BlockQuantized:
         codes = scaled.add_(scheme.zero + 0.5).clamp_(max=15)
     no_factors = scales[..., :0].to(torch.int8)
     return BlockQuantized(codes.to(torch.uint8).flatten(-2), scales.half(), no_factors, scheme, inputs, weight.dtype)
-
-
-widened = dequantized  # TEMPORARY

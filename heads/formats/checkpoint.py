@@ -24,7 +24,7 @@ from ..modules import Head, Probe, build_head
 from ..rotary import ROPE_TYPES, check_rope_values, rotary_table
 from . import dflash, eagle, medusa, speculators
 from .card import FACTS_FILE, own_commands, read_facts, write_card
-from .published import published_target, refuse_whole_model
+from .published import read_target, refuse_whole_model
 
 WEIGHT_FILES = ("model.safetensors", "medusa_lm_head.safetensors", "pytorch_model.bin", "medusa_lm_head.pt")
 
@@ -150,7 +150,7 @@ def _check_rotary(config: LayeredConfig) -> None:
 def recorded_target(name: str | Path) -> str:
     """Return the target that a head names, without loading its weights."""
     saved = read_json(_find_head(name) / "config.json")
-    target = saved.get("target") if saved.get("format") == "drafthead" else published_target(saved)
+    target = saved.get("target") if saved.get("format") == "drafthead" else read_target(saved)
     if not target:
         raise UserError(f"{name} does not record its target. Name it with --target MODEL.")
     return str(target)

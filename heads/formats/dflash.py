@@ -20,20 +20,9 @@ import torch
 
 from ...base.errors import UserError
 from ..block import DFlashConfig, DSparkConfig, default_block_taps
+from . import published
 from .export_target import EMBEDDING, OUTPUT_LAYER, ExportTarget
-from .published import (
-    ExportedHead,
-    Tensors,
-    cannot_express,
-    has_qkv_bias,
-    published_target,
-    read_draft_vocabulary,
-    read_layer_config,
-    refuse_unknown_keys,
-    rename_tensors,
-    write_draft_vocabulary,
-    write_layer_config,
-)
+from .published import ExportedHead, Tensors, cannot_express
 
 logger = logging.getLogger(__name__)
 
@@ -83,21 +72,24 @@ def read(
 ) -> tuple[DFlashConfig, Tensors]:
     """Convert a published config and its tensors to ours. `defaults` stand in for keys that the config lacks."""
     for section in _sections(saved):
-        refuse_unknown_keys(section, also_known=(*_KEYS, *_FOR_TRAINING), also_fixed=_FIXED)
+        published.refuse_unknown_keys(section, also_known=(*_KEYS, *_FOR_TRAINING), also_fixed=_FIXED)
     settings = (defaults or {}) | _settings(saved)
-    tensors = rename_tensors(tensors, {r"^model\.": ""})
-    if has_qkv_bias(settings):
+    tensors = published.rename_tensors(tensors, {r"^model\.": ""})
+    if published.has_qkv_bias(settings):
         raise UserError("a DFlash or DSpark head cannot have qkv_bias.")
     layer_types = _layer_types(settings)
     slides = "sliding_attention" in layer_types
     # DeepSpec's "DFlash" is a DSpark head without the Markov and confidence heads, so it drafts from the anchor too.
     is_named_dspark = any("dspark" in name.lower() for name in [*_names(saved), settings.get("projector_type", "")])
     from_anchor = is_named_dspark and not settings.get("dspark_bonus_anchor")
+    draft_vocab_size = published.read_draft_vocabulary(
+        tensors, settings.get("draft_vocab_size"), settings["vocab_size"]
+    )
     config = DFlashConfig(
-        **read_layer_config(settings),
-        draft_vocab_size=read_draft_vocabulary(tensors, settings.get("draft_vocab_size"), settings["vocab_size"]),
+        **published.read_layer_config(settings),
+        draft_vocab_size=draft_vocab_size,
         target_hidden_size=settings.get("target_hidden_size"),
-        target=published_target(saved),
+        target=published.read_target(saved),
         taps=_read_taps(settings) if taps is None else list(taps),
         own_embedding=EMBEDDING in tensors,
         layer_types=layer_types,
@@ -212,7 +204,7 @@ def prepare(config: DFlashConfig, tensors: Tensors, format: str, target: ExportT
     is_plain_dflash = not isinstance(config, DSparkConfig) and not config.sample_from_anchor
     if not is_plain_dflash and not config.markov_rank:
         config, tensors = _with_empty_markov_head(config, tensors)
-    tensors = write_draft_vocabulary(tensors, config.vocab_size)
+    tensors = published.write_draft_vocabulary(tensors, config.vocab_size)
     if config.draft_vocab_size in (None, config.vocab_size):  # the loaders then do not expect these two tensors
         tensors = {name: tensor for name, tensor in tensors.items() if name not in ("d2t", "t2d")}
     if format != "vllm":
@@ -268,7 +260,7 @@ def qwen3_config(config: DFlashConfig, format: str, target: ExportTarget) -> dic
     }
     if config.causal is not None:
         keys["is_causal"] = config.causal
-    return write_layer_config(config, format, keys, target)
+    return published.write_layer_config(config, format, keys, target)
 
 
 def dspark_keys(config: DFlashConfig) -> dict[str, Any]:

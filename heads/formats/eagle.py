@@ -16,22 +16,9 @@ from torch import Tensor
 
 from ...base.errors import UserError
 from ..eagle import NORM_FLAGS, Eagle3Config, EagleConfig, default_taps
+from . import published
 from .export_target import EMBEDDING, ExportTarget
-from .published import (
-    TAPS_KEY,
-    ExportedHead,
-    Tensors,
-    cannot_express,
-    has_qkv_bias,
-    published_target,
-    read_draft_vocabulary,
-    read_layer_config,
-    refuse_unknown_keys,
-    refuse_whole_model,
-    rename_tensors,
-    write_draft_vocabulary,
-    write_layer_config,
-)
+from .published import TAPS_KEY, ExportedHead, Tensors, cannot_express
 
 logger = logging.getLogger(__name__)
 _Config = TypeVar("_Config", bound=EagleConfig)
@@ -54,16 +41,16 @@ def read(
     saved: dict[str, Any], tensors: Tensors, taps: Sequence[int] | None, layer: dict[str, Any] | None = None
 ) -> tuple[EagleConfig, Tensors]:
     """Convert a published config and its tensors to ours. `layer` is the layer's config, if it is kept apart."""
-    refuse_whole_model(tensors)
-    tensors = rename_tensors(tensors, _OUR_NAMES)
+    published.refuse_whole_model(tensors)
+    tensors = published.rename_tensors(tensors, _OUR_NAMES)
     layer, nested = layer or saved, saved.get("eagle_config") or {}
     is_eagle3 = "draft_vocab_size" in saved or "hidden_norm.weight" in tensors
     for section in (saved, layer, nested):
-        refuse_unknown_keys(section, also_known=() if is_eagle3 else _EAGLE3_PARTS)
-    shared: dict[str, Any] = read_layer_config(layer) | {
-        "target": published_target(saved),
+        published.refuse_unknown_keys(section, also_known=() if is_eagle3 else _EAGLE3_PARTS)
+    shared: dict[str, Any] = published.read_layer_config(layer) | {
+        "target": published.read_target(saved),
         "own_embedding": EMBEDDING in tensors,
-        "qkv_bias": has_qkv_bias(layer),
+        "qkv_bias": published.has_qkv_bias(layer),
     }
     _warn_of_sliding_window(layer)
     if not is_eagle3:
@@ -79,7 +66,7 @@ def read(
         fc_bias="fc.bias" in tensors,
         target_hidden_size=flags.get("target_hidden_size"),
         taps=_read_taps(saved, flags) if taps is None else list(taps),
-        draft_vocab_size=read_draft_vocabulary(tensors, flags.get("draft_vocab_size"), layer["vocab_size"]),
+        draft_vocab_size=published.read_draft_vocabulary(tensors, flags.get("draft_vocab_size"), layer["vocab_size"]),
     )
     return config, tensors
 
@@ -122,7 +109,7 @@ def write_eagle(config: EagleConfig, tensors: Tensors, format: str, target: Expo
         raise cannot_express(format, "fc_bias. Use --format sglang")
     _check_layer(config, format)
     config, tensors = pad_attention_heads(config, tensors)
-    layer = write_layer_config(config, format, ONE_LLAMA_LAYER, target)
+    layer = published.write_layer_config(config, format, ONE_LLAMA_LAYER, target)
     tensors = with_llama_names(tensors, "layers.0")
     if format == "vllm":
         return ExportedHead(config, {"architectures": ["LlamaForCausalLM"], **layer, "bias": False}, tensors)
@@ -134,11 +121,12 @@ def write_eagle(config: EagleConfig, tensors: Tensors, format: str, target: Expo
 def write_eagle3(config: Eagle3Config, tensors: Tensors, format: str, target: ExportTarget) -> ExportedHead:
     check_eagle3(config, format)
     config, tensors = pad_attention_heads(config, tensors)
-    layer = write_layer_config(config, format, ONE_LLAMA_LAYER, target)
+    layer = published.write_layer_config(config, format, ONE_LLAMA_LAYER, target)
     saved = {"architectures": ["LlamaForCausalLMEagle3"], **layer, **eagle3_keys(config)}
     if format == "sglang" and config.taps is not None and config.taps != default_taps(target.num_layers):
         saved["eagle_config"] = {TAPS_KEY: [tap - 1 for tap in config.taps]}  # it names layers by their output
-    return ExportedHead(config, saved, write_draft_vocabulary(with_llama_names(tensors, "midlayer"), config.vocab_size))
+    tensors = published.write_draft_vocabulary(with_llama_names(tensors, "midlayer"), config.vocab_size)
+    return ExportedHead(config, saved, tensors)
 
 
 def _check_layer(config: EagleConfig, format: str) -> None:
@@ -210,4 +198,4 @@ def with_llama_names(tensors: Tensors, layer: str) -> Tensors:
         r"^layer\.(?=gate|up|down)": "layer.mlp.",
         r"^(layer\.|(?=input_layernorm|hidden_norm))": f"{layer}.",
     }
-    return rename_tensors(tensors, replacements)
+    return published.rename_tensors(tensors, replacements)

@@ -14,7 +14,7 @@ from ...base.files import SHARD_INDEX, find_folder, open_safetensors, read_json,
 from ...base.models.gguf.source import GgufSource
 from ...base.models.opening import open_model
 from ...base.models.source import ModelSource
-from ...base.models.weights import widened
+from ...base.models.weights import dequantized
 from ..config import HeadConfig
 from ..fit import check_fit
 from .engines import ServedModel
@@ -91,7 +91,7 @@ class ExportTarget:
         """Read the tensor whose name has this ending, if there is one. Only the shard that holds it is downloaded."""
         if self._gguf is not None:
             readers = self._gguf.weights(torch.float32)
-            return next((widened(read()) for name, read in readers.items() if name.endswith(ending)), None)
+            return next((dequantized(read()) for name, read in readers.items() if name.endswith(ending)), None)
         shards = shard_of_tensor(find_folder(self.model, ["config.json", SHARD_INDEX]))
         shard = next((file for name, file in shards.items() if name.endswith(ending)), "model.safetensors")
         path = find_folder(self.model, [shard]) / shard

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...base.errors import UserError
 from ..medusa import MedusaConfig
 from .export_target import ExportTarget
-from .published import ExportedHead, Tensors, cannot_express, published_target, refuse_unknown_keys, rename_tensors
+from .published import ExportedHead, Tensors, cannot_express, read_target, refuse_unknown_keys, rename_tensors
 
 # These replacements, applied in order, turn published tensor names into ours.
 _OUR_NAMES = {
@@ -47,7 +47,7 @@ def read(saved: dict[str, Any], tensors: Tensors, taps: Sequence[int] | None) ->
         hidden_size=len(tensors["blocks.0.0.weight"]),
         vocab_size=vocab_size,
         draft_vocab_size=len(tensors["token_ids"]) if outputs else None,
-        target=published_target(saved),
+        target=read_target(saved),
         medusa_depth=saved["num_heads"] if is_vllm_layout else len(depths),
         medusa_layers=saved.get("num_hidden_layers" if is_vllm_layout else "medusa_num_layers", 1),
         fc_bias=bool(saved.get("medusa_fc_bias")) or not is_vllm_layout,

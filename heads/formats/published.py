@@ -106,7 +106,7 @@ def refuse_whole_model(tensor_names: Collection[str]) -> None:
         raise UserError("it is a whole model, not a head. Pass it as the target or as the draft model.")
 
 
-def published_target(saved: dict[str, Any]) -> str | None:
+def read_target(saved: dict[str, Any]) -> str | None:
     """Return the target that a config in any published layout names, if it names one."""
     verifier = (saved.get("speculators_config") or {}).get("verifier") or {}
     return verifier.get("name_or_path") or saved.get("base_model_name_or_path")

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from dataclasses import fields
 from pathlib import Path
 
@@ -70,18 +71,24 @@ def test_every_kind_has_a_row_in_each_layer():
     assert [kind.config_class.head_type for kind in KINDS.values()] == list(KINDS)
 
 
+def searches_other_text(node):
+    """Tell whether this looks for a word in text that is not a head's type, as `"eagle" in architecture` does."""
+    return re.fullmatch(r"'\w+' in (?!.*type).*", ast.unparse(node)) is not None
+
+
 def lines_that_test_the_kind(source):
     """Return the lines that compare something with the name of a kind, or match it against one."""
     lines = []
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Compare | ast.MatchValue):
+        if isinstance(node, ast.Compare | ast.MatchValue) and not searches_other_text(node):
             literals = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
             lines += [node.lineno] if literals & KINDS.keys() else []
     return lines
 
 
 def test_only_a_kinds_own_files_and_the_layouts_test_the_kind():
-    assert lines_that_test_the_kind('a = head.head_type == "medusa"\nb = recipe.type in ("eagle", "x")') == [1, 2]
+    for planted in ('head.head_type == "medusa"', 'kind in ("eagle", "other")', '"eagle" in recipe.type'):
+        assert lines_that_test_the_kind(planted) == [1]
     own_files = {f"{folder}/{kind.module}.py" for folder in FOLDERS_WITH_A_FILE_PER_KIND for kind in KINDS.values()}
     found = {}
     for layer in ("base", "kernels", "heads", "serve", "train"):

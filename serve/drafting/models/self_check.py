@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from ....base.errors import UserError
-from ....base.models.schemes import ROUNDINGS
 from ....base.models.source import ModelSource
+from ....base.models.weights import ROUNDINGS
 from ....heads.modules import Head, Probe
 from ....kernels.rows import CausalRows
 from ...targets.protocol import Target, run_from_start

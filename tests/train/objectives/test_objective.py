@@ -18,7 +18,7 @@ from drafthead.train.data.batches import Batches, TrainBatch
 from drafthead.train.data.examples import IGNORED, PROMPT, REPLY
 from drafthead.train.fitting.held_out import measure_acceptance
 from drafthead.train.objectives import build_objective
-from drafthead.train.objectives.eagle_attention import UnrolledAttention
+from drafthead.train.objectives.eagle import UnrolledAttention
 from drafthead.train.recipe import TrainRecipe
 from drafthead.train.teacher.features import FeatureCache
 from drafthead.train.teacher.transformers_model import TeacherModel

@@ -1,1 +1,0 @@
-from .weights import ROUNDINGS  # noqa: F401  # TEMPORARY
