@@ -70,7 +70,7 @@ class DFlashConfig(LayeredConfig):
 
     @property
     def num_slots(self) -> int:
-        """The number of tokens that a block predicts. The slots are the block's last rows."""
+        """Return the number of tokens that a block predicts. The slots are the block's last rows."""
         return self.block_size if self.sample_from_anchor else self.block_size - 1
 
     @property

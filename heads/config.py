@@ -61,17 +61,17 @@ class HeadConfig:
 
     @property
     def feature_size(self) -> int:
-        """The width of one tap, which is the target's hidden size."""
+        """Return the width of one tap, which is the target's hidden size."""
         return self.target_hidden_size or self.hidden_size
 
     @property
     def max_depth(self) -> int | None:
-        """The longest chain of drafts that the head can produce, or None if there is no limit."""
+        """Return the longest chain of drafts that the head can produce, or None if there is no limit."""
         return None
 
     @property
     def lookahead(self) -> int:
-        """The number of KV entries that the head writes from the root on, however small the round's tree is."""
+        """Return the number of KV entries that the head writes from the root on, however small the round's tree is."""
         return 0
 
     def taps_for(self, num_layers: int) -> list[int]:

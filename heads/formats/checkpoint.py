@@ -36,7 +36,7 @@ def save_head(head: Head, folder: str | Path) -> None:
     with atomic(Path(folder)) as partial:
         write_folder(partial, config.to_json(), stored_tensors(head))
         write_card(partial, config, head.facts, "drafthead", config.target, own_commands(".", config.target))
-    if not head.facts:  # then the facts of the head that it replaced must not stay
+    if not head.facts:  # remove any facts left by the head that it replaced
         (Path(folder).expanduser() / FACTS_FILE).unlink(missing_ok=True)
 
 
@@ -58,7 +58,7 @@ def write_folder(folder: Path, config: dict, tensors: dict[str, Tensor]) -> None
     write_json(folder / "config.json", config)
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)  # safetensors makes it private
+    (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)  # safetensors creates it owner-only
 
 
 def load_head(name: str | Path, *, taps: Sequence[int] | None = None, rope_theta: float | None = None) -> Head:

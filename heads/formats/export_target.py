@@ -53,7 +53,7 @@ class ExportTarget:
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        """The target's config as plain JSON, which can be read even for a model that needs custom code."""
+        """Return the target's config as plain JSON, which can be read even for a model that needs custom code."""
         if self._gguf is not None:
             return self._gguf.config.to_dict() | {"architectures": [type(self._gguf.skeleton).__name__]}
         return read_json(find_folder(self.model, ["config.json"]) / "config.json")
@@ -72,7 +72,7 @@ class ExportTarget:
 
     @property
     def dtype(self) -> str:
-        """The target's dtype, as SGLang will read it from the config."""
+        """Return the target's dtype, as SGLang will read it from the config."""
         return self._setting("dtype", "torch_dtype") or "float16"
 
     def read_embedding(self) -> Tensor:

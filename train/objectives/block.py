@@ -77,7 +77,7 @@ class DFlashObjective(LayeredObjective):
         return self.head.config.num_slots
 
     def unroll(self, tokens: Tensor, features: Tensor, depth: int) -> list[Tensor]:
-        """Run a block at every position, as many at once as a training step does. Position t has anchor t + 1."""
+        """Run a block at every position, in groups the size of a training step. Position t has anchor t + 1."""
         anchors = torch.arange(1, tokens.shape[1] + 1, device=tokens.device).expand_as(tokens)
         contexts = self._contexts(features)
         parts = [self._run_blocks(tokens, contexts, some, depth) for some in anchors.split(self.recipe.num_anchors, 1)]
@@ -132,7 +132,7 @@ class DFlashObjective(LayeredObjective):
         norms = 2 * 2 * hidden * 4  # the input and the output of two norms, in float32
         projections = (5 * hidden + 4 * config.intermediate_size) * itemsize  # autocast copies the input of each
         attention = rotated * (2 * 4 + 2 * itemsize)
-        outputs = 6 * (hidden + config.markov_rank) * 4  # the normalised, joined and gathered ones, with gradients
+        outputs = 6 * (hidden + config.markov_rank) * 4  # three copies of the output, and their gradients
         return config.block_size * (len(config.layer_types) * (norms + projections + attention) + outputs)
 
     # Scoring
@@ -145,7 +145,7 @@ class DFlashObjective(LayeredObjective):
         examples, cells = anchors.weights.flatten(1).nonzero(as_tuple=True)  # [N] the slots with a token to predict
         picks, slots = cells // self.depth, cells % self.depth
         hidden, shares = blocks[examples, picks, slots], anchors.weights[examples, picks, slots]
-        final = batch.final[examples, anchors.positions[examples, picks] + slots]  # the teacher predicts from these
+        final = batch.final[examples, anchors.positions[examples, picks] + slots]  # the teacher's inputs [N, H]
 
         weights = shares * self._depth_weights(shares.device)[slots]
         loss, hits, overlaps = self._score_slots(hidden, final, weights)

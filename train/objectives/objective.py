@@ -77,7 +77,7 @@ class Objective(nn.Module, ABC):
 
     @property
     def probe_depth(self) -> int:
-        """The number of draft depths that the head's probe records."""
+        """Return the number of draft depths that the head's probe records."""
         return 1
 
     @abstractmethod
@@ -95,7 +95,7 @@ class Objective(nn.Module, ABC):
     @classmethod
     def step_memory(cls, config: Any, depth: int, itemsize: int, device: torch.device) -> StepMemory:
         """Estimate what `score` keeps, including the unroll. A subclass that overrides `score` overrides this too."""
-        hidden_states = 3 * depth * config.hidden_size * 4  # the gathered ones, their stack and its gradient
+        hidden_states = 3 * depth * config.hidden_size * 4  # as gathered, as stacked, and their gradient
         return StepMemory(cls.activation_bytes(config, depth, itemsize) + hidden_states, loss_depths=depth)
 
     # Scoring
@@ -128,7 +128,7 @@ class Objective(nn.Module, ABC):
 
         hidden_by_depth = []
         for depth, unrolled in enumerate(self.unroll(batch.tokens, batch.features, self.depth)):
-            drafted_from = (positions - 2 - depth).clamp(min=0)  # where this clamps, the share is 0
+            drafted_from = (positions - 2 - depth).clamp(min=0)  # a clamped position has a share of 0
             hidden_by_depth.append(unrolled[examples, drafted_from])
         hidden = torch.stack(hidden_by_depth)  # [K, N, H]
 

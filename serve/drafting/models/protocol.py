@@ -24,7 +24,7 @@ class Frontier:
 
     @property
     def first(self) -> int:
-        """The number of the frontier's first node."""
+        """Return the number of the frontier's first node."""
         return self.parents.shape[1] - self.tokens.shape[1]
 
     @staticmethod
