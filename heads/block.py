@@ -40,7 +40,6 @@ class BlockMask(NamedTuple):
 class DFlashConfig(LayeredConfig):
     head_type = "dflash"
     has_taps = True
-    is_block = True  # TEMPORARY
 
     layer_types: list[LayerType]  # one per layer
     sliding_window: int | None = None

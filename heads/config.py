@@ -37,9 +37,6 @@ class HeadConfig:
     acceptance_length: float | int | None = None  # measured on held-out text, with a chain of 3 drafts
 
     own_embedding = False  # a kind of head that can store an embedding makes this a field
-    is_block = False  # TEMPORARY
-    block_size = 0  # TEMPORARY
-    markov_rank = 0  # TEMPORARY
 
     def __post_init__(self) -> None:
         config_class: Any = type(self)

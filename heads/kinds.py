@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 LayerType = Literal["full_attention", "sliding_attention"]
 MAX_BLOCK_SIZE = 64
-HeadType = Literal["eagle3", "eagle", "medusa", "dflash", "dspark"]  # TEMPORARY
 
 
 @dataclass(frozen=True)
