@@ -21,6 +21,7 @@ Phase = Literal["text", "training", "evaluation"]
 SECONDS_BETWEEN_LINES = 30
 SECONDS_BETWEEN_REDRAWS = 0.2
 RELIABLE_SHARE = 0.15  # Once this share of a stage is done, its own rate predicts better than the first estimate.
+MIN_UNITS_FOR_RATE = 3  # A stage that has no estimate goes by its own rate after this many steps.
 
 
 @dataclass
@@ -76,7 +77,8 @@ class Stage(tqdm):
         if self.expected_seconds is None:
             return later_phases or None
         elapsed, done = self.format_dict["elapsed"], self.n - self.initial
-        if self.total and done >= RELIABLE_SHARE * (self.total - self.initial) > 0:
+        needed = RELIABLE_SHARE * ((self.total or 0) - self.initial) if self.expected_seconds else MIN_UNITS_FOR_RATE
+        if self.total and done >= max(1, needed):
             return later_phases + elapsed * max(0, self.total - self.n) / done
         return later_phases + max(0.0, self.expected_seconds - elapsed) if self.expected_seconds else None
 

@@ -134,6 +134,16 @@ def test_a_run_resumes_with_the_shipped_recipe_and_the_defaults_that_it_started_
     assert train("shipped", resume=True, **settings).head_path == first.head_path
 
 
+def test_training_without_an_estimate_predicts_its_end_from_its_own_rate():
+    with (
+        progress.showing_progress(time.monotonic()),
+        progress.stage("Training", 1000, "step", 500, "training") as shown,
+    ):
+        assert str(shown).endswith("Training: 500/1000 steps")
+        shown.update(progress.MIN_UNITS_FOR_RATE)
+        assert str(shown).endswith("to go)")
+
+
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_one_display_covers_all_stages(monkeypatch, is_terminal):
     screen = io.StringIO()

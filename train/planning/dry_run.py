@@ -47,7 +47,7 @@ def _describe_work(plan: Plan) -> str:
         )
     steps = count_steps(recipe, math.ceil(samples / recipe.train.batch_size))
     return (
-        f"The run will take {samples} samples and train for about {steps} steps. Its time is measured once it starts.\n"
+        f"The run will use {samples} samples and train for about {steps} steps. Its time is measured once it starts.\n"
         "To choose the time instead, give it a budget such as --time 20m."
     )
 

@@ -181,3 +181,12 @@ def test_a_short_budget_fills_in_only_the_keys_that_nobody_set(target):
     assert settings() == settings(time="2h") == (16, 0.003)
     assert settings(time="5m") == (8, 0.008)
     assert settings(time="5m", train={"batch_size": 16}) == (16, 0.008)
+
+
+def test_a_short_budget_shortens_the_texts_of_a_wide_target(target, monkeypatch):
+    def reply_limit():
+        return make_plan(load_recipe(None, {"target": target, "time": "5m"})).recipe.data.max_new_tokens
+
+    assert reply_limit() == 512
+    monkeypatch.setattr("drafthead.train.planning.plan.DEMO_WIDTH", 8)
+    assert reply_limit() == 112
