@@ -14,7 +14,6 @@ import random
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import harness  # This also puts tests/support on the path.
@@ -24,7 +23,8 @@ from tiny import SHAPE, make_tokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from drafthead.base.models.source import ModelSource
-from drafthead.heads.config import HeadConfig, default_block_taps
+from drafthead.heads.block import DSparkConfig, default_block_taps
+from drafthead.heads.eagle import Eagle3Config
 from drafthead.heads.modules import Head, build_head
 from drafthead.serve import Engine
 from drafthead.serve.loading import Models
@@ -42,11 +42,10 @@ STEPS = 16  # rounds that one engine runs before the next takes its turn
 def random_target(tiny: bool) -> tuple[Any, Head]:
     """Return a transformers model on the device, and an EAGLE-3 head for it."""
     config = LlamaConfig(**(SHAPE if tiny else LLAMA_8B) | {"max_position_embeddings": 20480, "eos_token_id": None})
-    head = HeadConfig(
-        "eagle3",
-        config.hidden_size,
-        config.vocab_size,
-        min(32000, config.vocab_size),
+    head = Eagle3Config(
+        hidden_size=config.hidden_size,
+        vocab_size=config.vocab_size,
+        draft_vocab_size=min(32000, config.vocab_size),
         intermediate_size=config.intermediate_size,
         num_q_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
@@ -73,8 +72,9 @@ def engine_models(model: Any, head: Head, folder: str) -> Models:
 def with_block_head(models: Models) -> Models:
     """Return the same target with a DSpark head of the published shape: five layers, and the whole vocabulary."""
     assert models.head is not None
-    config = replace(
-        models.head.config, head_type="dspark", draft_vocab_size=None, fc_norm=False,
+    sizes = ("hidden_size", "vocab_size", "intermediate_size", "num_q_heads", "num_kv_heads", "head_dim")
+    config = DSparkConfig(
+        **{name: getattr(models.head.config, name) for name in sizes},
         taps=default_block_taps(models.target.num_layers, 5), layer_types=["full_attention"] * 5,
         block_size=7, sample_from_anchor=True, mask_token_id=0, markov_rank=256,
     )  # fmt: skip

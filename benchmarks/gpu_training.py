@@ -19,7 +19,8 @@ from drafthead.train.fitting.loop import Trainer
 from drafthead.train.objectives import build_objective
 from drafthead.train.ranks import start_accelerator
 from drafthead.train.recipe import load_recipe
-from drafthead.train.teacher.transformers_model import Teacher
+from drafthead.train.teacher.features import FeatureCache
+from drafthead.train.teacher.transformers_model import TeacherModel
 
 
 def main() -> None:
@@ -34,7 +35,7 @@ def main() -> None:
         "llama-3.1-8b", {"train": {"batch_size": 4, "gradient_accumulation_steps": 1}, "wandb.mode": "disabled"}
     )
     teacher, taps, length = (
-        Teacher(model, DEVICE),
+        TeacherModel(model, DEVICE),
         head.config.taps_for(model.config.num_hidden_layers),
         64 if tiny else 2048,
     )
@@ -44,7 +45,10 @@ def main() -> None:
     )
     objective = build_objective(head, teacher, recipe.train)
     trainer = Trainer(
-        start_accelerator(recipe, model.dtype), recipe, objective, Batches(dataset, teacher, taps, 1, 4, 0)
+        start_accelerator(recipe, model.dtype),
+        recipe,
+        objective,
+        Batches(dataset, FeatureCache(teacher, taps), 1, 4, 0),
     )
     seconds = harness.median_seconds(
         {"step": lambda: trainer.step(0), "teacher": lambda: teacher.features(tokens[:4].to(DEVICE), taps)}, 5

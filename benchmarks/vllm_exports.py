@@ -32,7 +32,7 @@ import harness
 
 from drafthead.base.errors import UserError, run_command
 from drafthead.heads import export_head, load_head
-from drafthead.heads.modules import BlockHead
+from drafthead.heads.block import BlockHead
 from drafthead.serve import Engine, SamplingParams
 from drafthead.serve.drafting.models.heads import serve_head
 from drafthead.serve.drafting.models.protocol import DraftModel
