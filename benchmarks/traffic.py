@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from drafthead.base.data.conversations import Dialogue, read_dialogues
-from drafthead.base.data.dropped import Dropped
+from drafthead.base.data.rows import Dropped
 
 
 def main() -> None:

@@ -12,11 +12,11 @@ from typing import Any
 from ..errors import UserError
 from .call_forms import function_of
 from .chat import REASONING_EFFORTS, check_template_kwargs, effort_options
-from .dropped import Dropped, Fields, Row, Unusable, column_key, from_json_text, lowercase_keys, without_padding
 from .folders import DEFAULT_SPLIT
 from .logs import LOG_COLUMNS, BatchJoin, unwrap
 from .readers import read_rows
 from .records import Record, RecordsHeader, check_no_selection, read_records, records_folder
+from .rows import Dropped, Fields, Row, Unusable, column_key, from_json_text, lowercase_keys, without_padding
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 TEXT_COLUMNS = ("instruction", "prompt", "question", "text")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import UserError
-from .dropped import Row
+from .rows import Row
 from .text_files import MAX_ROW_CHARS, check_row_size, check_text
 
 _DECODER = json.JSONDecoder(strict=False)  # allows raw tabs and line breaks in strings

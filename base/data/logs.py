@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from .dropped import Dropped, Fields, Row, Unusable, column_key, from_json_text, lowercase_keys
+from .rows import Dropped, Fields, Row, Unusable, column_key, from_json_text, lowercase_keys
 
 # These names are used by, in order, LiteLLM's spend logs, Helicone, Portkey, a batch's input file, and Langfuse.
 _REQUEST_COLUMNS = ("proxy_server_request", "request_body", "request", "body", "input")

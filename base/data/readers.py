@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, first_line
-from .dropped import Row, column_key
 from .folders import DEFAULT_SPLIT, SUFFIXES, data_suffix, split_files
 from .json_rows import json_rows
+from .rows import Row, column_key
 from .text_files import check_row_size, open_text, read_lines, table_rows
 
 _SLICED_SPLIT = re.compile(r"(?P<split>[^\[\]]+)(\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")

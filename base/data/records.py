@@ -19,8 +19,8 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..files import read_json, write_json
-from .dropped import Dropped
 from .folders import DEFAULT_SPLIT
+from .rows import Dropped
 
 FORMAT, FORMAT_VERSION = "drafthead-records", 1
 HEADER = "records.json"

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import UserError
-from .dropped import Row, column_key
 from .logs import is_log_header
+from .rows import Row, column_key
 
 MAX_ROW_CHARS = 2_000_000
 # This matches what `surrogateescape` turns invalid bytes into, and the NUL that marks a binary file.

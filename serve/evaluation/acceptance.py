@@ -21,7 +21,7 @@ from ...base.stats import STANDARD_DEPTH, Stats, teacher_forced_rounds
 from ...kernels.backends import activated, reference_kernels
 from ..core import EngineCore
 from ..drafting.models.heads import serve_head
-from ..drafting.models.on_known_text import DraftingAlone
+from ..drafting.models.on_known_text import KnownTextDrafter
 from ..loading import Models
 from ..options import MAX_DEPTH, EngineOptions
 from .estimate import Acceptance, PromptAcceptance
@@ -178,7 +178,7 @@ def teacher_forced_acceptance(models: Models, answers: Answers) -> Stats:
     def count_rounds(prompt: list[int], reply: list[int]) -> Counter[int]:
         text = [*prompt, *reply]
         tokens = torch.tensor(text, device=models.device)
-        drafter = DraftingAlone(head, tokens, run_for_features(model, tokens[None], head.taps)[0][0], page_size)
+        drafter = KnownTextDrafter(head, tokens, run_for_features(model, tokens[None], head.taps)[0][0], page_size)
         positions = range(len(prompt), len(text))
         return teacher_forced_rounds(text, text, positions, lambda start: drafter.chain(start - 1, stats.max_depth))
 

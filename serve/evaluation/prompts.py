@@ -14,8 +14,8 @@ from typing import Any, Generic, TypeVar
 
 from ...base.data.chat import check_template_kwargs
 from ...base.data.conversations import Dialogue, read_dialogues, to_dialogues
-from ...base.data.dropped import Dropped
 from ...base.data.folders import DEFAULT_SPLIT
+from ...base.data.rows import Dropped
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
 from ..params import SamplingParams

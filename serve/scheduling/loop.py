@@ -13,7 +13,7 @@ from ..execution.executor import Executor
 from ..execution.records import Admission, PrefillChunk, RoundInput, RoundResult
 from ..request import Delta, Request
 from ..shape import Shape
-from .reply import ReplyWriter
+from .reply import ReplyBuilder
 from .scheduler import Chunk, Scheduler, SequenceState
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class OpenRequest(SequenceState):
     def __init__(self, request: Request, tokenizer: Any) -> None:
         scored_positions = 0 if request.params.prompt_logprobs is None else len(request.prompt) - 1
         super().__init__(list(request.prompt), request.params.partition, range(scored_positions))
-        self.request, self.reply = request, ReplyWriter(request, tokenizer)
+        self.request, self.reply = request, ReplyBuilder(request, tokenizer)
 
 
 class EngineLoop:

@@ -14,7 +14,7 @@ from .detokenizer import Detokenizer
 NAN_LOGITS = "the target's logits hold NaN or infinity; float16 may have overflowed."
 
 
-class ReplyWriter:
+class ReplyBuilder:
     def __init__(self, request: Request, tokenizer: Any) -> None:
         self.request, self.generated = request, 0
         self.cached_tokens: int | None = None  # known once the request is admitted

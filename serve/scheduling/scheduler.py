@@ -42,7 +42,7 @@ class Chunk(Generic[S]):
 
 
 @dataclass(frozen=True)
-class Schedule(Generic[S]):
+class StepWork(Generic[S]):
     admitted: list[S]
     prefill: list[Chunk[S]]
     decode: list[S]  # includes those whose prefill ends in this step
@@ -93,7 +93,7 @@ class Scheduler(Generic[S]):
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
-    def schedule(self) -> Schedule[S]:
+    def schedule(self) -> StepWork[S]:
         preempted = self._grow_running()
         admitted: list[S] = []
         unprefilled = [sequence.unprefilled for sequence in self.running]
@@ -111,7 +111,7 @@ class Scheduler(Generic[S]):
                 budget -= count
             if count == sequence.unprefilled:
                 decode.append(sequence)
-        return Schedule(admitted, prefill, decode, preempted)
+        return StepWork(admitted, prefill, decode, preempted)
 
     def commit_prefill(self, chunk: Chunk[S]) -> None:
         """Record that the chunk's KV is written, for the target and the drafter, or for a drafter that had lagged."""

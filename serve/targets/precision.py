@@ -36,7 +36,7 @@ class Precision:
         return Precision(dtype, torch.float32 if kernels.rounds_inputs else dtype, kv_cache, integer_inputs)
 
     @property
-    def is_narrow(self) -> bool:
+    def is_reduced(self) -> bool:
         """Return whether anything that depends on the input is rounded to 16 bits or fewer."""
         return self.integer_inputs or 2 in (self.weights.itemsize, self.kv_cache.itemsize)
 

@@ -66,14 +66,14 @@ WITHOUT_AMX = "-march=native -mno-amx-tile -mno-amx-int8 -mno-amx-bf16"
 INSTRUCTION_SETS = {
     "avx2": ("-march=native -mno-avx512f -mno-avxvnni", "avx512bw", "test_*kernels.py"),
     "portable": ("-march=x86-64", "sse2", "test_*kernels.py"),
-    "avx2-vnni": ("-march=native -mno-avx512f", "avx_vnni", "test_narrow_kernels.py"),
-    "avx512": (f"{WITHOUT_AMX} -mno-avx512vnni -mno-avx512bf16", "avx512bw", "test_narrow_kernels.py"),
-    "vnni-without-bf16": (f"{WITHOUT_AMX} -mno-avx512bf16", "avx512_bf16", "test_narrow_kernels.py"),
-    "vnni-without-amx": (WITHOUT_AMX, "amx_tile", "test_narrow_kernels.py"),
+    "avx2-vnni": ("-march=native -mno-avx512f", "avx_vnni", "test_quantized_kernels.py"),
+    "avx512": (f"{WITHOUT_AMX} -mno-avx512vnni -mno-avx512bf16", "avx512bw", "test_quantized_kernels.py"),
+    "vnni-without-bf16": (f"{WITHOUT_AMX} -mno-avx512bf16", "avx512_bf16", "test_quantized_kernels.py"),
+    "vnni-without-amx": (WITHOUT_AMX, "amx_tile", "test_quantized_kernels.py"),
     "emulated-amx": (
         f"{WITHOUT_AMX} -include {SUPPORT / 'amx_emulation.h'}",
         "avx512_vnni",
-        "test_narrow_kernels.py",
+        "test_quantized_kernels.py",
     ),
 }
 

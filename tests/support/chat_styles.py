@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from drafthead.base.data.conversations import to_dialogues
-from drafthead.base.data.dropped import Dropped
+from drafthead.base.data.rows import Dropped
 from drafthead.train.data.examples import REPLY
 
 END = "<|end|>"

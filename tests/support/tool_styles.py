@@ -13,7 +13,7 @@ from drafthead.serve.http.openai.bodies import ChatBody, validate
 from drafthead.serve.http.openai.prompts import PromptEncoder
 from drafthead.serve.http.openai.replies import ReplyFormatter
 from drafthead.serve.request import Output, Request
-from drafthead.serve.scheduling.reply import ReplyWriter
+from drafthead.serve.scheduling.reply import ReplyBuilder
 
 SHOW_TOOLS = "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}"
 OPEN = "<|im_start|>assistant\n"
@@ -159,7 +159,7 @@ def answer(family, tokens, cuts=None, **fields):
     """Return the reasoning, content, calls and finish reason of a reply. With `cuts`, stream it in rounds."""
     chat = encoded(family, stream=cuts is not None, **fields)
     request = Request(tuple(chat.prompts[0]), chat.params, len(tokens), 0, frozenset([EOS]))
-    writer, outputs = ReplyWriter(request, tokenizer_of(family)), []
+    writer, outputs = ReplyBuilder(request, tokenizer_of(family)), []
     for start, end in itertools.pairwise(sorted({0, *(cuts or ()), len(tokens)})):
         if not outputs or not outputs[-1].finish_reason:
             outputs.append(Output().extend(writer.take(tokens[start:end], None, 0)))

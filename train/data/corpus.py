@@ -15,8 +15,8 @@ from typing import Any
 
 from ...base.data.chat import encode
 from ...base.data.conversations import Dialogue, read_dialogues
-from ...base.data.dropped import Dropped, Unusable
 from ...base.data.records import records_folder
+from ...base.data.rows import Dropped, Unusable
 from ...base.endpoint import server_root
 from ...base.errors import UserError
 from ...base.files import read_json, write_json

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...base.data.chat import encode, encode_continuation, encode_document, render_chat
 from ...base.data.conversations import Dialogue
-from ...base.data.dropped import Unusable
+from ...base.data.rows import Unusable
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
 from ...base.models.source import ModelSource

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ...base.data.conversations import Dialogue
-from ...base.data.dropped import Dropped
 from ...base.data.records import Record, RecordsHeader, check_no_selection, read_records
+from ...base.data.rows import Dropped
 from ...base.errors import UserError
 from ...base.models.source import ModelSource
 from ..recipe import DataRecipe

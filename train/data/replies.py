@@ -21,7 +21,7 @@ from dataclasses import dataclass, replace
 from ...base.data.chat import reasoning_of
 from ...base.data.conversations import Message
 from ...base.data.dialect import REASONING_FIELDS
-from ...base.data.dropped import Unusable
+from ...base.data.rows import Unusable
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from ...base.data.conversations import Dialogue
-from ...base.data.dropped import Dropped
+from ...base.data.rows import Dropped
 from ...heads.modules import count_head_parameters
 from ..data.examples import IGNORED, PROMPT, REPLY, Example
 from ..fitting.loop import count_steps

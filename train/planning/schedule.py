@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...base.data.dropped import Dropped
+from ...base.data.rows import Dropped
 from ...base.hardware import release_memory, synchronize
 from ...base.models.architecture import FINAL
 from ...heads.modules import build_head

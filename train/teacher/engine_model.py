@@ -48,7 +48,7 @@ class EngineModel:
         self._models = Models(recipe.target, None, None, self._options)
         self._hidden_size = self._models.target.hidden_size
         self.exact = self._models.exact
-        self.has_quantized_inputs = self._models.precision.is_narrow
+        self.has_quantized_inputs = self._models.precision.is_reduced
 
     def generator(self, cache: FeatureCache | None = None) -> TextGenerator:
         """Start an engine that generates text, and puts the features of each finished text in `cache`."""

@@ -15,7 +15,7 @@ from ..protocol import FinalTokens
 from .protocol import DraftModel, Frontier
 
 
-class DraftingAlone:
+class KnownTextDrafter:
     """Drafts from any position of one text. Each `root` is such a position, and the roots must never decrease."""
 
     def __init__(self, model: DraftModel, tokens: Tensor, features: Tensor, page_size: int) -> None:

@@ -19,7 +19,7 @@ from ....heads.modules import Head, Probe
 from ....kernels.rows import CausalRows
 from ...targets.protocol import Target, run_from_start
 from .heads import serve_head
-from .on_known_text import DraftingAlone
+from .on_known_text import KnownTextDrafter
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def replay_probe(head: Head, probe: Probe, target: Target) -> ProbeErrors:
     rows = CausalRows.build(tokens.new_zeros(1, 1), [0], [len(tokens)], page_size)
     hidden, features = run_from_start(target, tokens, rows, model.taps)
     assert features is not None
-    drafting = DraftingAlone(model, tokens, features, page_size)
+    drafting = KnownTextDrafter(model, tokens, features, page_size)
     ids, logprobs = (x.view(len(x), -1, x.shape[-1]).cpu() for x in (probe.draft_ids, probe.draft_logprobs))
     depth = min(ids.shape[1], model.max_depth)
     draft_errors, first_drafts = [], []
@@ -75,7 +75,7 @@ def self_check(name: str, head: Head, target: Target, source: ModelSource) -> No
     feature_error, draft_error, agreement = replay_probe(head, probe, target)
     # A head that was trained on a quantized target may be drafting for the original.
     was_trained_quantized = (config.target_fingerprint or "").endswith(ROUNDINGS)
-    is_low_precision = probe.half_precision or target.precision.is_narrow or was_trained_quantized
+    is_low_precision = probe.half_precision or target.precision.is_reduced or was_trained_quantized
     feature_limit, draft_limit = HALF_PRECISION_LIMITS if is_low_precision else FULL_PRECISION_LIMITS
     if feature_error <= feature_limit and draft_error <= draft_limit:
         return

@@ -109,7 +109,7 @@ def first_difference(target: Target, layers: nn.ModuleList, expected: Expected) 
             hidden, _ = target(tokens[own], rows, kv, (), state and Recurrence(state, rows, table[0]))
         errors.append(_errors(torch.stack(streams), target.logits(hidden).cpu(), expected, own))
     names = ["the embedding", *(f"layer {at} ({_kinds(layer)})" for at, layer in enumerate(layers)), "the output layer"]
-    tolerance = REDUCED_PRECISION_TOLERANCE if target.precision.is_narrow else TOLERANCE
+    tolerance = REDUCED_PRECISION_TOLERANCE if target.precision.is_reduced else TOLERANCE
     for name, error in zip(names, torch.stack(errors).amax(0).tolist(), strict=True):
         if not error <= tolerance:
             return f"{name} differs from transformers' own by {error:.2g} in a short tree."

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from drafthead.base.data.conversations import read_dialogues, to_dialogues
-from drafthead.base.data.dropped import Dropped
+from drafthead.base.data.rows import Dropped
 from drafthead.heads import UserError
 
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain in Oban?"}]

@@ -10,7 +10,7 @@ from tiny import CHATML, make_target, make_tokenizer
 
 from drafthead.base.data.chat import encode_chat
 from drafthead.base.data.conversations import read_dialogues
-from drafthead.base.data.dropped import Dropped
+from drafthead.base.data.rows import Dropped
 from drafthead.base.data.text_files import MAX_ROW_CHARS
 from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError

@@ -8,7 +8,7 @@ import pytest
 from chat_styles import TEMPLATES, make_source
 
 from drafthead.base.data.conversations import read_dialogues
-from drafthead.base.data.dropped import Dropped
+from drafthead.base.data.rows import Dropped
 from drafthead.heads import UserError
 from drafthead.serve.evaluation.prompts import load_prompts
 from drafthead.train.data.examples import Encoder

@@ -14,8 +14,8 @@ from http_rigs import (
 from paths import STORED
 from tiny import make_target, make_tokenizer
 
-from drafthead.base.data.dropped import Dropped
 from drafthead.base.data.records import read_records, segments
+from drafthead.base.data.rows import Dropped
 from drafthead.base.data.turns import Turns
 from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError

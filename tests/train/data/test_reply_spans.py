@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from drafthead.base.data.chat import encode, encode_chat, render_chat
 from drafthead.base.data.conversations import to_dialogues
-from drafthead.base.data.dropped import Dropped, Unusable
+from drafthead.base.data.rows import Dropped, Unusable
 from drafthead.heads import UserError
 from drafthead.train.data.examples import Encoder
 

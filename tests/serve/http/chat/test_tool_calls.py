@@ -31,7 +31,7 @@ from drafthead.serve.http.openai.bodies import ChatBody, validate
 from drafthead.serve.http.openai.prompts import PromptEncoder
 from drafthead.serve.http.openai.replies import ReplyFormatter
 from drafthead.serve.request import Output, Request
-from drafthead.serve.scheduling.reply import ReplyWriter
+from drafthead.serve.scheduling.reply import ReplyBuilder
 
 
 def tagged(name, **arguments):
@@ -183,7 +183,7 @@ def test_every_cut_into_rounds_streams_the_whole_message(reply, data):
 def test_content_and_reasoning_are_not_held_back():
     chat, tokenizer = encoded("qwen3", stream=True), tokenizer_of("qwen3")
     request = Request(tuple(chat.prompts[0]), chat.params, 99, 0, frozenset())
-    writer, formatter = ReplyWriter(request, tokenizer), ReplyFormatter(chat, [request], "model", "id", None)
+    writer, formatter = ReplyBuilder(request, tokenizer), ReplyFormatter(chat, [request], "model", "id", None)
 
     def sent(text):
         delta = Output().extend(writer.take(tokenizer.encode(text), None, 0))
