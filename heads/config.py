@@ -10,9 +10,9 @@ from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
 from ..base.errors import UserError, suggest
+from ..base.migrations import migrate_head_config
 from ..base.models.architecture import FINAL
 from .kinds import KINDS
-from .migrations import migrate_head_config
 
 FORMAT_VERSION = 2
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from ...base.errors import UserError
 from ...base.files import atomic, read_json, write_json
+from ...base.migrations import REPORT_VERSION, migrate_report
 from ...base.stats import Stats
 from . import display
 from .estimate import Acceptance, Difference, PromptAcceptance, paired_difference
-from .migrations import REPORT_VERSION, migrate_report
 from .results import FLAT_SECTIONS, CurvePoint, Divergence, Findings, LearningCurve, Performance, Reply, Results, Setup
 
 

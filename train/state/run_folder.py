@@ -16,11 +16,11 @@ from torch import Tensor
 
 from ...base.errors import UserError, first_line
 from ...base.files import commit, partial_path, read_json, read_tensors, remove, write_json
+from ...base.migrations import migrate_run
 from ...base.stats import Stats
 from ...serve.evaluation import CurvePoint
 from ..ranks import on_main
 from ..recipe import Recipe
-from .migrations import migrate_run
 from .resuming import StoredRun, run_settings
 
 FORMAT_VERSION = 1

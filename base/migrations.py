@@ -1,0 +1,67 @@
+"""Brings the files that earlier releases stored up to date: a head's config.json, run.json and report.json.
+
+Each function takes parsed JSON and returns it as today's code would have written it. Records, training_facts.json and
+plan.json have had only one format. tests/stored has the files of each release.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from .errors import UserError
+
+REPORT_VERSION = 2
+
+# Head format 1, and format 2 as it was first written, store the keys of every kind of head in each file. A key
+# that belongs to another kind holds the value below.
+_UNUSED_HEAD_KEYS: dict[str, Any] = {
+    "intermediate_size": 0, "num_q_heads": 0, "num_kv_heads": 0, "head_dim": 0, "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}, "max_position_embeddings": 2048,
+    "own_embedding": False, "qkv_bias": False, "fc_bias": False,
+    "fc_norm": False, "norm_output": False, "norm_before_fc": False, "norm_before_residual": False,
+    "medusa_depth": 0, "medusa_layers": 1, "shared_lm_head": True,
+    "markov_rank": 0, "confidence_head": False, "confidence_head_with_markov": False,
+}  # fmt: skip
+
+# The first release lacked these recipe keys. The values say what it did, whatever today's defaults are.
+_FIRST_RELEASE_SETTINGS: dict[str, Any] = {
+    "time": None,
+    "quantization": None,
+    "head.extend_vocab": False,
+    "head.num_kv_heads": None,
+    "data.chat_template_kwargs": {},
+    "data.endpoint": None,
+    "data.endpoint_model": None,
+}
+
+
+def migrate_head_config(saved: dict[str, Any], own_keys: Collection[str]) -> dict[str, Any]:
+    """Return `saved` without the unused keys of other kinds of head. `own_keys` are the keys of its own kind."""
+    unused = {key: value for key, value in _UNUSED_HEAD_KEYS.items() if key not in own_keys}
+    return {key: value for key, value in saved.items() if (key, value) not in unused.items()}
+
+
+def migrate_run(run: dict[str, Any]) -> dict[str, Any]:
+    settings = _FIRST_RELEASE_SETTINGS | run["settings"]
+    if "text_rules" not in run and settings.get("train.feature_cache_gb") == 0:
+        settings["train.feature_cache_gb"] = None  # 0 was the default, and did not yet turn off the cache on disk.
+    return {"text_rules": 1, **run, "settings": settings}
+
+
+def migrate_report(saved: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return a parsed report in the current format. `name` stands for the file in error messages.
+
+    Version 1 has no "format_version". Its first release also lacks the keys that are filled in here.
+    """
+    version = saved.get("format_version", 1)
+    if version not in range(1, REPORT_VERSION + 1):
+        raise UserError(
+            f"{name} has report format {version!r}, but this release reads formats up to {REPORT_VERSION}. "
+            "Upgrade drafthead to open it."
+        )
+    if version == 1:
+        absent = ("acceptance", "engine_acceptance", "server", "prompt_source", "cut_short", "learning")
+        replies = [dict.fromkeys(("id", "acceptance_length", "seconds")) | reply for reply in saved["replies"]]
+        saved = dict.fromkeys(absent) | {"acceptance_only": False, "warnings": []} | saved | {"replies": replies}
+    return saved | {"format_version": REPORT_VERSION}
