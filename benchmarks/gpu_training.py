@@ -18,7 +18,7 @@ from drafthead.train.data.examples import REPLY
 from drafthead.train.fitting.loop import Trainer
 from drafthead.train.objectives import build_objective
 from drafthead.train.ranks import start_accelerator
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.teacher.features import FeatureCache
 from drafthead.train.teacher.transformers_model import TeacherModel
 

@@ -11,7 +11,8 @@ import yaml
 
 from ..base.errors import UserError, run_command
 from ..base.package import version
-from .recipe import flags, load_recipe, shipped_recipes
+from .recipe import flags
+from .recipe_reader import load_recipe, shipped_recipes
 
 
 def build_parser() -> argparse.ArgumentParser:

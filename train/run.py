@@ -28,7 +28,8 @@ from .planning.plan import Plan, make_plan, warn_of_dropped_rows
 from .planning.schedule import measure_schedule, waiting_replies
 from .progress import showing_progress
 from .ranks import free_memory_per_rank, on_main, set_micro_batches, start_accelerator
-from .recipe import Recipe, build_recipe, load_recipe, read_settings, validate_settings
+from .recipe import Recipe
+from .recipe_reader import build_recipe, load_recipe, read_settings, validate_settings
 from .state.run_folder import RunFolder, Schedule
 from .teacher.teacher import Teacher
 from .tracking import Tracker

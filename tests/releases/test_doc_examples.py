@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tiny import EOS, SMOLLM, make_target, make_tokenizer
 
 from drafthead.train import train
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,7 @@ from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.targets.precision import check_kv_cache_dtype
 from drafthead.train import train
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 
 MODES = {
     "q8_0": {"quantization": "q8_0"},

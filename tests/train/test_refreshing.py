@@ -23,7 +23,7 @@ from drafthead.train.export import learning_curve
 from drafthead.train.fitting.vocabulary import TokenCounts, with_more_tokens
 from drafthead.train.planning.dry_run import describe
 from drafthead.train.planning.plan import make_plan
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 
 
 def test_bfloat16_matmuls_train_nearly_the_same_head(target, tmp_path):

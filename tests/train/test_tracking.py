@@ -9,7 +9,7 @@ import pytest
 import wandb
 
 from drafthead.heads import UserError
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.tracking import Tracker
 
 

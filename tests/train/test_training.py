@@ -25,11 +25,11 @@ from drafthead.base.models.source import ModelSource
 from drafthead.base.stats import Stats
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.serve import SamplingParams
-from drafthead.train import recipe, train
+from drafthead.train import recipe, recipe_reader, train
 from drafthead.train.data import corpus
 from drafthead.train.fitting.loop import Trainer
 from drafthead.train.planning.plan import make_plan
-from drafthead.train.recipe import load_recipe, shipped_recipes
+from drafthead.train.recipe_reader import load_recipe, shipped_recipes
 from drafthead.train.run import recipe_to_resume
 from drafthead.train.state import run_folder
 
@@ -227,7 +227,7 @@ def test_generation_resumes_by_shard(resumable, tmp_path, monkeypatch):
 
 def test_a_run_resumes_with_its_stored_recipe_after_the_defaults_have_changed(resumable, tmp_path, monkeypatch):
     shipped, folder = tmp_path / "shipped.yaml", tmp_path / "run"
-    monkeypatch.setattr(recipe, "shipped_recipes", lambda: {"shipped": shipped})
+    monkeypatch.setattr(recipe_reader, "shipped_recipes", lambda: {"shipped": shipped})
     shipped.write_text("train: {unroll_steps: 3}")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         after_step(patch, 5, lambda _: os.kill(os.getpid(), signal.SIGINT))

@@ -15,7 +15,8 @@ from typing import Any
 from ...base.hardware import choose_device, choose_dtype
 from ...base.models.opening import open_model
 from ...base.models.source import ModelSource
-from ..recipe import Affects, Recipe, Settings, build_recipe, keys_that_affect, superseded_keys, validate_settings
+from ..recipe import Affects, Recipe, Settings, keys_that_affect
+from ..recipe_reader import build_recipe, superseded_keys, validate_settings
 
 # A run stores these beside the recipe's keys. An error shows the name of the one that has changed.
 DATA_KEY = "the data or the target's weights"

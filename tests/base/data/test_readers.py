@@ -17,7 +17,7 @@ from drafthead.heads import UserError
 from drafthead.train import train
 from drafthead.train.data.examples import REPLY, Encoder
 from drafthead.train.planning.plan import make_plan
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 
 QUESTION, ANSWER = 'Café, "naïve"; 你好?', "Yes"
 CHAT = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]

@@ -20,7 +20,7 @@ from drafthead.train import train
 from drafthead.train.data.row_digest import RowDigest
 from drafthead.train.data.shards import open_corpus
 from drafthead.train.planning.plan import make_plan
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.state.run_folder import RunFolder
 from drafthead.train.teacher.engine_model import EngineModel
 from drafthead.train.teacher.transformers_model import TeacherModel

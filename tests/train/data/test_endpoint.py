@@ -19,7 +19,7 @@ from drafthead.serve.http.worker import Worker
 from drafthead.train.data.corpus import Corpus
 from drafthead.train.data.endpoint import endpoint_generator
 from drafthead.train.data.shards import open_corpus
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 
 URL, KEY = "http://127.0.0.1:1/v1", "sk-sesame"
 

@@ -11,7 +11,7 @@ from drafthead.serve.http.recorder import RecordStore
 from drafthead.train.data.corpus import Corpus
 from drafthead.train.data.examples import REPLY
 from drafthead.train.data.shards import open_corpus
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.state.run_folder import RunFolder
 
 

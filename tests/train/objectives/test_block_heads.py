@@ -26,7 +26,8 @@ from drafthead.train.fitting.new_head import plan_head
 from drafthead.train.fitting.probe import make_probe
 from drafthead.train.objectives import block_attention, build_objective
 from drafthead.train.objectives.block import sample_anchors
-from drafthead.train.recipe import TrainRecipe, load_recipe
+from drafthead.train.recipe import TrainRecipe
+from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.teacher.transformers_model import TeacherModel
 
 

@@ -33,7 +33,7 @@ from drafthead.train.fitting.optimizers import build_optimizers
 from drafthead.train.objectives import OBJECTIVES, build_objective, chunked_loss
 from drafthead.train.planning.memory import GIB, estimate_footprint
 from drafthead.train.planning.plan import make_plan
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.teacher.features import FeatureCache
 from drafthead.train.teacher.transformers_model import TeacherModel
 

@@ -19,7 +19,7 @@ from drafthead.train.fitting.loop import Trainer
 from drafthead.train.planning import schedule
 from drafthead.train.planning.dry_run import describe
 from drafthead.train.planning.plan import make_plan
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.teacher.engine_model import EngineGenerator
 
 BUDGET = 600

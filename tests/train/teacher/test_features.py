@@ -13,7 +13,7 @@ from drafthead.serve.drafting.feature_keeper import FeatureKeeper
 from drafthead.serve.loading import Models
 from drafthead.serve.startup import keeping_features
 from drafthead.train import train
-from drafthead.train.recipe import load_recipe
+from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.teacher.engine_model import EngineModel
 from drafthead.train.teacher.features import DiskStore, FeatureCache
 from drafthead.train.teacher.teacher import FLOAT32_TOLERANCE, features_agree
