@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009 (the calls in the defaults return dataclass fields)
 import argparse
+import json
 import os
 import re
 from dataclasses import dataclass, fields
@@ -14,6 +15,7 @@ from .settings import (
     Integer,
     Integers,
     Number,
+    Spec,
     Switch,
     add_flags,
     check_fields,
@@ -60,6 +62,16 @@ def name_or_none(text: str) -> str | None:
     return None if text.lower() == "none" else text.lower()
 
 
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError('it must be a JSON object, such as {"key": 1}.')
+    return value
+
+
 def _auto_or_count(low: int, high: int, help: str) -> Any:
     def accepts(value: Any) -> bool:
         return value == "auto" if isinstance(value, str) else is_within(value, low, high)
@@ -75,7 +87,7 @@ class EngineOptions:
     # Drafting
     lookup: Switch = switch(True, help="Draft from n-grams in the prompt and in the reply so far.")
     shared_lookup: Switch = switch(
-        True, help="Let lookup also draft from earlier replies that have the same API key and cache_salt."
+        True, help="Let lookup also draft from earlier replies that have the same API key, user and cache_salt."
     )
     num_speculative_tokens: Integer | str = _auto_or_count(
         0, MAX_DEPTH, help="Draft this many tokens deep. 0 is plain decoding."
@@ -117,6 +129,28 @@ class EngineOptions:
         "a Jinja template or the path of one",
         help="Use this Jinja chat template, or the one in this file.",
         metavar="TEMPLATE",
+    )
+    hf_overrides: Spec | None = setting(
+        None,
+        "a mapping from keys of config.json to their values",
+        help="Override these keys of the model's config.json, for example to turn YaRN on.",
+        type=json_object,
+        metavar="JSON",
+    )
+    generation_config: str = setting(
+        "auto",
+        "'auto', 'vllm' or the path of a folder",
+        bool,
+        help="Take the sampling defaults from the generation_config.json in this folder. auto is the model's own, and "
+        "vllm is none.",
+        metavar="DIR",
+    )
+    override_generation_config: Spec | None = setting(
+        None,
+        "a mapping from keys of generation_config.json to their values",
+        help='Override these sampling defaults, such as {"temperature": 0.5}.',
+        type=json_object,
+        metavar="JSON",
     )
     trust_remote_code: Switch = switch(False, help="Run the code that comes with the model's config or tokenizer.")
     enforce_eager: Switch = switch(False, help="Do not capture CUDA graphs.")

@@ -19,7 +19,7 @@ HARMLESS_VALUES: dict[str, tuple[str, ...] | None] = {
     "speculative-draft-tensor-parallel-size": ("1",), "api-server-count": ("1",), "num-scheduler-steps": ("1",),
     "distributed-executor-backend": ("mp", "uni"),
     "load-format": ("auto", "safetensors", "gguf"), "config-format": ("auto", "hf"), "tokenizer-mode": ("auto", "hf"),
-    "generation-config": ("auto",), "revision": ("main",), "tokenizer-revision": ("main",),
+    "revision": ("main",), "tokenizer-revision": ("main",),
     "cpu-offload-gb": ("0",), "seed": ("0",), "max-logprobs": ("20",), "logprobs-mode": ("raw_logprobs",),
     "scheduling-policy": ("fcfs",), "preemption-mode": ("recompute",), "task": ("auto", "generate"),
     "runner": ("auto", "generate"), "response-role": ("assistant",), "chat-template-content-format": ("auto", "string"),
