@@ -192,6 +192,7 @@ class WandbRecipe(Section):
     entity: str | None = None
     name: str | None = None
     artifact: bool = False
+    text: bool = False
 
 
 class EvalRecipe(Section):
