@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .grammar.compiler import Grammar
 from .params import SamplingParams
+
+# A stop rule is given each token of a reply in turn, with its text, and returns whether the reply ends there.
+StopRule = Callable[[int, str], bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +26,7 @@ class Request:
     forced: tuple[int, ...] = ()  # tokens to emit whatever is sampled, for golden token injection
     grammar: Grammar | None = None
     arrived_at: float = field(default_factory=time.monotonic)
+    new_stop_rule: Callable[[], StopRule] | None = None  # for stops that depend on the reply's parts, such as reasoning
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class ReplyBuilder:
         self.admitted_at = request.arrived_at
         self._detokenizer = Detokenizer(tokenizer, request.prompt[-1])
         self._stop_strings = request.params.stop_strings
+        self._stop_rule = request.new_stop_rule() if request.new_stop_rule else None
         self._unsent = ""  # text that may yet turn out to begin a stop string
         self._prompt_logprobs: list[TokenLogprob | None] = [None]  # held until the first delta takes them
         self.cursor: GrammarCursor | None = None
@@ -51,6 +52,8 @@ class ReplyBuilder:
                 overridden.append((self.generated, token))
                 token = request.forced[self.generated]
             piece, reason = self._decode(token)
+            if self._stop_rule and reason != "stop" and self._stop_rule(token, piece):
+                reason = "stop"
             tokens.append(token)
             sources.append("target" if index == drafted else "lookup" if index < by_lookup else "head")
             pieces.append(piece)
