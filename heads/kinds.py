@@ -19,6 +19,8 @@ class HeadKind:
     config: str  # a subclass of HeadConfig
     head: str  # a subclass of Head
     recipe_defaults: dict[str, Any] = field(default_factory=dict)  # these replace the defaults of the recipe's `head`
+    # These are the recipe's keys that this kind uses, among those that some kinds ignore. None accepts all of them.
+    recipe_keys: tuple[str, ...] | None = None
 
     @property
     def config_class(self) -> Any:
@@ -29,16 +31,39 @@ class HeadKind:
         return getattr(import_module(f".{self.module}", __package__), self.head)
 
 
+_LAYER_KEYS = ("head.intermediate_size", "head.num_kv_heads")
+_OUTPUT_KEYS = ("head.draft_vocab_size", "head.output_init", "head.extend_vocab")
+_EAGLE_KEYS = (*_LAYER_KEYS, "train.unroll_steps", "train.feature_weight")
+_EAGLE3_KEYS = (
+    *_LAYER_KEYS, *_OUTPUT_KEYS, "head.taps", "head.fc_norm", "head.norm_output", "head.norm_before_fc",
+    "head.norm_before_residual", "train.unroll_steps",
+)  # fmt: skip
+_DFLASH_KEYS = (
+    *_LAYER_KEYS, *_OUTPUT_KEYS, "head.taps", "head.num_layers", "head.block_size", "head.sample_from_anchor",
+    "head.mask_token_id", "head.layer_types", "head.sliding_window", "head.window_from_anchor", "head.causal",
+    "train.num_anchors",
+)  # fmt: skip
+_DSPARK_KEYS = (
+    *_DFLASH_KEYS, "head.markov_rank", "head.confidence_head", "head.confidence_head_with_markov",
+    "train.confidence_weight",
+)  # fmt: skip
+_DSPARK_DEFAULTS = {"draft_vocab_size": None, "block_size": 7, "sample_from_anchor": True}
+
 KINDS = {
-    "eagle3": HeadKind("EAGLE-3", "eagle", "Eagle3Config", "Eagle3Head"),
-    "eagle": HeadKind("EAGLE-1", "eagle", "EagleConfig", "EagleHead"),
-    "medusa": HeadKind("Medusa", "medusa", "MedusaConfig", "MedusaHead"),
-    "dflash": HeadKind("DFlash", "block", "DFlashConfig", "BlockHead", {"draft_vocab_size": None}),
-    "dspark": HeadKind(
-        "DSpark",
-        "block",
-        "DSparkConfig",
-        "BlockHead",
-        {"draft_vocab_size": None, "block_size": 7, "sample_from_anchor": True},
-    ),
+    "eagle3": HeadKind("EAGLE-3", "eagle", "Eagle3Config", "Eagle3Head", {}, _EAGLE3_KEYS),
+    "eagle": HeadKind("EAGLE-1", "eagle", "EagleConfig", "EagleHead", {}, _EAGLE_KEYS),
+    "medusa": HeadKind("Medusa", "medusa", "MedusaConfig", "MedusaHead", {}, (*_OUTPUT_KEYS, "head.medusa_depth")),
+    "dflash": HeadKind("DFlash", "block", "DFlashConfig", "BlockHead", {"draft_vocab_size": None}, _DFLASH_KEYS),
+    "dspark": HeadKind("DSpark", "block", "DSparkConfig", "BlockHead", _DSPARK_DEFAULTS, _DSPARK_KEYS),
 }
+
+
+def unused_recipe_keys(head_type: str) -> frozenset[str]:
+    """Return the dotted keys of a recipe that other kinds of head use, and that have no effect on this one."""
+    used = KINDS[head_type].recipe_keys
+    particular = frozenset(key for kind in KINDS.values() for key in kind.recipe_keys or ())
+    return frozenset() if used is None else particular.difference(used)
+
+
+def kinds_that_use(key: str) -> list[str]:
+    return [head_type for head_type in KINDS if key not in unused_recipe_keys(head_type)]

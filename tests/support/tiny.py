@@ -91,12 +91,9 @@ def random_prompts(count, shortest=1, longest=30, seed=0, vocab=259):
 def quick_recipe(target, output, **overrides):
     """Return arguments for `train` with which a run finishes in a second or two."""
     if overrides.get("head_type") in ("dflash", "dspark"):
-        overrides = {
-            "head.num_layers": 1,
-            "head.block_size": 4,
-            "head.markov_rank": 32,
-            "train.num_anchors": 12,
-        } | overrides
+        overrides = {"head.num_layers": 1, "head.block_size": 4, "train.num_anchors": 12} | overrides
+    if overrides.get("head_type") == "dspark":
+        overrides = {"head.markov_rank": 32} | overrides
     return {
         "target": target, "output": str(output), "num_samples": 24, "max_steps": 6, "data.max_new_tokens": 16,
         "data.self_prompt_tokens": 6, "data.shard_size": 8, "train.batch_size": 4, "wandb.mode": "disabled",
