@@ -18,7 +18,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...base.errors import UserError, first_line
-from ...base.files import atomic, find_folder, read_json, read_tensors, write_json
+from ...base.files import atomic, find_folder, open_safetensors, read_json, read_tensors, write_json
+from ...base.models.gguf.file import is_gguf
 from ..config import HeadConfig, LayeredConfig
 from ..modules import Head, Probe, build_head
 from ..rotary import ROPE_TYPES, check_rope_values, rotary_table
@@ -103,7 +104,7 @@ def _read_published(
     for layout in (speculators, dflash, medusa):
         if layout.matches(saved):
             return layout.read(saved, tensors, taps)
-    return eagle.read(saved, tensors, taps)  # this layout has no key that identifies it
+    return eagle.read(saved, tensors, taps)  # EAGLE-1 has no key that identifies it
 
 
 @contextmanager
@@ -154,6 +155,28 @@ def recorded_target(name: str | Path) -> str:
     if not target:
         raise UserError(f"{name} does not record its target. Name it with --target MODEL.")
     return str(target)
+
+
+def is_head(name: str | Path) -> bool:
+    """Return whether `name` is a head in any layout, and not a whole model or an adapter. This downloads no weights."""
+    if is_gguf(str(name)):
+        return False
+    folder = find_folder(name, ["config.json", "adapter_config.json"])
+    if (folder / "adapter_config.json").exists():
+        return False
+    if not (folder / "config.json").exists():
+        return True  # The head's loader gives the best message about what is missing.
+    saved = read_json(folder / "config.json")
+    if saved.get("format") == "drafthead":
+        return True
+    with _errors_naming(name), _published_config_errors():
+        if any(layout.matches(saved) for layout in (speculators, dflash, medusa, eagle)):
+            return True
+    if saved.get("num_hidden_layers") != 1:
+        return False
+    # An EAGLE-1 head has the config of a model with one layer. Only the tensors tell them apart.
+    tensor_names = [tensor for file in folder.glob("*.safetensors") for tensor in open_safetensors(file).keys()]  # noqa: SIM118
+    return not tensor_names or any(tensor in ("fc.weight", "model.fc.weight") for tensor in tensor_names)
 
 
 def assemble(config: HeadConfig, tensors: dict[str, Tensor]) -> Head:

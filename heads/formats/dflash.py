@@ -44,7 +44,8 @@ _LOADERS = {"sglang": "SGLang", "speculators": "speculators"}
 
 
 def matches(saved: dict[str, Any]) -> bool:
-    has_block_keys = "dflash_config" in saved or {"block_size", "num_target_layers"} <= saved.keys()
+    names_taps = saved.keys() & {"num_target_layers", "target_layer_ids"}
+    has_block_keys = "dflash_config" in saved or ("block_size" in saved and bool(names_taps))
     return has_block_keys or any(re.search("dflash|dspark|lilicorr", name, re.I) for name in _names(saved))
 
 

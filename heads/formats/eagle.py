@@ -37,6 +37,14 @@ _OUR_NAMES = {
 }
 
 
+def matches(saved: dict[str, Any]) -> bool:
+    """Return whether the config shows an EAGLE head. That of an EAGLE-1 head may look like any Llama's."""
+    names = " ".join(map(str, [saved.get("model_type"), *(saved.get("architectures") or ())]))
+    # NVIDIA's Eagle2 and Eagle3 are vision models, which have a config for their vision tower.
+    is_named_eagle = "eagle" in names.lower() and "vision_config" not in saved
+    return is_named_eagle or bool(saved.keys() & {"draft_vocab_size", "eagle_config", TAPS_KEY})
+
+
 def read(
     saved: dict[str, Any], tensors: Tensors, taps: Sequence[int] | None, layer: dict[str, Any] | None = None
 ) -> tuple[EagleConfig, Tensors]:
