@@ -28,7 +28,7 @@ PRECISIONS = {
 def self_check_errors(models: Models, **changes: object) -> str:
     head = copy.copy(models.head)
     head.config = replace(head.config, **changes)
-    features, drafts, _ = replay_probe(head, head.probe, models.target)
+    features, drafts = replay_probe(head, head.probe, models.target)
     return f"features {features:.1e}, drafts {drafts:.1e}"
 
 
