@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -45,6 +46,15 @@ WRITERS: dict[str, dict[str, Callable[..., ExportedHead]]] = {
     },
 }
 FORMATS = (*WRITERS, "drafthead")
+_HEAD_FILES = {"config.json", "model.safetensors", "README.md", FACTS_FILE}
+# A repository that holds only such files counts as empty.
+_BOILERPLATE = re.compile(r"\.git\w+|(LICEN[CS]E|NOTICE)(\.md|\.txt)?", re.I)
+# Such a file belongs to a model or an adapter, and a head's repository has none except its model.safetensors.
+_MODEL_FILE = re.compile(
+    r"\.(safetensors|gguf|bin|pt|pth|ckpt|onnx|h5|msgpack|npz|nemo)$|(adapter|generation|tokenizer)_config\.json$"
+    r"|tokenizer\.(json|model)$",
+    re.I,
+)
 
 
 class _Export(NamedTuple):
@@ -79,6 +89,7 @@ def export_head(
         export = _for_another_engine(loaded, name, given_target, format, is_pushed=push_to_hub is not None)
 
     repo = None if push_to_hub is None else _open_repo(push_to_hub)
+    _refuse_used_folder(output)  # again, since a download may have taken minutes
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()) if output is None else output).expanduser()
         with atomic(folder) as partial:
@@ -99,6 +110,10 @@ def _check_arguments(format: str, output: str | Path | None, repo: str | None) -
             raise UserError(f"{repo!r} is not a name on the Hub. Give --push-to-hub OWNER/NAME.") from None
     elif output is None:
         raise UserError("say where the head goes: --output DIR, --push-to-hub REPO, or both.")
+    _refuse_used_folder(output)
+
+
+def _refuse_used_folder(output: str | Path | None) -> None:
     if output is not None:
         resolved = Path(os.path.realpath(Path(output).expanduser()))
         if resolved.exists() and (not resolved.is_dir() or any(resolved.iterdir())):
@@ -162,9 +177,16 @@ def _open_repo(repo: str) -> str:
         api = huggingface_hub.HfApi()
         name = api.create_repo(repo, private=True, exist_ok=True).repo_id
         info = api.model_info(name)
-    files = {file.rfilename for file in info.siblings or ()}
-    if files & {"config.json", "model.safetensors"} and TAG not in (info.tags or ()):
-        raise UserError(f"{name} holds a model that drafthead did not write. Push to another repository.")
+    files = {file.rfilename for file in info.siblings or () if not _BOILERPLATE.fullmatch(file.rfilename)}
+    # Anybody can add our tag to a card, so a repository with the tag must also have the files of a head.
+    holds_our_head = TAG in (info.tags or ()) and "config.json" in files
+    foreign = {file for file in files - _HEAD_FILES if _MODEL_FILE.search(file)} if holds_our_head else files
+    if foreign:
+        example = min(foreign, key=lambda file: (not _MODEL_FILE.search(file), file))
+        raise UserError(
+            f"{name} holds files or a model that drafthead did not write, such as {example}. Push to a new or empty "
+            "repository."
+        )
     return name
 
 
