@@ -40,6 +40,7 @@ class BlockMask(NamedTuple):
 class DFlashConfig(LayeredConfig):
     head_type = "dflash"
     has_taps = True
+    predicts_final_state = False
 
     layer_types: list[LayerType]  # one per layer
     sliding_window: int | None = None

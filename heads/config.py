@@ -23,6 +23,9 @@ class HeadConfig:
 
     head_type: ClassVar[str]  # the kind's key in KINDS
     has_taps: ClassVar[bool] = False  # a head without taps reads only the target's final hidden state
+    # A head that predicts the target's final hidden state scales and caps the logits of the target's output layer, as
+    # the target does. A head with a final norm of its own learns the scale instead, which other engines also expect.
+    predicts_final_state: ClassVar[bool] = True
 
     hidden_size: int
     vocab_size: int | None  # the size of the target's vocabulary

@@ -31,6 +31,7 @@ class EagleConfig(LayeredConfig):
 class Eagle3Config(EagleConfig):
     head_type = "eagle3"
     has_taps = True
+    predicts_final_state = False
 
     fc_norm: bool = False  # normalise each tap on its own before `fc`
     norm_output: bool = False  # pass the normalised output on to the next draft step

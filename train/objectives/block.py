@@ -59,6 +59,8 @@ class DFlashObjective(LayeredObjective):
         if head.lm_head is None or recipe.output_init == "target":
             # The target's rows expect inputs at the target's scale. Its few huge channels are left out.
             head.norm.weight.copy_(final_rms.clamp(max=final_rms.median()))
+        if head.lm_head is None:
+            head.norm.weight *= teacher.logit_scale
         # The residual stream starts as the input token's embedding. A tied output layer would therefore predict that
         # same token with certainty, at a loss of about 100. Negating half of the channels removes the similarity, and
         # does no harm to layers that are still random.
@@ -163,7 +165,7 @@ class DFlashObjective(LayeredObjective):
 
         def chunk_loss(span: slice, chunk: Tensor, *matrices: Tensor) -> Tensor:
             probabilities = self._teacher_probabilities(final[span])
-            logits = _logits(chunk[0], matrices).float()
+            logits = self._logits(chunk[0], matrices).float()
             with torch.no_grad():
                 hits[span] = logits.gather(1, probabilities.argmax(-1, keepdim=True))[:, 0] == logits.amax(-1)
                 if self.head.confidence_head is not None:
@@ -185,7 +187,16 @@ class DFlashObjective(LayeredObjective):
         return F.binary_cross_entropy_with_logits(logits, overlaps, weights, reduction="sum")
 
     def draft_logits(self, hidden: Tensor, depth: int) -> Tensor:
-        return _logits(hidden, self._output_matrices())
+        return self._logits(hidden, self._output_matrices())
+
+    def _logits(self, hidden: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+        """Apply the output layer, and add the Markov head's term. `matrices` are those of `_output_matrices`."""
+        output, width = matrices[0], self.head.config.hidden_size
+        logits = self._apply_output_layer(hidden[..., :width].to(output.dtype), output)
+        if self.head.markov_head is None:
+            return logits
+        markov_w2 = matrices[1]
+        return logits + F.linear(hidden[..., width:].to(markov_w2.dtype), markov_w2)
 
     def _output_matrices(self) -> list[Tensor]:
         markov = self.head.markov_head
@@ -227,13 +238,6 @@ def sample_anchors(token_weights: Tensor, count: int, seeds: Sequence[int]) -> A
     stands_for = (is_useful.sum(1) / count).clamp(min=1)
     weights = by_anchor.gather(1, positions[:, :, None].expand(-1, -1, len(by_slot)))
     return Anchors(positions, weights * stands_for[:, None, None])
-
-
-def _logits(hidden: Tensor, matrices: Sequence[Tensor]) -> Tensor:
-    """Multiply each matrix by its own channels of `hidden`, and sum. The output layer comes first, then markov_w2."""
-    parts = hidden.split([matrix.shape[1] for matrix in matrices], -1)
-    terms = [F.linear(part.to(matrix.dtype), matrix) for part, matrix in zip(parts, matrices)]
-    return sum(terms[1:], terms[0])
 
 
 def _default_mask_token(target: Any) -> int:

@@ -151,7 +151,7 @@ class Objective(nn.Module, ABC):
             loss = chunk.new_zeros((), dtype=torch.float32)
             for depth, states in enumerate(chunk):
                 matrix = matrices[depth % len(matrices)]
-                logits = F.linear(states, matrix.to(states.dtype)).float()
+                logits = self._apply_output_layer(states, matrix.to(states.dtype)).float()
                 loss = loss + (self.loss.function(logits, probabilities) * weights[depth, span]).sum()
                 hits[depth, span] = logits.detach().gather(1, likeliest)[:, 0] == logits.detach().amax(-1)
             return loss
@@ -178,7 +178,15 @@ class Objective(nn.Module, ABC):
 
     def draft_logits(self, hidden: Tensor, depth: int) -> Tensor:
         matrix = self._output_matrix(depth)
-        return F.linear(hidden.to(matrix.dtype), matrix)
+        return self._apply_output_layer(hidden.to(matrix.dtype), matrix)
+
+    def _apply_output_layer(self, hidden: Tensor, matrix: Tensor) -> Tensor:
+        """Return the logits as `ServedHead` computes them. `matrix` is `_output_matrix`, in the dtype of `hidden`."""
+        if self.head.output_layer(0) is not None:
+            return F.linear(hidden, matrix)
+        bias = self.teacher.bias
+        logits = F.linear(hidden, matrix, None if bias is None else bias.to(matrix.dtype))
+        return self.teacher.scale_and_cap(logits.float()) if self.head.config.predicts_final_state else logits
 
     def _output_matrix(self, depth: int) -> Tensor:
         layer = self.head.output_layer(depth)
@@ -191,10 +199,10 @@ class Objective(nn.Module, ABC):
 
 
 def copy_target_output_rows(head: Head, teacher: TeacherModel) -> None:
-    """Initialise the head's output layer with the target's rows for the draft vocabulary."""
+    """Initialise the head's output layer with the target's rows for the draft vocabulary, at its logits' scale."""
     layer = head.output_layer(0)
     assert layer is not None
-    layer.weight.copy_(teacher.weight[head.token_ids])
+    layer.weight.copy_(teacher.weight[head.token_ids].float() * teacher.logit_scale)
 
 
 def draft_vocab_size(recipe: HeadRecipe, target: Any) -> int:

@@ -18,8 +18,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...base.errors import UserError
 from ...base.hardware import without_cudnn_attention
-from ...base.models.architecture import FINAL, run_for_features
+from ...base.models.architecture import run_for_features, text_decoder
 from ...base.models.source import ModelSource
+from ...serve.targets.general.inspection import measure_output_scaling
 from ..data.examples import up_to_eos
 from ..data.generation import Keep, TextGenerator, generation_failure
 from ..data.shards import example_lengths, usable_examples
@@ -41,18 +42,14 @@ class TeacherModel:
             self.embedding = embedding.weight.detach().to(device, copy=sharded)
             self.weight = output.weight.detach().to(device, copy=sharded)
             self.bias = None if bias is None else bias.detach().to(device, copy=sharded)
-        # Some families cap or scale their logits after the output layer.
-        self._cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
-        self._scale = 1.0
-        self._scale = self._measure_logit_scale()
+        self.logit_scale, self._cap = self._measure_logit_scaling()
 
-    def _measure_logit_scale(self) -> float:
-        """Fit the scale to the model's own logits by least squares, because each family names it differently."""
-        _, final, last_logits = run_for_features(self.model, torch.arange(4, device=self.device)[None], [FINAL])
-        ours, theirs = self.logits(final[0, -1:]), last_logits.float()
-        if ours.shape != theirs.shape or torch.allclose(ours, theirs, rtol=0.02, atol=0.02):
-            return 1.0
-        return float((ours * theirs).sum() / ours.square().sum())
+    @torch.no_grad()
+    def _measure_logit_scaling(self) -> tuple[float, float]:
+        """Return the scale and the cap that follow the output layer. The engine measures them in the same way."""
+        with self.device, without_cudnn_attention():
+            scaling = measure_output_scaling(self.model, text_decoder(self.model))
+        return scaling.logit_scale, scaling.cap
 
     @staticmethod
     def load(source: ModelSource, dtype: torch.dtype, device: torch.device, sharding: Sharding = None) -> TeacherModel:
@@ -67,10 +64,13 @@ class TeacherModel:
 
     def logits(self, final: Tensor, rows: tuple[Tensor, Tensor | None] | None = None) -> Tensor:
         """Return float32 logits over the whole vocabulary, or over the `rows` that `output_rows` selected."""
-        logits = F.linear(final, *(rows or (self.weight, self.bias))).float()
+        return self.scale_and_cap(F.linear(final, *(rows or (self.weight, self.bias))).float())
+
+    def scale_and_cap(self, logits: Tensor) -> Tensor:
+        """Do to the output layer's result what the target's family does, which for most families is nothing."""
         if self._cap:
-            logits = (logits / self._cap).tanh() * self._cap
-        return logits if self._scale == 1 else logits * self._scale
+            return (logits * (self.logit_scale / self._cap)).tanh() * self._cap
+        return logits if self.logit_scale == 1 else logits * self.logit_scale
 
     def output_rows(self, token_ids: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the output layer's weight and bias for these tokens."""

@@ -15,6 +15,7 @@ from ....heads.rotary import rotary_table
 from ....kernels.records import Linear
 from ...batch import DecodeBatch
 from ...options import MAX_DEPTH
+from ...targets.general.layers import OutputLayer
 from ...targets.protocol import TargetEnds
 from ..protocol import NO_KV, FinalTokens
 from .protocol import Frontier
@@ -51,6 +52,8 @@ class ServedHead(ABC):
         self.taps, self.rounded = head.config.taps_for(target.num_layers), rounded
         self._own_embedding = getattr(self.head, "embed_tokens", None)
         self._target_embed, self.target_logits, self._vocab_size = target.embed, target.logits, target.vocab_size
+        if isinstance(target.logits, OutputLayer) and not head.config.predicts_final_state:
+            self.target_logits = target.logits.linear
         self.max_depth, self.lookahead = min(head.config.max_depth or MAX_DEPTH, MAX_DEPTH), head.config.lookahead
         self.prepare(target)
 

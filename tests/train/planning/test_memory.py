@@ -66,7 +66,7 @@ def read_no_positions(monkeypatch):
 def meta_trainer(target, monkeypatch):
     """Return a function that builds a trainer whose teacher, head, batches and optimizers are on the meta device."""
     read_no_positions(monkeypatch)
-    monkeypatch.setattr(TeacherModel, "_measure_logit_scale", lambda _: 2.0)
+    monkeypatch.setattr(TeacherModel, "_measure_logit_scaling", lambda _: (2.0, 0.0))
     adamw = torch.optim.AdamW  # whose fused kernel refuses the meta device
     monkeypatch.setattr(torch.optim, "AdamW", lambda *args, **options: adamw(*args, **options | {"fused": False}))
 
