@@ -17,6 +17,7 @@ from filelock import FileLock
 
 from ...base.data.records import HEADER, Record, RecordsHeader, records_folder, segments
 from ...base.errors import UserError, first_line
+from ...base.files import atomic
 from ...base.models.source import ModelSource
 from ..request import Delta, Request
 
@@ -26,6 +27,9 @@ MAX_QUEUED_TOKENS = 4_000_000
 # A full folder has about this many segments. The oldest segment is deleted whole to make room.
 SEGMENTS = 32
 LOCK_FILE = ".lock"
+# This file holds the last --record-max-size, so that a server which is started without that flag deletes no more.
+LIMIT_FILE = ".max-size"
+DEFAULT_MAX_BYTES = 2**30
 SECONDS_BETWEEN_WARNINGS = 60
 CLOSING_SECONDS = 10
 
@@ -103,9 +107,12 @@ class RecordStore:
     It appends only to segments that it created itself. To make room it deletes the oldest ones, whoever wrote them.
     """
 
-    def __init__(self, folder: Path, max_bytes: int, source: ModelSource) -> None:
-        """Open the folder, and refuse it if it holds other files or another model's records. No weights are loaded."""
-        self.folder, self._max_bytes, self.segment_bytes = folder, max_bytes, max_bytes // SEGMENTS
+    def __init__(self, folder: Path, max_bytes: int | None, source: ModelSource) -> None:
+        """Open the folder, and refuse it if it holds other files or another model's records. No weights are loaded.
+
+        `max_bytes` becomes the folder's limit, for every server that records there. None keeps the limit that it has.
+        """
+        self.folder, self._given_bytes, self.max_bytes = folder, max_bytes, max_bytes or DEFAULT_MAX_BYTES
         self._header = RecordsHeader(
             secrets.token_hex(8), source.recorded_name, source.fingerprint, source.tokenizer_fingerprint
         )
@@ -114,13 +121,21 @@ class RecordStore:
             with self._locked():
                 self._claim()
                 folder.chmod(0o700)
+                if max_bytes is not None:
+                    self._write_limit(max_bytes)
+                self._read_limit()
         except OSError as error:
             raise UserError(f"cannot record in {folder}: {error.strerror}. Give --record another folder.") from None
+
+    @property
+    def segment_bytes(self) -> int:
+        return self.max_bytes // SEGMENTS
 
     def append(self, lines: bytes) -> None:
         """Append all of `lines`. If that fails, none of them are kept."""
         with self._locked():
             self._claim()  # Someone may have emptied the folder since the last call.
+            self._read_limit()
             sizes = self._make_room(len(lines))
             if self._segment not in sizes or sizes[self._segment] + len(lines) > self.segment_bytes:
                 began = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
@@ -161,9 +176,38 @@ class RecordStore:
             )
         self._header = found
 
+    def _write_limit(self, max_bytes: int) -> None:
+        with atomic(self.folder / LIMIT_FILE) as partial:
+            partial.write_text(str(max_bytes))
+            partial.chmod(0o600)
+        if (excess := self._used_bytes() - max_bytes) > 0:
+            logger.warning(
+                "warning: %s is %d bytes over --record-max-size, so its oldest records will be deleted once a request "
+                "is recorded.", self.folder, excess,
+            )  # fmt: skip
+
+    def _read_limit(self) -> None:
+        """Take the folder's limit. If it has none and is past the default, a larger limit filled it, so refuse it."""
+        path = self.folder / LIMIT_FILE
+        saved = path.read_bytes().strip() if path.exists() else b""
+        if saved.isdigit():
+            self.max_bytes = int(saved)
+        elif self._given_bytes is not None:  # Someone has emptied the folder.
+            self.max_bytes = self._given_bytes
+            self._write_limit(self._given_bytes)
+        elif (used := self._used_bytes()) > DEFAULT_MAX_BYTES:
+            raise UserError(
+                f"{self.folder} holds {used} bytes of records, and the default limit of {DEFAULT_MAX_BYTES} would "
+                f"delete the oldest. Set the limit, such as --record-max-size {math.ceil(2 * used / 2**30)}G."
+            )
+
+    def _used_bytes(self) -> int:
+        return sum(segment.stat().st_size for segment in segments(self.folder))
+
     def _make_room(self, needed: int) -> dict[Path | None, int]:
         """Delete the oldest segments until `needed` more bytes fit, and return the size of each remaining segment."""
-        room = self._max_bytes - (self.folder / HEADER).stat().st_size - needed
+        other_bytes = (self.folder / HEADER).stat().st_size + len(str(self.max_bytes))  # with the limit's file
+        room = self.max_bytes - other_bytes - needed
         if room < 0:
             raise UserError("a request is larger than --record-max-size")
         stats = {segment: segment.stat() for segment in segments(self.folder)}

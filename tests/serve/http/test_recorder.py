@@ -22,7 +22,7 @@ from drafthead.heads import UserError
 from drafthead.serve import SamplingParams
 from drafthead.serve.evaluation.prompts import load_prompts
 from drafthead.serve.http import cli
-from drafthead.serve.http.recorder import Recorder, RecordStore
+from drafthead.serve.http.recorder import LIMIT_FILE, Recorder, RecordStore
 from drafthead.serve.http.worker import Job
 from drafthead.serve.request import Delta, Request
 
@@ -92,6 +92,25 @@ def test_servers_share_one_cap_and_the_oldest_records_go(source, tmp_path):
     shutil.rmtree(tmp_path)
     stores[0].append(record_line(301))
     assert times(tmp_path) == [301]
+
+
+def test_a_server_without_a_limit_deletes_nothing_that_a_larger_limit_kept(source, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("drafthead.serve.http.recorder.DEFAULT_MAX_BYTES", 4096)
+    already_running, larger = RecordStore(tmp_path, None, source), RecordStore(tmp_path, 10**5, source)
+    for number in range(100):
+        larger.append(record_line(number))
+    already_running.append(record_line(100))
+    RecordStore(tmp_path, None, source).append(record_line(101))
+    assert times(tmp_path) == list(range(102))
+
+    (tmp_path / LIMIT_FILE).unlink()  # Earlier releases did not save the limit.
+    for use in (lambda: RecordStore(tmp_path, None, source), lambda: already_running.append(record_line(102))):
+        with pytest.raises(UserError, match="such as --record-max-size 1G"):
+            use()
+    smaller = RecordStore(tmp_path, 4096, source)
+    assert times(tmp_path) == list(range(102)) and "oldest records will be deleted" in caplog.text
+    smaller.append(record_line(102))
+    assert times(tmp_path)[0] > 0
 
 
 def test_a_full_disk_or_a_kill_spares_earlier_records(source, tmp_path):
