@@ -9,10 +9,12 @@ from servers import running_server
 from tiny import make_head, make_target
 
 from drafthead.heads import UserError
-from drafthead.heads.formats.checkpoint import save_head
+from drafthead.heads.formats.checkpoint import load_head, save_head
+from drafthead.heads.formats.engines import ServedModel, serving_command
 from drafthead.heads.formats.export import export_head
+from drafthead.heads.kinds import KINDS
 from drafthead.serve.http import cli
-from drafthead.serve.http.vllm_flags import apply_vllm_flags
+from drafthead.serve.http.vllm_flags import apply_vllm_flags, check_speculative_config
 from drafthead.serve.options import engine_arguments
 
 EAGLE_LINE = (
@@ -83,21 +85,21 @@ def test_an_older_ngram_command_line_starts(paths):
         ("""MODEL -sc '{"method": "ngram"}' --speculative_config.tree-nodes 5""", {"lookup": True, "tree_nodes": 5}),
         ("MODEL --speculative-model [ngram] --ngram-prompt-lookup-min 2", {"lookup": True, "prompt_lookup_min": 2}),
         ("MODEL --speculative-model HEAD", {"head": "HEAD"}),
+        ("MODEL --spec-model HEAD --spec-tokens 31", {"head": "HEAD", "num_speculative_tokens": 16}),
+        ("MODEL --language-model-only --limit-mm-per-prompt.image 0 -cc.cudagraph_mode=NONE", {}),
+        ("MODEL --generation-config vllm --structured-outputs-config.backend xgrammar", {"generation_config": "vllm"}),
+        ("MODEL --hf-overrides.a.b 4 --hf_overrides.a.c=yarn", {"hf_overrides": {"a": {"b": 4, "c": "yarn"}}}),
+        ("""MODEL --rope-scaling '{"factor": 4}'""", {"hf_overrides": {"rope_scaling": {"factor": 4}}}),
         ("MODEL --draft-model MODEL", {"draft_model": "MODEL"}),
     ],
 )  # fmt: skip
 def test_spellings_translate(paths, line, expected):
-    expected = {key: paths.get(value, value) for key, value in expected.items()}
+    expected = {key: paths.get(str(value), value) for key, value in expected.items()}
     assert translated(split(line, paths)) == {"target": paths["MODEL"]} | expected
 
 
 def test_the_positional_name_is_a_head_or_a_model_by_what_it_holds(paths, tmp_path):
-    heads = [paths["HEAD"]]
-    for head_type in ("eagle3", "eagle", "medusa"):
-        save_head(make_head(head_type), tmp_path / head_type)
-        heads.append(str(tmp_path / f"{head_type}-vllm"))
-        export_head(tmp_path / head_type, "vllm", heads[-1], paths["MODEL"])
-    assert [translated([head]) for head in heads] == [{"head": head} for head in heads]
+    assert translated([paths["HEAD"]]) == {"head": paths["HEAD"]}
     (adapter := tmp_path / "adapter").mkdir()
     (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": paths["MODEL"]}))
     for model in (str(adapter), make_target(tmp_path / "one-layer", num_hidden_layers=1)):
@@ -120,6 +122,9 @@ def test_the_positional_name_is_a_head_or_a_model_by_what_it_holds(paths, tmp_pa
         (["--speculative-config", '{"dtype": "float16"}'], "dtype is float16"),
         (["--speculative-config", '{"num_speculative_tokens": 2}', "--num-speculative-tokens", "3"], "Drop one"),
         (["--speculative-config", '{"method": "dflash"}'], "type is eagle3"),
+        (["--hf-overrides", "{}", "--hf-overrides.a", "1"], "both as JSON and key by key"),
+        (["--structured-outputs-config.disable_any_whitespace", "true"], "set it in each request"),
+        (["--lora-modules", "a=b", "c=d"], "Name just one"),
         (["--api-key", ""], "empty"),
         (["--record", ""], "--record must be the path of a folder"),
         (["--record-max-size", "1k"], "--record-max-size must be an integer of at least 4096"),
@@ -128,6 +133,26 @@ def test_the_positional_name_is_a_head_or_a_model_by_what_it_holds(paths, tmp_pa
 def test_unsupported_options_are_refused_by_name(trained, arguments, cause):
     with pytest.raises(UserError, match=cause):
         cli.serve(cli.parse_command([str(trained().head_path), "--port", "0", *arguments]))
+
+
+@pytest.mark.parametrize("head_type", KINDS)
+def test_the_command_that_export_head_prints_is_accepted(paths, tmp_path, head_type):
+    save_head(make_head(head_type), tmp_path / "ours")
+    exported = str(tmp_path / "exported")
+    command = cli.parse_command(shlex.split(export_head(tmp_path / "ours", "vllm", exported, paths["MODEL"]))[2:])
+    assert (command.target, command.head) == (paths["MODEL"], exported)
+    check_speculative_config(command.speculative_config, load_head(exported).config.head_type, "float32")
+    assert translated([exported]) == {"head": exported}
+    assert translated([paths["MODEL"], "-sc.model", exported])["head"] == exported
+
+
+def test_the_command_for_an_adapter_serves_it_under_its_name(paths, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": paths["MODEL"]}))
+    printed = serving_command("vllm", make_head().config, paths["HEAD"], ServedModel(paths["MODEL"], str(tmp_path), 8))
+    command = cli.parse_command(shlex.split(printed)[2:])
+    assert (command.target, command.server.served_model_name) == (str(tmp_path), ["adapter"])
+    with pytest.raises(UserError, match="as its base, and not org/other"):
+        cli.parse_command(["--model", "org/other", "--enable-lora", "--lora-modules", f"a={tmp_path}"])
 
 
 def test_a_vllm_command_line_translates(target, trained):
