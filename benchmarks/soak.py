@@ -1,19 +1,28 @@
-"""Puts serve-head under a mixed load on loopback, with schemas, tools, preemption, disconnects and bad bodies.
+"""Puts serve-head under a mixed load on loopback: schemas, tools, bad bodies, failing grammars and disconnects.
 
-python benchmarks/soak.py [--requests 10000]
+It checks that every reply equals that request decoded alone, and that memory returns to its level. One more client
+streams throughout, and its longest pause is reported. The load runs once with a KV cache that holds every request, and
+twice with one so small that requests are preempted, which pauses them by design.
+
+python benchmarks/soak.py [--requests 1000]
 """
 
 from __future__ import annotations
 
 import argparse
 import asyncio
+import itertools
 import json
 import os
 import random
 import re
+import statistics
 import sys
 import tempfile
+import threading
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -29,7 +38,14 @@ from drafthead.serve.http.openai.bodies import ChatBody, validate
 from drafthead.serve.http.openai.prompts import PromptEncoder
 
 CLIENTS = 64
-GOOD_OUTCOMES = {"equal", "equal, valid text", "equal, valid calls", "malformed", "disconnected"}
+SMALL_CACHE, LARGE_CACHE = 1024, 16384  # in tokens
+MAX_MISSED_ROUNDS, MAX_MEMORY_GROWTH = 3, 1.05
+# These are the requests that go wrong on purpose, by their index modulo 20.
+MISHAPS = {
+    2: "left while waiting", 4: "grammar refused", 6: "grammar failed", 9: "malformed", 13: "grammar failed",
+    16: "left while uploading", 19: "left while streaming",
+}  # fmt: skip
+GOOD_OUTCOMES = {"equal", "equal, valid text", "equal, valid calls", *MISHAPS.values()}
 SETTINGS: list[dict[str, Any]] = [
     {"temperature": 0},
     {"temperature": 0, "repetition_penalty": 1.2, "stop": ["e"]},
@@ -42,9 +58,32 @@ MALFORMED = [
     b'{"prompt": "a", "temperature": NaN}',
     b'{"prompt": "\\ud800"}',
     b"\xff",
-    b'{"prompt": "a", "structured_outputs": {"json": {"type": "array", "uniqueItems": true}}}',
-    b'{"prompt": "a", "structured_outputs": {"regex": "("}}',
 ]
+REFUSED_GRAMMARS = [
+    {"regex": "((a{1000}){1000}){1000}"},
+    {"json": {"type": "array", "uniqueItems": True}},
+    {"regex": "("},
+]
+FAILING_GRAMMAR = {"regex": "[ab]{3}c{5000}"}  # After three tokens, it forces more than a grammar may.
+WATCHED = {"prompt": [5], "max_tokens": 200, "ignore_eos": True, "seed": -1, "stream": True, "return_token_ids": True}
+# This runs in the server. It logs how many rounds other requests got between two of the watched stream's.
+COUNT_MISSED_ROUNDS = f"""
+import sys
+from drafthead.serve.core import EngineCore
+step, missed = EngineCore.step, dict()
+def counted_step(engine):
+    deltas = step(engine)
+    for request in missed:
+        missed[request] += bool(deltas)
+    for delta in deltas:
+        if delta.request.seed == {WATCHED["seed"]}:
+            if (rounds := missed.pop(delta.request, 1) - 1) > 0:
+                print("missed rounds:", rounds, file=sys.stderr, flush=True)
+            if not delta.finish_reason:
+                missed[delta.request] = 0
+    return deltas
+EngineCore.step = counted_step
+"""
 CONSTANT_DRAFTER = """
 import torch
 from drafthead.serve import startup
@@ -87,6 +126,7 @@ class Reply(NamedTuple):
     token_ids: list[int]
     text: str  # with tools, as the model generated it
     finish_reason: str | None
+    error: str | None
 
 
 def make_requests(count: int) -> list[dict[str, Any]]:
@@ -95,7 +135,9 @@ def make_requests(count: int) -> list[dict[str, Any]]:
     for index in range(count):
         prompt = shared[: rng.choice((0, 0, 20))] + [rng.randrange(3, 259) for _ in range(rng.randint(1, 40))]
         request = {"prompt": prompt, "max_tokens": rng.randint(1, 32), "seed": index, **rng.choice(SETTINGS)}
-        if rng.random() < 0.25:
+        if MISHAPS.get(index % 20) == "grammar failed":
+            request = {"prompt": prompt, "max_tokens": 20, "seed": index, "structured_outputs": FAILING_GRAMMAR}
+        elif rng.random() < 0.25:
             request = {key: value for key, value in request.items() if key not in ("stop", "logprobs")}
             request |= rng.choice(CONSTRAINTS) | {"max_tokens": rng.choice((20, 150, 150))}
         if "tools" in request:
@@ -104,11 +146,15 @@ def make_requests(count: int) -> list[dict[str, Any]]:
     return requests
 
 
-def decode_alone(target: str, requests: list[dict[str, Any]]) -> list[Reply]:
+def decode_alone(target: str, requests: list[dict[str, Any]]) -> list[Reply | None]:
+    """Return the reply to each request that will be waited for."""
     options: dict[str, Any] = {"dtype": "float64", "device": "cpu", "chat_template": CHAT_TEMPLATE}
     with Engine(target, num_speculative_tokens=0, enable_prefix_caching=False, **options) as engine:
-        encoder, replies = PromptEncoder(engine.intake, Dialect(engine.tokenizer)), []
-        for request in requests:
+        encoder, replies = PromptEncoder(engine.intake, Dialect(engine.tokenizer)), list[Reply | None]()
+        for index, request in enumerate(requests):
+            if MISHAPS.get(index % 20) not in (None, "grammar failed"):
+                replies.append(None)
+                continue
             if "tools" in request:  # only the server knows the grammar for tools
                 chat = encoder.encode_body(validate(ChatBody, request), None)
                 prompt, params = chat.prompts[0], chat.params
@@ -116,7 +162,7 @@ def decode_alone(target: str, requests: list[dict[str, Any]]) -> list[Reply]:
                 settings = dict(request)
                 prompt, params = settings.pop("prompt"), SamplingParams(**settings)
             result = engine.generate(prompt, params)[0]
-            replies.append(Reply(result.token_ids, result.text, result.finish_reason))
+            replies.append(Reply(result.token_ids, result.text, result.finish_reason, result.error))
         return replies
 
 
@@ -151,81 +197,137 @@ def _judge_calls(choices: list[dict[str, Any]], expected: Reply) -> str:
     return "equal, valid calls" if ("\n".join(written), reason) == (expected.text, "tool_calls") else "different"
 
 
-async def _send(client: httpx.AsyncClient, index: int, request: dict[str, Any], expected: Reply) -> str:
-    if index % 20 == 9:
-        status = (await client.post("/v1/completions", content=MALFORMED[index // 20 % len(MALFORMED)])).status_code
-        return "malformed" if status == 400 else f"status {status}"
-    leaving, streaming = index % 20 == 19, index % 2 == 1
-    body = request | {"stream": streaming, "return_token_ids": True}
-    path = "/v1/chat/completions" if "messages" in request else "/v1/completions"
-    async with client.stream(
-        "POST", path, json=body | ({"max_tokens": 150, "ignore_eos": True} if leaving else {})
-    ) as response:
-        if response.status_code != 200:
-            return f"status {response.status_code}"
-        events = []
-        async for line in response.aiter_lines():
-            if leaving:
-                return "disconnected"
-            if line and line != "data: [DONE]":
-                events.append(json.loads(line.removeprefix("data: ")))
-    return _judge(request, [choice for event in events for choice in event["choices"]], expected)
+def _path_of(request: dict[str, Any]) -> str:
+    return "/v1/chat/completions" if "messages" in request else "/v1/completions"
 
 
-async def _drive(
-    server: Server, requests: list[dict[str, Any]], expected: list[Any]
-) -> tuple[Counter[str], list[tuple[float, float]]]:
-    """Return the outcomes, and the server's memory in MiB and its draft tokens after each tenth of the requests."""
-    outcomes, samples, todo, rng = Counter[str](), [], iter(enumerate(requests)), random.Random(1)
+async def _ask(client: httpx.AsyncClient, request: dict[str, Any], streaming: bool, expected: Reply) -> str:
+    response = await client.post(_path_of(request), json=request | {"stream": streaming, "return_token_ids": True})
+    lines = [line for line in response.text.split("\n") if line and line != "data: [DONE]"]
+    events = [json.loads(line.removeprefix("data: ")) for line in lines]
+    choices = [choice for event in events for choice in event.get("choices", ())]
+    if "error" not in events[-1]:
+        return "different" if expected.error else _judge(request, choices, expected)
+    streamed = [token for choice in choices for token in choice.get("token_ids", ())]
+    is_as_alone = events[-1]["error"]["message"] == expected.error and streamed == expected.token_ids[: len(streamed)]
+    return "grammar failed" if is_as_alone else f"status {response.status_code}: {events[-1]}"
+
+
+async def _leave(server: Server, request: dict[str, Any], mishap: str) -> str:
+    """Ask for a long reply and hang up: halfway through the body, while waiting, or after the stream's first event."""
+    body = json.dumps(request | {"max_tokens": 150, "ignore_eos": True, "stream": mishap == "left while streaming"})
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    sent = body[: len(body) // 2] if mishap == "left while uploading" else body
+    writer.write(f"POST {_path_of(request)} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{sent}".encode())
+    await (reader.readuntil(b"data: ") if mishap == "left while streaming" else asyncio.sleep(0.02))
+    writer.close()
+    return mishap
+
+
+async def _send(server: Server, client: httpx.AsyncClient, index: int, request: dict[str, Any], expected: Any) -> str:
+    turn, mishap = index // 20, MISHAPS.get(index % 20)
+    if mishap is None or mishap == "grammar failed":
+        return await _ask(client, request, index % 2 == 1, expected)
+    if mishap == "malformed":
+        content = MALFORMED[turn % len(MALFORMED)]
+    elif mishap == "grammar refused":
+        grammar = REFUSED_GRAMMARS[turn % len(REFUSED_GRAMMARS)]
+        content = json.dumps({"prompt": "a", "structured_outputs": grammar}).encode()
+    else:
+        return await _leave(server, request, mishap)
+    status = (await client.post("/v1/completions", content=content)).status_code
+    return mishap if status == 400 else f"status {status}"
+
+
+async def _drive(server: Server, indices: range, requests: list[dict[str, Any]], expected: list[Any]) -> Counter[str]:
+    """Send the requests with these indices from many clients at once, and count the outcomes."""
+    outcomes, todo, rng = Counter[str](), iter(indices), random.Random(1)
 
     async def run_client() -> None:
-        async with httpx.AsyncClient(base_url=server.url, timeout=300, verify=False) as client:
-            for index, request in todo:
+        async with httpx.AsyncClient(base_url=server.url, timeout=300, verify=False, trust_env=False) as client:
+            for index in todo:
                 await asyncio.sleep(rng.random() / 20)
-                outcome = await _send(client, index, request, expected[index])
+                outcome = await _send(server, client, index, requests[index], expected[index])
                 outcomes[outcome] += 1
-                if outcomes.total() % (len(requests) // 10) == 0:
-                    memory = psutil.Process(server.process.pid).memory_info().rss / 2**20
-                    samples.append((memory, server.metrics()["spec_decode_num_draft_tokens_total"]))
 
     await asyncio.wait_for(asyncio.gather(*(run_client() for _ in range(CLIENTS))), 3600)
-    return outcomes, samples
+    return outcomes
 
 
-def soak(target: str, head: Path | None, requests: list[dict[str, Any]], expected: list[Any]) -> dict[str, Any]:
-    """Send the requests, and raise if a check fails. Without a head, the drafts are always the same four tokens."""
+def _watch(server: Server, load_is_over: threading.Event) -> tuple[list[float], set[tuple[int, ...]]]:
+    """Stream one request again and again. Return the seconds between its events, and its distinct replies."""
+    gaps, replies = list[float](), set[tuple[int, ...]]()
+    with httpx.Client(base_url=server.url, timeout=300, verify=False, trust_env=False) as client:
+        while not replies or not load_is_over.is_set():
+            with client.stream("POST", "/v1/completions", json=WATCHED) as response:
+                events = [(time.monotonic(), line) for line in response.iter_lines() if line.startswith("data: {")]
+            gaps += [later - earlier for (earlier, _), (later, _) in itertools.pairwise(events)]
+            choices = [json.loads(line.removeprefix("data: "))["choices"][0] for _, line in events]
+            replies.add(tuple(token for choice in choices for token in choice["token_ids"]))
+    return gaps, replies
+
+
+def _settled(server: Server) -> tuple[dict[str, float], int]:
+    """Wait until the server is idle, and return its metrics and its resident memory in MiB."""
+    wait_until(lambda: not server.metrics()["num_requests_running"])
+    return server.metrics(), psutil.Process(server.process.pid).memory_info().rss // 2**20
+
+
+def soak(
+    target: str, head: Path | None, cache_tokens: int, requests: list[dict[str, Any]], expected: list[Any]
+) -> dict[str, Any]:
+    """Send the requests, and raise if a check fails. Without a head, the drafts are always the same four tokens.
+
+    The first fifth of the requests warms the server up, and the memory's level is taken after it.
+    """
     options = [
         "--target", target, "--dtype", "float64", "--device", "cpu", "--num-speculative-tokens", 4,
-        "--kv-cache-tokens", 1024, "--block-size", 4, "--chat-template", CHAT_TEMPLATE,
+        "--kv-cache-tokens", cache_tokens, "--block-size", 4, "--chat-template", CHAT_TEMPLATE,
+        "--max-num-seqs", CLIENTS + 1, *([head] if head else ["--no-lookup"]),
     ]  # fmt: skip
-    with running_server(
-        *([head] if head else ["--no-lookup"]), *options, prelude=None if head else CONSTANT_DRAFTER
-    ) as server:
-        outcomes, samples = asyncio.run(_drive(server, requests, expected))
-        wait_until(lambda: not server.metrics()["num_requests_running"])
-        metrics, log = server.metrics(), server.log.read_text()
-    memory, drafted = zip(*samples)
+    prelude, warm_up = COUNT_MISSED_ROUNDS + ("" if head else CONSTANT_DRAFTER), len(requests) // 5
+    with running_server(*options, prelude=prelude) as server, ThreadPoolExecutor(1) as thread:
+        outcomes = asyncio.run(_drive(server, range(warm_up), requests, expected))
+        warm_metrics, memory_before = _settled(server)
+        load_is_over = threading.Event()
+        watcher = thread.submit(_watch, server, load_is_over)
+        try:
+            outcomes += asyncio.run(_drive(server, range(warm_up, len(requests)), requests, expected))
+        finally:
+            load_is_over.set()
+        gaps, watched_replies = watcher.result()
+        (metrics, memory_after), log = _settled(server), server.log.read_text()
+    missed_rounds = max(map(int, re.findall(r"missed rounds: (\d+)", log)), default=0)
+    drafted = "spec_decode_num_draft_tokens_total"
     checks = {
-        "every reply is valid and equals the request decoded alone, and no 5xx": set(outcomes) == GOOD_OUTCOMES,
-        "drafts were verified throughout": drafted[0] > 0 and list(drafted[:8]) == sorted(set(drafted[:8])),
-        "requests were preempted": metrics["num_preemptions_total"] > 0,
+        "every reply is valid and equals the request decoded alone": set(outcomes) == GOOD_OUTCOMES,
+        "the watched reply never changed": len(watched_replies) == 1,
+        "drafts were verified throughout": metrics[drafted] > warm_metrics[drafted] > 0,
         "no page leaked": metrics["kv_cache_usage_perc"] == metrics["num_requests_waiting"] == 0,
         "the log has no traceback": "Traceback" not in log,
     }
+    if cache_tokens == SMALL_CACHE:
+        checks["requests were preempted"] = metrics["num_preemptions_total"] > 0
+    else:
+        checks[f"the watched stream missed at most {MAX_MISSED_ROUNDS} rounds"] = missed_rounds <= MAX_MISSED_ROUNDS
     if failed := [name for name, held in checks.items() if not held]:
         raise RuntimeError(f"failed: {failed}; {outcomes}\n{log[-2000:]}")
     counters = ("num_preemptions", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens")
-    return (
-        dict(outcomes)
-        | {name: int(metrics[f"{name}_total"]) for name in counters}
-        | {"MiB by tenth": [round(x) for x in memory]}
-    )
+    return {
+        **outcomes,
+        **{name: int(metrics[f"{name}_total"]) for name in counters},
+        "MiB before": memory_before,
+        "MiB after": memory_after,
+        "longest pause, in rounds missed": missed_rounds,
+        "longest pause, in ms": round(1000 * max(gaps)),
+        "median gap, in ms": round(1000 * statistics.median(gaps)),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10_000)
-    requests = make_requests(max(parser.parse_args().requests, 200))
+    parser.add_argument("--requests", type=int, default=1000)
+    requests = make_requests(max(parser.parse_args().requests, 100))
     os.environ["OMP_NUM_THREADS"] = "1"  # the clients need a core
     torch.set_num_threads(1)
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
@@ -237,11 +339,11 @@ def main() -> None:
         target = make_target(Path(folder) / "target")
         head = train(**quick_recipe(target, f"{folder}/run", num_samples=200, max_steps=200)).head_path
         expected = decode_alone(target, requests)
-        for name, drafter in (("head", head), ("constant drafter", None)):
-            result = soak(target, drafter, requests, expected)
-            print(name, result, flush=True)
-            if result["MiB by tenth"][-1] > 1.05 * result["MiB by tenth"][2]:
-                sys.exit("failed: memory grew by more than 5%")
+        for drafter, cache_tokens in ((head, LARGE_CACHE), (head, SMALL_CACHE), (None, SMALL_CACHE)):
+            result = soak(target, drafter, cache_tokens, requests, expected)
+            print("head," if drafter else "constant drafter,", cache_tokens, "tokens of KV:", result, flush=True)
+            if result["MiB after"] > MAX_MEMORY_GROWTH * result["MiB before"]:
+                sys.exit(f"failed: memory grew by more than {MAX_MEMORY_GROWTH - 1:.0%}")
 
 
 if __name__ == "__main__":

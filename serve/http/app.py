@@ -1,30 +1,32 @@
-"""The server's routes, and the uvicorn server that runs them."""
+"""The server's routes, and the steps from a request's arrival to its job."""
 
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import hmac
-import signal
+import json
+import os
+import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from typing import Any, TypeVar
 
-import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi import Request as HttpRequest
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from starlette.middleware.cors import CORSMiddleware
 
 from ...base.data.dialect import Dialect
 from ...base.errors import UserError
 from ...base.package import version
 from ..request import Request
-from . import access_log
 from .access_log import AccessLog, entry_of
-from .job_response import JobResponse, json_response
+from .guards import RefuseOtherSites
+from .job_response import JobResponse, json_response, until_disconnect
 from .openai.bodies import (
     B,
     ChatBody,
@@ -35,49 +37,46 @@ from .openai.bodies import (
     TokenizeBody,
     validate,
 )
-from .openai.errors import AnswerFailures, ApiError, answer_refusal
+from .openai.errors import AnswerFailures, ApiError, answer_refusal, client_left
 from .openai.prompts import EncodedBody, PromptEncoder
 from .openai.replies import ReplyFormatter, token_bytes_of
-from .openai.validation import parse_json, read_body
+from .openai.validation import parse_json
+from .options import ServerOptions
+from .uploads import LARGE_BODY_BYTES, Uploads
 from .worker import Job, Worker
 
 T = TypeVar("T")
 # A body up to this size is handled on the event loop, because that takes less time than waking a thread.
 QUICK_BODY_BYTES = 4096
-# Larger bodies share one thread, so that their memory does not add up and smaller ones do not wait behind them.
-LARGE_BODY_BYTES = 2**18
 # Grammars compile on threads of their own, so that a slow schema delays only other schemas.
 GRAMMAR_THREADS = 2
-# After the engine fails, this is long enough to answer every open request whose client is still reading.
-FAILURE_DRAIN_SECONDS = 2
 PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
 
 
 class Server:
     """The handlers of the routes, with the checks of API keys, model names and the queue limit."""
 
-    def __init__(
-        self,
-        worker: Worker,
-        names: Sequence[str],
-        api_keys: Sequence[str],
-        max_queued: int,
-        public_metrics: bool = False,
-        dialect: Dialect | None = None,
-    ) -> None:
-        self.worker, self.engine = worker, worker.engine
+    def __init__(self, worker: Worker, options: ServerOptions, dialect: Dialect | None = None) -> None:
+        self.worker, self.engine, self.options = worker, worker.engine, options
         self.encoder = PromptEncoder(worker.engine.intake, dialect or Dialect(worker.engine.tokenizer))
-        self.names = list(names) or [worker.metrics.model_name]
-        self.api_keys, self.public_metrics = [key.encode() for key in api_keys], public_metrics
-        self.max_open_choices = worker.engine.options.max_num_seqs + max_queued
+        self.names = list(options.served_model_name) or [worker.metrics.model_name]
+        self.api_keys = [os.fsencode(key) for key in options.api_key]
+        self.max_open_choices = worker.engine.options.max_num_seqs + options.max_num_queued_reqs
+        self.uploads = Uploads()
+        self._template_defaults = dict(options.default_chat_template_kwargs or {})
+        for name in self._template_defaults.keys() & self.encoder.reserved_template_names:
+            raise UserError(f"--default-chat-template-kwargs cannot set {name}. Leave that key out.")
         self.token_bytes, self.started = token_bytes_of(worker.engine.tokenizer), int(time.time())
-        self._large_body_thread = ThreadPoolExecutor(1)
+        self._body_threads, self._large_body_thread = ThreadPoolExecutor(), ThreadPoolExecutor(1)
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)
         self._compiling = 0  # This counts the requests that are on those threads or waiting for them.
 
     def app(self, logs_monitoring: bool = False) -> FastAPI:
-        app = FastAPI(openapi_url=None)
+        app, options = FastAPI(openapi_url=None), self.options
         app.add_middleware(AnswerFailures)
+        if origins := options.allowed_origins:
+            app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(RefuseOtherSites, bool(self.api_keys), options.host, options.allowed_hosts, origins)
         app.add_middleware(AccessLog, logs_monitoring=logs_monitoring)
         for kind in (ApiError, UserError, HTTPException):
             app.add_exception_handler(kind, answer_refusal)
@@ -93,7 +92,7 @@ class Server:
         private.get("/v1/models/{name:path}")(self.model)
         private.post("/tokenize")(self.tokenize)
         private.post("/detokenize")(self.detokenize)
-        (app.router if self.public_metrics else private).get("/metrics")(self.metrics)
+        (app.router if options.public_metrics else private).get("/metrics")(self.metrics)
         app.include_router(private)
         return app
 
@@ -161,13 +160,14 @@ class Server:
         """Check and encode the body, then return a response that generates the reply while it is being sent."""
 
         def work(values: dict[str, Any]) -> tuple[EncodedBody, list[Request] | None]:
-            encoded = self.encoder.encode_body(self._checked_body(kind, values), request.state.api_key)
+            body = self._checked_body(kind, values)
+            encoded = self.encoder.encode_body(body, self._cache_salt(body, request.state.api_key))
             return encoded, None if encoded.params.structured_outputs else self.encoder.requests(encoded)
 
         self._check_engine()
         self._check_room(1)
         encoded, requests = await self._with_json(request, work)
-        requests = requests or await self._compile(encoded)
+        requests = requests or await self._compile(request, encoded)
         if len(requests) > self.max_open_choices:
             message = (
                 f"the request asks for {len(requests)} choices, but this server can hold only "
@@ -176,29 +176,43 @@ class Server:
             raise ApiError(400, message, "n")
         self._check_room(len(requests))
         model, request_id = self._served_name(encoded.body.model), entry_of(request.scope).id
-        formatter = ReplyFormatter(encoded, requests, model, request_id, self.token_bytes)
+        shows_cache_hits = self.options.enable_prompt_tokens_details
+        formatter = ReplyFormatter(encoded, requests, model, request_id, self.token_bytes, shows_cache_hits)
         return JobResponse(self.worker, Job(requests, encoded.body.stream), formatter)
 
-    async def _compile(self, encoded: EncodedBody) -> list[Request]:
+    def _cache_salt(self, body: GenerationBody, api_key: bytes | None) -> str:
+        """Return the salt that decides who shares this request's caches. No client can forge another key's."""
+        if body.return_token_sources and not self.options.shared_token_sources:
+            return secrets.token_hex(16)  # The sources would spell out what lookup has learned from other replies.
+        end_user = None if self.options.share_across_users else [body.user, body.safety_identifier]
+        tenant = json.dumps([api_key and api_key.hex(), body.cache_salt, end_user])
+        return hashlib.sha256(tenant.encode()).hexdigest()
+
+    async def _compile(self, request: HttpRequest, encoded: EncodedBody) -> list[Request]:
         """Compile the grammar on another thread, which may take seconds. The request holds a place in the queue."""
         self._check_room(1)
         self._compiling += 1
         try:
-            return await asyncio.wrap_future(self._grammar_threads.submit(self.encoder.requests, encoded))
+            return await _while_connected(request, self._grammar_threads, lambda: self.encoder.requests(encoded))
         finally:
             self._compiling -= 1
 
     async def _with_json(self, request: HttpRequest, work: Callable[[dict[str, Any]], T]) -> T:
         """Read the body and pass its JSON to `work`, on a thread that depends on the body's size."""
-        body = await read_body(request)
-        if len(body) <= QUICK_BODY_BYTES:
-            return work(parse_json(body))
-        executor = self._large_body_thread if len(body) > LARGE_BODY_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(executor, lambda: work(parse_json(body)))
+        async with self.uploads.body_of(request) as body:
+            if len(body) <= QUICK_BODY_BYTES:
+                return work(parse_json(body))
+            # Large bodies share one thread, so that their memory does not add up and others do not wait behind them.
+            threads = self._large_body_thread if len(body) > LARGE_BODY_BYTES else self._body_threads
+            return await _while_connected(request, threads, lambda: work(parse_json(body)))
 
     def _checked_body(self, kind: type[B], values: dict[str, Any]) -> B:
         body = validate(kind, values)
         self._served_name(body.model)
+        if self._template_defaults and isinstance(body, MessagesBody):
+            requested = body.template_options()  # This includes the variables that reasoning_effort stands for.
+            defaults = {name: value for name, value in self._template_defaults.items() if name not in requested}
+            body.chat_template_kwargs = defaults | body.chat_template_kwargs
         return body
 
     def _served_name(self, name: str | None) -> str:
@@ -230,48 +244,18 @@ class Server:
             raise ApiError(429, f"the server's queue is full, with {held} open requests. Try again shortly.")
 
 
-class HttpServer(uvicorn.Server):
-    """A uvicorn server that also stops when the engine fails, and that answers malformed HTTP with a JSON error."""
-
-    def __init__(self, server: Server, shutdown_timeout: int, log_level: str, logs_access: bool) -> None:
-        config = uvicorn.Config(
-            server.app(logs_monitoring=log_level in ("info", "debug", "trace")),
-            http=_JsonErrorProtocol,
-            ws="none",
-            lifespan="off",
-            log_level=log_level,
-            access_log=False,
-            timeout_graceful_shutdown=shutdown_timeout,
-        )
-        super().__init__(config)
-        access_log.logger.disabled = not logs_access  # This comes after the config, which enables every logger.
-        self._worker = server.worker
-
-    def stop_on_signals(self) -> None:
-        """Make SIGINT and SIGTERM stop the server cleanly.
-
-        Uvicorn raises the signal again once the open requests have finished. The default handler would then kill the
-        process before the records are written.
-        """
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(self, "should_exit", True))
-
-    async def on_tick(self, counter: int) -> bool:
-        """Return True if the server should stop. A failed engine stops it, so that a supervisor can restart it."""
-        if self._worker.failure is not None:
-            self.config.timeout_graceful_shutdown = FAILURE_DRAIN_SECONDS
-            return True
-        return await super().on_tick(counter)
-
-
-class _JsonErrorProtocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    def send_400_response(self, msg: str) -> None:
-        """Answer bytes that uvicorn cannot parse as a request. Its own answer would be plain text."""
-        message = "the request is not valid HTTP/1.1, or its headers are too long."
-        entry = access_log.AccessEntry()
-        entry.note_failure(message)
-        entry.write(client=self.client and self.client[0], status=400)
-        body = ApiError(400, message).response().body
-        head = "HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
-        self.transport.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
-        self.transport.close()
+async def _while_connected(request: HttpRequest, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    """Run `work` on one of the threads. If the client leaves first, stop waiting, and drop work that has not begun."""
+    unstarted = [work]  # A cancelled call stays in the executor's queue, so it must not hold the request itself.
+    result = asyncio.wrap_future(threads.submit(lambda: unstarted.pop()()))
+    leaving = asyncio.create_task(until_disconnect(request.receive))
+    try:
+        await asyncio.wait([result, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if leaving.done():
+            raise client_left()
+        return result.result()
+    finally:
+        leaving.cancel()
+        result.cancel()
+        unstarted.clear()
+        del result  # It may hold an error whose traceback leads back here, and that cycle would keep the body alive.

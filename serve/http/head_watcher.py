@@ -10,8 +10,13 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...base.errors import UserError, first_line
+from ..options import EngineOptions
+
+if TYPE_CHECKING:
+    from ...heads.modules import Head
 
 logger = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
@@ -20,19 +25,20 @@ FolderState = dict[Path, tuple[int, ...]]
 
 
 class HeadWatcher:
-    def __init__(self, head: str | None) -> None:
+    def __init__(self, head: str | None, options: EngineOptions) -> None:
         """Create the watcher before the head first loads, so that it notices a change during start-up."""
         if head is None or not Path(head).expanduser().is_dir():
             raise UserError("--watch needs a head in a folder on this machine. Name one, such as runs/demo/head.")
-        self._folder = Path(head).expanduser()
-        self._tried = self._seen = self._state()
+        self._folder, self._options = Path(head).expanduser(), options
+        self._seen = self._state()
+        self._tried: FolderState | None = self._seen
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def start(self, load_head: Callable[[Path], None]) -> None:
+    def start(self, swap_in: Callable[[Head], None]) -> None:
         def watch() -> None:
             while not self._stopping.wait(POLL_SECONDS):
-                self.poll(load_head)
+                self.poll(swap_in)
 
         self._thread = threading.Thread(target=watch, name="head watcher", daemon=True)
         self._thread.start()
@@ -43,23 +49,36 @@ class HeadWatcher:
         if self._thread is not None:
             self._thread.join()
 
-    def poll(self, load_head: Callable[[Path], None]) -> None:
+    def poll(self, swap_in: Callable[[Head], None]) -> None:
         """Load the head if its files have stopped changing and have not been tried yet."""
         previous, self._seen = self._seen, self._state()
         if self._seen != previous or self._seen == self._tried:
             return
         self._tried = self._seen
+        # A thread that has used torch keeps an OpenMP pool for as long as it lives, which slows the engine's.
+        with ThreadPoolExecutor(1) as short_lived:
+            short_lived.submit(self._try_head, swap_in).result()
+
+    def _try_head(self, swap_in: Callable[[Head], None]) -> None:
+        """Read the head while the engine goes on decoding, and swap it in.
+
+        If its files changed meanwhile, what was read may be a mix of two heads. It is dropped, and so is any error,
+        because a later poll will try the new files.
+        """
+        from ...heads.formats.checkpoint import load_head
+
         try:
-            # A thread that has used torch keeps an OpenMP pool for as long as it lives, which slows the engine's.
-            with ThreadPoolExecutor(1) as short_lived:
-                short_lived.submit(load_head, self._folder.absolute()).result()
-        except Exception as error:  # The server keeps running, whatever is wrong with the new head.
-            cause = first_line(error)
-            logger.warning(
-                "warning: %s changed, but the new head did not load, so the old head stays: %s", self._folder, cause
-            )
-        else:
-            logger.info("Now drafting with the new head in %s.", self._folder)
+            head = load_head(self._folder.absolute(), taps=self._options.taps, rope_theta=self._options.rope_theta)
+            if self._state() == self._tried:
+                swap_in(head)
+                logger.info("Now drafting with the new head in %s.", self._folder)
+                return
+        except BaseException as error:  # The server keeps running. A panic in a Rust library is not an Exception.
+            if self._state() == self._tried:
+                message = "warning: %s changed, but the new head did not load, so the old head stays: %s"
+                logger.warning(message, self._folder, first_line(error))
+                return
+        self._tried = None
 
     def _state(self) -> FolderState:
         """Return the identity, size and times of each of the head's files, or nothing if the folder cannot be read.
@@ -69,7 +88,7 @@ class HeadWatcher:
         try:
             files = [file for file in self._folder.iterdir() if file.suffix in _HEAD_SUFFIXES]
             stats = {file.resolve(): file.stat() for file in files if not file.name.startswith(".")}
-        except OSError:
+        except (OSError, RuntimeError):  # A loop of symbolic links is a RuntimeError.
             return {}
         # cp -p and rsync -a keep a file's old mtime, but not its ctime.
         return {file: (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats.items()}

@@ -6,7 +6,7 @@ import asyncio
 import functools
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 from fastapi import Response
@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..request import Output
 from .access_log import entry_of
-from .openai.errors import ApiError
+from .openai.errors import ApiError, client_left
 from .openai.replies import Json, ReplyFormatter
 from .worker import Job, Worker
 
@@ -24,10 +24,17 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 STALL_SECONDS = 60.0  # A client that reads nothing for this long loses its place in the queue.
 SLICE_BYTES = 2**16
 QUICK_TOKENS = 512  # A reply with more tokens than this is formatted on a thread, to keep the event loop free.
+_to_json = json.JSONEncoder(allow_nan=False).encode  # It raises an error where json.dumps would write a bare NaN.
+
+
+async def until_disconnect(receive: Receive) -> None:
+    """Return when the client has left. Call this only after the body has been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.dumps(value), status, headers, "application/json")
+    return Response(_to_json(value), status, headers, "application/json")
 
 
 class JobResponse(Response):
@@ -36,6 +43,7 @@ class JobResponse(Response):
     def __init__(self, worker: Worker, job: Job, formatter: ReplyFormatter) -> None:
         super().__init__()
         self.worker, self.job, self.formatter = worker, job, formatter
+        self._has_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry = entry_of(scope)
@@ -53,15 +61,27 @@ class JobResponse(Response):
             entry.fields = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")} | entry.fields
 
     async def _abort_on_disconnect(self, scope: Scope, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await until_disconnect(receive)
+        self._has_left = True
         if self.job.unfinished and not self.job.failed:
-            entry_of(scope).note_failure("the client disconnected")
+            client_left().note(scope)
         self.worker.abort(self.job)
+
+    async def _wanted_deltas(self) -> AsyncIterator[tuple[int, Output]]:
+        """Yield the job's deltas while the client is there. After that they are only counted, for the log."""
+        skipped_any = False
+        async for index, delta in self.job.deltas():
+            if self._has_left:
+                self.formatter.skip(delta)
+                skipped_any = True
+            else:
+                yield index, delta
+        if skipped_any:
+            raise client_left()
 
     async def _send_whole(self, scope: Scope, send: Send) -> None:
         try:
-            by_index = {index: output async for index, output in self.job.deltas()}
+            by_index = {index: output async for index, output in self._wanted_deltas()}
             outputs = [by_index.pop(index) for index in sorted(by_index)]
             response = await _formatted(outputs, lambda: json_response(self.formatter.whole(outputs)))
             outputs.clear()  # Free them before sending, since the client may be slow to read.
@@ -74,7 +94,7 @@ class JobResponse(Response):
     async def _send_stream(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
-            async for index, delta in self.job.deltas():
+            async for index, delta in self._wanted_deltas():
                 await _send_body(send, await _formatted([delta], functools.partial(self._events_of, index, delta)))
             ending = _events(self.formatter.closing_chunks()) + b"data: [DONE]\n\n"
         except ApiError as error:
@@ -92,7 +112,7 @@ async def _formatted(outputs: list[Output], format_outputs: Callable[[], T]) -> 
 
 
 def _events(chunks: list[Json]) -> bytes:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
+    return "".join(f"data: {_to_json(chunk)}\n\n" for chunk in chunks).encode()
 
 
 async def _send_body(send: Send, data: bytes, is_last: bool = False) -> None:

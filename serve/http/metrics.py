@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 import shlex
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -43,21 +45,43 @@ class RetrainingAdvice:
     is_watched: bool = False
     quantization: str | None = None
     trust_remote_code: bool = False
+    is_overridden: bool = False  # whether --taps or --rope-theta corrects the head, which train-head cannot do
 
     def __str__(self) -> str:
         # The name is new each time, because train-head refuses a folder that already holds a run.
         output = time.strftime("runs/refreshed-%Y%m%d-%H%M%S")
-        records = self.records or "records"
-        words = ["train-head", "--target", self.target, "--data", records, "--time", "10m", "--output", output]
-        words += [f"head.init_from={self.head}"]
+        target, head = _from_anywhere(self.target), _from_anywhere(self.head)
+        records = _from_anywhere(self.records) if self.records else "records"
+        words = ["train-head", "--target", target, "--data", records, "--time", "10m", "--output", output]
+        words += [] if self.is_overridden else [f"head.init_from={head}"]
         words += [f"quantization={self.quantization}"] if self.quantization else []
         words += ["trust_remote_code=true"] if self.trust_remote_code else []
-        command = shlex.join(words)
-        if self.is_watched:
-            command += " && " + shlex.join(["cp", "-R", f"{output}/head/.", self.head])
+        commands = [words]
+        if self.is_overridden:
+            then = f", and serve {output}/head without --taps and --rope-theta"
+        elif self.is_watched and _can_copy_into(Path(head)):
+            then = f", keep a copy of it in {output}/previous-head, and swap the new one in"
+            commands += [["cp", "-R", f"{head}/.", f"{output}/previous-head"], ["cp", "-R", f"{output}/head/.", head]]
+        else:
+            then = f", and serve {output}/head"
         first = "Train it on this traffic" if self.records else "Serve with --record records for a while, then train it"
-        then = "" if self.is_watched else f", and serve {output}/head"
-        return f"{first}{then}:\n  {command}"
+        return f"{first}{then}:\n  {' && '.join(map(shlex.join, commands))}"
+
+
+def _from_anywhere(name: str) -> str:
+    """Make a path absolute, since the command will be run in another terminal. A Hub name stays as it is."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else name
+
+
+def _can_copy_into(folder: Path) -> bool:
+    """Return whether cp can write there, without changing other files through links, as in the Hub's cache."""
+    try:
+        files = [path for path in folder.iterdir() if not path.is_dir()]
+        has_links = any(path.is_symlink() or path.stat().st_nlink > 1 for path in files)
+    except OSError:
+        return False
+    return not has_links and all(os.access(path, os.W_OK) for path in (folder, *files))
 
 
 class Metrics:

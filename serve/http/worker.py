@@ -193,9 +193,8 @@ class Worker:
         for job, index, delta in deliveries:
             had_failed = job.failed
             job.deliver(index, delta)
-            if (
-                job.failed and not had_failed
-            ):  # Its response cannot abort it while stuck on a client that is not reading.
+            # Its response cannot abort it while it is stuck on a client that is not reading.
+            if job.failed and not had_failed:
                 self.abort(job)
 
 

@@ -11,6 +11,7 @@ from tiny import make_target, make_tokenizer
 from drafthead.base.data.records import Record
 from drafthead.serve import Engine
 from drafthead.serve.http.app import Server
+from drafthead.serve.http.options import ServerOptions
 from drafthead.serve.http.worker import Worker
 
 KEY, MODEL = "sesame", "tiny"
@@ -35,9 +36,15 @@ def post(server, path, body):
 def open_request(server, body):
     """Send a request to /v1/completions, and return the connection without reading from it."""
     connection, content = socket.create_connection(("127.0.0.1", server.port)), json.dumps(body)
-    headers = f"Host: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}"
+    headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}"
     connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{content}".encode())
     return connection
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.005)
 
 
 def record_line(number, prompt_tokens=3):
@@ -47,19 +54,29 @@ def record_line(number, prompt_tokens=3):
 class InProcessServer:
     """A server whose app is called without sockets, so that a test can measure its memory and patch its parts."""
 
-    def __init__(self, folder, added_tokens=()):
+    def __init__(self, folder, added_tokens=(), **engine_options):
         tokenizer = make_tokenizer()
         tokenizer.add_tokens(list(added_tokens))
         target = make_target(folder, tokenizer=tokenizer, max_position_embeddings=1024, num_hidden_layers=1)
-        self.worker = Worker(lambda: Engine(target, device="cpu", max_num_seqs=MAX_CHOICES, lookup=False), MODEL, 1000)
-        self.server = Server(self.worker, [], [], max_queued=0)
+        options = {"device": "cpu", "max_num_seqs": MAX_CHOICES, "lookup": False} | engine_options
+        self.worker = Worker(lambda: Engine(target, **options), MODEL, 1000)
+        self.configure()
+
+    def configure(self, **server_options):
+        """Put a new app with these options in front of the same engine."""
+        self.server = Server(self.worker, ServerOptions(max_num_queued_reqs=0, **server_options))
         self.app = self.server.app()
 
     async def call(self, path, body, method="POST", reading=None):
         """Return the status and the answer. If `reading` is an event, the client reads nothing until it is set."""
         content = body if isinstance(body, bytes) else json.dumps(body).encode()
-        incoming, sent = asyncio.Queue(), []
+        incoming = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": content})
+        return await self.exchange(path, incoming, method, reading)
+
+    async def exchange(self, path, incoming, method="POST", reading=None):
+        """Return the status and the answer to a client that sends the ASGI messages in the queue `incoming`."""
+        sent = []
 
         async def send(message):
             if reading is not None and len(sent) > 1:  # Like uvicorn, this buffers one piece of any size.

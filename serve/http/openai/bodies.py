@@ -22,7 +22,7 @@ MAX_IDS = 1024  # This limits logit_bias and stop_token_ids.
 MAX_TEXT_TOKENS = 2**18  # This limits /tokenize and /detokenize, unless the model's context is longer.
 MAX_TOOLS = 512
 MAX_SALT_CHARS = 1024
-# vLLM has these options in structured_outputs. They are accepted when they are false, since they then change nothing.
+# These keys of structured_outputs adjust a constraint, and are none themselves. They change nothing when false.
 _GRAMMAR_SWITCHES = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
 
 
@@ -66,6 +66,9 @@ class GenerationBody(Body):
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = Field(None, max_length=16)
     cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_CHARS)
+    # Each of these two may name the end user. They are only compared, so any JSON value will do.
+    user: Any = None
+    safety_identifier: Any = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -117,22 +120,23 @@ class GenerationBody(Body):
     def answer_constraint(self) -> dict[str, Any] | None:
         """Return the constraint from response_format or structured_outputs, in the form of structured_outputs."""
         by_format = self.response_format.as_structured_outputs() if self.response_format else None
-        if self.structured_outputs is None:
-            return by_format
-        if by_format is not None:
-            message = "response_format cannot be combined with structured_outputs. Leave one of them out."
-            raise ApiError(400, message, "response_format")
-        return {
+        given = {
             key: value
-            for key, value in self.structured_outputs.items()
+            for key, value in (self.structured_outputs or {}).items()
             if value is not None and not (key in _GRAMMAR_SWITCHES and value is False)
         }
+        if by_format is None:
+            return None if self.structured_outputs is None else given
+        if given.keys() - _GRAMMAR_SWITCHES:
+            message = "response_format cannot be combined with structured_outputs. Leave one of them out."
+            raise ApiError(400, message, "response_format")
+        return by_format | given
 
     def sampling_params(self, cache_salt: str | None) -> SamplingParams:
         if self.stream and self.prompt_logprobs is not None:
             message = "prompt_logprobs cannot be streamed. Leave it out, or set stream to false."
             raise ApiError(400, message, "prompt_logprobs")
-        values = {item.name: getattr(self, item.name) for item in fields(SamplingParams)}
+        values = {item.name: getattr(self, item.name, item.default) for item in fields(SamplingParams)}
         values |= {
             "structured_outputs": self.answer_constraint(),
             "prompt_logprobs": self.prompt_alternatives(),

@@ -21,6 +21,7 @@ from ..access_log import entry_of
 logger = logging.getLogger(__name__)
 MAX_MESSAGE_CHARS = 1000  # A message may quote the request, which can be long.
 CONTEXT_OVERFLOW = "maximum context length"  # Clients look for these words to learn that a prompt is too long.
+_HEADERS = {408: {"connection": "close"}, 429: {"retry-after": "1"}}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -40,12 +41,16 @@ class ApiError(Exception):
         entry_of(scope).note_failure(str(self), self.code)
 
     def response(self) -> Response:
-        headers = {"retry-after": "1"} if self.status == 429 else None
-        return Response(json.dumps(self.body()), self.status, headers, "application/json")
+        return Response(json.dumps(self.body()), self.status, _HEADERS.get(self.status), "application/json")
 
     def last_events(self) -> bytes:
         """Return the events that report this error and end a stream that has already begun."""
         return f"data: {json.dumps(self.body())}\n\ndata: [DONE]\n\n".encode()
+
+
+def client_left() -> ApiError:
+    """Return the error that ends a request whose client has gone. Only the log sees it, with nginx's status for it."""
+    return ApiError(499, "the client disconnected")
 
 
 async def answer_refusal(request: HttpRequest, error: Exception) -> Response:

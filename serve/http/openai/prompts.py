@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import inspect
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -54,7 +53,7 @@ class PromptEncoder:
         self.max_text_tokens = max(self.max_model_len, MAX_TEXT_TOKENS)
         self._longest_token = max(map(len, self.tokenizer.get_vocab()))
         # A client may set only template variables. apply_chat_template's own arguments could replace the template.
-        self._reserved = {
+        self.reserved_template_names = {
             *inspect.signature(self.tokenizer.apply_chat_template).parameters,
             "messages",
             "tokenizer",
@@ -81,7 +80,7 @@ class PromptEncoder:
         return False
 
     def render(self, body: MessagesBody, tools: Toolset) -> str:
-        for name in body.chat_template_kwargs.keys() & self._reserved:
+        for name in body.chat_template_kwargs.keys() & self.reserved_template_names:
             raise ApiError(400, f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
         # Arguments given as JSON strings are about to be parsed, so they get the same limits as the body.
         arguments = [call.function.arguments for message in body.messages for call in message.tool_calls]
@@ -99,9 +98,9 @@ class PromptEncoder:
             options=body.template_options(),
         )
 
-    def encode_body(self, body: GenerationBody, api_key: bytes | None) -> EncodedBody:
+    def encode_body(self, body: GenerationBody, cache_salt: str | None) -> EncodedBody:
         with _grammar_errors_named(body):
-            params = body.sampling_params(_salt(api_key, body.cache_salt))
+            params = body.sampling_params(cache_salt)
             if isinstance(body, ChatBody):
                 encoded = self._encode_chat(body, params)
             else:
@@ -190,11 +189,6 @@ def _grammar_errors_named(body: GenerationBody, compiled: Spec | None = None) ->
             sources.append("tools")
         message = " or ".join(sources) + with_tool_named(str(error)[subject.end() :], compiled or {})
         raise ApiError(400, message, sources[0]) from None
-
-
-def _salt(api_key: bytes | None, cache_salt: str | None) -> str | None:
-    """Combine the API key with `cache_salt`, in such a way that no client can produce another key's salt."""
-    return cache_salt if api_key is None else json.dumps([hashlib.sha256(api_key).hexdigest(), cache_salt])
 
 
 def _choice_seed(seed: int | None, choice: int) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import re
 import secrets
 import time
@@ -13,8 +14,10 @@ from typing import Any
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ...request import Output, Request, TokenLogprob
+from ...scheduling.reply import NAN_LOGITS
 from ..chat.parser import MessageParser, MessageParts
 from .bodies import ChatBody, GenerationBody
+from .errors import ApiError
 from .prompts import EncodedBody
 
 Json = dict[str, Any]
@@ -29,8 +32,16 @@ class ReplyFormatter:
     """
 
     def __init__(
-        self, encoded: EncodedBody, requests: Sequence[Request], model: str, request_id: str, token_bytes: TokenBytes
+        self,
+        encoded: EncodedBody,
+        requests: Sequence[Request],
+        model: str,
+        request_id: str,
+        token_bytes: TokenBytes,
+        shows_cache_hits: bool,
     ) -> None:
+        """Without `shows_cache_hits`, cached_tokens is 0, since a hit confirms a guess at another request's prompt."""
+        self._shows_cache_hits = shows_cache_hits
         body: GenerationBody = encoded.body
         self._body, self._encoded, self._requests, self._token_bytes = body, encoded, requests, token_bytes
         self._is_chat = isinstance(body, ChatBody)
@@ -59,6 +70,10 @@ class ReplyFormatter:
         chunks.append(self._chunk(self._choice(index, delta)))
         return chunks
 
+    def skip(self, output: Output) -> None:
+        """Count the tokens of an output that nobody is left to read."""
+        self._completion_tokens += len(output.token_ids)
+
     def closing_chunks(self) -> list[Json]:
         if not self._body.stream_options.include_usage:
             return []
@@ -67,7 +82,7 @@ class ReplyFormatter:
     def usage(self) -> Json:
         """Return the token counts so far. Each prompt counts once, however many choices it has."""
         prompt_tokens = sum(len(request.prompt) for request in self._requests[:: self._body.n])
-        cached_tokens = sum(self._cached_tokens[:: self._body.n])
+        cached_tokens = sum(self._cached_tokens[:: self._body.n]) if self._shows_cache_hits else 0
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._completion_tokens,
@@ -171,7 +186,7 @@ def token_bytes_of(tokenizer: Any) -> TokenBytes:
 def _chat_logprobs(entries: Sequence[TokenLogprob], token_bytes: TokenBytes) -> Json:
     def describe(token: int, logprob: float) -> Json:
         data = token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
+        return {"token": data.decode(errors="replace"), "logprob": _finite(logprob), "bytes": list(data)}
 
     def with_alternatives(entry: TokenLogprob) -> Json:
         alternatives = [describe(token, logprob) for token, logprob in entry.top.items()]
@@ -190,14 +205,19 @@ def _completion_logprobs(
     """Format a completion's logprobs, with `count` alternatives per token. An echoed prompt's first token has none."""
 
     def name(token: int) -> str:
-        return token_bytes(token).decode(errors="backslashreplace")  # Different bytes must give different keys.
+        return token_bytes(token).decode(errors="backslashreplace")
 
     def alternatives(entry: TokenLogprob) -> dict[str, float]:
-        return {name(token): logprob for token, logprob in _likeliest_and_own(entry, count).items()}
+        """Key each token by its text. If two have the same text, the reply's own or else the likelier one keeps it."""
+        logprobs, keys = _likeliest_and_own(entry, count), {entry.token_id: name(entry.token_id)}
+        for token in logprobs:
+            if token not in keys:
+                keys[token] = f"token_id:{token}" if name(token) in keys.values() else name(token)
+        return {keys[token]: logprob for token, logprob in logprobs.items()}
 
     return {
         "tokens": [name(token) for token in tokens],
-        "token_logprobs": [entry and max(entry.logprob, LOWEST_LOGPROB) for entry in entries],
+        "token_logprobs": [entry and _finite(entry.logprob) for entry in entries],
         "top_logprobs": [entry and alternatives(entry) for entry in entries],
         "text_offset": offsets,
     }
@@ -226,4 +246,10 @@ def _prompt_logprobs(entries: Sequence[TokenLogprob | None], count: int, token_b
 
 def _likeliest_and_own(entry: TokenLogprob, count: int) -> dict[int, float]:
     pairs = [*list(entry.top.items())[:count], (entry.token_id, entry.logprob)]
-    return {token: max(logprob, LOWEST_LOGPROB) for token, logprob in pairs}
+    return {token: _finite(logprob) for token, logprob in pairs}
+
+
+def _finite(logprob: float) -> float:
+    if not logprob < math.inf:  # NaN fails every comparison.
+        raise ApiError(500, NAN_LOGITS)
+    return max(logprob, LOWEST_LOGPROB)

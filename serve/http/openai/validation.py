@@ -1,4 +1,4 @@
-"""How a request body is read, parsed and checked, at a cost that stays in proportion to its size.
+"""How a request body is parsed and checked, at a cost that stays in proportion to its size.
 
 Pydantic reports every mistake in a body, and each report takes about 1 KB. To keep a refusal cheap, validation stops at
 the first bad item of a list and at the first unknown key of an object, and it checks a mapping's size before its items.
@@ -12,14 +12,11 @@ import re
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
-from fastapi import Request as HttpRequest
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
-from starlette.requests import ClientDisconnect
 
 from .errors import ApiError
 
-MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 32
 # This counts strings, keys, arrays and objects. Once parsed, each takes about 30 times the size of its shortest JSON.
 MAX_ITEMS = 200_000
@@ -75,22 +72,7 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-async def read_body(request: HttpRequest) -> bytes:
-    too_large = f"the request body is larger than the limit of {MAX_BODY_BYTES} bytes."
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise ApiError(413, too_large)
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise ApiError(413, too_large)
-    except ClientDisconnect:
-        raise ApiError(400, "the connection closed before the whole request body had arrived.") from None
-    return bytes(body)
-
-
-def parse_json(body: bytes) -> dict[str, Any]:
+def parse_json(body: bytes | bytearray) -> dict[str, Any]:
     check_json_limits(body)
     try:
         text = body.decode("utf-8-sig")
@@ -106,7 +88,7 @@ def parse_json(body: bytes) -> dict[str, Any]:
     return value
 
 
-def check_json_limits(body: bytes) -> None:
+def check_json_limits(body: bytes | bytearray) -> None:
     """Refuse JSON that is too deep or has too many items. Only quotes and brackets are counted, so nothing is built.
 
     body          {"a[": [1, {}]}

@@ -14,7 +14,9 @@ from drafthead.heads import UserError
 from drafthead.serve import Engine, Report, evaluate
 from drafthead.serve.evaluation import cli
 from drafthead.serve.evaluation.remote import parse_counts
-from drafthead.serve.http.app import HttpServer, Server
+from drafthead.serve.http.app import Server
+from drafthead.serve.http.connections import HttpServer
+from drafthead.serve.http.options import ServerOptions
 from drafthead.serve.http.worker import Worker
 
 KEY = "sk-not-for-reports"
@@ -37,7 +39,7 @@ def serve(target, monkeypatch):
         worker = Worker(lambda: Engine(target, head, **options), "tiny", 1000)
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        http = HttpServer(Server(worker, ["tiny"], [KEY], max_queued=4), 0, "error", logs_access=True)
+        http = HttpServer(Server(worker, ServerOptions(api_key=[KEY])), 0, "error", logs_access=True)
         thread = threading.Thread(target=http.run, args=([listener],))
         thread.start()
         running.append((http, thread, worker))

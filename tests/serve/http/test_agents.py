@@ -58,6 +58,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(model):
     options = ["--device", "cpu", "--num-speculative-tokens", 3, "--served-model-name", MODEL]
+    options += ["--enable-prompt-tokens-details", "--shared-token-sources"]
     with running_server(model, *options, "--api-key", KEY, OTHER_KEY, prelude=SCRIPTED) as running:
         yield running
 

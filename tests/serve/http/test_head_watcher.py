@@ -7,10 +7,12 @@ from rigs import engine
 from tiny import make_head, random_prompts
 
 from drafthead.heads import UserError
+from drafthead.heads.formats import checkpoint
 from drafthead.heads.formats.checkpoint import save_head
 from drafthead.serve import SamplingParams
 from drafthead.serve.http.head_watcher import HeadWatcher
 from drafthead.serve.http.metrics import Metrics
+from drafthead.serve.options import EngineOptions
 
 
 def test_a_head_is_swapped_in_once_its_files_are_complete_and_stop_changing(target, tmp_path, caplog):
@@ -18,7 +20,7 @@ def test_a_head_is_swapped_in_once_its_files_are_complete_and_stop_changing(targ
         save_head(make_head(seed=version, acceptance_length=2.0 + version), tmp_path / f"v{version}")
     link = tmp_path / "head"
     link.symlink_to("v1")
-    watcher, served = HeadWatcher(str(link)), engine(target, link, num_speculative_tokens=1)
+    watcher, served = HeadWatcher(str(link), EngineOptions()), engine(target, link, num_speculative_tokens=1)
     metrics = Metrics(served, "tiny", 1000)
 
     def polled(count):
@@ -44,4 +46,26 @@ def test_a_head_is_swapped_in_once_its_files_are_complete_and_stop_changing(targ
     assert "acceptance length (5.00)" in caplog.text
 
     with pytest.raises(UserError, match="--watch needs a head in a folder"):
-        HeadWatcher("org/head-on-the-hub")
+        HeadWatcher("org/head-on-the-hub", EngineOptions())
+
+
+@pytest.mark.parametrize("error", [None, UserError("it is cut short")])
+def test_a_head_that_changes_while_it_is_read_is_dropped_and_read_again(tmp_path, monkeypatch, caplog, error):
+    watcher, swapped = HeadWatcher(str(tmp_path), EngineOptions(rope_theta=500)), []
+    save_head(make_head(acceptance_length=2.0), tmp_path)
+
+    def read_during_a_copy(folder, **overrides):
+        monkeypatch.undo()
+        head = checkpoint.load_head(folder, **overrides)
+        save_head(make_head(acceptance_length=3.0), folder)
+        if error:
+            raise error
+        return head
+
+    monkeypatch.setattr(checkpoint, "load_head", read_during_a_copy)
+    for _ in range(5):
+        watcher.poll(swapped.append)
+    assert [(head.config.acceptance_length, head.config.rope_parameters["rope_theta"]) for head in swapped] == [
+        (3, 500)
+    ]
+    assert "did not load" not in caplog.text

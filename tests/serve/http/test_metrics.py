@@ -1,6 +1,7 @@
 """The warning about a head with low acceptance, and the advice that comes with it."""
 
 import shlex
+import subprocess
 
 import pytest
 from http_rigs import (
@@ -32,9 +33,27 @@ def test_lookup_does_not_hide_a_useless_head(target, caplog):
     assert "first drafts were accepted" in caplog.text
 
 
-def test_the_advice_is_a_command_that_warm_starts_on_the_records():
-    command = str(RetrainingAdvice("org/model", "my head", "my records", is_watched=True)).splitlines()[1]
-    training, copying = map(shlex.split, command.split(" && "))
-    args = train_cli.build_parser().parse_intermixed_args(training[1:])
-    assert (args.target, args.data, args.words) == ("org/model", "my records", ["head.init_from=my head"])
-    assert copying == ["cp", "-R", f"{args.output}/head/.", "my head"]
+def test_the_advice_warm_starts_on_the_records_and_keeps_the_old_head(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    for name in ("my head", "my records", "another terminal"):
+        (tmp_path / name).mkdir()
+    (weights := tmp_path / "my head/model.safetensors").write_text("old")
+    command = str(RetrainingAdvice("org/model", "~/my head", "my records", is_watched=True)).splitlines()[1]
+    training, copying = command.split(" && ", 1)
+    args = train_cli.build_parser().parse_intermixed_args(shlex.split(training)[1:])
+    assert (args.target, args.data) == ("org/model", str(tmp_path / "my records"))
+    assert args.words == [f"head.init_from={weights.parent}"]
+    run = tmp_path / "another terminal" / args.output
+    (run / "head").mkdir(parents=True)
+    (run / "head/model.safetensors").write_text("new")
+    subprocess.run(copying, shell=True, check=True, cwd=tmp_path / "another terminal")
+    assert (weights.read_text(), (run / "previous-head/model.safetensors").read_text()) == ("new", "old")
+
+
+def test_the_advice_neither_writes_through_links_nor_starts_from_a_misread_head(tmp_path):
+    overridden = str(RetrainingAdvice("org/model", str(tmp_path), is_watched=True, is_overridden=True))
+    assert "init_from" not in overridden and "cp -R" not in overridden and "without --taps" in overridden
+    (tmp_path / "blob").write_text("")
+    (tmp_path / "model.safetensors").symlink_to("blob")
+    assert "cp -R" not in str(RetrainingAdvice("org/model", str(tmp_path), is_watched=True))

@@ -12,10 +12,11 @@ from http_rigs import (
     MAX_CHOICES,
     VALID,
     InProcessServer,
+    until,
 )
 
 from drafthead.serve.http import access_log, job_response, worker
-from drafthead.serve.http.app import HttpServer
+from drafthead.serve.http.connections import HttpServer
 
 
 @pytest.fixture(scope="module")
@@ -23,12 +24,6 @@ def rig(tmp_path_factory):
     rig = InProcessServer(tmp_path_factory.mktemp("target"))
     yield rig
     rig.worker.stop()
-
-
-async def until(condition):
-    async with asyncio.timeout(120):
-        while not condition():
-            await asyncio.sleep(0.005)
 
 
 def test_the_access_log_can_be_turned_off(rig, monkeypatch):

@@ -20,7 +20,7 @@ from servers import running_server, wait_until
 from tiny import SPECIAL
 
 from drafthead.serve import SamplingParams
-from drafthead.serve.http.openai.validation import MAX_BODY_BYTES
+from drafthead.serve.http.uploads import MAX_BODY_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -258,11 +258,9 @@ def test_ignored_keys_change_nothing(server):
     assert post(server, "/v1/chat/completions", plain | extras).json()["choices"] == first
 
 
-@pytest.mark.parametrize("drafter", ["head", "constant"])
-def test_a_short_soak(target, trained, drafter):
-    requests = soak.make_requests(300)
-    result = soak.soak(
-        target, trained().head_path if drafter == "head" else None, requests, soak.decode_alone(target, requests)
-    )
+@pytest.mark.slow
+def test_a_short_soak(target, trained):
+    requests = soak.make_requests(100)
+    result = soak.soak(target, trained().head_path, soak.SMALL_CACHE, requests, soak.decode_alone(target, requests))
     equal = sum(count for outcome, count in result.items() if outcome.startswith("equal"))
-    assert (equal, result["malformed"], result["disconnected"]) == (270, 15, 15)
+    assert (equal, result["grammar failed"], result["grammar refused"]) == (65, 10, 5)

@@ -63,7 +63,7 @@ def test_requests_that_a_shutdown_cuts_off_get_openais_error_shape(target):
     with running_server("--target", target, "--no-lookup", "--shutdown-timeout", 0, prelude=SLOW_AND_FRAGILE) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
         with socket.create_connection(("127.0.0.1", server.port)) as upload, ThreadPoolExecutor() as pool:
-            upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+            upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
             whole = pool.submit(post, server, "/v1/completions", LONG)
             wait_until(lambda: server.metrics()["num_requests_running"])
             stream = client.completions.create(model=target, prompt="a", stream=True, extra_body=LONG)

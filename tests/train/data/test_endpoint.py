@@ -15,6 +15,7 @@ from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError
 from drafthead.serve import Engine, SamplingParams
 from drafthead.serve.http.app import Server
+from drafthead.serve.http.options import ServerOptions
 from drafthead.serve.http.worker import Worker
 from drafthead.train.data.corpus import Corpus
 from drafthead.train.data.endpoint import endpoint_generator
@@ -53,7 +54,7 @@ def test_our_server_generates_the_targets_raw_replies(tmp_path, answer_with, cap
     filtering = {"eos_token_id": EOS, "top_k": 1, "top_p": 0.1, "min_p": 0.9, "repetition_penalty": 2.0}
     target = make_target(tmp_path / "target", generation=filtering)
     worker = Worker(lambda: Engine(target, device="cpu", lookup=False), "alias", 1000)
-    app, one_loop = httpx.ASGITransport(Server(worker, [], [KEY], 100).app()), threading.Lock()
+    app, one_loop = httpx.ASGITransport(Server(worker, ServerOptions(api_key=[KEY])).app()), threading.Lock()
 
     async def forward(request):
         response = await app.handle_async_request(request)
