@@ -16,7 +16,7 @@ class TreeMasks:
 
     active: Tensor  # [B] whether the request has a grammar
     bits: Tensor  # [B, N, V / 32] int32
-    tokens: Tensor  # [B, N]
+    tokens: Tensor  # [B, N] negative for a node that has no mask, so that it matches no sample
     parents: Tensor  # [B, N]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -244,7 +245,8 @@ class Executor:
         scores, columns = [], [column.tolist() for column in self.runner.logprobs(hidden, tokens)]
         for count, own, top, top_ids in zip(alternatives, *columns):
             ranked = sorted(zip(top_ids, top), key=lambda pair: (-pair[1], pair[0]))
-            scores.append(Logprobs(own, dict(ranked[:count])))
+            # An infinite logit makes its own logprob NaN, and those of all other tokens -inf.
+            scores.append(Logprobs(math.nan if math.isnan(top[0]) else own, dict(ranked[:count])))
         return scores
 
     def _drafts_hold_nan(self, tensors: RoundTensors, requests: int) -> bool:

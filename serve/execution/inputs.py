@@ -18,6 +18,7 @@ from ..params import SamplingParams
 from ..shape import MAX_ROWS, Shape
 from .records import Admission, RoundInput
 
+NEVER_SAMPLED = -2  # a draft with this token is never accepted, not even by a failed sample, which is -1
 GREEDY_BELOW = 1e-5  # lower temperatures would overflow float32
 _CHANGING = ("request_indices", "prefix", "roots", "min_tokens_left")
 _FRACTIONS = ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")
@@ -134,15 +135,23 @@ class MaskBuffers:
         return TreeMasks(active, self._device[: requests * nodes].view(requests, nodes, -1), tokens, parents)
 
     def write(self, masks: Sequence[Sequence[bytes | None] | None]) -> None:
-        """Copy the masks to the device. Each request has None, or one mask per node, where None allows any token."""
+        """Copy the masks to the device. Each request has None, or for each node a mask or None.
+
+        A node without a mask is taken out of the previewed tree, since its sample could break the grammar.
+        """
+        unmasked: list[int] = []
         for request, own in enumerate(masks):
             if own is None:
                 continue
-            rows = slice(request * len(own), (request + 1) * len(own))
-            for row, mask in zip(self._bytes[rows], own):
-                row[:] = 0xFF if mask is None else np.frombuffer(mask, np.uint8)
+            first = request * len(own)
+            for row, mask in enumerate(own, first):
+                if mask is None:
+                    unmasked.append(row)
+                self._bytes[row] = 0xFF if mask is None else np.frombuffer(mask, np.uint8)
             if self._device is not self._host:
-                self._device[rows].copy_(self._host[rows])
+                self._device[first : first + len(own)].copy_(self._host[first : first + len(own)])
+        if unmasked:
+            self._trees[0].index_fill_(0, torch.tensor(unmasked).to(self._trees.device), NEVER_SAMPLED)
 
 
 def _zeros(rows: int, columns: int, dtype: type, device: torch.device) -> torch.Tensor:

@@ -49,7 +49,7 @@ class Preview(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    emitted: float
+    emitted: float  # NaN if any logit is NaN or infinity
     top: dict[int, float]  # best first
 
 

@@ -39,13 +39,15 @@ class Runner:
         """
         drafts = self.drafter.propose(batch, cache.drafter) if batch.shape.depth else None
         tree = Tree.build(batch.roots, drafts, self.target.vocab_size)
+        acceptable = tree
         if batch.masks and drafts:
-            tree = _as_previewed(tree, batch.masks)
+            acceptable = _as_previewed(tree, batch.masks)
+            tree = Tree(acceptable.tokens.clamp(min=0), acceptable.parents)
 
         rows = self.kernels.place_tree(batch.tables, batch.prefix, tree.parents, 0, batch.shape.depth, self.page_size)
         recurrence = cache.recurrence(rows, batch.request_indices)
         hidden, features = self.target(tree.tokens.flatten(), rows, cache.target, self.drafter.taps, recurrence)
-        accepted = self._follow(batch, tree, self._sample(batch, tree, rows, hidden))
+        accepted = self._follow(batch, acceptable, self._sample(batch, tree, rows, hidden))
 
         cache.keep(rows, accepted, recurrence)
         if batch.penalties:

@@ -1,31 +1,27 @@
-"""The compiler that turns a grammar into a matcher for one model's vocabulary, within limits on time and size."""
+"""The compiler that checks a grammar against one model's vocabulary, within limits on time and size."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import json
 import re
 import subprocess
 import sys
-import textwrap
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ...base.errors import UserError, first_line
+from ...base.errors import UserError
 from ...base.models.source import ModelSource
-from .masks import allows, mask_size, with_tokens, without_tokens
+from .masks import allows, without_tokens
+from .matcher import FULL_LIMITS, Matcher, serialized
 from .spec import grammar_text, kind_of
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+from .vocabulary import Vocabulary
 
 CACHED_GRAMMARS = 64
 COMPILE_SECONDS = 5
-# A grammar may force this many tokens in a row. llguidance tokenizes the whole run again at every step.
-MAX_FORCED_TOKENS = 4096
-FORCES_TOO_MUCH = f"it forces more than {MAX_FORCED_TOKENS} tokens in a row"
 # A grammar of at least this length is compiled in a subprocess first. A shorter one cannot overflow the stack, and
 # llguidance's own limits bound the time that it takes.
 SUBPROCESS_FROM_CHARACTERS = 4096
@@ -68,7 +64,9 @@ class Marker:
         return self._masks[progress]
 
     def progress_after(self, progress: int, token: int) -> int:
-        text = self._bytes[:progress] + self._spellings[token]
+        return self.progress_of(self._bytes[:progress] + self._spellings[token])
+
+    def progress_of(self, text: bytes) -> int:
         if self._bytes in text:
             return self.length
         return next(size for size in range(min(len(text), self.length), -1, -1) if text.endswith(self._bytes[:size]))
@@ -79,75 +77,97 @@ class Marker:
 
 @dataclass(frozen=True, eq=False)
 class Grammar:
-    """A compiled grammar. Requests share it, and each works on its own copy of `matcher`."""
+    """A grammar that has passed its checks. Requests share it, so it holds no matcher and nothing in it changes."""
 
-    matcher: LLMatcher  # It stays at the start of the reply.
+    vocabulary: Vocabulary
+    text: str
     marker: Marker | None
-    eos_ids: frozenset[int]
-    every_token: bytes  # This mask allows every token that both the model and its tokenizer have.
+    progress: int | None  # This is the prefix's progress through the marker, or None if the grammar applies at once.
+    prefix: tuple[int, ...]  # The grammar consumes these tokens before the reply's first one.
+    start_seconds: float  # It took this much CPU time to get the first mask.
 
 
 class GrammarCompiler:
-    """A thread-safe compiler with a cache. The first grammar takes about a second longer, to index the vocabulary."""
+    """A thread-safe compiler with a cache."""
 
     def __init__(self, source: ModelSource) -> None:
         self._source, self._lock = source, threading.Lock()
-        self._vocabulary: _Vocabulary | None = None
+        self._vocabulary: Vocabulary | None = None
         self._cached = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
 
+    def prepare(self) -> None:
+        """Index the vocabulary now. Otherwise the first grammar does, and stops all other threads for a second."""
+        with contextlib.suppress(UserError):  # Each request with a grammar will get this error.
+            self._indexed()
+
     def compile(self, spec: Mapping[str, Any], partition: bytes) -> Grammar:
-        """Return the compiled grammar for a request's `structured_outputs`.
+        """Return the checked grammar for a request's `structured_outputs`.
 
         Only requests with the same `partition` share cached grammars. Otherwise a quick reply would tell one tenant
         which grammars another has used.
         """
+        return self._cached(kind_of(spec), grammar_text(spec), spec.get("after"), spec.get("prefix") or "", partition)
+
+    def _indexed(self) -> Vocabulary:
         with self._lock:
-            self._vocabulary = self._vocabulary or _Vocabulary.of(self._source)
-        return self._cached(kind_of(spec), grammar_text(spec), spec.get("after"), partition)
+            self._vocabulary = self._vocabulary or Vocabulary(self._source)
+            return self._vocabulary
 
-    def _compile(self, kind: str, text: str, after: str | None, partition: bytes) -> Grammar:
-        from llguidance import LLMatcher, LLParserLimits
-
-        vocabulary, subject = self._vocabulary, f"structured_outputs[{kind!r}]"
-        assert vocabulary is not None
-        # Without this wrapper, llguidance would take a grammar that starts with { for JSON.
-        wrapped = json.dumps({"grammars": [{"lark_grammar": text}]})
+    def _compile(self, kind: str, text: str, after: str | None, prefix: str, partition: bytes) -> Grammar:
+        vocabulary, subject = self._indexed(), f"structured_outputs[{kind!r}]"
         if len(text) >= SUBPROCESS_FROM_CHARACTERS:
-            _compile_in_subprocess(subject, wrapped)
-        matcher = LLMatcher(vocabulary.tokenizer, wrapped, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        if problem := _first_problem(matcher):
+            _compile_in_subprocess(subject, serialized(text))
+        marker, progress = None, None
+        if after is not None:
+            before, found, prefix = prefix.partition(after)
+            if not found:
+                marker = Marker(after, vocabulary.spellings, vocabulary.every_token)
+                progress = marker.progress_of(before.encode())
+        tokens, started = vocabulary.encode(prefix), time.thread_time()
+        matcher = Matcher(vocabulary, text, FULL_LIMITS)
+        prefix_seconds = 0.0 if matcher.error else _consume_prefix(subject, matcher, tokens)
+        problem = matcher.options().error or matcher.error
+        start_seconds = time.thread_time() - started + prefix_seconds
+        problem = problem or _first_problem(matcher, vocabulary)
+        if problem:
             if kind != "grammar":  # The line and column would refer to generated text that the user never saw.
                 problem = re.sub(r"^at \d+\(\d+\): ", "", problem)
             raise UserError(f"{subject} cannot be used: {problem}")
-        marker = None if after is None else Marker(after, vocabulary.spellings, vocabulary.every_token)
-        return Grammar(matcher, marker, vocabulary.eos_ids, vocabulary.every_token)
+        return Grammar(vocabulary, text, marker, progress, tuple(tokens), start_seconds)
 
 
-def describe_error(matcher: LLMatcher) -> str:
-    """Return llguidance's error message on one line, without its excerpt of the grammar."""
-    lines = [line.strip() for line in matcher.get_error().splitlines()]
-    causes = [lines[0], *(line for line in lines[1:] if line.startswith("error:"))]
-    message = " ".join(textwrap.shorten(cause, 250) for cause in causes[:3])
-    message = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf, or alternatives that cannot overlap.", message)
-    return message.replace("NoExtensionBias", "no token can continue it")
+def _consume_prefix(subject: str, matcher: Matcher, tokens: Sequence[int]) -> float:
+    """Consume the text that the reply continues, and return how many seconds that took."""
+    started = time.perf_counter()
+    for token in tokens:
+        matcher.consume(token, releases_gil=True)
+        is_late = time.perf_counter() - started > COMPILE_SECONDS
+        if problem := matcher.error or (is_late and f"it takes more than {COMPILE_SECONDS} seconds to parse"):
+            raise UserError(f"{subject} cannot go on from the text so far: {problem}. Change or shorten that text.")
+    return time.perf_counter() - started
 
 
-def _first_problem(matcher: LLMatcher) -> str | None:
-    """Take one step and roll it back, as every round will, and return the first problem that this shows.
+def _first_problem(matcher: Matcher, vocabulary: Vocabulary) -> str | None:
+    """Return the first problem that every reply would meet.
 
-    A warning counts as a problem, because it means that part of the grammar would be ignored.
+    Every reply takes the tokens that the grammar forces at the start. Then this takes one step and rolls it back, as
+    drafts will. A warning counts as a problem, because it means that part of the grammar would be ignored.
     """
-    if len(matcher.compute_ff_tokens()) > MAX_FORCED_TOKENS:
-        return FORCES_TOO_MUCH
-    mask = matcher.compute_bitmask()
-    if not matcher.is_stopped():
-        copy = matcher.deep_copy()
-        allowed = (token for token in range(8 * len(mask))[::-1] if allows(mask, token))
-        if copy.consume_token(next(allowed)) and not copy.rollback(1):
-            return describe_error(copy)
-    if matcher.is_error():
-        return describe_error(matcher)
-    return next(iter(matcher.get_grammar_warnings()), None)
+    if warnings := matcher.warnings:
+        return warnings[0]
+    for token in matcher.forced_tokens():
+        matcher.consume(token, releases_gil=True)
+    options = matcher.options()
+    if problem := options.error or matcher.error:
+        return problem
+    used_bytes = len(options.mask.rstrip(b"\0"))
+    allowed = (token for token in range(8 * used_bytes)[::-1] if allows(options.mask, token))
+    if (step := next((token for token in allowed if token not in vocabulary.eos_ids), None)) is not None:
+        matcher.consume(step, releases_gil=True)
+        if matcher.error:  # A reply may take another token.
+            return None
+        matcher.rollback(1)
+    return matcher.error
 
 
 def _compile_in_subprocess(subject: str, grammar: str) -> None:
@@ -164,31 +184,3 @@ def _compile_in_subprocess(subject: str, grammar: str) -> None:
     if result.returncode < 0:  # A signal killed it.
         raise UserError(f"{subject} nests its rules or references too deeply to compile. Simplify it.")
     result.check_returncode()
-
-
-@dataclass(frozen=True)
-class _Vocabulary:
-    tokenizer: LLTokenizer
-    spellings: list[bytes]  # These are the bytes of each of the model's tokens. Padding tokens have none.
-    eos_ids: frozenset[int]
-    every_token: bytes
-
-    @staticmethod
-    def of(source: ModelSource) -> _Vocabulary:
-        try:
-            from llguidance.hf import from_tokenizer
-        except ImportError:
-            raise UserError("structured output needs llguidance. Install it: pip install llguidance") from None
-
-        vocab_size, known = source.text_config.vocab_size, set(source.tokenizer.get_vocab().values())
-        eos_ids = sorted(token for token in source.eos_token_ids if token < vocab_size)
-        if not eos_ids:
-            raise UserError(f"structured output needs an EOS token to end a reply with, but {source.name} has none.")
-        try:
-            tokenizer = from_tokenizer(source.tokenizer, max(vocab_size, max(known) + 1), eos_ids)
-        except ValueError as error:
-            message = f"structured output does not work with the tokenizer of {source.name}: {first_line(error)}"
-            raise UserError(message) from None
-        spellings = [tokenizer.decode_bytes([token]) if token in known else b"" for token in range(vocab_size)]
-        every_token = with_tokens(bytes(mask_size(vocab_size)), (token for token in known if token < vocab_size))
-        return _Vocabulary(tokenizer, spellings, frozenset(eos_ids), every_token)

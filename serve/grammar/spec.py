@@ -9,19 +9,24 @@ from typing import Any
 from ...base.errors import UserError, first_line, suggest
 
 KINDS = ("json", "regex", "choice", "json_object", "grammar")
+OPTIONS = ("after", "prefix", "disable_any_whitespace")
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 MAX_MARKER_BYTES = 128
+# The parser follows all the optional properties of an object at once, and has room for about this many.
+MAX_OPTIONAL_PROPERTIES = 2000
 # The parts of a JSON value may be separated by one space, or by one line break and its indentation. With unlimited
 # white space, a model could generate it forever.
 JSON_WHITESPACE = r"\x20|\x0A[\x20\x09]{0,20}"
+# By default llguidance allows \u escapes only for control characters, so a model that began \u00e9 would get \u0019.
+_DEFAULTS = {"json_allow_general_unicode_escapes": True}
 # Turning on either of these options would allow replies that break the schema.
 _STRICT = {"lenient": False, "coerce_one_of": False}
 
 
 def check_spec(spec: Mapping[str, Any]) -> None:
     """Refuse unknown keys and values of the wrong type. A key that holds None counts as absent."""
-    for key in spec.keys() - {*KINDS, "after"}:
-        raise UserError(f"structured_outputs has no key {key!r:.60}. {suggest(str(key), [*KINDS, 'after'])}")
+    for key in spec.keys() - {*KINDS, *OPTIONS}:
+        raise UserError(f"structured_outputs has no key {key!r:.60}. {suggest(str(key), [*KINDS, *OPTIONS])}")
     kind = kind_of(spec)
     value, marker = spec[kind], spec.get("after")
     expected, is_valid = {
@@ -36,6 +41,10 @@ def check_spec(spec: Mapping[str, Any]) -> None:
     if marker is not None and not (isinstance(marker, str) and 0 < len(_utf8(marker)) <= MAX_MARKER_BYTES):
         expected = f"a string of 1 to {MAX_MARKER_BYTES} bytes"
         raise UserError(f"structured_outputs['after'] must be {expected}, not {marker!r:.60}.")
+    for key, wanted, expected in (("prefix", str, "a string"), ("disable_any_whitespace", bool, "True or False")):
+        if not isinstance(spec.get(key), wanted | None):
+            raise UserError(f"structured_outputs[{key!r}] must be {expected}, not {spec[key]!r:.60}.")
+    _within_limit("prefix", spec.get("prefix") or "")
 
 
 def kind_of(spec: Mapping[str, Any]) -> str:
@@ -58,13 +67,13 @@ def grammar_text(spec: Mapping[str, Any]) -> str:
         return f"start: /{llguidance.regex_to_lark(_within_limit(kind, value), 'dw')}/" if value else 'start: ""'
     if kind == "choice":
         return "start: " + _within_limit(kind, " | ".join(json.dumps(item, ensure_ascii=False) for item in value))
-    schema = _schema_text({"type": "object"} if kind == "json_object" else value)
+    schema = _schema_text({"type": "object"} if kind == "json_object" else value, spec.get("disable_any_whitespace"))
     # Models tend to put a blank line after a marker, so a little white space is allowed there.
     after_marker = "" if spec.get("after") is None else r"/[\x20\x0A]{1,4}/? "
     return f"start: {after_marker}%json {schema}"
 
 
-def _schema_text(given: Any) -> str:
+def _schema_text(given: Any, is_compact: bool | None) -> str:
     """Return the schema as JSON text, with our options for llguidance added."""
     try:
         if isinstance(given, str):
@@ -74,7 +83,10 @@ def _schema_text(given: Any) -> str:
         if not isinstance(schema, Mapping):
             raise TypeError(f"it must be an object, but is {schema!r:.40}")
         _within_limit("json", json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":")))
-        options = {**schema.get("x-guidance", {}), **_STRICT}
+        _check_optional_properties(schema)
+        options = {**_DEFAULTS, **schema.get("x-guidance", {}), **_STRICT}
+        if is_compact:
+            options = options | {"whitespace_flexible": False, "whitespace_pattern": None}
         if "whitespace_flexible" not in options:
             options.setdefault("whitespace_pattern", JSON_WHITESPACE)
         return json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
@@ -82,6 +94,25 @@ def _schema_text(given: Any) -> str:
         raise
     except (ValueError, TypeError, RuntimeError) as error:  # Deep nesting and pydantic both raise a RuntimeError.
         raise UserError(f"structured_outputs['json'] is not a JSON schema: {first_line(error)}") from None
+
+
+def _check_optional_properties(schema: Any) -> None:
+    """Refuse an object, at any depth, that would pass llguidance's limits once a reply reached it."""
+    pending = [schema]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, list | tuple):
+            pending += part
+        elif isinstance(part, Mapping):
+            pending += part.values()
+            properties, required = part.get("properties"), part.get("required")
+            optional = len(properties) if isinstance(properties, Mapping) else 0
+            optional -= len(required) if isinstance(required, list | tuple) else 0
+            if optional > MAX_OPTIONAL_PROPERTIES:
+                raise UserError(
+                    f"structured_outputs['json'] has an object with {optional} optional properties, but the limit is "
+                    f"{MAX_OPTIONAL_PROPERTIES}. Require some of them, or group them in nested objects."
+                )
 
 
 def _within_limit(kind: str, text: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from typing import Any
 
@@ -11,9 +12,10 @@ from ...base.stats import Stats
 from ..drafting.planner import Attribution, DraftPlanner
 from ..execution.executor import Executor
 from ..execution.records import Admission, PrefillChunk, RoundInput, RoundResult
+from ..grammar.pacing import MaskPacer
 from ..request import Delta, Request
 from ..shape import Shape
-from .reply import ReplyBuilder
+from .reply import NAN_LOGITS, ReplyBuilder
 from .scheduler import Chunk, Scheduler, SequenceState
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ class EngineLoop:
     ) -> None:
         self.scheduler, self.planner, self.executor, self.tokenizer = scheduler, planner, executor, tokenizer
         self.stats = Stats()
+        self._pacer = MaskPacer()
         self.open: dict[Request, OpenRequest] = {}
         self._deltas: list[Delta] = []  # if a step is interrupted, the next one returns these
         self._warned_of_nan = False
@@ -54,7 +57,7 @@ class EngineLoop:
         return [sequence.reply.cut_off("abort")]
 
     def step(self) -> list[Delta]:
-        """Prefill what the budget allows, then run a round for every request whose prompt is done."""
+        """Prefill what the budget allows, then run a round for every request whose prompt and mask are done."""
         schedule = self.scheduler.schedule()
         self.stats.preemptions += schedule.preempted
         in_progress = schedule.admitted
@@ -63,7 +66,8 @@ class EngineLoop:
                 self._admit(sequence)
             if in_progress := [chunk.sequence for chunk in schedule.prefill]:
                 self._prefill(schedule.prefill)
-            replying = self._end_prompt_only(schedule.decode)
+            prefilled = [sequence for sequence in schedule.decode if sequence.request in self.open]
+            replying = self._with_masks(self._end_prompt_only(prefilled), may_wait=not schedule.prefill)
             for first in range(0, len(replying), self.executor.max_requests):
                 in_progress = replying[first : first + self.executor.max_requests]
                 self._decode(in_progress)
@@ -101,9 +105,12 @@ class EngineLoop:
             sequence = max(still_open, key=lambda suspect: len(suspect.tokens))
             message = f"the engine ran out of memory for this request of {len(sequence.tokens)} tokens ({cause})."
             logger.warning("warning: %s", message)
-            self._close(sequence)
-            self._deltas.append(sequence.reply.cut_off("error", message))
-            self.stats.failed_requests += 1
+            self._fail(sequence, message)
+
+    def _fail(self, sequence: OpenRequest, message: str) -> None:
+        self._close(sequence)
+        self._deltas.append(sequence.reply.cut_off("error", message))
+        self.stats.failed_requests += 1
 
     def _admit(self, sequence: OpenRequest) -> None:
         request, reply = sequence.request, sequence.reply
@@ -128,6 +135,9 @@ class EngineLoop:
             )
         scores = self.executor.prefill(records, drafter_only)
         for chunk, logprobs in zip(chunks, scores):
+            if any(math.isnan(entry.emitted) for entry in logprobs):
+                self._fail(chunk.sequence, NAN_LOGITS)
+                continue
             if logprobs:
                 chunk.sequence.reply.score_prompt(chunk.sequence.unscored.start, logprobs)
             self.scheduler.commit_prefill(chunk)
@@ -139,6 +149,16 @@ class EngineLoop:
                 self._deltas.append(sequence.reply.cut_off("length"))
                 self._finish(sequence)
         return [sequence for sequence in prefilled if sequence.request.max_tokens]
+
+    def _with_masks(self, sequences: list[OpenRequest], may_wait: bool) -> list[OpenRequest]:
+        """Return the requests that can take part in a round. The others wait for a mask from another thread."""
+        cursors = [sequence.reply.cursor for sequence in sequences if sequence.reply.cursor]
+        if not cursors:
+            return sequences
+        unready = self._pacer.prepare(cursors)
+        if may_wait and len(unready) == len(sequences):
+            self._pacer.wait()
+        return [sequence for sequence in sequences if sequence.reply.cursor not in unready]
 
     def _decode(self, sequences: list[OpenRequest]) -> None:
         padded = self.executor.padded(len(sequences))
@@ -174,6 +194,7 @@ class EngineLoop:
         ]
         preparation = preview.seconds + time.perf_counter() - started
         result = self.executor.run_round(round_input._replace(masks=masks))
+        self._pacer.round_seconds = result.seconds
         return result._replace(seconds=preparation + result.seconds)
 
     def _count(self, delta: Delta, attribution: Attribution, shape: Shape) -> None:
@@ -195,6 +216,8 @@ class EngineLoop:
     def _close(self, sequence: OpenRequest) -> None:
         self.scheduler.remove(sequence)
         self.planner.forget(sequence)
+        if sequence.reply.cursor:
+            self._pacer.forget(sequence.reply.cursor)
         del self.open[sequence.request]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +45,8 @@ class ReplyBuilder:
         sources, pieces, overridden = [], [], []
         text, reason, error = "", None, None
         for index, token in enumerate(samples):
-            if token == NO_TOKEN:
+            # A mask can hide a NaN from the sampler, but not from the logprobs.
+            if token == NO_TOKEN or (logprobs and math.isnan(logprobs[index].emitted)):
                 grammar_error = self.cursor.error(tokens) if self.cursor else None
                 text, reason, error = text + self._unsent, "error", grammar_error or NAN_LOGITS
                 break
@@ -61,7 +63,7 @@ class ReplyBuilder:
             text += released
             if reason:
                 break
-        if self.cursor:
+        if self.cursor and tokens:  # when a reply is cut off, another thread may be using its cursor
             self.cursor.advance(tokens)
         entries = None
         if logprobs is not None:

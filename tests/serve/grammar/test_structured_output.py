@@ -11,7 +11,7 @@ from tiny import EOS, make_head, random_prompts
 
 from drafthead.heads import UserError
 from drafthead.serve import SamplingParams
-from drafthead.serve.grammar import compiler, cursor
+from drafthead.serve.grammar import compiler, matcher
 from drafthead.serve.grammar.compiler import Marker
 from drafthead.serve.grammar.masks import allows, with_tokens
 
@@ -225,7 +225,7 @@ def test_only_a_tenants_own_grammars_are_cached_for_it(plain):
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_a_grammar_that_fails_midway_ends_only_its_own_reply(target, monkeypatch, dtype):
-    monkeypatch.setattr(cursor, "MAX_FORCED_TOKENS", 10)
+    monkeypatch.setattr(matcher, "MAX_FORCED_TOKENS", 10)
     fast = engine(target, dtype=dtype, lookup=True, num_speculative_tokens=3)
     free = SamplingParams(seed=0, max_tokens=20, ignore_eos=True)
     failed, neighbour = fast.generate([[5], [6]], [constrained({"regex": "ab[xy]c{20}"}), free])
