@@ -63,7 +63,7 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
             logger.info("%s is finished; this is its report.", folder.path)
             return Run(folder.head, Report.load(folder.path / "report.json") if accelerator.is_main_process else None)
 
-        with open_tracker(accelerator, plan.recipe, run_id) as tracker:
+        with Tracker(accelerator, plan.recipe, run_id) as tracker:
             with open_teacher(plan, accelerator, free_bytes) as teacher:
                 stored_schedule = on_main(accelerator, lambda: folder.stored_schedule(recipe.time))
                 schedule = stored_schedule or measure_schedule(plan, teacher, accelerator, folder, started)
@@ -98,15 +98,6 @@ def open_run_folder(recipe: Recipe, resume: bool, started: float) -> Iterator[Ru
             yield folder
     finally:
         folder.release()
-
-
-@contextlib.contextmanager
-def open_tracker(accelerator: Any, recipe: Recipe, run_id: str) -> Iterator[Tracker]:
-    tracker = Tracker(accelerator, recipe, run_id)
-    try:
-        yield tracker
-    finally:
-        tracker.finish()
 
 
 @contextlib.contextmanager

@@ -5,30 +5,60 @@ from __future__ import annotations
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ..base.errors import UserError, first_line
 from ..base.files import atomic
-from ..serve.evaluation import Report, log_report, start_wandb_run
+from ..serve.evaluation import Report, report_media, start_wandb_run
 from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
+# The strings under these keys name a model or one of our choices. Any other string may be the user's own text.
+NAMES = ("target", "dtype", "quantization", "head", "train")
+STEP = "train/step"  # In a run that the caller owns, this is the x-axis of our charts.
+INTERRUPTED = 255  # W&B shows a run with this exit code as killed.
 
 
 class Tracker:
-    """Logs metrics on the first rank, and does nothing on the others."""
+    """Logs metrics on the first rank, and does nothing on the others.
+
+    If the caller has a W&B run open, as in a sweep, the metrics go there, and the caller finishes it. Otherwise the
+    tracker starts a run, and finishes it when its `with` block ends.
+    """
 
     def __init__(self, accelerator: Any, recipe: Recipe, run_id: str) -> None:
         self.file = recipe.folder / "metrics.jsonl"
-        self._is_first_rank, self._uploads_head = accelerator.is_main_process, recipe.wandb.artifact
-        self._run = None
+        self._is_first_rank, self._settings = accelerator.is_main_process, recipe.wandb
+        self._run: Any = None
+        self._owns_run = self._report_failed = False
         if self._is_first_rank and recipe.wandb.mode != "disabled":
-            self._run = start_wandb_run(
-                **recipe.wandb.model_dump(include={"mode", "project", "name", "entity"}),
-                id=run_id,
-                dir=str(recipe.folder),
-                config=recipe.model_dump(mode="json"),
-            )
+            self._open_run(recipe, run_id)
+
+    def _open_run(self, recipe: Recipe, run_id: str) -> None:
+        import wandb
+
+        settings = recipe.wandb
+        config = recipe.model_dump(mode="json", exclude={"data": {"endpoint"}})  # A URL may hold a password.
+        if not settings.text:
+            config = _without_text(config) | {key: config[key] for key in NAMES}
+        if wandb.run is not None and (settings.mode != "offline" or wandb.run.offline):
+            self._run = wandb.run
+            self._run.config.update({"drafthead": config}, allow_val_change=True)
+            for charts in ("train/*", "heldout/*", "eval/*"):
+                self._run.define_metric(charts, step_metric=STEP)
+            return
+        arguments = settings.model_dump(include={"project", "name", "entity"})
+        arguments |= {"id": run_id, "dir": str(recipe.folder), "config": config}
+        self._run = start_wandb_run(settings.mode, settings.text, "set wandb.mode=disabled", **arguments)
+        self._owns_run = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        if self._owns_run:
+            has_failed = error is not None or self._report_failed
+            self._run.finish(exit_code=INTERRUPTED if isinstance(error, KeyboardInterrupt) else int(has_failed))
 
     def rewind(self, step: int) -> None:
         """Drop the lines of metrics.jsonl that come after the checkpoint at `step`, and any that a crash damaged."""
@@ -58,19 +88,31 @@ class Tracker:
                 f"{self.file} could not be written ({first_line(error)}). The disk may be full. "
                 "Earlier checkpoints are intact: free some space and add --resume."
             ) from error
-        if self._run:
-            self._run.log(metrics, step=step)
+        self._send(step, metrics)
 
     def log_report(self, step: int, report: Report) -> None:
-        self.log(step, report.metrics())  # this comes first, because logging the page closes W&B's step
+        self.log(step, report.metrics())
+        self._report_failed = report.is_failure
         if self._run:
-            log_report(self._run, report)
+            self._send(step, report_media(self._run, report, self._settings.text))
+
+    def _send(self, step: int, values: dict[str, Any]) -> None:
+        if self._owns_run:
+            self._run.log(values, step=step)
+        elif self._run:  # W&B drops values whose step lies behind the run's own, which the caller may have advanced.
+            self._run.log({**values, STEP: step})
 
     def upload(self, head: Path) -> None:
         """Store the head as a W&B artifact, if the recipe asks for that."""
-        if self._run and self._uploads_head:
+        if self._run and self._settings.artifact:
             self._run.log_artifact(str(head), name="head", type="model")
 
-    def finish(self) -> None:
-        if self._run:
-            self._run.finish()
+
+def _without_text(settings: dict[str, Any]) -> dict[str, Any]:
+    """Keep the numbers and switches of a recipe's sections. That drops all options of the chat template."""
+
+    def figures(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if isinstance(value, int | float)}
+
+    sections = {name: figures(section) for name, section in settings.items() if isinstance(section, dict)}
+    return figures(settings) | sections

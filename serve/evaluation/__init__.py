@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from .report import Report
     from .results import CurvePoint, LearningCurve
     from .run import evaluate
-    from .tracking import log_report, start_wandb_run
+    from .tracking import report_media, start_wandb_run
 
-__all__ = ["CurvePoint", "LearningCurve", "Report", "evaluate", "load_prompts", "log_report", "start_wandb_run"]
+__all__ = ["CurvePoint", "LearningCurve", "Report", "evaluate", "load_prompts", "report_media", "start_wandb_run"]
 __getattr__ = lazy_exports(
     __name__,
     CurvePoint="results",
@@ -22,6 +22,6 @@ __getattr__ = lazy_exports(
     Report="report",
     evaluate="run",
     load_prompts="prompts",
-    log_report="tracking",
+    report_media="tracking",
     start_wandb_run="tracking",
 )

@@ -34,7 +34,10 @@ def build_parser() -> argparse.ArgumentParser:
     add_flags(parser, EvalSettings)
     parser.add_argument("--json", metavar="FILE", help="Save the report as JSON.")
     parser.add_argument("--html", metavar="FILE", help="Save the report as a web page.")
-    parser.add_argument("--wandb", metavar="PROJECT", help="Log the report to W&B, offline if nobody is logged in.")
+    parser.add_argument("--wandb", metavar="PROJECT", help="Log the figures to W&B, offline if nobody is logged in.")
+    parser.add_argument(
+        "--wandb-text", action="store_true", help="Also send W&B the prompts, the replies and the command line."
+    )
     return parser
 
 
@@ -42,6 +45,8 @@ def run(argv: list[str] | None = None) -> int:
     """Run the command with these arguments, and return its exit status."""
     args = build_parser().parse_intermixed_args(argv)
     arguments = engine_arguments(args, needs_model="server" not in args) | given_flags(args, EvalSettings)
+    if args.wandb_text and not args.wandb:
+        raise UserError("--wandb-text needs a project to send the text to. Add --wandb PROJECT.")
     if args.more_heads:
         arguments["head"] = [args.head, *args.more_heads]
     for path in map(Path, filter(None, (args.json, args.html))):
@@ -62,7 +67,7 @@ def run(argv: list[str] | None = None) -> int:
         result.save_html(args.html)
     if args.wandb:
         for report in result.reports if isinstance(result, HeadComparison) else [result]:
-            log_in_new_run(args.wandb, report)
+            log_in_new_run(args.wandb, report, args.wandb_text)
     return int(result.is_failure)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from ...base.errors import UserError
-from ...base.files import atomic, read_json, write_json
+from ...base.files import atomic, read_json
 from ...base.migrations import REPORT_VERSION, migrate_report
 from ...base.stats import Stats
 from . import display
@@ -35,7 +36,10 @@ class Report(Results):
         try:
             return _parse_report(migrate_report(saved, str(path)))
         except (KeyError, TypeError) as error:
-            raise UserError(f"{path} is not a whole report ({error}). Delete it, and it will be made again.") from error
+            raise UserError(
+                f"{path} is not a whole report ({error}). Delete it, and make it again with the command that made it: "
+                "eval-head, or train-head with --resume."
+            ) from error
 
     def to_json(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"format_version": REPORT_VERSION, "passed": self.passed}
@@ -47,10 +51,10 @@ class Report(Results):
         return display.report_page(self)
 
     def save_json(self, path: str | Path) -> None:
-        write_json(Path(path), self.to_json())
+        _write_privately(path, json.dumps(self.to_json(), indent=2) + "\n")
 
     def save_html(self, path: str | Path) -> None:
-        _write_page(path, self.to_html())
+        _write_privately(path, self.to_html())
 
     def __str__(self) -> str:
         return display.report_text(self)
@@ -97,18 +101,23 @@ class HeadComparison:
             "differences": [difference and difference._asdict() for difference in self.differences],
             "reports": [report.to_json() for report in self.reports],
         }
-        write_json(Path(path), saved)
+        _write_privately(path, json.dumps(saved, indent=2) + "\n")
 
     def save_html(self, path: str | Path) -> None:
-        _write_page(path, display.comparison_page(self.reports, self.differences, self.verdict))
+        _write_privately(path, display.comparison_page(self.reports, self.differences, self.verdict))
 
     def __str__(self) -> str:
         return display.comparison_text(self.reports, self.differences, self.verdict)
 
 
-def _write_page(path: str | Path, page: str) -> None:
-    with atomic(Path(path)) as partial:
-        partial.write_text(page, encoding="utf-8")
+def _write_privately(path: str | Path, text: str) -> None:
+    """Write a file that only its owner can read, since a report quotes its prompts and replies."""
+    path = Path(path).expanduser()
+    if path.is_file():  # the new file takes over the permissions of the one that it replaces
+        path.chmod(path.stat().st_mode & 0o700)
+    with atomic(path) as partial:
+        partial.touch(0o600)
+        partial.write_text(text, encoding="utf-8")
 
 
 def _parse_report(saved: dict[str, Any]) -> Report:

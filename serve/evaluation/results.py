@@ -198,9 +198,11 @@ class Results:
         return "Passed: the output is unchanged" + (", near-ties aside." if self.agreement.near_ties else ".")
 
     def metrics(self) -> dict[str, float]:
-        """Return the figures that were measured, under the names that W&B and metrics.jsonl use."""
-        acceptance, performance = self.acceptance, self.performance
-        names = ["mean_acceptance_length"] if acceptance or not self.setup.server else []
+        """Return the figures that were measured, under the names that W&B and metrics.jsonl use.
+
+        The acceptance is the headline one, which can compare heads. That of the timed run includes lookup.
+        """
+        acceptance, performance, names = self.acceptance, self.performance, []
         if not self.setup.teacher_forced:
             names += ["passed", "speedup"]
         if self.is_compared:
@@ -209,6 +211,14 @@ class Results:
         if acceptance:
             values |= {"pinned_acceptance_length": acceptance.mean, "pinned_prompts": acceptance.num_prompts}
             values |= dict(zip(("pinned_acceptance_low", "pinned_acceptance_high"), acceptance.interval or ()))
-        values |= {f"acceptance_{at}": rate for at, rate in enumerate(performance.acceptance_by_position)}
+            values["mean_acceptance_length"], by_position = acceptance.mean, acceptance.by_position
+        elif self.setup.teacher_forced:
+            values["mean_acceptance_length"] = performance.mean_acceptance_length
+            by_position = performance.acceptance_by_position
+        else:
+            by_position = []
+        if performance.speedup is not None:
+            values["timed_acceptance_length"] = performance.mean_acceptance_length
+        values |= {f"acceptance_{at}": rate for at, rate in enumerate(by_position)}
         values |= {f"tokens_per_second_{mode}": rate for mode, rate in performance.tokens_per_second.items()}
         return {f"eval/{name}": float(value) for name, value in values.items() if value is not None}

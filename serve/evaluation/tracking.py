@@ -1,9 +1,13 @@
-"""Starts W&B runs and logs reports to them, for both eval-head and train-head."""
+"""Starts W&B runs and logs reports to them, for both eval-head and train-head.
+
+W&B uploads whatever a run holds as soon as its user is logged in. So it gets figures, and text only on request.
+"""
 
 from __future__ import annotations
 
 import os
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from ...base.errors import UserError, first_line
@@ -16,12 +20,18 @@ COLUMNS = [
     "prompt", "id", "category", "question", "pinned_acceptance_length",
     "turn", "reply", "status", "acceptance_length", "seconds",
 ]  # fmt: skip
+TEXT_COLUMNS = {"id", "category", "question", "reply"}
+# With "create_new", a run that the caller has open is neither returned nor finished.
+SETTINGS = {"silent": True, "console": "off", "reinit": "create_new"}
+# By itself, W&B also records the command line, the script or notebook, and the uncommitted changes of a git checkout.
+WITHOUT_TEXT = {"x_disable_meta": True, "save_code": False, "disable_code": True, "disable_git": True}
 
 
-def start_wandb_run(mode: str = "auto", **arguments: Any) -> Any:
+def start_wandb_run(mode: str, with_text: bool, way_out: str, **arguments: Any) -> Any:
     """Call `wandb.init` with these arguments. It never prompts for a login.
 
-    The mode "auto" follows the user's own W&B settings, and stays offline if nobody is logged in.
+    The mode "auto" follows the user's own W&B settings, and stays offline if nobody is logged in. `way_out` tells the
+    user how to go on without W&B, should it not start.
     """
     import wandb
 
@@ -35,11 +45,9 @@ def start_wandb_run(mode: str = "auto", **arguments: Any) -> Any:
             arguments["mode"] = mode
         elif "id" in arguments:
             arguments["resume"] = "allow"  # offline runs do not need this: parts with one id are joined when synced
-        return wandb.init(settings={"silent": True, "console": "off"}, **arguments)
+        return wandb.init(settings=SETTINGS | ({} if with_text else WITHOUT_TEXT), **arguments)
     except Exception as error:  # W&B raises its own errors, and also those of the library that checks its settings
-        raise UserError(
-            f"W&B did not start ({first_line(error)}). Set WANDB_MODE=offline, or wandb.mode=disabled in a recipe."
-        ) from error
+        raise UserError(f"W&B did not start ({first_line(error)}). Correct that, or {way_out}.") from error
 
 
 def _configured_mode() -> str:
@@ -51,21 +59,33 @@ def _configured_mode() -> str:
     return os.environ.get("WANDB_MODE") or settings.read_system_settings().all().get("mode") or settings.mode
 
 
-def log_in_new_run(project: str, report: Report) -> None:
-    """Log the report as a W&B run of its own."""
+def log_in_new_run(project: str, report: Report, with_text: bool) -> None:
+    """Log the report as a W&B run of its own, which fails if the report does."""
     setup = report.setup
-    config = {"target": setup.target, "head": setup.head, "prompts": setup.prompt_source, **setup.settings}
-    with start_wandb_run(project=project, job_type="evaluation", config=config) as run:
-        run.log(report.metrics(), commit=False)
-        log_report(run, report)
+    config = {"target": setup.target, "head": setup.head, **setup.settings}
+    if with_text:
+        config["prompts"] = setup.prompt_source
+    run = start_wandb_run("auto", with_text, "leave out --wandb", project=project, job_type="evaluation", config=config)
+    has_failed = True
+    try:
+        run.log(report.metrics() | report_media(run, report, with_text))
+        has_failed = report.is_failure
+    finally:
+        run.finish(exit_code=int(has_failed))
 
 
-def log_report(run: Any, report: Report) -> None:
-    """Log the report's page and its table of prompts. They join the run's current step, and close it."""
+def report_media(run: Any, report: Report, with_text: bool) -> dict[str, Any]:
+    """Return the table of prompts for `run` to log. Only `with_text` adds the columns of text and the report's page."""
     import wandb
 
-    page = wandb.Html(report.to_html(), inject=False, data_is_not_path=True)
-    run.log({"eval/report": page, "eval/prompts": wandb.Table(columns=list(COLUMNS), data=prompt_rows(report))})
+    columns = [name for name in COLUMNS if with_text or name not in TEXT_COLUMNS]
+    rows = [[row[COLUMNS.index(name)] for name in columns] for row in prompt_rows(report)]
+    media: dict[str, Any] = {"eval/prompts": wandb.Table(columns=list(columns), data=rows)}
+    if with_text:
+        if not run.disabled:
+            Path(run.dir).parent.chmod(0o700)  # W&B keeps a copy of all that it is given in this folder
+        media["eval/report"] = wandb.Html(report.to_html(), inject=False, data_is_not_path=True)
+    return media
 
 
 def prompt_rows(report: Report) -> list[list[Any]]:

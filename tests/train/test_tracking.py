@@ -1,16 +1,25 @@
-"""Where a run's metrics go. No W&B run starts here: stand-ins record how it would be started."""
+"""Where a run's metrics go, and what W&B gets. W&B is either a stand-in or offline."""
 
+import contextlib
 import json
 import os
+import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import wandb
+from paths import STORED
 
 from drafthead.heads import UserError
+from drafthead.serve import Report
+from drafthead.serve.evaluation.results import Findings
+from drafthead.serve.evaluation.tracking import log_in_new_run
 from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.tracking import Tracker
+
+SECRET = "my-diagnosis-is"
 
 
 @pytest.fixture
@@ -93,3 +102,77 @@ def test_metrics_that_cannot_be_written_say_how_to_go_on(tmp_path):
     tracker = tracker_for(tmp_path / "gone", **{"wandb.mode": "disabled"})
     with pytest.raises(UserError, match=r"metrics\.jsonl could not be written.*--resume"):
         tracker.log(1, {})
+
+
+@pytest.mark.parametrize(("error", "exit_code"), [(None, 0), (UserError("diverged"), 1), (KeyboardInterrupt(), 255)])
+def test_a_run_ends_as_the_training_did(start, tmp_path, error, exit_code):
+    with contextlib.suppress(UserError, KeyboardInterrupt), tracker_for(tmp_path):
+        if error:
+            raise error
+    wandb.init.return_value.finish.assert_called_once_with(exit_code=exit_code)
+
+
+def test_a_failed_evaluation_fails_the_run(start, tmp_path):
+    with tracker_for(tmp_path) as tracker:
+        tracker.log_report(1, replace(private_report(), findings=Findings(problems=["nothing was compared."])))
+    wandb.init.return_value.finish.assert_called_once_with(exit_code=1)
+
+
+def private_report():
+    report = Report.load(STORED / "99caffd/report.json")
+    labels = {"id": SECRET, "category": SECRET, "question": SECRET}
+    replies = [replace(reply, pieces=[SECRET], **labels) for reply in report.replies]
+    prompts = [replace(prompt, **labels) for prompt in report.acceptance.prompts]
+    return replace(
+        report,
+        setup=replace(report.setup, prompt_source=SECRET),
+        performance=replace(report.performance, replies=replies),
+        acceptance=replace(report.acceptance, prompts=prompts),
+    )
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    """Keep all files of real offline runs in `tmp_path`."""
+    for name in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr(sys, "argv", ["train-head", f"data.self_prompt_openers=[{SECRET}]"])
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_wandb_gets_text_only_on_request(offline, tmp_path, monkeypatch, text):
+    monkeypatch.setenv("WANDB_CONSOLE", "wrap")
+    settings = {
+        "data": f"{SECRET}.jsonl",
+        "data.self_prompt_openers": [SECRET],
+        "data.chat_template_kwargs": {SECRET: 1, "system": SECRET},
+        "data.endpoint": "http://me:hunter2@127.0.0.1:1",
+        "eval.prompts": SECRET,
+        "wandb.text": text,
+    }
+    with tracker_for(tmp_path, **settings) as tracker:
+        print(SECRET)
+        tracker.log_report(1, private_report())
+    log_in_new_run("tests", private_report(), text)
+    wandb.teardown()
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert all(name in stored for name in (b"unroll_steps", b"eagle3", b"eval/prompts"))
+    assert (SECRET.encode() in stored, b"eval/report" in stored, b"hunter2" in stored) == (text, text, False)
+    if text:
+        assert [run.stat().st_mode & 0o077 for run in tmp_path.glob("wandb/offline-run-*")] == [0, 0]
+
+
+def test_the_callers_run_gets_every_step_and_stays_open(offline, tmp_path):
+    with wandb.init(config={"train.learning_rate": 0.5}) as mine:
+        mine.log({"mine": 1}, step=100)
+        for loss in (3.0, 2.0):
+            with contextlib.suppress(UserError), tracker_for(tmp_path, **{"train.batch_size": int(loss)}) as tracker:
+                tracker.log(1, {"train/loss": loss})
+                raise UserError("diverged")
+        log_in_new_run("tests", private_report(), with_text=False)
+        assert wandb.run is mine
+        assert (mine.summary["train/loss"], mine.summary["train/step"]) == (2, 1)
+        assert (mine.config["train.learning_rate"], mine.config["drafthead"]["train"]["batch_size"]) == (0.5, 2)

@@ -360,7 +360,6 @@ def test_wandb_gets_one_offline_run_across_a_resume(target, tmp_path, monkeypatc
         "train/tokens_per_second",
         "heldout/acceptance_length",
         "eval/passed",
-        "eval/report",
         "eval/prompts",
     ]
     assert all(key.encode() in logged for key in [*keys, "model.safetensors"])

@@ -96,13 +96,7 @@ def test_text_stays_text_in_the_page(report, tmp_path, browser_page):
 
 
 def test_generation_config_applies_to_the_reference_and_the_engine_alike(tmp_path):
-    settings = {
-        "repetition_penalty": 1.4,
-        "eos_token_id": list(range(2, 12)),
-        "do_sample": True,
-        "no_repeat_ngram_size": 1,
-        "num_beams": 2,
-    }
+    settings = {"repetition_penalty": 1.4, "eos_token_id": list(range(2, 12)), "do_sample": True, "max_length": 9}
     result = evaluate(make_target(tmp_path, generation=settings), None, list("abcd"), 60)
     assert result.identical == 4
     assert result.compared_tokens < 240
@@ -145,13 +139,13 @@ def test_perturbed_weights_fail_and_replay(target, tmp_path, monkeypatch):
     replayed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert replayed.returncode == 1, replayed.stderr
     assert f"position {first.position}: reference {first.reference_text!r}" in replayed.stdout
-    assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    (table,), (page,) = (
-        list(tmp_path.glob(f"wandb/offline-run-*/files/media/{kind}/*/*")) for kind in ("table", "html")
-    )
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/*/*")
     (row,) = json.loads(table.read_text())["data"]
-    assert {"Hello there", "mismatch"} <= set(row)
-    assert "FAILED" in page.read_text()
+    assert "mismatch" in row
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("wandb/**/*") if file.is_file())
+    assert b"eval/mismatches" in stored
+    assert b"Hello there" not in stored
+    assert command[command.index("--prompt-ids") + 1].encode() not in stored
 
     monkeypatch.setenv("DRAFTHEAD_INJECTION", "0")
     stopped = evaluate(target, None, PROMPTS[:1], 40, other)

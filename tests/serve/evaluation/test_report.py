@@ -1,13 +1,14 @@
 """Reports as data: their JSON, its format version, and the reports that earlier releases saved."""
 
 import json
-from dataclasses import FrozenInstanceError
+from dataclasses import FrozenInstanceError, replace
 
 import pytest
 from paths import STORED
 
 from drafthead.heads import UserError
 from drafthead.serve import Report
+from drafthead.serve.evaluation.report import HeadComparison
 
 LATEST = STORED / "99caffd/report.json"
 
@@ -38,3 +39,25 @@ def test_a_newer_or_damaged_report_is_refused(tmp_path, change, words):
 def test_a_report_cannot_be_changed():
     with pytest.raises(FrozenInstanceError):
         Report.load(LATEST).prompt_source = "other prompts"
+
+
+@pytest.mark.parametrize("save", ["save_json", "save_html"])
+@pytest.mark.parametrize("replaces_a_public_file", [False, True])
+def test_only_the_owner_can_read_a_saved_report(tmp_path, save, replaces_a_public_file):
+    report, path = Report.load(LATEST), tmp_path / "report"
+    for result in (report, HeadComparison([report, report])):
+        path.unlink(missing_ok=True)
+        if replaces_a_public_file:
+            path.touch()
+            path.chmod(0o664)
+        getattr(result, save)(path)
+        assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_the_logged_acceptance_is_that_of_the_head_alone():
+    report = Report.load(LATEST)
+    timed = replace(report.performance, mean_acceptance_length=9.0, acceptance_by_position=[1.0] * 8)
+    metrics = replace(report, performance=timed).metrics()
+    assert metrics["eval/mean_acceptance_length"] == report.acceptance.mean
+    assert (metrics["eval/acceptance_0"], "eval/acceptance_7" in metrics) == (report.acceptance.by_position[0], False)
+    assert metrics["eval/timed_acceptance_length"] == 9
