@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,11 +30,22 @@ from .settings import EvalSettings
 
 KEPT_LOGPROBS = 512  # per position; any other token counts as infinitely less likely
 LARGEST_GAP = 1e9  # stands for a gap that is infinite or NaN, which JSON cannot hold
+# transformers gets every generation setting of the checkpoint except these, so one that the engine ignores shows as a
+# mismatch. These would make the search other than greedy, set its length, or change only how transformers runs.
+NOT_FOR_GREEDY = {
+    "do_sample", "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff",
+    "num_beams", "num_beam_groups", "num_return_sequences", "early_stopping", "length_penalty", "diversity_penalty",
+    "penalty_alpha", "dola_layers", "constraints", "force_words_ids",
+    "max_length", "max_new_tokens", "max_time",
+    "use_mtp", "prompt_lookup_num_tokens", "assistant_early_exit",
+    "cache_implementation", "cache_config", "compile_config", "output_attentions", "output_hidden_states",
+    "output_logits", "_from_model_config", "transformers_version",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class ReferenceReply:
-    """A greedy reply of T tokens, with the likeliest tokens at each position after the repetition penalty."""
+    """A greedy reply of T tokens, with the likeliest tokens at each position after penalties and biases."""
 
     tokens: list[int]
     top_logprobs: Tensor  # [T, KEPT_LOGPROBS], best first
@@ -71,8 +82,7 @@ class Answers:
 
 def ask_reference(job: EvalJob, models: Models) -> Answers:
     """Load transformers' model, have it answer the prompts, and free it."""
-    reference = Reference(job.reference or models.source, models.dtype, models.device)
-    intake, settings = job.intake(models), job.settings
+    reference, intake, settings = Reference(job, models), job.intake(models), job.settings
 
     def generate(tokens: int) -> int:
         return len(reference.reply(intake.new_request([0], replace(job.greedy, max_tokens=tokens))).tokens)
@@ -95,13 +105,20 @@ def load_where_it_fits(source: ModelSource, dtype: torch.dtype, device: torch.de
 
 
 class Reference:
-    """A transformers model that answers the engine's requests greedily."""
+    """A transformers model that answers the engine's prompts greedily, under the target's generation settings."""
 
-    def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, job: EvalJob, models: Models) -> None:
         from transformers import GenerationConfig
 
-        self.model = load_where_it_fits(source, dtype, device)
-        self.model.generation_config = GenerationConfig()  # every setting comes from the engine's resolved request
+        self.model = load_where_it_fits(job.reference or models.source, models.dtype, models.device)
+        self._tokenizer, settings = models.source.tokenizer, models.source.generation_config
+        is_as_stored = job.options.generation_config == "auto" and not job.options.override_generation_config
+        if not settings and is_as_stored and job.reference is None:  # transformers then finds them in config.json
+            settings = self.model.generation_config.to_diff_dict()
+        self._settings = {
+            key: value for key, value in settings.items() if key not in NOT_FOR_GREEDY and value is not None
+        }
+        self.model.generation_config = GenerationConfig()  # or transformers would fill in what was just left out
 
     def answer(
         self, prompts: Iterable[Dialogue], max_turns: int | None, intake: Intake, params: SamplingParams
@@ -117,25 +134,45 @@ class Reference:
 
     def reply(self, request: Request) -> ReferenceReply:
         ids = torch.tensor([request.prompt], device=self.model.device)
+        config, penalties = self._config(request), _penalties(self._settings, len(request.prompt))
         started = time.perf_counter()
         with without_cudnn_attention():
             result = self.model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                do_sample=False,
-                max_new_tokens=request.max_tokens,
-                repetition_penalty=float(request.params.repetition_penalty or 1),
-                eos_token_id=sorted(request.stop_ids) or None,
-                pad_token_id=0,
-                use_cache=True,
-                output_scores=True,
-                return_dict_in_generate=True,
+                ids, config, penalties, attention_mask=torch.ones_like(ids), tokenizer=self._tokenizer
             )
         tokens = result.sequences[0, ids.shape[1] :].tolist()
         seconds = time.perf_counter() - started
         logprobs = torch.cat(result.scores).log_softmax(-1)
         top_logprobs, top_ids = logprobs.topk(min(KEPT_LOGPROBS, logprobs.shape[1]))
         return ReferenceReply(tokens, top_logprobs.cpu(), top_ids.int().cpu(), seconds)
+
+    def _config(self, request: Request) -> Any:
+        """Return the settings for one reply. Only its length and the tokenizer's EOS come from the engine's request."""
+        from transformers import GenerationConfig
+
+        settings = dict(self._settings)
+        configured_eos = settings.get("eos_token_id", [])
+        eos_ids = {*request.stop_ids, *([configured_eos] if isinstance(configured_eos, int) else configured_eos)}
+        if "repetition_penalty" in settings:  # transformers refuses an integer
+            settings["repetition_penalty"] = float(settings["repetition_penalty"])
+        longest = {"min_new_tokens": request.max_tokens, "min_length": len(request.prompt) + request.max_tokens}
+        settings |= {name: min(settings[name], limit) for name, limit in longest.items() if name in settings}
+        settings |= {"max_new_tokens": request.max_tokens, "eos_token_id": sorted(eos_ids) or None, "pad_token_id": 0}
+        settings |= {"do_sample": False, "use_cache": True, "output_scores": True, "return_dict_in_generate": True}
+        return GenerationConfig(**settings)
+
+
+def _penalties(settings: Mapping[str, Any], prompt_length: int) -> Any:
+    """Return logits processors for OpenAI's two penalties, which a checkpoint may set and transformers lacks."""
+    from transformers import LogitsProcessorList
+
+    presence, frequency = settings.get("presence_penalty", 0), settings.get("frequency_penalty", 0)
+
+    def penalize(ids: Tensor, scores: Tensor) -> Tensor:
+        counts = ids[0, prompt_length:].bincount(minlength=scores.shape[1]).to(scores.device)
+        return scores - presence * (counts > 0) - frequency * counts
+
+    return LogitsProcessorList([penalize] if presence or frequency else [])
 
 
 class Judge:
