@@ -9,7 +9,7 @@ import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
@@ -27,6 +27,9 @@ _TIMEOUT = httpx.Timeout(1800, connect=10)  # A request may wait for a long time
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # These fields extend OpenAI's API. Without the last three, a server takes their values from generation_config.json.
 _EXTENSIONS = {"return_token_ids": True, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+# A retry may cure these. It cannot cure a 501, which llama.cpp answers on a route that is turned off.
+_TEMPORARY_STATUSES = {408, 429, *range(500, 600)} - {501}
+_LLAMA_CPP_FINISH_REASONS = {"eos": "stop", "word": "stop", "limit": "length"}
 
 
 class EndpointRefusal(UserError):
@@ -52,12 +55,21 @@ def _pause_seconds(state: tenacity.RetryCallState) -> float:
     return max(failure.requested_pause, BACKOFF(state) * random.uniform(0.75, 1.25))
 
 
+class DraftTimings(NamedTuple):
+    """The token counts that llama.cpp gives in a reply's `timings`."""
+
+    generated: int
+    drafted: int
+    accepted: int
+
+
 @dataclass(frozen=True)
 class EndpointReply:
     token_ids: list[int]  # includes the final EOS, if there is one
     text: str
     finish_reason: str  # stop or length
     is_retokenized: bool  # The server gave no ids, so we tokenized its text. It may have sampled other tokens.
+    timings: DraftTimings | None = None
 
 
 def server_root(url: str) -> str:
@@ -76,6 +88,43 @@ def server_root(url: str) -> str:
         )
     path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions").removesuffix("/v1")
     return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+def _for_llama_cpp(body: dict[str, Any]) -> dict[str, Any]:
+    """Restate a request in llama.cpp's terms. It ignores fields that it does not know, and applies its own defaults."""
+    body = {"top_k": 0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0} | body
+    body |= {
+        "return_tokens": True,
+        "n_predict": body["max_tokens"],
+        "repeat_penalty": body.pop("repetition_penalty", 1.0),
+        "repeat_last_n": len(body["prompt"]) + body["max_tokens"],  # Its default covers only 64 tokens.
+        "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],  # By default, the temperature is last.
+    }
+    if body.pop("cache_salt", None):  # It has no salts, but a request can do without the cache.
+        body["cache_prompt"] = False
+    if "seed" in body:
+        body["seed"] %= 2**31  # Its seeds have 32 bits, and the largest means a random one.
+    return body
+
+
+def _read_completion(answer: Any) -> tuple[str, Any, Any]:
+    """Return a reply's text, its finish reason, and its token ids or None."""
+    if "choices" not in answer:  # This is llama.cpp's own format.
+        reason = _LLAMA_CPP_FINISH_REASONS.get(answer["stop_type"], answer["stop_type"])
+        return str(answer["content"]), reason, answer.get("tokens") or None
+    choice = answer["choices"][0]
+    token_ids = choice.get("token_ids")
+    if token_ids is None:  # Asked to be verbose, a recent llama.cpp adds the reply in its own format.
+        token_ids = answer.get("__verbose", {}).get("tokens") or None
+    return str(choice["text"]), choice.get("finish_reason"), token_ids
+
+
+def _read_timings(answer: dict[str, Any]) -> DraftTimings | None:
+    timings = answer.get("timings")
+    if not isinstance(timings, dict):
+        return None
+    counts = [timings.get(name, 0) for name in ("predicted_n", "draft_n", "draft_n_accepted")]
+    return DraftTimings(*counts) if counts[0] and all(type(count) is int for count in counts) else None
 
 
 class Endpoint:
@@ -101,6 +150,7 @@ class Endpoint:
         )
         self._extensions = dict(_EXTENSIONS)
         self._has_answered = False
+        self._has_native_route = True  # until llama.cpp's /completion turns out to be missing
         self._closed = threading.Event()
 
     def close(self) -> None:
@@ -130,14 +180,25 @@ class Endpoint:
         loaded_models = {str(card.get("root") or name) for name, card in cards.items()}  # One may have several names.
         if len(loaded_models) > 1:
             raise UserError(
-                f"{self.url} serves several models: {', '.join(cards):.300}. Name one (for train-head, with "
-                "data.endpoint_model=NAME)."
+                f"{self.url} serves several models: {', '.join(cards):.300}. Name one, with --server-model NAME for "
+                "eval-head or data.endpoint_model=NAME for train-head."
             )
         return next(iter(cards.values()))
 
     @property
     def model(self) -> str:
         return str(self.card["id"])
+
+    @property
+    def is_llama_cpp(self) -> bool:
+        return self.card.get("owned_by") == "llamacpp"
+
+    @property
+    def context(self) -> int | None:
+        """Return the most tokens that a prompt and its reply may have together, if the server says."""
+        meta = self.card.get("meta")  # llama.cpp's
+        context = self.card.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
+        return context if isinstance(context, int) and context > 0 else None
 
     def metrics(self) -> str | None:
         """Return the text of the server's /metrics, or None if it has no such route."""
@@ -151,19 +212,32 @@ class Endpoint:
     ) -> EndpointReply:
         """Sample a continuation from the model's raw distribution. `fields` are added to the request's body."""
         body = {"model": self.model, "prompt": list(prompt), "max_tokens": max_tokens, "temperature": temperature}
-        answer = self._post_completion(body | {"top_p": 1.0} | ({} if seed is None else {"seed": seed}) | fields)
+        body |= {"top_p": 1.0} | ({} if seed is None else {"seed": seed}) | fields
+        answer = self._post_to_llama_cpp(body) if self.is_llama_cpp else self._post_completion(body)
         try:
-            choice = answer["choices"][0]
-            text, reason, token_ids = str(choice["text"]), choice.get("finish_reason"), choice.get("token_ids")
-        except (LookupError, TypeError):
+            text, reason, token_ids = _read_completion(answer)
+            timings = _read_timings(answer)
+        except (LookupError, TypeError, AttributeError):
             raise self._not_openai("/v1/completions") from None
         if reason not in ("stop", "length"):
             raise UserError(f"{self.url} broke off a reply (finish_reason is {reason!r:.40}). See its log.")
         if token_ids is None:
-            return EndpointReply(self._retokenized(text, reason)[:max_tokens], text, reason, is_retokenized=True)
+            return EndpointReply(self._retokenized(text, reason)[:max_tokens], text, reason, True, timings)
         if not isinstance(token_ids, list) or not all(type(token) is int for token in token_ids):
             raise self._not_openai("/v1/completions")
-        return EndpointReply(token_ids, text, reason, is_retokenized=False)
+        return EndpointReply(token_ids[:max_tokens], text, reason, False, timings)
+
+    def _post_to_llama_cpp(self, body: dict[str, Any]) -> Any:
+        """Post to llama.cpp's own route, which returns token ids in every version. A gateway may not pass it on."""
+        body = _for_llama_cpp(body)
+        if self._has_native_route:
+            try:
+                return self._json("POST", "/completion", body)
+            except EndpointRefusal as refusal:
+                if refusal.status not in (404, 405, 501):
+                    raise
+                self._has_native_route = False
+        return self._json("POST", "/v1/completions", body | {"verbose": True})
 
     def _post_completion(self, body: dict[str, Any]) -> Any:
         """Post a completion. If the server refuses an extension by name, leave it out of all further requests."""
@@ -183,7 +257,7 @@ class Endpoint:
 
     def _retokenized(self, text: str, finish_reason: str) -> list[int]:
         if self._tokenizer is None:
-            raise UserError(f"{self.url} gives no token ids (return_token_ids). Use vLLM or serve-head.")
+            raise UserError(f"{self.url} gives no token ids (return_token_ids). Use vLLM, llama.cpp or serve-head.")
         tokens = encode(self._tokenizer, text, add_special_tokens=False)
         if finish_reason == "length" or not self._eos or (tokens and tokens[-1] in self._eos):
             return tokens
@@ -225,7 +299,7 @@ class Endpoint:
         if response.is_success:
             self._has_answered = True
             return response
-        if response.status_code not in (408, 429) and not response.is_server_error:
+        if response.status_code not in _TEMPORARY_STATUSES:
             raise self._refusal(path, response)
         message = f"{self.url} keeps answering {response.status_code} to {path} ({self._cause(response)}). See its log."
         raise _TemporaryFailure(message, response.headers.get("retry-after", ""))

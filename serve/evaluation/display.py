@@ -163,7 +163,7 @@ def _summary(report: Results) -> list[tuple[str, str]]:
     rows = [("Prompts", setup.prompt_source)] if setup.prompt_source else []
     if setup.cut_short:
         rows.append(("The time allowed", setup.cut_short))
-    if report.acceptance or not setup.server:
+    if _by_position(report) or not setup.server:  # a server may not count by position
         rates = "  ".join(f"{rate:.0%}" for rate in _by_position(report))
         rows.append(("Acceptance by position", rates or "no drafts"))
     if report.is_compared:
@@ -196,7 +196,7 @@ def _findings(report: Results) -> list[str]:
     shown = mismatches[:SHOWN_DIVERGENCES] or largest_near_tie  # with 8-bit inputs, near-ties are routine
     lines = report.findings.problems + [f"{each}\n  replay: {each.replay}" for each in shown]
     if len(divergences) > len(shown):
-        lines.append(f"{len(divergences) - len(shown)} more divergences are in the JSON and HTML reports.")
+        lines.append(f"{len(divergences) - len(shown)} more divergences are in the reports of --json and --html.")
     return lines + [f"warning: {warning}" for warning in report.findings.warnings]
 
 

@@ -1,21 +1,14 @@
-"""Evaluates a running OpenAI-compatible server: its greedy tokens, its acceptance and its speed.
-
-Acceptance comes from the Prometheus counters that vLLM and serve-head publish, which are read around each request.
-"""
+"""Evaluates a running OpenAI-compatible server: its greedy tokens, its acceptance and its speed."""
 
 from __future__ import annotations
 
 import functools
-import secrets
-import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 
-from ...base.endpoint import Endpoint, EndpointRefusal, EndpointReply
+from ...base.endpoint import Endpoint, EndpointRefusal
 from ...base.errors import UnservableError, UserError, first_line
 from ...heads.formats.checkpoint import recorded_target
 from ...heads.modules import Head
@@ -29,28 +22,21 @@ from .job import TOLERANCES, EvalJob, dtype_name
 from .prompts import PromptTurn
 from .reference import Answers, Judge, ask_reference, first_difference
 from .report import Report
-from .results import NOT_COMPARED, Findings, Performance, Reply, Setup
+from .results import NOT_COMPARED, Findings, Performance, Setup
+from .server_client import DraftCounts, ServerClient, TimedTurn
 
 CLEARLY_LESS = 0.85  # warn if the server accepts less than this share of the drafts that our engine accepts
-OTHERS_SHARE = 0.05  # warn if the server generated more than this share of our tokens for other clients
-WARM_UP_TOKENS = 16
-CATCH_UP_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.3, 1, 2)  # the counters move a little after the reply has been sent
-COUNTERS = {
-    "vllm:generation_tokens_total": "generated",
-    "vllm:spec_decode_num_drafts_total": "rounds",  # only those that had a draft
-    "vllm:spec_decode_num_draft_tokens_total": "drafted",
-    "vllm:spec_decode_num_accepted_tokens_total": "accepted",
-}
-BY_POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
 
 
 def evaluate_server(job: EvalJob, target: Name | None, head: Name | Head | None) -> Report:
     """Compare the server's replies with the reference's, and its acceptance with that of our engine."""
     assert job.settings.server is not None
     with Endpoint(job.settings.server, job.settings.server_model) as endpoint:  # this fails early if nobody answers
-        url, served_name = endpoint.url, endpoint.model
+        url, served_name, is_llama_cpp = endpoint.url, endpoint.model, endpoint.is_llama_cpp
         models = _open_models(job, target, head, str(endpoint.card.get("root") or served_name))
     precision = replace(Precision.of(_server_dtype(job, models)), integer_inputs=models.source.uses_schemes)
+    if is_llama_cpp:  # its KV cache has 16 bits by default, whatever the weights have
+        precision = replace(precision, kv_cache=torch.float16)
     job = job.with_settings(server=url, server_model=served_name).with_tolerance_for(precision)
     judge = Judge(models.source.tokenizer, job.settings, functools.partial(job.replay_command, models, None))
 
@@ -63,10 +49,12 @@ def evaluate_server(job: EvalJob, target: Name | None, head: Name | Head | None)
     agreement, problems = judge.conclude(answers)
 
     counts = DraftCounts.sum(turn.counts for turn in timed)
-    acceptance = _server_acceptance(timed, counts)
+    acceptance = _server_acceptance(timed, counts, client.counts_from_timings)
     warnings = client.warnings(timed, has_divergences=bool(agreement.divergences))
     if job.options.dtype == "auto" and judge.tolerance < agreement.largest_gap <= TOLERANCES["bfloat16"]:
         warnings.append("if the server computes in 16 bits, give its --dtype, so that its rounding is tolerated.")
+    if is_llama_cpp and agreement.mismatches and not models.source.uses_schemes:
+        warnings.append("if the server runs a quantized GGUF file, give that file as --target.")
     ours = None
     if acceptance and models.has_draft_model:
         ours, warning = _compare_acceptance(job, models, acceptance, counts.chain_depth)
@@ -96,157 +84,6 @@ def _server_dtype(job: EvalJob, models: Models) -> torch.dtype:
     """Return the dtype that the user gave, or else the checkpoint's, which servers keep by default."""
     stored = dtype_name(getattr(models.source.config, "dtype", None))
     return getattr(torch, stored) if job.options.dtype == "auto" and stored in TOLERANCES else models.dtype
-
-
-@dataclass
-class DraftCounts:
-    """The values of a server's counters, or how far they moved during some replies."""
-
-    totals: Counter[str] = field(default_factory=Counter)  # under the short names of COUNTERS
-    by_position: Counter[int] = field(default_factory=Counter)  # the rounds that accepted draft 0, draft 1, and so on
-
-    @staticmethod
-    def sum(parts: Iterable[DraftCounts]) -> DraftCounts:
-        total = DraftCounts()
-        for part in parts:
-            total.totals.update(part.totals)
-            total.by_position.update(part.by_position)
-        return total
-
-    def since(self, earlier: DraftCounts) -> DraftCounts:
-        """Return the change. Positions that did not move are kept, because their number is the server's depth."""
-        change = DraftCounts.sum([self])
-        change.totals.subtract(earlier.totals)
-        change.by_position.subtract(earlier.by_position)
-        return change
-
-    @property
-    def length(self) -> float | None:
-        return 1 + self.totals["accepted"] / self.totals["rounds"] if self.totals["rounds"] > 0 else None
-
-    @property
-    def chain_depth(self) -> int | None:
-        """Return the depth if the server drafts the same chain in every round, allowing for shorter last rounds."""
-        drafts_per_round = self.totals["drafted"] / self.totals["rounds"]
-        depth = len(self.by_position) or round(drafts_per_round)
-        return depth if 0.8 * depth <= drafts_per_round <= depth else None
-
-
-def parse_counts(text: str) -> DraftCounts | None:
-    """Read the counters from a /metrics page, summed over the server's engines. Return None if it has none."""
-    from prometheus_client.parser import text_string_to_metric_families
-
-    counts = DraftCounts()
-    lines = "\n".join(line for line in text.splitlines() if line.startswith((*COUNTERS, BY_POSITION)))
-    try:
-        for sample in (sample for family in text_string_to_metric_families(lines) for sample in family.samples):
-            if sample.name == BY_POSITION:
-                counts.by_position[int(sample.labels["position"])] += int(sample.value)
-            elif sample.name in COUNTERS:
-                counts.totals[COUNTERS[sample.name]] += int(sample.value)
-    except (ValueError, LookupError, OverflowError):
-        return None
-    return counts if counts.totals else None
-
-
-class ServerReply(NamedTuple):
-    tokens: list[int]
-    seconds: float
-    counts: DraftCounts
-
-
-class TimedTurn(NamedTuple):
-    reply: Reply
-    counts: DraftCounts
-
-
-class ServerClient:
-    """Sends one request at a time, and attributes the movement of the server's counters to it."""
-
-    def __init__(self, endpoint: Endpoint, models: Models) -> None:
-        self._endpoint, self._source = endpoint, models.source
-        self.context = min(models.max_model_len, endpoint.card.get("max_model_len") or models.max_model_len)
-        # A server may cache prefixes, and draft from earlier replies. Cache salts keep a timed request from using
-        # what earlier evaluations, untimed requests or another copy of its prompt left behind.
-        self._salt: str | None = secrets.token_hex(8)
-        self._latest: DraftCounts | None = None  # stays None if the server has no counters
-        self._others_tokens = 0  # that the server generated for other clients in the meantime
-        self._gives_ids = True
-
-    def warm_up(self) -> None:
-        """Send a short request, and stop sending cache salts if the server refuses them."""
-        prompt, params = (
-            self._source.tokenizer.encode("Hello"),
-            SamplingParams(temperature=0, max_tokens=WARM_UP_TOKENS),
-        )
-        try:
-            self._complete(prompt, params, "untimed")
-        except EndpointRefusal as refusal:
-            if "cache_salt" not in refusal.cause:
-                raise
-            self._salt = None
-            self._complete(prompt, params, "untimed")
-
-    def start_counting(self) -> None:
-        self._latest = parse_counts(self._endpoint.metrics() or "")
-
-    def ask(self, prompt: list[int], params: SamplingParams, partition: str, expected: list[int]) -> ServerReply:
-        """Time one request. A server that returns only text is credited with the `expected` tokens if its text fits."""
-        started = time.perf_counter()
-        reply = self._complete(prompt, params, partition)
-        seconds, tokens = time.perf_counter() - started, reply.token_ids
-        if reply.is_retokenized and reply.text == self._source.tokenizer.decode(expected, skip_special_tokens=True):
-            tokens = expected
-        return ServerReply(tokens, seconds, self._count_reply(None if reply.is_retokenized else len(tokens)))
-
-    def _complete(self, prompt: list[int], params: SamplingParams, partition: str) -> EndpointReply:
-        """Send a request with the settings that transformers had, since the server's defaults may differ."""
-        resolved = params.resolved(self._source.generation_config)
-        extra: dict[str, object] = {"cache_salt": f"{self._salt} {partition}"} if self._salt else {}
-        if resolved.repetition_penalty != 1:
-            extra["repetition_penalty"] = resolved.repetition_penalty
-        if params.temperature:
-            cutoffs = {"top_p": resolved.top_p, "top_k": resolved.top_k, "min_p": resolved.min_p}
-            extra |= {name: value for name, value in cutoffs.items() if value}
-        assert params.max_tokens is not None
-        reply = self._endpoint.complete(prompt, params.max_tokens, params.temperature or 0, params.seed, **extra)
-        self._gives_ids &= not reply.is_retokenized
-        return reply
-
-    def _count_reply(self, length: int | None) -> DraftCounts:
-        """Wait until the counters include the latest reply, whose `length` may be unknown, and return their change."""
-        earlier = self._latest
-        if earlier is None:
-            return DraftCounts()
-        for pause in CATCH_UP_SECONDS:
-            time.sleep(pause)
-            self._latest = parse_counts(self._endpoint.metrics() or "") or earlier
-            change = self._latest.since(earlier)
-            if "generated" not in change.totals or change.totals["generated"] >= (length or 1):
-                break
-        self._others_tokens += max(0, change.totals["generated"] - length) if length else 0
-        return change
-
-    def warnings(self, timed: list[TimedTurn], has_divergences: bool) -> list[str]:
-        """Say what about this server makes the figures missing or unreliable."""
-        tokens, warnings = sum(len(turn.reply.pieces) for turn in timed), []
-        if tokens and self._latest is None:
-            warnings.append(
-                "acceptance is unknown: the server has no /metrics with vLLM's counters (vllm:spec_decode_*). Start "
-                "vLLM without --disable-log-stats, and give the URL of the server itself, not of a gateway."
-            )
-        elif tokens and not any(turn.counts.length for turn in timed):
-            warnings.append("the server's /metrics count no drafts, so it is not decoding speculatively.")
-        if self._others_tokens > OTHERS_SHARE * tokens:
-            warnings.append(
-                f"the server generated {self._others_tokens} tokens for others during the evaluation, and they count "
-                "in its acceptance and its speed. Evaluate it while it is idle."
-            )
-        if has_divergences and not self._gives_ids:
-            warnings.append(
-                "the server returns no token ids, so its text was tokenized again. That alone can cause a divergence."
-            )
-        return warnings
 
 
 def _compare_turns(job: EvalJob, client: ServerClient, judge: Judge, answers: Answers) -> list[TimedTurn]:
@@ -307,8 +144,8 @@ def _pieces(detokenizer: Detokenizer, tokens: list[int]) -> list[str]:
     return [*pieces[:-1], pieces[-1] + detokenizer.flush()] if pieces else []
 
 
-def _server_acceptance(timed: list[TimedTurn], overall: DraftCounts) -> Acceptance | None:
-    """Return the acceptance that the server's counters show, or None if they show no drafts."""
+def _server_acceptance(timed: list[TimedTurn], overall: DraftCounts, counts_all_rounds: bool) -> Acceptance | None:
+    """Return the acceptance that the server's counts show, or None if they show no drafts."""
     by_prompt = defaultdict(list)
     for turn in timed:
         by_prompt[turn.reply.prompt].append(turn)
@@ -318,10 +155,11 @@ def _server_acceptance(timed: list[TimedTurn], overall: DraftCounts) -> Acceptan
         if counts.length:
             rounds, accepted = counts.totals["rounds"], counts.totals["accepted"]
             prompts.append(PromptAcceptance(number, str(first.id), first.category, first.question, rounds, accepted))
-    if not prompts:
+    if not prompts or not overall.totals["drafted"]:
         return None
     depth = overall.chain_depth
-    shape = f"the server's chain of {depth}" if depth else "the server's own shapes, in rounds with a draft"
+    own_shapes = "the server's own shapes" + ("" if counts_all_rounds else ", in rounds with a draft")
+    shape = f"the server's chain of {depth}" if depth else own_shapes
     return Acceptance.over(prompts, [overall.by_position[at] for at in range(len(overall.by_position))], shape)
 
 

@@ -13,7 +13,7 @@ from drafthead.base.endpoint import Endpoint, EndpointRefusal
 from drafthead.heads import UserError
 from drafthead.serve import Engine, Report, evaluate
 from drafthead.serve.evaluation import cli
-from drafthead.serve.evaluation.remote import parse_counts
+from drafthead.serve.evaluation.server_client import parse_counts
 from drafthead.serve.http.app import Server
 from drafthead.serve.http.connections import HttpServer
 from drafthead.serve.http.options import ServerOptions
