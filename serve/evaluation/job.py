@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -139,11 +140,15 @@ class EvalJob:
             "dtype": dtype_name(models.dtype),
             "prompt_ids": prompt,
         }
+        if head is None:  # these describe a head, and are refused without one
+            values |= {"taps": None, "rope_theta": None}
         words = ["eval-head"] if head is None else ["eval-head", head]
         for name, value in values.items():
             flag = name.replace("_", "-")
             if isinstance(value, bool):
                 words.append(f"--{flag}" if value else f"--no-{flag}")
+            elif isinstance(value, Mapping):
+                words += [f"--{flag}", json.dumps(value)]
             elif value is not None:
                 words += [f"--{flag}", ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)]
         return shlex.join(words)

@@ -47,7 +47,10 @@ def load_prompts(
     if prompts is None:
         prompts = str(resources.files(__package__) / "prompts.jsonl")
     if isinstance(prompts, str) and " " in prompts and not os.path.exists(os.path.expanduser(prompts)):
-        raise UserError(f"{prompts!r:.200} is not a file or folder. To evaluate a prompt itself, pass it in a list.")
+        raise UserError(
+            f"{prompts!r:.200} is not a file or folder. To evaluate a prompt itself, put it in a .txt file, or in "
+            "Python pass it in a list."
+        )
     if isinstance(prompts, str | Path):
         found = read_dialogues(prompts, dropped, column, split=split, subset=subset, stream=num_prompts is not None)
     else:
