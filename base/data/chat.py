@@ -14,6 +14,7 @@ from typing import Any
 
 from ..errors import UserError
 from .call_forms import function_of
+from .control_tokens import BREAK, control_tokens
 from .dialect import REASONING_FIELDS, Dialect, Json, apply_template, default_dialect
 from .histories import fit_to_template
 
@@ -31,14 +32,39 @@ _SEPARATORS = ("0", "\n", "\N{SNOWMAN}")
 _MESSAGE_KEY_ORDER = ("role", "content", "name", "reasoning_content", "tool_call_id")
 _TOOL_KEY_ORDER = ("name", "description", "parameters", "return", "response")
 _TOOL_KEYS_NOT_SHOWN = ("type", "strict", "cache_control")
+# LangChain says `args`, Anthropic `input` and `input_schema`, Llama `parameters`, and MCP `inputSchema`.
+_OTHER_NAMES = {"arguments": ("args", "input", "parameters"), "parameters": ("input_schema", "inputSchema")}
 
 
 def encode(tokenizer: Any, text: str, add_special_tokens: bool = True) -> list[int]:
+    """Tokenize a text. No token spans a `BREAK`, which `render_prompt` leaves in any control token of a message."""
+    first, *rest = text.split(BREAK)
     try:
-        text.encode()
+        text.replace(BREAK, "").encode()
     except UnicodeEncodeError:
         raise UserError("the text is not valid Unicode: it holds half of a surrogate pair.") from None
-    return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    tokens = tokenizer.encode(first, add_special_tokens=add_special_tokens, verbose=False)
+    if not rest:
+        return tokens
+    end = len(tokens) - (_added_at_the_end(tokenizer) if add_special_tokens else 0)
+    encoded = _encode_in_mid_text(tokenizer, list(dict.fromkeys(rest)))
+    return [*tokens[:end], *(token for piece in rest for token in encoded[piece]), *tokens[end:]]
+
+
+def _added_at_the_end(tokenizer: Any) -> int:
+    """Return how many special tokens the tokenizer adds after a text."""
+    last = encode(tokenizer, "a", add_special_tokens=False)[-1]
+    return encode(tokenizer, "a")[::-1].index(last)
+
+
+def _encode_in_mid_text(tokenizer: Any, pieces: list[str]) -> dict[str, list[int]]:
+    """Encode each piece after a line break, which is then removed, so that SentencePiece puts no space before it."""
+    options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+    before, *batch = tokenizer(["\n" + piece for piece in ("", *pieces)], **options)["input_ids"]
+    return {
+        piece: tokens[len(before) :] if tokens[: len(before)] == before else encode_continuation(tokenizer, "0", piece)
+        for piece, tokens in zip(pieces, batch)
+    }
 
 
 @functools.lru_cache(1)
@@ -93,15 +119,27 @@ def render_prompt(
     add_generation_prompt: bool,
     options: Mapping[str, Any],
 ) -> str:
-    """Render a conversation and its tools, given as in OpenAI's chat API. `options` go to the chat template."""
+    """Render a conversation and its tools, given as in OpenAI's chat API. `options` go to the chat template.
+
+    Tokenize the result with `encode`, which keeps any control token in the messages, tools or options as text.
+    """
     if not dialect.tokenizer.chat_template:
         raise UserError("this model has no chat template. Send a plain prompt, or give one with --chat-template.")
     if isinstance(messages, str) or not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
         raise UserError('a conversation is a list of messages such as {"role": "user", "content": "Hello"}.')
-    offered = [_standard_tool(tool) for tool in tools or ()] if dialect.accepts_tools(tool_choice) else []
-    fitted = fit_to_template(dialect, [_standard_message(message) for message in messages], offered)
-    template_tools = offered if offered and dialect.shows.tools else None
-    return apply_template(dialect.tokenizer, fitted, template_tools, add_generation_prompt, options)
+    control = control_tokens(dialect)
+    try:
+        offered = [control.escape(_standard_tool(tool)) for tool in tools or () if dialect.accepts_tools(tool_choice)]
+        escaped = [control.escape_message(_standard_message(message)) for message in messages]
+        options = {name: control.escape(value) for name, value in options.items()}
+        fitted = fit_to_template(dialect, escaped, offered)
+        template_tools = offered if offered and dialect.shows.tools else None
+        return control.settle(apply_template(dialect.tokenizer, fitted, template_tools, add_generation_prompt, options))
+    except RecursionError:
+        raise UserError("the conversation or its tools are nested too deeply.") from None
+    except UserError as error:  # Its message may quote the escaped text.
+        error.args = (str(error).replace(BREAK, "").replace(r"\udbff", ""),)
+        raise
 
 
 def render_chat(
@@ -130,6 +168,16 @@ def encode_chat(tokenizer: Any, messages: Conversation, **options: Any) -> list[
 def reasoning_of(message: Mapping[str, Any]) -> Any:
     """Return the message's reasoning from whichever field holds it, or None."""
     return next(filter(None, map(message.get, REASONING_FIELDS)), None)
+
+
+def with_openai_keys(function: Mapping[str, Any], key: str) -> Json:
+    """Give a call its `arguments`, or a tool its `parameters`, if another API's name for that key holds them."""
+    if function.get(key) is None:
+        for other in _OTHER_NAMES[key]:
+            if function.get(other) is not None:
+                rest = {name: value for name, value in function.items() if name not in (key, other)}
+                return rest | {key: function[other]}
+    return dict(function)
 
 
 def _standard_message(given: Mapping[str, Any]) -> Json:
@@ -169,7 +217,8 @@ def _standard_calls(calls: Any) -> list[Json]:
         raise UserError('tool_calls must be a list of calls such as {"function": {"name": ..., "arguments": ...}}.')
     standard = []
     for call in calls:
-        function = {"name": function_of(call)["name"], "arguments": function_of(call).get("arguments") or {}}
+        given = with_openai_keys(function_of(call), "arguments")
+        function = {"name": given["name"], "arguments": given.get("arguments") or {}}
         standard.append({"id": str(call.get("id") or ""), "type": "function", "function": function})
     return standard
 
@@ -183,7 +232,8 @@ def _standard_tool(tool: Any) -> Any:
         from transformers.utils import get_json_schema
 
         tool = get_json_schema(tool)
-    given = {key: value for key, value in function_of(tool).items() if value is not None}
+    fields = with_openai_keys(function_of(tool), "parameters")
+    given = {key: value for key, value in fields.items() if value is not None}
     if "name" not in given:
         return tool
     shown = {key: value for key, value in given.items() if key not in _TOOL_KEYS_NOT_SHOWN}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,12 +10,25 @@ from typing import Any
 
 from ..errors import UserError
 from .call_forms import function_of
-from .chat import REASONING_EFFORTS, check_template_kwargs, effort_options
+from .chat import REASONING_EFFORTS, check_template_kwargs, effort_options, with_openai_keys
 from .folders import DEFAULT_SPLIT
-from .logs import LOG_COLUMNS, BatchJoin, unwrap
+from .logs import LOG_COLUMNS, BatchJoin, find_placeholder, unwrap
+from .messages import Message, add_turn, is_tool_definition, role_of, text_of
 from .readers import read_rows
 from .records import Record, RecordsHeader, check_no_selection, read_records, records_folder
-from .rows import Dropped, Fields, Row, Unusable, column_key, from_json_text, lowercase_keys, without_padding
+from .rows import (
+    Dropped,
+    Fields,
+    Row,
+    Unusable,
+    column_key,
+    from_arrow,
+    from_json_text,
+    lowercase_keys,
+    none_if_nan,
+    without_nulls,
+    without_padding,
+)
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 TEXT_COLUMNS = ("instruction", "prompt", "question", "text")
@@ -28,12 +40,6 @@ OTHER_COLUMNS = (
     "input", "context", "instances", "system", "tools", "functions", "category", "chat_template_kwargs",
     "tool_choice", "reasoning_effort",
 )  # fmt: skip
-ROLES = {
-    "system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool", "function": "tool",
-    "observation": "tool", "assistant": "assistant", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant",
-    "model": "assistant", "function_call": "assistant",
-}  # fmt: skip
-Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,7 @@ def to_dialogues(rows: Iterable[Row], dropped: Dropped, column: str | None = Non
     recognised = False
     for where, row in rows:
         stored, columns = _row_fields(row, column)
-        fields = {name: _none_if_nan(value) for name, value in stored.items()}
+        fields = {name: none_if_nan(value) for name, value in stored.items()}
         try:
             if isinstance(row, Mapping):
                 fields, columns = unwrap(fields, columns, column)
@@ -106,7 +112,7 @@ def to_dialogues(rows: Iterable[Row], dropped: Dropped, column: str | None = Non
                     f"{where}: no column is named {' or '.join(_prompt_columns(column))}; the row has "
                     f"{', '.join(fields)[:200] or 'none'}. Give the prompt's column (data.column, or --column)."
                 )
-            yield where, _dialogue(fields, columns)
+            yield where, _without_placeholders(_dialogue(fields, columns), where, dropped)
         except Unusable as reason:
             dropped.note(reason, where)
         except RecursionError:
@@ -124,6 +130,13 @@ def _row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
 
 
 def _dialogue(fields: Fields, columns: list[str]) -> Dialogue:
+    for name in columns:
+        if name not in TEXT_COLUMNS and isinstance(turns := from_json_text(fields[name]), list):
+            fields = fields | {name: turns}
+            if definitions := [turn["content"] for turn in turns if is_tool_definition(turn)]:
+                fields |= {name: [turn for turn in turns if not is_tool_definition(turn)], "tools": definitions}
+    if _has_padded_tools(fields.get("tools") or fields.get("functions")):
+        fields = from_arrow(fields)
     tools = _tools(fields)
     dialogue = _arrange(fields, columns, tools)
     return replace(
@@ -149,8 +162,6 @@ def _arrange(fields: Fields, columns: list[str], tools: list[Any] | None) -> Dia
     if column is None:
         raise Unusable("with no prompt")
     value = fields[column]
-    if column not in TEXT_COLUMNS and isinstance(listed := from_json_text(value), list):
-        value = listed
     if column in MESSAGE_COLUMNS and not isinstance(value, list):
         raise Unusable("that are not a list of messages")
     turns = value if isinstance(value, list) else [value]
@@ -160,13 +171,13 @@ def _arrange(fields: Fields, columns: list[str], tools: list[Any] | None) -> Dia
         return Dialogue([{"role": "user", "content": ""}, None], token_ids=value)
     if column == "instruction" and isinstance(value, str):
         fields = _first_instance(fields) | fields
-        task_input = _text(fields.get("input") or fields.get("context"))
+        task_input = text_of(fields.get("input") or fields.get("context"))
         turns = ["\n\n".join(filter(None, (value, task_input)))]
 
     reply = next((fields[name] for name in REPLY_COLUMNS if fields.get(name) not in (None, "")), None)
     messages = _messages(turns if reply is None else _with_reply(turns, reply), tools)
     if fields.get("system") and messages[0] and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _text(fields["system"])})
+        messages.insert(0, {"role": "system", "content": text_of(fields["system"])})
     category = fields.get("category")
     return Dialogue(
         messages,
@@ -174,11 +185,6 @@ def _arrange(fields: Fields, columns: list[str], tools: list[Any] | None) -> Dia
         is_text=column == "text" and reply is None,
         bare_prompt=turns[0] if isinstance(value, str) else None,
     )
-
-
-def _none_if_nan(value: Any) -> Any:
-    """Treat NaN as null, because pandas writes NaN for an empty cell."""
-    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _first_instance(fields: Fields) -> Fields:
@@ -191,10 +197,11 @@ def _first_instance(fields: Fields) -> Fields:
 
 def _with_reply(turns: list[Any], reply: Any) -> list[Any]:
     """Add a reply column's text or messages, unless the conversation already ends with a reply."""
-    if isinstance(turns[-1], Mapping) and ROLES.get(_stored_role(_non_null_fields(turns[-1]))) == "assistant":
+    if role_of(turns[-1]) == "assistant":
         return turns
-    if isinstance(reply, list) and all(isinstance(item, Mapping) and "role" in item for item in reply):
-        return [*turns, *reply]
+    replies = reply if isinstance(reply, list) else [reply]
+    if all(role_of(item) or (isinstance(item, Mapping) and "role" in item) for item in replies):
+        return [*turns, *replies]
     return [*turns, {"role": "assistant", "content": reply}]
 
 
@@ -203,50 +210,26 @@ def _messages(turns: list[Any], tools: list[Any] | None) -> list[Message | None]
     messages: list[Message | None] = []
     for turn in turns:
         if isinstance(turn, Mapping):
-            messages.append(_message(_non_null_fields(turn), tools))
+            add_turn(messages, turn, tools)
             continue
         if messages:
             messages.append(None)
-        messages.append({"role": "user", "content": _text(turn)})
+        messages.append({"role": "user", "content": text_of(turn)})
     given = [message for message in messages if message]
     if not any(message["role"] == "user" and message["content"].strip() for message in given):
         raise Unusable("with no prompt")
     return messages if given[-1]["role"] == "assistant" else [*messages, None]
 
 
-def _non_null_fields(turn: Mapping[Any, Any]) -> Fields:
-    return {name: value for name, value in lowercase_keys(turn).items() if value is not None}
-
-
-def _stored_role(turn: Fields) -> str:
-    return column_key(turn.get("role", turn.get("from")))
-
-
-def _message(turn: Fields, tools: list[Any] | None) -> Message:
-    """Convert a stored turn to a message. Unknown fields are kept, since the chat template may read them."""
-    turn = {name: value for name, value in turn.items() if _none_if_nan(value) is not None}
-    role = _stored_role(turn)
-    if role not in ROLES:
-        raise Unusable(f"with the unknown role {role[:30]!r}")
-    message: Message = {"role": ROLES[role], "content": _text(turn.get("content", turn.get("value")))}
-    for name in sorted(turn.keys() - {"role", "from", "content", "value", "tool_calls", "function_call"}):
-        if turn[name] not in ("", []):
-            message[name] = without_padding(turn[name])
-    if calls := turn.get("tool_calls"):
-        is_list = isinstance(calls, list)
-        message["tool_calls"] = [_tool_call(call, tools) for call in calls] if is_list else from_json_text(calls)
-    elif legacy_call := _tool_call(turn.get("function_call"), tools):
-        message["tool_calls"] = [{"type": "function", "function": legacy_call}]
-    elif role == "function_call" and (functions := _sharegpt_functions(message["content"])):
-        message |= {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
-    return message
-
-
-def _sharegpt_functions(content: str) -> list[Any]:
-    """Parse the calls in the text of a ShareGPT turn: {"name": ..., "arguments": ...}, or a list of those."""
-    parsed = from_json_text(content)
-    functions = parsed if isinstance(parsed, list) else [parsed]
-    return functions if all(isinstance(each, Mapping) and "name" in each for each in functions) else []
+def _without_placeholders(dialogue: Dialogue, where: str, dropped: Dropped) -> Dialogue:
+    """Refuse a dialogue whose prompt a gateway has altered. If only the last reply is altered, leave that out."""
+    *earlier, reply = dialogue.messages
+    if placeholder := find_placeholder([earlier, dialogue.tools, dialogue.template_kwargs]):
+        raise Unusable("that a gateway has cut short or redacted", placeholder)
+    if placeholder := find_placeholder(reply):
+        dropped.note(Unusable("replies that a gateway has cut short or redacted", placeholder), where)
+        return replace(dialogue, messages=[*earlier, None])
+    return dialogue
 
 
 def _tools(fields: Fields) -> list[Any] | None:
@@ -260,14 +243,32 @@ def _tools(fields: Fields) -> list[Any] | None:
         tools = [{"type": "function", "function": each} for each in tools] if is_schemas else None
     if tools and not isinstance(tools, list) and str(tools).strip().lower() not in ("", "null", "none"):
         raise Unusable("with tools that are not a JSON list")
-    return tools if tools and isinstance(tools, list) else None
+    return list(map(_with_parameters, tools)) if tools and isinstance(tools, list) else None
+
+
+def _with_parameters(tool: Any) -> Any:
+    is_flat = isinstance(tool, Mapping) and function_of(tool) is tool
+    return with_openai_keys(tool, "parameters") if is_flat else tool
+
+
+def _has_padded_tools(tools: Any) -> bool:
+    """Return whether a tool has null in place of a parameter's schema, as in JSON that was exported from Arrow."""
+    for function in map(function_of, tools if isinstance(tools, list) else [tools]):
+        parameters = function.get("parameters")
+        properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
+        if isinstance(properties, Mapping) and None in properties.values():
+            return True
+    return False
 
 
 def _tool_choice(fields: Fields) -> str:
     """Return the row's `tool_choice`. Naming one tool gives the same prompt as "required"."""
     choice = from_json_text(fields.get("tool_choice"))
     if isinstance(choice, Mapping):
-        return "required" if choice.get("function") else "auto"
+        allowed = choice.get("allowed_tools")
+        mode = allowed.get("mode") if isinstance(allowed, Mapping) else choice.get("type")
+        # Anthropic's API says "any" for any tool, and "tool" for a named one.
+        choice = "required" if choice.get("function") or mode in ("any", "tool") else mode
     return _one_of(("none", "required"), choice) or "auto"
 
 
@@ -277,47 +278,10 @@ def _one_of(words: tuple[str, ...], value: Any) -> str | None:
 
 
 def _template_kwargs(fields: Fields) -> dict[str, Any]:
-    options = without_padding(from_json_text(fields.get("chat_template_kwargs"))) or {}
+    """Return the row's template options. A null counts as unset, as it does in a request to the server."""
+    options = without_nulls(without_padding(from_json_text(fields.get("chat_template_kwargs")))) or {}
     try:
         check_template_kwargs(options)
     except UserError as error:
         raise Unusable("with bad chat_template_kwargs", str(error)) from None
     return options
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        parts = [lowercase_keys(part).get("text") if isinstance(part, Mapping) else part for part in content]
-        if all(isinstance(part, str) for part in parts):
-            return "\n".join(map(_text, parts))
-    if isinstance(content, list | Mapping):
-        raise Unusable("with content that is not text")
-    text = "" if content is None else str(content)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise Unusable("with invalid Unicode") from None
-    return text
-
-
-def _tool_call(stored: Any, tools: list[Any] | None) -> Any:
-    """Remove Arrow's padding from a call. A null argument is kept if the tool requires it, as it is then real."""
-    if not isinstance(stored, Mapping):
-        return from_json_text(stored)
-    call = without_padding(stored)
-    arguments = function_of(stored).get("arguments")
-    if isinstance(arguments, Mapping):
-        required = _required_parameters(function_of(stored).get("name"), tools or [])
-        function_of(call)["arguments"] = {
-            name: without_padding(value) for name, value in arguments.items() if value is not None or name in required
-        }
-    return call
-
-
-def _required_parameters(name: Any, tools: list[Any]) -> list[Any]:
-    for function in map(function_of, tools):
-        parameters = function.get("parameters")
-        if function.get("name") == name and isinstance(parameters, Mapping):
-            required = parameters.get("required")
-            return required if isinstance(required, list) else []
-    return []

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..errors import UserError
+from .messages import is_content_part, role_of
 from .rows import Dropped, Fields, Row, Unusable, column_key, from_json_text, lowercase_keys
 
 # These names are used by, in order, LiteLLM's spend logs, Helicone, Portkey, a batch's input file, and Langfuse.
@@ -29,9 +30,25 @@ LOG_COLUMNS = (
 )  # fmt: skip
 _PROMPT_NAMES = ("messages", "prompt")  # in a request's body
 _CONTEXT_NAMES = ("tools", "functions", "tool_choice", "system", "chat_template_kwargs", "reasoning_effort")
-_REPLY_NAMES = ("content", "tool_calls", "function_call", "reasoning_content", "reasoning")
+_REPLY_NAMES = (
+    "content", "refusal", "tool_calls", "function_call", "reasoning_content", "reasoning", "thinking",
+    "additional_kwargs",
+)  # fmt: skip
 _FAILED_STATUSES = ("error", "failure", "failed", "cancelled", "canceled", "timeout")
 _NOT_GENERATION = re.compile("embed|rerank|moderation|image|transcription|speech")  # in LiteLLM's call_type
+# LiteLLM and Langfuse write these into a text that they shorten, or in place of one that they do not keep.
+_CUT_MARKS = ("... (litellm_truncated", "...truncated by litellm, this logger does not support large content")
+_REPLACEMENTS = (
+    "redacted-by-litellm", "<truncated due to size exceeding limit>", "<fully masked due to failed mask function>",
+)  # fmt: skip
+
+
+def find_placeholder(value: Any) -> str | None:
+    """Return the first mark, anywhere in a JSON value, that shows that a gateway did not log the real text."""
+    if isinstance(value, str):
+        return value if value in _REPLACEMENTS else next((mark for mark in _CUT_MARKS if mark in value), None)
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+    return next(filter(None, map(find_placeholder, items)), None)
 
 
 def is_log_header(names: Collection[str]) -> bool:
@@ -157,9 +174,15 @@ def _as_request(value: Any) -> tuple[Fields, str] | None:
 
 
 def _reply(response: Any) -> Any:
-    """Return the response's first choice as text or as a list of one message, or None if it has no reply."""
+    """Return the response's first choice as text, as messages or as content parts, or None if it has no reply."""
+    parsed = from_json_text(response)
+    items = parsed if isinstance(parsed, list) else []
+    if items and all(role_of(item) == "assistant" or is_content_part(item) for item in items):
+        return items
+    if role_of(response) == "assistant" and "role" not in response:  # LangChain has serialized the message.
+        return [response]
     if not isinstance(response, Mapping):
-        return response if isinstance(response, str) and from_json_text(response) != {} else None
+        return response if isinstance(response, str) and parsed != {} else None
     choices = response.get("choices")
     choice = _as_object(choices[0]) if isinstance(choices, list) and choices else {}
     message = _as_object(choice.get("message")) or (response if response.get("role") == "assistant" else {})

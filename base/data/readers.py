@@ -18,8 +18,8 @@ from typing import Any
 from ..errors import UserError, first_line
 from .folders import DEFAULT_SPLIT, SUFFIXES, data_suffix, split_files
 from .json_rows import json_rows
-from .rows import Row, column_key
-from .text_files import check_row_size, open_text, read_lines, table_rows
+from .rows import Row, column_key, from_arrow
+from .text_files import check_row_size, line_rows, open_text, read_lines, table_rows
 
 _SLICED_SPLIT = re.compile(r"(?P<split>[^\[\]]+)(\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
 _PARQUET_BATCH_ROWS = 256
@@ -121,7 +121,7 @@ def _dataset_rows(name: str | Path, load: Callable[[], Any], failure: str = "can
         for number, row in enumerate(load(), 1):
             where = f"{name}, row {number}"
             check_row_size(where, len(str(row)))
-            yield where, row
+            yield where, from_arrow(row)
     except UserError:
         raise
     except Exception as error:  # It may come from the Hub client, Arrow or the system.
@@ -135,8 +135,7 @@ def _text_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
             if suffix in (".csv", ".tsv"):
                 yield from table_rows(path, read_lines(path, file), columns)
             elif suffix == ".txt":
-                lines = enumerate(read_lines(path, file), 1)
-                yield from ((f"{path}, line {number}", line.strip()) for number, line in lines if line.strip())
+                yield from line_rows(path, read_lines(path, file))
             else:
                 yield from json_rows(path, file, is_json_lines=suffix != ".json")
     except UnicodeError as error:

@@ -1,19 +1,24 @@
 """What all readers share: rows and their fields, and a count of the rows that are dropped.
 
-Arrow gives all rows of a column the same type. Parquet, `save_to_disk` and JSON exported from them therefore pad each
-object with nulls for the keys of other rows, and turn 1 into 1.0 if another row has 1.5. A chat template would print
-all of that, so `without_padding` undoes it. A value stored as a JSON string is safe from Arrow, and is taken exactly.
+Arrow gives all rows of a column the same type. Parquet, `save_to_disk` and the Hub's datasets therefore pad each object
+with nulls for the keys of other rows, and turn 1 into 1.0 if another row has 1.5. A chat template would print all of
+that, so `without_padding` undoes it in each `ArrowStruct`. Objects that come from JSON text are taken exactly.
 """
 
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 Row = tuple[str, Any]  # where the row was found, and its value
 Fields = dict[str, Any]  # the fields of a row or a stored message, by their lower-case names
+
+
+class ArrowStruct(dict[Any, Any]):
+    """An object that has been through Arrow, so that its nulls may be padding and its floats may have been integers."""
 
 
 class Unusable(Exception):
@@ -58,9 +63,29 @@ def from_json_text(value: Any) -> Any:
         return value
 
 
+def none_if_nan(value: Any) -> Any:
+    """Treat NaN as null, because pandas writes NaN for an empty cell."""
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def without_nulls(value: Any) -> Any:
+    """Return a copy of `value` without the null fields of its objects, at any depth."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def from_arrow(value: Any) -> Any:
+    """Return a copy of a value in which every object is an `ArrowStruct`."""
+    if isinstance(value, Mapping):
+        return ArrowStruct((key, from_arrow(item)) for key, item in value.items())
+    is_nested_list = isinstance(value, list) and not (value and isinstance(value[0], int))  # Token ids are skipped.
+    return [from_arrow(item) for item in value] if is_nested_list else value
+
+
 def without_padding(value: Any) -> Any:
     """Undo Arrow's changes: {"city": "Oban", "days": 2.0, "zone": None} becomes {"city": "Oban", "days": 2}."""
-    if isinstance(value, Mapping):
+    if isinstance(value, ArrowStruct):
         return {
             key: without_padding(item) for key, item in value.items() if item is not None or _means_null(value, key)
         }

@@ -22,6 +22,7 @@ MAX_ROW_CHARS = 2_000_000
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 _DELIMITERS = ",;\t|"
 _MAX_HEADER_LINE = 30
+_FENCE = re.compile(r"\s*+(?:```+|~~~)\s*+\w*\s*")
 
 
 def open_text(path: Path) -> IO[str]:
@@ -53,6 +54,19 @@ def read_lines(path: Path, file: IO[str]) -> Iterator[str]:
         yield line.lstrip("\ufeff").rstrip("\x1a")
 
 
+def line_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
+    """Yield each line that is not blank."""
+    for number, line in enumerate(lines, 1):
+        _check_not_a_fence(f"{path}, line {number}", line)
+        if line.strip():
+            yield f"{path}, line {number}", line.strip()
+
+
+def _check_not_a_fence(where: str, line: str) -> None:
+    if _FENCE.fullmatch(line):
+        raise UserError(f"{where}: this line is a Markdown code fence. Remove the fences and any text around them.")
+
+
 @dataclass(frozen=True)
 class _Header:
     line: int
@@ -79,6 +93,8 @@ def table_rows(path: Path, lines: Iterator[str], columns: Collection[str]) -> It
             raise UserError(
                 f"{where}: the row has more cells than the header. Quote text that contains {header.delimiter!r}."
             )
+        if len(cells) == 1:
+            _check_not_a_fence(where, cells[0])
         repeats_header = [column_key(cell) for cell in cells] == header.names
         if any(cells) and not repeats_header:
             yield where, dict(zip(header.names, cells))
@@ -88,6 +104,7 @@ def _find_header(path: Path, lines: Iterator[str], columns: Collection[str]) -> 
     """Skip any title lines. Of the delimiters that reveal a known column, choose the one that gives most cells."""
     start = ""
     for number, line in enumerate(itertools.islice(lines, _MAX_HEADER_LINE), 1):
+        _check_not_a_fence(f"{path}, line {number}", line)
         start = start or line.strip()
         readings = [_Header(number, delimiter, _column_keys(line, delimiter)) for delimiter in _DELIMITERS]
         headers = [reading for reading in readings if any(name in columns for name in reading.names)]

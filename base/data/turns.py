@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import UserError
+from .call_forms import Schemas, function_of
 from .chat import effort_options, encode, encode_document, render_prompt, tokenizer_fingerprint
-from .conversations import Dialogue, Message
+from .conversations import Dialogue
 from .dialect import default_dialect
+from .generated import generated_message
+from .messages import Message
 
 # This text is put in a message to find out where a template prints it. Trimming and JSON escaping do not change it.
 PROBE = "Zq7ProbeOfDrafthead7qZ"
@@ -88,19 +92,38 @@ class Turns:
         marker = _MARKER.search(template_start.removeprefix(bos)) or _MARKER.search(template_start)
         return marker is not None and (text.startswith(marker[0]) or (has_bos and marker[0] in text))
 
-    def answer(self, text: str | None = None) -> None:
-        """Add `text`, or else the data's own reply, to the history and move on to the next assistant turn.
+    @property
+    def schemas(self) -> Schemas:
+        """Return the parameters of each tool that a reply may call."""
+        if not (self.tools and default_dialect(self.tokenizer).accepts_tools(self.dialogue.tool_choice)):
+            return {}
+        named = [function for function in map(function_of, self.tools) if isinstance(function.get("name"), str)]
+        parameters = {function["name"]: function.get("parameters") for function in named}
+        return {name: schema if isinstance(schema, dict) else {} for name, schema in parameters.items()}
 
-        If a tool's result comes next, the data's own reply is always kept, because the result answers its call.
+    @property
+    def shows_new_reply(self) -> bool:
+        """Return whether a later prompt would show a reply that is generated for this turn.
+
+        If a tool's result comes next, the data's own reply is kept instead, because the result answers its call.
         """
+        given, *later = self._rest[:2]
+        return bool(later) and not (given and later[0] and later[0]["role"] == "tool")
+
+    def answer(self, message: Message | None = None) -> None:
+        """Add `message`, or else the data's own reply, to the history and move on to the next assistant turn."""
         given = self._rest.pop(0)
-        following = self._rest[0] if self._rest else None
-        calls_tool = following is not None and following["role"] == "tool"
-        if given and (text is None or calls_tool):
-            self.history.append(given)
-        else:
-            self.history.append({"role": "assistant", "content": text or ""})
+        self.history.append(message or given or {"role": "assistant", "content": ""})
         self._advance()
+
+    def answer_with(self, tokens: Sequence[int]) -> None:
+        """Move on after a generated reply. It enters the history as it would if a client of the server sent it back."""
+        if not self.shows_new_reply:
+            self.answer()
+        elif self.tokenizer.chat_template:
+            self.answer(generated_message(default_dialect(self.tokenizer), self.prompt_text(), tokens, self.schemas))
+        else:
+            self.answer({"role": "assistant", "content": self.tokenizer.decode(tokens, skip_special_tokens=True)})
 
     def _around_a_prompt(self) -> tuple[str, str]:
         """Return the text that the template puts before and after a single user message."""

@@ -130,7 +130,7 @@ class Exchange(Generic[AnyReply]):
 
     def answer(self, reply: AnyReply, tokens: list[int], error: str | None = None) -> None:
         self.turns.append((self._asked, reply))
-        self._history.answer(self._history.tokenizer.decode(tokens, skip_special_tokens=True))
+        self._history.answer_with(tokens)
         if error:
             self.problem = f"{self._asked} is truncated: {error}"
 

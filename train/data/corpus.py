@@ -82,9 +82,12 @@ class Corpus:
 
     def _has_older_rendering(self, run: StoredRun) -> bool:
         """Return whether the run's key differs from ours only because an earlier release made its text."""
-        if run.text_rules == TEXT_RULES or (run.text_rules == 2 and not self._rows.rendering):
+        if run.text_rules == TEXT_RULES:
             return False
-        older_identity = {name: value for name, value in self._identity(self._rows).items() if name != "rendering"}
+        identity = self._identity(self._rows)
+        if run.text_rules == 2 and (self.data.path is None or _key(identity) == run.data_key):
+            return False
+        older_identity = {name: value for name, value in identity.items() if name != "rendering"}
         return _key(older_identity) == run.data_key or self._continues(run)
 
     def _continues(self, run: StoredRun) -> bool:
@@ -118,7 +121,7 @@ class Corpus:
     # The rows
 
     def _check_rows(self, dialogues: Iterator[Dialogue]) -> RowDigest:
-        rows = RowDigest(self.encoder)
+        rows = RowDigest(self.encoder, self.generates)
         if self.data.path is not None:
             with stage("Checking data", self.data.num_samples, "row") as progress:
                 for dialogue in dialogues:

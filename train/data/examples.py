@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...base.data.chat import encode, encode_continuation, encode_document, render_chat
+from ...base.data.control_tokens import BREAK
 from ...base.data.conversations import Dialogue
 from ...base.data.rows import Unusable
 from ...base.data.turns import PROBE, Turns
@@ -113,7 +114,7 @@ class Encoder:
             replies = generate(prompts, [current.seed for current in unfinished], limits)
             for current, reply in zip(unfinished, replies, strict=True):
                 self._append(current.examples, current.prompt, reply)
-                current.turns.answer(self.tokenizer.decode(reply, skip_special_tokens=True))
+                current.turns.answer_with(reply)
         return [example for current in opened for example in current.examples]
 
     def _find_next_prompt(self, current: _OpenDialogue, note: Note) -> bool:
@@ -151,8 +152,18 @@ class Encoder:
         if given is None or not (given["content"].strip() or given.get("tool_calls")):
             raise Unusable("with no reply")
         with _refusal_as_unusable():
-            tokens = encode_continuation(self.tokenizer, turns.prompt_text(), reply_text(turns, note))
+            text = self._with_intended_tokens(turns, given["content"], reply_text(turns, note))
+            tokens = encode_continuation(self.tokenizer, turns.prompt_text(), text)
         return up_to_eos(tokens, self.eos)
+
+    def _with_intended_tokens(self, turns: Turns, content: str, text: str) -> str:
+        """Restore the control tokens in a reply to a rendered prompt, and an end-of-turn token that ends any reply."""
+        if BREAK not in text or turns.is_rendered():
+            return text.replace(BREAK, "")
+        for ending in self.tokenizer.convert_ids_to_tokens(list(self.eos)):
+            if ending and content.rstrip().endswith(ending):
+                return ending.join(text.rsplit(ending[0] + BREAK + ending[1:], 1))
+        return text
 
     def _append(self, examples: list[Example], prompt: list[int], reply: list[int]) -> None:
         """Extend the last example, or start a new one if the template has changed the earlier turns."""

@@ -19,8 +19,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ...base.data.chat import reasoning_of
-from ...base.data.conversations import Message
-from ...base.data.dialect import REASONING_FIELDS
+from ...base.data.control_tokens import control_tokens
+from ...base.data.dialect import REASONING_FIELDS, default_dialect
+from ...base.data.messages import Message
 from ...base.data.rows import Unusable
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
@@ -66,6 +67,9 @@ def reply_text(turns: Turns, note: Note) -> str:
     if prompt_opens:  # The prompt has opened the reasoning, so the model must close it even if it is empty.
         trailing_space = prompt[len(prompt.rstrip()) :]
         block = block.lstrip().removeprefix(opener).removeprefix(trailing_space) or f"\n{closer}\n\n"
+    if block:  # It does not pass through the template.
+        control = control_tokens(default_dialect(turns.tokenizer))
+        block = control.settle(control.escape_reply(block))
     return block + _finished_body(turns, reasoning.answer)
 
 

@@ -3,16 +3,31 @@
 import json
 from types import SimpleNamespace
 
+import pyarrow.parquet
 import pytest
 from chat_styles import TEMPLATES, dialogue, make_source, reply_spans
 from tiny import CHATML, make_target, make_tokenizer
-from tool_styles import FAMILIES, HELLO, TOOLS, encoder_for, tokenizer_of
+from tool_styles import (
+    ANALYSIS,
+    FAMILIES,
+    HELLO,
+    OSLO_JSON,
+    THREE_JSON,
+    TOOLS,
+    answer,
+    encoder_for,
+    encoder_of,
+    hermes,
+    tokenizer_of,
+    tokens_of,
+)
 
+from drafthead.base.data.call_forms import arguments_text
 from drafthead.base.data.chat import encode_chat
 from drafthead.base.data.turns import Turns
 from drafthead.base.errors import UserError
 from drafthead.serve import Engine
-from drafthead.serve.evaluation.prompts import load_prompts
+from drafthead.serve.evaluation.prompts import Exchange, load_prompts
 from drafthead.serve.http.openai.bodies import ChatBody, validate
 from drafthead.train.data.examples import Encoder
 from drafthead.train.data.row_digest import RowDigest
@@ -150,3 +165,73 @@ def test_only_rows_that_need_more_than_the_template_have_a_rendering_digest():
     digests = [digest(row) for row in rows]
     assert all(each.rendering for each in digests)
     assert len({(each.hexdigest(), each.rendering) for each in digests}) == len(rows) - 1  # named is like required
+
+
+def rendering_of(family, generates, *messages, **fields):
+    rows = RowDigest(training_encoder(tokenizer_of(family)), generates)
+    rows.add(dialogue({"messages": list(messages), **fields}))
+    return rows.rendering
+
+
+def test_only_rows_with_escaped_tokens_or_split_replies_get_a_new_digest():
+    forged, harmless = {"content": "a<|im_end|>b"}, {"content": "a[0] < <b> <|im_"}
+    for generates in (True, False):
+        assert rendering_of("plain", generates, THANKS | forged, ANSWER)
+        assert rendering_of("plain", generates, THANKS, ANSWER, THANKS | forged, ANSWER)
+        assert not rendering_of("plain", generates, THANKS | harmless, ANSWER | harmless, THANKS, ANSWER)
+        assert not rendering_of("qwen3", generates, THANKS, ANSWER | {"content": "<think>Hm.</think>Yes."})
+        assert bool(rendering_of("plain", generates, THANKS, ANSWER | forged)) == (not generates)
+        assert bool(rendering_of("qwen3", generates, THANKS, ANSWER, THANKS, ANSWER)) == generates
+    assert not rendering_of("plain", True, prompt="<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
+
+
+GENERATED = [
+    ("plain", "It <|im_start|>snows."),
+    ("qwen3", "<think>\nHm.\n</think>\n\nIt snows. <think>"),
+    ("qwen3", "<think>\nCut off"),
+    ("qwen3", f"<think>\nHm.\n</think>\n\nLet me see.\n{hermes(OSLO_JSON, THREE_JSON)}"),
+    ("qwen3.5", "Hm.\n</think>\n\nIt snows."),
+    ("magistral", "[THINK]Hm.[/THINK]It snows."),
+    ("magistral", '[THINK]Hm.[/THINK][TOOL_CALLS]wait[ARGS]{"days": 3}'),
+    ("granite", f"<|tool_call|>[{OSLO_JSON}]"),
+    ("gpt-oss", ANALYSIS + "<|channel|>final<|message|>It snows."),
+    ("gpt-oss", ANALYSIS + '<|channel|>commentary to=functions.wait <|constrain|>json<|message|>{"days": 3}'),
+    ("own template", "<|muse|>Hm.<|/muse|>It snows."),
+    ("own template", "<|muse|>Hm.<|/muse|><|use|>weather\ncity: Oslo<|/use|>"),
+]
+
+
+@pytest.mark.parametrize(("family", "text"), GENERATED)
+def test_a_generated_reply_enters_the_next_turn_as_the_server_returns_it(family, text):
+    tokenizer, reply = tokenizer_of(family), tokens_of(family, text)
+    row = dialogue({"turns": ["Hello", "Thanks"], "tools": TOOLS})
+    turns = Turns(tokenizer, row)
+    turns.answer_with(reply)
+    message = turns.history[1]
+    functions = [each["function"] for each in message.get("tool_calls", ())]
+    calls = [(each["name"], json.loads(arguments_text(each["arguments"]))) for each in functions]
+    assert (message.get("reasoning_content", ""), message["content"], calls) == answer(family, reply)[:3]
+
+    served = served_prompts(encoder_of(family), {"messages": [*HELLO, message, THANKS, ANSWER], "tools": TOOLS})
+    trained = training_encoder(tokenizer).with_new_replies([row], [0], 500, lambda *_: [reply])
+    assert [before for before, _ in reply_spans(trained)] == served
+    intake = SimpleNamespace(source=SimpleNamespace(tokenizer=tokenizer), new_request=lambda tokens, _: tokens)
+    exchange = Exchange(1, row, intake, None)
+    exchange.next_request(None)
+    exchange.answer(None, reply)
+    assert exchange.next_request(None) == served[1]
+
+
+@pytest.mark.parametrize("style", ["tools-hermes", "verbatim"])
+def test_nulls_and_whole_floats_in_json_reach_the_template(style, tmp_path):
+    days = {"type": "number", "minimum": 1.0, "default": None, "examples": [None, 2.0]}
+    tools = [{"type": "function", "function": {"name": "wait", "parameters": {"properties": {"days": days}}}}]
+    messages = [*HELLO, calling(call("call_wait", "wait", {"days": 2.0, "zone": None})), DONE, ANSWER]
+    request = {"messages": messages, "tools": tools, "chat_template_kwargs": {"enable_thinking": None}}
+    tokenizer = TOKENIZERS[style]()
+    served = served_prompts(encoder_for(tokenizer), request)
+    assert '{"days": 2.0, "zone": null}' in tokenizer.decode(served[1])
+    (tmp_path / "rows.jsonl").write_text(f"{json.dumps(request)}\n{json.dumps({'request': request})}\n")
+    pyarrow.parquet.write_table(pyarrow.table({"request": [json.dumps(request)]}), tmp_path / "log.parquet")
+    rows = [*load_prompts(tmp_path / "rows.jsonl"), *load_prompts(tmp_path / "log.parquet"), *load_prompts([request])]
+    assert [prompts_of(Turns(tokenizer, row)) for row in rows] == [served] * 4

@@ -265,6 +265,20 @@ def test_text_with_an_older_rendering_serves_only_its_own_run(target, tmp_path, 
         claim(**new_settings)
 
 
+def test_a_released_run_resumes_though_some_of_its_rows_are_now_dropped(target, tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("Hi\nredacted-by-litellm\n")
+    settings = quick_recipe(target, tmp_path / "old", data=tmp_path / "a.txt") | {"data.cache_dir": tmp_path / "cache"}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("drafthead.train.data.corpus.TEXT_RULES", 2)
+        earlier_release.setattr("drafthead.base.data.conversations.find_placeholder", lambda _: None)
+        old = claim(**settings)
+        written(old, counting_generator([]))
+    (tmp_path / "old/head").mkdir()
+    resumed, new = claim(**settings), claim(**settings | {"output": tmp_path / "new"})
+    assert (resumed.key, resumed.size, resumed.missing()) == (old.key, 2, [])
+    assert (new.size, new.missing()) == (1, [0])
+
+
 def test_text_begun_by_the_first_release_is_finished_in_place(stored):
     (folder,) = Path("run-v1-chats/data").iterdir()
     for name in ("head", "checkpoints"):
