@@ -248,7 +248,7 @@ async def _while_connected(request: HttpRequest, threads: ThreadPoolExecutor, wo
     """Run `work` on one of the threads. If the client leaves first, stop waiting, and drop work that has not begun."""
     unstarted = [work]  # A cancelled call stays in the executor's queue, so it must not hold the request itself.
     result = asyncio.wrap_future(threads.submit(lambda: unstarted.pop()()))
-    leaving = asyncio.create_task(until_disconnect(request.receive))
+    leaving: asyncio.Future[Any] = asyncio.create_task(until_disconnect(request.receive))
     try:
         await asyncio.wait([result, leaving], return_when=asyncio.FIRST_COMPLETED)
         if leaving.done():

@@ -9,11 +9,12 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import Field, ValidationError, field_validator
 
 from ....base.data.chat import effort_options
+from ....base.data.rows import without_nulls
 from ...params import MAX_LOGPROBS, SamplingParams
 from ..chat.plan import Toolset
 from .chat_fields import ChatMessage, NamedToolChoice, ResponseFormat, ToolDefinition
 from .errors import ApiError
-from .validation import Items, StrictModel, without_nulls
+from .validation import Items, StrictModel
 
 MAX_CHOICES = 128  # This limits the number of prompts times n.
 MAX_MESSAGES = 10_000
@@ -136,7 +137,7 @@ class GenerationBody(Body):
         if self.stream and self.prompt_logprobs is not None:
             message = "prompt_logprobs cannot be streamed. Leave it out, or set stream to false."
             raise ApiError(400, message, "prompt_logprobs")
-        values = {item.name: getattr(self, item.name, item.default) for item in fields(SamplingParams)}
+        values = {item.name: getattr(self, item.name) for item in fields(SamplingParams) if hasattr(self, item.name)}
         values |= {
             "structured_outputs": self.answer_constraint(),
             "prompt_logprobs": self.prompt_alternatives(),

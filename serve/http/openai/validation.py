@@ -15,6 +15,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from ....base.data.rows import without_nulls
 from .errors import ApiError
 
 MAX_NESTING = 32
@@ -63,13 +64,6 @@ class StrictModel(BaseModel):
         if key in cls.ignored_keys:
             return True
         return key in cls.harmless_values and without_nulls(value) in cls.harmless_values[key]
-
-
-def without_nulls(value: Any) -> Any:
-    """Return a copy of `value` without the null fields of its objects, at any depth."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def parse_json(body: bytes | bytearray) -> dict[str, Any]:
