@@ -48,6 +48,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
 
 
+def check_platform() -> None:
+    if sys.platform == "win32":
+        raise UserError("drafthead runs on Linux and macOS, but not on Windows itself. Install it under WSL 2.")
+
+
 def run_command(command: Callable[[], int | None]) -> NoReturn:
     """Run a command with logging set up, and exit. Errors that the user can act on get one line and status 2."""
     logger = logging.getLogger("drafthead")
@@ -58,14 +63,18 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal's encoding may not cover users' text.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        check_platform()
         sys.exit(command())
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
+        if "determine home directory" in str(error):  # from Path.expanduser
+            print("error: a path starts with ~, but there is no such home folder. Give it in full.", file=sys.stderr)
+        elif is_out_of_memory(error):
+            print(f"error: out of memory ({first_line(error)}). Free some, or raise the limit.", file=sys.stderr)
+        else:
             raise
-        print(f"error: out of memory ({first_line(error)}). Free some, or raise the limit.", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "interrupted", file=sys.stderr)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+from .errors import check_platform
+
 
 def version() -> str:
     try:
@@ -19,6 +21,7 @@ def lazy_exports(package: str, **modules: str) -> Callable[[str], Any]:
     def find(name: str) -> Any:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        check_platform()
         return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
 
     return find

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import importlib.util
@@ -9,6 +10,7 @@ import logging
 import os
 import shutil
 import sysconfig
+import tempfile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -63,6 +65,7 @@ def _compiled_or_reference(device_type: str) -> Kernels:
         if device_type == "cpu":
             return c_kernels()
         _check_triton_toolchain()
+        _ensure_triton_cache()
         return triton_kernels()
     except BuildError as error:
         logger.warning("warning: %s Running the slower PyTorch kernels instead.", error)
@@ -87,3 +90,16 @@ def _check_triton_toolchain() -> None:
         raise BuildError("Triton needs a C compiler, and none was found: install gcc, or set CC.")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise BuildError("Triton needs Python.h, which was not found: install Python's headers (python3-dev).")
+
+
+def _ensure_triton_cache() -> None:
+    """Give Triton a temporary cache if it cannot write to its own, since it would fail at its first launch."""
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    cache = os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache")
+    if not cache.startswith("~"):
+        with contextlib.suppress(OSError):
+            os.makedirs(cache, exist_ok=True)
+        if os.access(cache, os.W_OK):
+            return
+    os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(prefix="drafthead-triton-")
+    atexit.register(shutil.rmtree, os.environ["TRITON_CACHE_DIR"], ignore_errors=True)

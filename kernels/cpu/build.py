@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -13,7 +14,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ...base.errors import first_line
+from ...base.errors import UserError, first_line
+from ...base.files import atomic
 
 SOURCES = Path(__file__).parent
 FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC", "-pthread"]
@@ -33,17 +35,31 @@ def library() -> ctypes.CDLL:
         raise BuildError("no C compiler was found: install gcc, or set CC.")
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     command = [*compiler, *FLAGS, *shlex.split(os.environ.get("DRAFTHEAD_CFLAGS") or native)]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "drafthead"
-    path = cache / f"kernels-{_fingerprint(command)}.so"
+    cache = cache_folder()
+    path = cache and cache / f"kernels-{_fingerprint(command)}.so"
+    code = _read_cached(path) if path else None
+    if code is None:
+        code = _compile(command, cache)
+        if path:
+            with contextlib.suppress(OSError, UserError), atomic(path) as partial:  # the cache may be read-only
+                partial.write_bytes(code + hashlib.sha256(code).digest())
+    return _load(code, cache)
+
+
+def cache_folder() -> Path | None:
+    """Return the folder for compiled kernels, or None if there is no home folder, as for many users of containers."""
+    root = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
+    return None if str(root).startswith("~") else root / "drafthead"
+
+
+def _read_cached(path: Path) -> bytes | None:
+    """Return the cached library, unless it is missing or damaged. Its file ends with a hash of the rest."""
     try:
-        return ctypes.CDLL(str(path))
+        stored = path.read_bytes()
     except OSError:
-        pass  # the library is not built yet, or is damaged
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        return _build(command, cache, path)
-    except OSError:  # containers often have a read-only home
-        return _build(command, None, None)
+        return None
+    code, checksum = stored[:-32], stored[-32:]
+    return code if hashlib.sha256(code).digest() == checksum else None
 
 
 def _fingerprint(command: list[str]) -> str:
@@ -56,24 +72,43 @@ def _fingerprint(command: list[str]) -> str:
     return hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode()).hexdigest()[:16]
 
 
-def _build(command: list[str], parent: Path | None, keep_at: Path | None) -> ctypes.CDLL:
-    """Build in a private folder and then rename the result, so that no process ever loads half a library."""
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
+def _compile(command: list[str], cache: Path | None) -> bytes:
+    with _private_folder(cache) as folder:
         built = Path(folder, "kernels.so")
-        _run([*command, str(SOURCES / "kernels.c"), "-o", str(built), "-lm"])
+        _run([*command, str(SOURCES / "kernels.c"), "-o", str(built), "-lm"], TMPDIR=folder)
+        return built.read_bytes()
+
+
+def _load(code: bytes, cache: Path | None) -> ctypes.CDLL:
+    """Load a private copy of the library. A library stays mapped, so changing its file would crash the process."""
+    if hasattr(os, "memfd_create"):  # this works even where no folder is both writable and executable
+        with contextlib.suppress(OSError):
+            descriptor = os.memfd_create("drafthead-kernels")  # never closed, since libraries are told apart by path
+            path = Path(f"/proc/self/fd/{descriptor}")
+            path.write_bytes(code)
+            return ctypes.CDLL(str(path))
+    with _private_folder(cache) as folder:
         try:
-            loaded = ctypes.CDLL(str(built))
+            Path(folder, "kernels.so").write_bytes(code)
+            return ctypes.CDLL(str(Path(folder, "kernels.so")))
         except OSError as error:
-            if keep_at:
-                raise
             raise BuildError(f"the compiled kernels do not load ({first_line(error)}).") from error
-        if keep_at:
-            built.replace(keep_at)
-        return loaded
 
 
-def _run(command: list[str]) -> str:
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+def _private_folder(cache: Path | None) -> tempfile.TemporaryDirectory[str]:
+    """Make a temporary folder in the cache, or else where the system keeps them."""
+    if cache:
+        with contextlib.suppress(OSError):  # containers often have a read-only home
+            cache.mkdir(parents=True, exist_ok=True)
+            return tempfile.TemporaryDirectory(dir=cache)
+    try:
+        return tempfile.TemporaryDirectory()
+    except OSError as error:
+        raise BuildError("there is no folder to build the kernels in: set TMPDIR to a writable one.") from error
+
+
+def _run(command: list[str], **environment: str) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", env=os.environ | environment)
     if result.returncode:
         cause = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
         raise BuildError(f"{command[0]} could not compile the kernels ({cause}): install gcc, or set CC.")

@@ -42,15 +42,47 @@ def test_processes_may_compile_at_once(tmp_path):
     assert [path.suffix for path in (tmp_path / "drafthead").iterdir()] == [".so"]
 
 
-@pytest.mark.parametrize("cache", ["damaged", "unwritable"])
-def test_the_kernels_build_despite_a_bad_cache(tmp_path, monkeypatch, cache):
-    monkeypatch.setenv("DRAFTHEAD_CFLAGS", "-O0")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+@pytest.fixture
+def small_library(tmp_path, monkeypatch):
+    """Replace the kernels with one function, and return the path at which they are cached."""
+    (tmp_path / "kernels.c").write_text("int answer(void) { return 42; }")
+    monkeypatch.setattr(build, "SOURCES", tmp_path)
     monkeypatch.setattr(build, "_fingerprint", lambda command: "0")
-    blocker = tmp_path / ("drafthead/kernels-0.so" if cache == "damaged" else "drafthead")
-    blocker.parent.mkdir(exist_ok=True)
-    blocker.write_text("not a library")
-    assert build.library.__wrapped__().run_calls
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "drafthead/kernels-0.so"
+
+
+def test_the_cached_kernels_may_be_cut_short_at_any_time(small_library, monkeypatch):
+    built = build.library.__wrapped__()
+    with monkeypatch.context() as patch:
+        patch.delattr(build, "_compile")
+        cached = build.library.__wrapped__()
+    whole = small_library.read_bytes()
+    small_library.write_bytes(whole[:1000])
+    assert (built.answer(), cached.answer(), build.library.__wrapped__().answer()) == (42, 42, 42)
+    assert small_library.stat().st_size == len(whole)
+
+
+@pytest.mark.parametrize("obstacle", ["unwritable cache", "no home", "no memfd"])
+def test_the_kernels_build_in_a_bare_container(small_library, monkeypatch, tmp_path, obstacle):
+    monkeypatch.chdir(tmp_path)
+    if obstacle == "unwritable cache":
+        small_library.parent.write_text("not a folder")
+    elif obstacle == "no home":
+        monkeypatch.delenv("XDG_CACHE_HOME")
+        monkeypatch.setattr(os.path, "expanduser", lambda path: path)  # which it does if it finds no home
+    else:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert (build.library.__wrapped__().answer(), Path("~").exists()) == (42, False)
+
+
+def test_triton_gets_a_cache_that_it_can_write_to(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    for folder, is_kept in ((tmp_path / "cache", True), (tmp_path / "file/cache", False)):
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
+        backends._ensure_triton_cache()
+        chosen = Path(os.environ["TRITON_CACHE_DIR"])
+        assert (chosen == folder, chosen.is_dir()) == (is_kept, True)
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
