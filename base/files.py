@@ -1,21 +1,29 @@
-"""Reads model folders from disk or the Hub, and writes files atomically, so that a crash leaves no partial file."""
+"""Reads model folders from disk or the Hub, and writes files atomically, so that a crash leaves no partial file.
+
+No file that others can reach is mapped into memory. If a mapped file is cut short, as `cp` does before it writes, the
+next access kills the process with SIGBUS.
+"""
 
 from __future__ import annotations
 
+import errno
 import json
+import math
+import mmap
 import os
 import re
 import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 from tqdm import tqdm
 
@@ -23,6 +31,13 @@ from .errors import UnavailableError, UserError, first_line
 
 SHARD_INDEX = "model.safetensors.index.json"
 _DESCRIPTOR_FOLDER = re.compile(r"/dev/fd|/proc/.+/fd")
+_SAFETENSORS_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu, "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}  # fmt: skip
+_LARGEST_SAFETENSORS_HEADER = 100_000_000  # the format's own limit
 
 
 class _DelayedProgressBar(tqdm):
@@ -56,9 +71,11 @@ def find_folder(name: str | Path, patterns: list[str]) -> Path:
         # When offline, the cache may lack only files that we never read. If one is needed, its reader reports that.
         if partly_cached := getattr(error, "snapshot_path", None):
             return Path(partly_cached)
+        advice = "Check the spelling and the connection; for a private or gated model, run `hf auth login`."
+        if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS, errno.ENOSPC):
+            advice = "Set HF_HOME to a folder that you can write to, and that has room for the model."
         raise UnavailableError(
-            f"{name} is not a folder, and the Hugging Face Hub did not provide it ({first_line(error)}).\n"
-            "Check the spelling and the connection; for a private or gated model, run `hf auth login`."
+            f"{name} is not a folder, and the Hugging Face Hub did not provide it ({first_line(error)}).\n{advice}"
         ) from error
 
 
@@ -74,29 +91,112 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def shard_of_tensor(folder: Path) -> dict[str, str]:
+def shard_of_tensor(folder: Path, index_name: str = SHARD_INDEX) -> dict[str, str]:
     """Map each tensor's name to the file that holds it. The map is empty if the model is not sharded."""
-    index = folder / SHARD_INDEX
-    return read_json(index).get("weight_map", {}) if index.exists() else {}
+    if not (index := folder / index_name).exists():
+        return {}
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise UserError(f"{index} has no weight_map from tensors to file names. Copy or download it again.")
+    return shards
 
 
-def open_safetensors(path: Path) -> Any:
+@dataclass(frozen=True)
+class FileVersion:
+    """A file as it was at one moment. Reading through this never mixes the bytes of two versions."""
+
+    path: Path
+    size: int
+    modified_ns: int
+
+    @staticmethod
+    def of(path: Path) -> FileVersion:
+        status = path.stat()
+        return FileVersion(path.absolute(), status.st_size, status.st_mtime_ns)
+
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        """Open the file. On leaving, raise `UserError` if it is not this version any more."""
+        try:
+            with self.path.open("rb") as file:
+                yield file
+        finally:
+            if not self.path.exists() or FileVersion.of(self.path) != self:
+                raise UserError(f"{self.path} changed while it was being read. Try again once it is complete.")
+
+    def read(self, offset: int, size: int) -> Tensor:
+        """Read that many bytes into a new tensor."""
+        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+        with self.opened() as file:
+            file.seek(offset)
+            if file.readinto(data.numpy().data) < size:  # type: ignore[attr-defined]
+                raise UserError(f"{self.path} is truncated. Copy or download it again.")
+        return data
+
+
+@dataclass(frozen=True)
+class TensorOnDisk:
+    """The place, dtype and shape of one tensor in a safetensors file."""
+
+    file: FileVersion
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Tensor:
+        if not self.nbytes:
+            return torch.empty(self.shape, dtype=self.dtype)
+        return self.file.read(self.offset, self.nbytes).view(self.dtype).view(self.shape)
+
+    def __getitem__(self, index: int) -> TensorOnDisk:
+        """Select along the first dimension, without reading anything."""
+        return TensorOnDisk(self.file, self.offset + index * self.nbytes // self.shape[0], self.dtype, self.shape[1:])
+
+
+def open_safetensors(path: Path) -> dict[str, TensorOnDisk]:
+    """List a file's tensors by name. safetensors' own reader either maps the file, or reads a whole tensor per row."""
     try:
-        return safe_open(path, "pt")
-    except (SafetensorError, FileNotFoundError) as error:
+        version = FileVersion.of(path)
+        with version.opened() as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > min(version.size, _LARGEST_SAFETENSORS_HEADER):
+                raise ValueError("its header is too long")
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        tensors, end = {}, 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in _SAFETENSORS_DTYPES:
+                raise UserError(f"{path} holds {name} as {entry['dtype']}, which cannot be read. Use 16-bit weights.")
+            shape = tuple(torch.Size(entry["shape"]))
+            tensor = tensors[name] = TensorOnDisk(version, 8 + length + end, _SAFETENSORS_DTYPES[entry["dtype"]], shape)
+            if min(shape, default=0) < 0 or entry["data_offsets"] != [end, end + tensor.nbytes]:
+                raise ValueError(f"the place of tensor {name} does not fit its shape")
+            end += tensor.nbytes
+        if 8 + length + end != version.size:
+            raise ValueError(f"it has {version.size} bytes, and its header accounts for {8 + length + end}")
+    except UserError:
+        raise
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise UserError(f"{path} is missing, truncated or damaged ({error}). Copy or download it again.") from error
+    return dict(sorted(tensors.items()))
 
 
 def read_tensor(path: Path, name: str) -> Tensor:
-    """Read a copy of a tensor. The one that safetensors returns is memory-mapped, and breaks if the file changes."""
-    return open_safetensors(path).get_tensor(name).clone()
+    return open_safetensors(path)[name].read()
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     if path.suffix == ".safetensors":
-        return {name: read_tensor(path, name) for name in open_safetensors(path).keys()}  # noqa: SIM118
+        return {name: tensor.read() for name, tensor in open_safetensors(path).items()}
     try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=False)
+        with FileVersion.of(path).opened() as file:
+            tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+    except UserError:
+        raise
     except Exception as error:  # A damaged pickle can raise anything.
         raise UserError(
             f"{path} is damaged or holds more than tensors ({first_line(error)}). Get a fresh copy."
@@ -104,6 +204,24 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
         raise UserError(f"{path} must hold a dictionary of tensors, as state_dict() gives.")
     return tensors
+
+
+def map_copies(paths: Sequence[Path]) -> list[memoryview]:
+    """Return the files' contents without holding them in memory, by mapping a copy that has no name.
+
+    The copy is made beside the files if possible, because the temporary folder may itself be in memory.
+    """
+    folder, spans = paths[0].parent, []
+    with tempfile.TemporaryFile(dir=folder if os.access(folder, os.W_OK) else None) as copy:
+        for path in paths:
+            start = copy.tell()
+            with FileVersion.of(path).opened() as original:
+                shutil.copyfileobj(original, copy)
+            spans.append(slice(start, copy.tell()))
+            copy.write(bytes(64 - copy.tell() % 64))  # so that the next file's arrays stay aligned
+        copy.flush()
+        contents = memoryview(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
+    return [contents[span] for span in spans]
 
 
 def write_json(path: Path, value: Any) -> None:

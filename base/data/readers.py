@@ -9,6 +9,7 @@ from __future__ import annotations
 import glob
 import gzip
 import itertools
+import json
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -65,9 +66,7 @@ def read_rows(
 def _file_rows(path: Path, columns: Collection[str], other_columns: Collection[str] | None = None) -> Iterator[Row]:
     """Return the rows of one file, or of one split that `save_to_disk` wrote."""
     if path.is_dir():
-        import datasets
-
-        return _dataset_rows(path, lambda: _selected(datasets.load_from_disk(str(path)), columns, other_columns))
+        return _dataset_rows(path, lambda: _saved_rows(path, columns, other_columns))
     if data_suffix(path) == ".parquet":
         return _dataset_rows(path, lambda: _open_parquet(path, columns, other_columns))
     if data_suffix(path) in SUFFIXES:
@@ -103,9 +102,19 @@ def _useful_columns(
 
 def _selected(dataset: Any, columns: Collection[str], other_columns: Collection[str] | None) -> Any:
     useful = _useful_columns(getattr(dataset, "column_names", None), columns, other_columns)
-    dataset = dataset if useful is None else dataset.select_columns(useful)
-    # save_to_disk remembers set_format(), which would turn lists into tensors.
-    return dataset.with_format(None) if hasattr(dataset, "with_format") else dataset
+    return dataset if useful is None else dataset.select_columns(useful)
+
+
+def _saved_rows(folder: Path, columns: Collection[str], other_columns: Collection[str] | None) -> Iterator[Any]:
+    """Read a split batch by batch. `load_from_disk` maps its files, and is killed if one of them is cut short."""
+    import datasets
+    import pyarrow
+
+    for listed in json.loads((folder / "state.json").read_bytes())["_data_files"]:
+        with (folder / listed["filename"]).open("rb") as file:
+            for batch in pyarrow.ipc.open_stream(file):
+                rows = datasets.Dataset(pyarrow.Table.from_batches([batch]), fingerprint="batch")
+                yield from _selected(rows, columns, other_columns)
 
 
 def _open_parquet(path: Path, columns: Collection[str], other_columns: Collection[str] | None) -> Any:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import itertools
 import os
 import shlex
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,10 +18,13 @@ from torch import Tensor
 
 from ..data.chat import tokenizer_fingerprint
 from ..errors import UnavailableError, UserError, first_line
-from ..files import SHARD_INDEX, find_folder, open_safetensors, read_json, shard_of_tensor
+from ..files import TensorOnDisk, find_folder, open_safetensors, read_json, read_tensors
 from .adapter import Adapter, is_adapter
 from .architecture import Matrix, auto_class, is_vocabulary_layer, matrices, text_decoder
+from .overrides import GENERATION_FILE, Overrides
+from .state_dicts import check_all_used, read_shards, without_values
 from .stored_weights import (
+    ACTIVATION_SCALES,
     MatrixFinder,
     StoredWeights,
     can_dequantize,
@@ -29,6 +33,7 @@ from .stored_weights import (
     open_stored_weights,
     quantization_settings,
 )
+from .tokenizer import is_tekken, processor_template
 from .weights import ROUNDINGS, Weight, dequantized, round_weight
 
 _CPU = torch.device("cpu")
@@ -41,28 +46,38 @@ class ModelSource:
     Opening reads only the small files, so that a wrong model is refused before its weights are downloaded.
     """
 
-    def __init__(self, name: str | Path, trust_remote_code: bool = False, quantization: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str | Path,
+        trust_remote_code: bool = False,
+        quantization: str | None = None,
+        overrides: Overrides | None = None,
+    ) -> None:
         """Open the model. With `quantization`, such as "int8" or "q8_0", its matrices are rounded as they load."""
         self.name = str(name)
-        self.trust_remote_code = trust_remote_code
+        self.trust_remote_code, self.overrides = trust_remote_code, overrides or Overrides()
         self.adapter: Adapter | None = None
         self.base: ModelSource | None = None  # the adapter's base model
         self.config: Any
+        self.stored_quantization: dict[str, Any] = {}
         self._open()
         self.text_config = self.config.get_text_config()
-        self.stored_quantization = quantization_settings(self.config)
         self.rounding = self._rounding_for(quantization)
 
     def _open(self) -> None:
         """Find the model, and read its config."""
         self.folder = find_folder(self.name, _SMALL_FILES + ["*.py"] * self.trust_remote_code)
         self.is_local = Path(self.name).expanduser().is_dir()
-        if is_adapter(self.folder):
+        if is_adapter(self.name, self.folder):
             self.adapter = Adapter(self.name, self.folder)
-            self.base = ModelSource(self.adapter.base_name, self.trust_remote_code)
+            self.base = ModelSource(
+                self.adapter.base_name, self.trust_remote_code, None, Overrides(self.overrides.config)
+            )
             self.config = self.adapter.adapt_config(self.base.config)
+            self.stored_quantization = self.base.stored_quantization
         else:
-            self.config = self._load_config()
+            self.config = self.overrides.apply_to_config(self._load_config())
+            self.stored_quantization = quantization_settings(self.config, self.folder)
 
     def _rounding_for(self, asked: str | None) -> str | None:
         """Return the rounding to apply at load, or None if the checkpoint is to be run as it is stored."""
@@ -112,6 +127,11 @@ class ModelSource:
 
         if not (self.folder / "config.json").exists() and (files := sorted(self.folder.glob("*.gguf"))):
             raise UserError(f"{self.name} is a folder of GGUF files. Name one of them, such as {files[0]}.")
+        if not (self.folder / "config.json").exists() and (self.folder / "params.json").exists():
+            raise UserError(
+                f"{self.name} is in Mistral's or Meta's own format (params.json), which transformers does not load. "
+                "Use the model's release for transformers, which has a config.json, or a GGUF file."
+            )
         if read_json(self.folder / "config.json").get("format") == "drafthead":
             raise UserError(f"{self.name} is a head, not a model. Pass it as the head.")
         return self._load("config", AutoConfig, self.folder)
@@ -119,7 +139,7 @@ class ModelSource:
     def _load(self, what: str, loader: Any, path: str | Path | None, **options: Any) -> Any:
         try:
             return loader.from_pretrained(path, trust_remote_code=self.trust_remote_code, **options)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, UserError):
             raise
         except Exception as error:  # transformers raises many kinds of error for a bad folder
             message = f"transformers cannot load the {what} of {self.name}: {first_line(error)}"
@@ -148,9 +168,17 @@ class ModelSource:
             return self.base.tokenizer
         if not self.has_tokenizer:
             raise UserError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-        # transformers corrects some published tokenizers, but recognises them only by name and not by cached folder. If
-        # mistral-common is installed, it would also prefer that backend, which has no chat template.
-        return self._load("tokenizer", AutoTokenizer, self._name_for_transformers, mistral_format=False)
+        # transformers corrects some published tokenizers, but recognises them only by name and not by cached folder.
+        # For Mistral's, it is the other way round: given a name, it asks the Hub, and so decides differently offline.
+        path, options = self._name_for_transformers, {}
+        if is_tekken(self.folder, self.config):
+            path, options = self.folder, {"fix_mistral_regex": True}
+        # If mistral-common is installed, transformers would prefer that backend, which has no chat template.
+        tokenizer = self._load("tokenizer", AutoTokenizer, path, mistral_format=False, **options)
+        if not tokenizer.chat_template:
+            base_template = self.base and processor_template(self.base.folder)
+            tokenizer.chat_template = processor_template(self.folder) or base_template
+        return tokenizer
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
@@ -158,9 +186,19 @@ class ModelSource:
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        if (path := self.folder / "generation_config.json").exists():
+        """Return the generation settings in force, with the keys of generation_config.json."""
+        return self.overrides.apply_to_generation(self._own_generation_config())
+
+    def _own_generation_config(self) -> dict[str, Any]:
+        from transformers import GenerationConfig
+
+        if (path := self.folder / GENERATION_FILE).exists():
             return read_json(path)
-        return self.base.generation_config if self.base else {}
+        if self.base:
+            return self.base.generation_config
+        # Older models keep these settings in config.json, often beside all the defaults, which say nothing.
+        saved, defaults = read_json(self.folder / "config.json"), GenerationConfig._get_default_generation_params()
+        return {key: saved[key] for key in defaults if saved.get(key, defaults[key]) != defaults[key]}
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
@@ -173,22 +211,19 @@ class ModelSource:
             if configured is None:
                 configured = getattr(config, "eos_token_id", None)
         ids = list(configured) if isinstance(configured, list | tuple) else [configured]
+        if not all(token is None or (type(token) is int and token >= 0) for token in ids):
+            raise UserError(f"the eos_token_id of {self.name} must be one or more token ids, not {configured!r}.")
         return frozenset(token for token in [*ids, self.tokenizer.eos_token_id] if token is not None)
 
     @cached_property
-    def _file_of_tensor(self) -> dict[str, Path]:
-        """Map each tensor's name to its file. The map is empty unless the files are safetensors with usual names."""
+    def _tensors(self) -> dict[str, TensorOnDisk]:
+        """List the tensors by name. There are none unless the files are safetensors with usual names."""
         if self.adapter is not None:
-            paths = list(self.adapter.weights_folder.glob("adapter_model.safetensors"))
-        elif getattr(self.config, "transformers_weights", None):
-            paths = []
-        elif (whole := find_folder(self.name, ["model.safetensors", SHARD_INDEX]) / "model.safetensors").exists():
-            paths = [whole]
-        else:
-            shards = sorted(set(shard_of_tensor(whole.parent).values()))
-            folder = find_folder(self.name, shards) if shards else whole.parent
-            paths = [folder / shard for shard in shards]
-        return {name: path for path in paths for name in open_safetensors(path).keys()}  # noqa: SIM118
+            path = self.adapter.weights_folder / "adapter_model.safetensors"
+            return open_safetensors(path) if path.exists() else {}
+        if getattr(self.config, "transformers_weights", None):
+            return {}
+        return read_shards(self.name, "model.safetensors", open_safetensors)
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -201,13 +236,12 @@ class ModelSource:
         return weights_hash[:16] + (f"+{self.rounding}" if self.rounding else "")
 
     def _weights_hash(self) -> str | None:
-        if not self._file_of_tensor:
+        if not self._tensors:
             return None
-        files = {path: open_safetensors(path) for path in set(self._file_of_tensor.values())}
         digest = hashlib.sha256(str(self.base and self.base.fingerprint).encode())
-        for name, path in sorted(self._file_of_tensor.items()):
+        for name, tensor in sorted(self._tensors.items()):
             digest.update(name.encode())
-            for row in _sample_rows(files[path], name):
+            for row in _sample_rows(tensor):
                 digest.update(row.float().numpy().tobytes())
         return digest.hexdigest()
 
@@ -215,7 +249,7 @@ class ModelSource:
     def _stored_weights(self) -> StoredWeights:
         if self.base is not None:
             return self.base._stored_weights
-        return open_stored_weights(self.name, self._file_of_tensor, self.stored_quantization)
+        return open_stored_weights(self.name, self._tensors, self.stored_quantization)
 
     def weights(self, dtype: torch.dtype, device: torch.device = _CPU) -> dict[str, Callable[[], Weight]]:
         """Return a reader for each weight, so that only one of them need be in host memory at a time.
@@ -289,20 +323,50 @@ class ModelSource:
         return model.eval().requires_grad_(False)
 
     def _load_whole_model(self, dtype: torch.dtype, **options: Any) -> Any:
-        loader = auto_class(self.config)
-        path: str | Path | None = self.folder if self._file_of_tensor else self._name_for_transformers
+        from transformers.integrations import is_deepspeed_zero3_enabled
+
+        options |= self._stored_weights.loading_options(dtype, self.skeleton)
+        if self.stored_quantization.get("quant_method") == "torchao":  # it reads the files' metadata itself
+            with tempfile.TemporaryDirectory(prefix="drafthead-") as copied:
+                shutil.copytree(self.folder, copied, dirs_exist_ok=True)
+                return self._from_pretrained(type(self.skeleton), Path(copied), dtype=dtype, **options)
+        state_dict = self._state_dict(dtype)
+        if is_deepspeed_zero3_enabled() and torch.distributed.is_initialized() and torch.distributed.get_rank():
+            state_dict = without_values(state_dict)  # the first rank reads them for all
+        model = self._from_pretrained(type(self.skeleton), None, state_dict=state_dict, dtype=dtype, **options)
+        return self._stored_weights.finish_loading(model, dtype)
+
+    def check_tensors(self, dtype: torch.dtype) -> None:
+        """Refuse missing or unused tensors without reading any. Under ZeRO-3, transformers reports no unused ones."""
+        options = {"state_dict": without_values(self._state_dict(dtype)), "device_map": {"": "meta"}}
+        self._from_pretrained(type(self.skeleton), None, dtype=dtype, use_kernels=False, **options)
+
+    def _state_dict(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return the checkpoint's tensors. If transformers were given the folder, it would map the files."""
+        state_dict = self._stored_weights.state_dict(dtype)
+        if not state_dict:
+            file_name = getattr(self.config, "transformers_weights", None) or "pytorch_model.bin"
+            state_dict = read_shards(self.name, file_name.removesuffix(".index.json"), read_tensors)
+        if not state_dict:
+            raise UnavailableError(
+                f"{self.name} has no weights that transformers loads: no model.safetensors, pytorch_model.bin or index "
+                "of shards. Copy or download it again, in transformers' format."
+            )
+        prefix = self.skeleton.base_model_prefix  # transformers adds this to a name if that makes it fit
+        if twice := [key for key in state_dict if f"{prefix}.{key}" in state_dict and not is_vocabulary_layer(key)]:
+            raise UserError(f"{self.name} has both {twice[0]} and {prefix}.{twice[0]}. Remove the stale one.")
+        return state_dict
+
+    def _from_pretrained(self, loader: Any, path: Path | None, **options: Any) -> Any:
+        """Load the model with transformers, and refuse it unless that used exactly the checkpoint's tensors."""
         if getattr(self.text_config, "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # the default implementation ignores the cap
-        options |= self._stored_weights.loading_options(dtype, lambda: self.skeleton)
-        if "state_dict" in options:  # only the model's own class takes tensors in place of a path
-            loader, path = type(self.skeleton), None
-        model, report = self._load("weights", loader, path, dtype=dtype, output_loading_info=True, **options)
-        if report["missing_keys"]:  # transformers would leave them random
-            raise UserError(f"{self.name} lacks tensor {min(report['missing_keys'])}. Copy or download it again.")
-        model = self._stored_weights.finish_loading(model, dtype)
-        for tensor in itertools.chain(model.parameters(), model.buffers()):
-            if tensor.is_cpu:  # a tensor that needed no conversion is still mapped to its file
-                tensor.data = tensor.data.clone()
+        if "config" not in options:
+            options["config"] = copy.deepcopy(self.skeleton.config)
+        model, report = self._load("weights", loader, path, output_loading_info=True, **options)
+        model.name_or_path = model.config.name_or_path = self.name
+        unused = [key for key in report["unexpected_keys"] if not key.endswith(ACTIVATION_SCALES)]
+        check_all_used(self.name, self.config, report["missing_keys"], unused)
         return model
 
     def _cache_file_contents(self) -> None:
@@ -310,10 +374,9 @@ class ModelSource:
         _ = self.generation_config, self.fingerprint
 
 
-def _sample_rows(file: Any, name: str) -> list[Tensor]:
+def _sample_rows(tensor: TensorOnDisk) -> list[Tensor]:
     """Return a matrix's first, middle and last row, or the whole of a tensor with fewer dimensions."""
-    tensor = file.get_slice(name)
-    shape = tensor.get_shape()
+    shape = tensor.shape
     if len(shape) < 2 or 0 in shape:
-        return [file.get_tensor(name)]
-    return [tensor[row] for row in (0, shape[0] // 2, shape[0] - 1)]
+        return [tensor.read()]
+    return [tensor[row].read() for row in (0, shape[0] // 2, shape[0] - 1)]

@@ -18,18 +18,23 @@ import torch
 from torch import Tensor
 
 from ..errors import UnavailableError, UserError, first_line
-from ..files import open_safetensors, read_tensor
+from ..files import TensorOnDisk, read_json
 from .architecture import is_vocabulary_layer
+from .state_dicts import LazyTensor
 from .weights import EightBit, Part, Quantized, Weight, dequantized, join_rows
 
 logger = logging.getLogger(__name__)
 Readers = Mapping[str, Callable[[], Part]]  # for each tensor's name, a function that reads it
 Settings = Mapping[str, Any]  # a model's quantization_config
 SMALLEST_FP8_GROUP = 16  # the kernels need the inputs that share a scale to be a multiple of this
-# The engine never rounds activations or the KV cache to FP8, so it has no use for their scales.
-_UNUSED_SUFFIXES = (
-    "input_scale", "input_scale_ub", "activation_scale", "k_scale", "v_scale", "kv_scale", "q_scale", "zero_point",
+# The engine never rounds activations or the KV cache, so it has no use for their scales.
+ACTIVATION_SCALES = (
+    "input_scale", "input_scale_ub", "activation_scale", "output_scale", "k_scale", "v_scale", "kv_scale", "q_scale",
+    "prob_scale", "input_zero_point", "k_zero_point", "v_zero_point", "q_zero_point",
 )  # fmt: skip
+# Model-Optimizer's names for formats with FP8 weights. None means that it quantized only the KV cache.
+_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", None)
+_MODELOPT_FILE = "hf_quant_config.json"
 
 
 class StoredMatrix(NamedTuple):
@@ -40,24 +45,28 @@ class StoredMatrix(NamedTuple):
 class StoredWeights:
     """A checkpoint in floating point. Each quantized format is a subclass."""
 
-    def __init__(self, name: str, file_of_tensor: Mapping[str, Path], settings: Settings) -> None:
-        self.name, self.file_of_tensor, self.settings = name, file_of_tensor, settings
+    def __init__(self, name: str, tensors: Mapping[str, TensorOnDisk], settings: Settings) -> None:
+        self.name, self.tensors, self.settings = name, tensors, settings
 
     def readers(self, dtype: torch.dtype) -> Readers | None:
         """Return a reader for each tensor, by its name in transformers, or None if only transformers can read them."""
         # transformers renames the tensors of some checkpoints, such as one that holds the decoder alone.
-        if "model.embed_tokens.weight" not in self.file_of_tensor:
+        if "model.embed_tokens.weight" not in self.tensors:
             return None
         return self._all_readers(dtype)
 
     def _all_readers(self, dtype: torch.dtype) -> Readers:
-        return {key: partial(read_tensor, path, key) for key, path in self.file_of_tensor.items()}
+        return {key: tensor.read for key, tensor in self.tensors.items()}
+
+    def state_dict(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return the tensors to give to `from_pretrained`. Each is read only when it is used."""
+        return {key: LazyTensor(each.shape, each.dtype, each.read) for key, each in self.tensors.items()}
 
     def quantized_matrices(self, dtype: torch.dtype) -> Iterable[StoredMatrix]:
         """List the matrices that may stay quantized."""
         return ()
 
-    def loading_options(self, dtype: torch.dtype, skeleton: Callable[[], Any]) -> dict[str, Any]:
+    def loading_options(self, dtype: torch.dtype, skeleton: Any) -> dict[str, Any]:
         """Return the options with which `from_pretrained` loads the model dequantized."""
         return {}
 
@@ -66,46 +75,48 @@ class StoredWeights:
         return model
 
 
-def open_stored_weights(name: str, file_of_tensor: Mapping[str, Path], settings: Settings) -> StoredWeights:
+def open_stored_weights(name: str, tensors: Mapping[str, TensorOnDisk], settings: Settings) -> StoredWeights:
     kind = Fp8Weights if is_fp8(settings) else ThirdPartyWeights if settings else StoredWeights
-    return kind(name, file_of_tensor, settings)
+    return kind(name, tensors, settings)
 
 
 class Fp8Weights(StoredWeights):
     """A checkpoint whose matrices are in FP8, with one scale per tensor, row or block."""
 
-    def __init__(self, name: str, file_of_tensor: Mapping[str, Path], settings: Settings) -> None:
-        super().__init__(name, file_of_tensor, settings)
-        if not file_of_tensor:
+    def __init__(self, name: str, tensors: Mapping[str, TensorOnDisk], settings: Settings) -> None:
+        super().__init__(name, tensors, settings)
+        if not tensors:
             raise UserError(f"{name} is an FP8 checkpoint without model.safetensors. Copy or download it again.")
-        self._block = _block_size(settings)
-        self._files = {path: open_safetensors(path) for path in set(file_of_tensor.values())}
-        in_fp8 = (key for key in file_of_tensor if self._slice(key).get_dtype() == "F8_E4M3")
-        self._scale_of = {key: self._find_scale(key) for key in in_fp8}
-
-    def _slice(self, key: str) -> Any:
-        return self._files[self.file_of_tensor[key]].get_slice(key)
+        self._block = _block_size(name, settings)
+        in_fp8 = (key for key, tensor in tensors.items() if tensor.dtype == torch.float8_e4m3fn)
+        self._scale_of = {key: self._find_scale(key) for key in in_fp8 if not key.endswith("zero_point")}
 
     def _find_scale(self, key: str) -> str:
-        for scale in (f"{key}_scale_inv", f"{key}_scale"):  # both are multiplied, despite the first one's name
-            if scale in self.file_of_tensor:
+        # All are multiplied, despite the first one's name. The last is Model-Optimizer's, for a stack of experts.
+        for scale in (f"{key}_scale_inv", f"{key}_scale", f"{key}_weight_scale"):
+            if scale in self.tensors:
                 return scale
         raise UserError(f"{self.name} lacks the scale of its FP8 tensor {key}. Copy or download it again.")
 
     def _all_readers(self, dtype: torch.dtype) -> Readers:
         scales = set(self._scale_of.values())
-        keys = (key for key in self.file_of_tensor if key not in scales and not key.endswith(_UNUSED_SUFFIXES))
+        keys = (key for key in self.tensors if key not in scales and not self._has_no_effect(key))
         return {key: partial(self._read, key, dtype) for key in keys}
+
+    def _has_no_effect(self, key: str) -> bool:
+        if key.endswith("weight_zero_point"):
+            return not self.tensors[key].read().float().any()
+        return key.endswith(ACTIVATION_SCALES)
 
     def _read(self, key: str, dtype: torch.dtype) -> Part:
         if key not in self._scale_of:
-            return read_tensor(self.file_of_tensor[key], key)
-        matrix, shape = self._read_matrix(key, dtype), self._slice(key).get_shape()
+            return self.tensors[key].read()
+        matrix, shape = self._read_matrix(key, dtype), self.tensors[key].shape
         return matrix if len(shape) == 2 else dequantized(matrix).view(shape)
 
     def _read_matrix(self, key: str, dtype: torch.dtype) -> Part:
         """Read an FP8 tensor as one matrix, even if it is a stack. Dequantize it if the kernels cannot run it."""
-        values = read_tensor(self.file_of_tensor[key], key).flatten(0, -2)
+        values = self.tensors[key].read().flatten(0, -2)
         matrix = EightBit(values, *self._read_scales(key), dtype)
         has_usable_groups = matrix.group == values.shape[1] or matrix.group % SMALLEST_FP8_GROUP == 0
         has_nan = (values.view(torch.uint8) & 127).max() == 127  # which the kernels would read as a number
@@ -113,11 +124,15 @@ class Fp8Weights(StoredWeights):
 
     def _read_scales(self, key: str) -> tuple[Tensor, int]:
         """Return the tensor's scales as [rows, groups], and the number of inputs per group."""
-        grid = read_tensor(self.file_of_tensor[self._scale_of[key]], self._scale_of[key])
+        grid = self.tensors[self._scale_of[key]].read()
         grid = (grid - 127.0).exp2() if grid.dtype == torch.uint8 else grid.float()  # bytes hold biased exponents
-        *stack, outputs, inputs = self._slice(key).get_shape()
-        if grid.ndim < len(stack) + 2:  # there is one scale per matrix, or one per row
+        *stack, outputs, inputs = self.tensors[key].shape
+        if grid.numel() == 1:
+            grid = grid.view(()).expand(*stack, 1, 1)
+        elif grid.ndim < len(stack) + 2:  # there is one scale per matrix, or one per row
             grid = grid.view(*stack, -1, 1)
+        elif grid.ndim == len(stack) + 4:  # Model-Optimizer stores [blocks of outputs, 1, blocks of inputs, 1]
+            grid = grid.flatten(-4, -3).flatten(-2)
         spans = []  # how many outputs, and how many inputs, share a scale
         for size, count, block in zip((outputs, inputs), grid.shape[-2:], self._block):
             spans.append(1 if count == size else size if count == 1 else block)
@@ -132,32 +147,48 @@ class Fp8Weights(StoredWeights):
     def quantized_matrices(self, dtype: torch.dtype) -> Iterator[StoredMatrix]:
         for key in self._scale_of:
             scales, group = self._read_scales(key)
-            first_row = EightBit(self._slice(key)[:1].flatten(0, -2)[:1], scales[:1], group, dtype).dequantize()[0]
+            values = self.tensors[key]
+            while len(values.shape) > 1:
+                values = values[0]
+            first_row = EightBit(values.read()[None], scales[:1], group, dtype).dequantize()[0]
             yield StoredMatrix(first_row, partial(self._read_matrix, key, dtype))
 
-    def loading_options(self, dtype: torch.dtype, skeleton: Callable[[], Any]) -> dict[str, Any]:
-        """Pass the tensors dequantized, since transformers' own FP8 layers need a GPU and round their inputs too."""
-        tensors = {key: dequantized(read()) for key, read in self._all_readers(dtype).items()}
-        return {"config": copy.deepcopy(skeleton().config), "state_dict": tensors}
+    def state_dict(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Give the tensors dequantized, since transformers' own FP8 layers need a GPU and round their inputs too."""
+
+        def lazy(key: str, read: Callable[[], Part]) -> Tensor:
+            stored = self.tensors[key]
+            return LazyTensor(
+                stored.shape, dtype if key in self._scale_of else stored.dtype, lambda: dequantized(read())
+            )
+
+        return {key: lazy(key, read) for key, read in self._all_readers(dtype).items()}
 
 
 def is_fp8(settings: Settings) -> bool:
     if settings.get("quant_method") == "compressed-tensors":
         schemes = _weight_schemes(settings)
         return bool(schemes) and all((each.get("type"), each.get("num_bits")) == ("float", 8) for each in schemes)
+    if settings.get("quant_method") == "modelopt":
+        return settings["quant_algo"] in _MODELOPT_FP8
     return settings.get("quant_method") in ("fp8", "fbgemm_fp8")
 
 
 def _weight_schemes(settings: Settings) -> list[dict[str, Any]]:
-    return [group["weights"] for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
+    groups = settings.get("config_groups")
+    listed = groups.values() if isinstance(groups, dict) else ()
+    return [group["weights"] for group in listed if isinstance(group, dict) and isinstance(group.get("weights"), dict)]
 
 
-def _block_size(settings: Settings) -> tuple[int, int]:
-    for scheme in _weight_schemes(settings):
-        if block := scheme.get("block_structure") or (scheme.get("group_size") and (1, scheme["group_size"])):
-            return block[0], block[1]
-    rows, columns = settings.get("weight_block_size") or (128, 128)
-    return rows, columns
+def _block_size(name: str, settings: Settings) -> tuple[int, int]:
+    """Return how many outputs and inputs share a scale, if the scales are stored by blocks."""
+    block = settings.get("weight_block_size") or ((1, 32) if settings.get("quant_algo") == "MXFP8" else (128, 128))
+    for scheme in reversed(_weight_schemes(settings)):
+        block = scheme.get("block_structure") or (scheme.get("group_size") and (1, scheme["group_size"])) or block
+    match block:
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            return rows, columns
+    raise UserError(f"the quantization_config of {name} has blocks of {block!r}. Give two positive integers there.")
 
 
 class ThirdPartyWeights(StoredWeights):
@@ -166,16 +197,25 @@ class ThirdPartyWeights(StoredWeights):
     def readers(self, dtype: torch.dtype) -> None:
         return None
 
-    def loading_options(self, dtype: torch.dtype, skeleton: Callable[[], Any]) -> dict[str, Any]:
+    def loading_options(self, dtype: torch.dtype, skeleton: Any) -> dict[str, Any]:
+        from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
         settings = self.settings
+        if format_name(settings) not in ("bitsandbytes", *AUTO_QUANTIZER_MAPPING):  # transformers would ignore it
+            raise UserError(
+                f"{self.name} is quantized with {format_name(settings)}, which transformers cannot load. "
+                "Use its 16-bit or FP8 weights, or a GGUF file."
+            )
         if can_dequantize(settings):
             logger.warning(
                 "note: %s is quantized with %s, and loads dequantized: that takes %.1f GiB.",
-                self.name, format_name(settings), skeleton().num_parameters() * dtype.itemsize / 2**30,
+                self.name, format_name(settings), skeleton.num_parameters() * dtype.itemsize / 2**30,
             )  # fmt: skip
-        kind = _dequantizing_config(settings)
+        config, kind = copy.deepcopy(skeleton.config), _dequantizing_config(settings)
+        config.quantization_config = dict(settings)
         try:
-            return {"quantization_config": kind.from_dict({**settings, "dequantize": True})} if kind else {}
+            dequantizing = {"quantization_config": kind.from_dict({**settings, "dequantize": True})} if kind else {}
+            return {"config": config} | dequantizing
         except ImportError as error:
             raise UnavailableError(f"{format_name(settings)} weights need a package: {first_line(error)}") from error
 
@@ -190,17 +230,40 @@ class ThirdPartyWeights(StoredWeights):
         return model
 
 
-def quantization_settings(config: Any) -> dict[str, Any]:
-    """Return the model's quantization_config, which is empty if the model is not quantized."""
+def quantization_settings(config: Any, folder: Path | None) -> dict[str, Any]:
+    """Return the model's quantization_config, which is empty if the model is not quantized.
+
+    MLX and Model-Optimizer may state their formats elsewhere, and need not name a quant_method. They get one here.
+    """
+    own = getattr(config, "quantization", None)
+    if isinstance(own, dict) and "bits" in own:
+        return own | {"quant_method": "MLX"}
     found = getattr(config, "quantization_config", None) or getattr(
         config.get_text_config(), "quantization_config", None
     )
-    return dict(found or {})
+    if not isinstance(found or {}, dict):
+        raise UserError(f"the quantization_config of {config.name_or_path} must be a JSON object, not {found!r:.60}.")
+    settings = dict(found or {})
+    method = str(settings.get("quant_method") or "").strip().lower()
+    is_modelopt = method.startswith("modelopt") or (not method and settings.keys() & {"quant_algo", "quantization"})
+    if folder and (is_modelopt or not settings) and not settings.get("quant_algo"):
+        with_file = (folder / _MODELOPT_FILE).exists()
+        settings, is_modelopt = (read_json(folder / _MODELOPT_FILE), True) if with_file else (settings, is_modelopt)
+    if is_modelopt:
+        nested = settings.get("quantization")
+        algorithm = (nested if isinstance(nested, dict) else settings).get("quant_algo")
+        return settings | {"quant_method": "modelopt", "quant_algo": str(algorithm).upper() if algorithm else None}
+    if not method and {"bits", "group_size"} <= settings.keys():
+        return settings | {"quant_method": "MLX"}
+    return settings | {"quant_method": method} if method else settings
 
 
 def format_name(settings: Settings) -> str:
-    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-    return "bitsandbytes" if is_bitsandbytes else str(settings.get("quant_method"))
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bitsandbytes"
+    if settings.get("quant_method") == "modelopt":
+        return f"Model-Optimizer's {settings['quant_algo'] or 'FP8 KV cache'}"
+    return settings.get("quant_method") or "a format whose quantization_config has no quant_method"
 
 
 def _dequantizing_config(settings: Settings) -> Any:

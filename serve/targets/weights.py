@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...base.errors import UserError
+from ...base.models.state_dicts import check_all_used
 from ...base.models.weights import Weight, dequantized, join_rows
 from ...kernels.interface import Kernels
 from ...kernels.records import Layer, Linear
@@ -40,7 +41,7 @@ class WeightLoader:
         """Prepare to load `tensors`, which are the readers that `ModelSource.weights` returns."""
         self.name, self.config, self.tensors = name, config, tensors
         self.kernels, self.precision, self.device = kernels, precision, device
-        self._unused = {key for key in tensors if not key.endswith("inv_freq")}
+        self._unused = set(tensors)
 
     def load(self) -> LlamaWeights:
         config = self.config
@@ -49,8 +50,7 @@ class WeightLoader:
         norm = self._vector("model.norm.weight", config.hidden_size)
         tied = config.tie_word_embeddings and "lm_head.weight" not in self.tensors
         output = embedding if tied else self._vocabulary_layer("lm_head.weight")
-        if self._unused:
-            raise UserError(f"{self.name} has tensor {min(self._unused)}, which its config does not account for.")
+        check_all_used(self.name, config, (), self._unused)
         return LlamaWeights(embedding, layers, norm, output)
 
     def _vocabulary_layer(self, key: str) -> Linear:

@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from tiny import make_head
 
-from drafthead.base.files import atomic, read_json, remove, write_json
+from drafthead.base.files import atomic, map_copies, open_safetensors, read_json, read_tensors, remove, write_json
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.heads.formats.checkpoint import save_head
 
@@ -141,3 +143,26 @@ def test_a_full_disk_names_the_path_and_leaves_what_was_there(target, tmp_path):
     assert listing(tmp_path) == before
     assert read_json(tmp_path / "report.json") == {"a": 1}
     assert load_head(tmp_path / "head").config.head_type == "medusa"
+
+
+def test_safetensors_are_read_as_their_library_wrote_them(tmp_path):
+    dtypes = (torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.uint32, torch.int8, torch.bool)
+    tensors = {str(dtype): torch.arange(15).view(5, 3).to(dtype) for dtype in dtypes}
+    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.ones(0, 3)}
+    save_file(tensors, path := tmp_path / "model.safetensors", {"format": "pt"})
+    torch.testing.assert_close(read_tensors(path), tensors, atol=0, rtol=0)
+    assert open_safetensors(path)["torch.int8"][3].read().tolist() == [9, 10, 11]
+    whole = path.read_bytes()
+    for damaged in (b"", whole[:30], whole[:-1], whole + b"0", bytes(len(whole)), whole.replace(b"[5,3]", b"[5,4]")):
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match="truncated or damaged"):
+            read_tensors(path)
+
+
+def test_mapped_copies_outlive_their_files(tmp_path):
+    paths, contents = [tmp_path / "a", tmp_path / "b"], [b"a" * 10_000, b"bb"]
+    for path, content in zip(paths, contents):
+        path.write_bytes(content)
+    mapped = map_copies(paths)
+    paths[0].write_bytes(b"")
+    assert (list(map(bytes, mapped)), sorted(tmp_path.iterdir())) == (contents, paths)

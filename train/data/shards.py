@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...base.errors import UserError
-from ...base.files import atomic, read_json
+from ...base.files import atomic, map_copies, read_json
 from .examples import Example
 
 FORMAT_VERSION = 1
@@ -41,17 +41,18 @@ def usable_examples(lengths: np.ndarray) -> np.ndarray:
 
 
 def open_corpus(folder: Path) -> Any:
-    """Open the shards as one memory-mapped `datasets.Dataset`."""
+    """Open the shards as one `datasets.Dataset`. It maps a private copy of them, so they may change meanwhile."""
     import datasets
 
     manifest = read_json(folder / "manifest.json")
     if manifest.get("format_version") != FORMAT_VERSION:
         raise UserError(f"{folder} has format version {manifest.get('format_version')}. Upgrade drafthead.")
-    parts = []
-    for index in range(manifest["shards"]):
-        shard = folder / f"{index:06}.arrow"
+    shards, tables = [folder / f"{index:06}.arrow" for index in range(manifest["shards"])], []
+    if missing := [shard for shard in shards if not shard.is_file()]:
+        raise UserError(f"{missing[0]} is missing. Run the command again, and it will be created again.")
+    for shard, contents in zip(shards, map_copies(shards)):
         try:
-            parts.append(datasets.Dataset.from_file(str(shard)))
+            tables.append(pa.ipc.open_stream(pa.py_buffer(contents)).read_all())
         except (OSError, pa.ArrowException) as error:
             raise UserError(f"{shard} is damaged ({error}). Delete it, and it will be created again.") from error
-    return datasets.concatenate_datasets(parts)
+    return datasets.Dataset(pa.concat_tables(tables), fingerprint="corpus")  # without one, it would hash every token

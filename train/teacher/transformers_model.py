@@ -170,6 +170,8 @@ def _shard_over_ranks(source: ModelSource, dtype: torch.dtype, device: torch.dev
         "bf16": {"enabled": dtype == torch.bfloat16},
         "fp16": {"enabled": dtype == torch.float16},
     }
+    if source.can_shard_while_loading:
+        source.check_tensors(dtype)
     # As long as this object is alive, transformers splits each tensor as it loads it.
     splitting = HfDeepSpeedConfig(config) if source.can_shard_while_loading else None
     try:

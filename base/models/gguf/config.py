@@ -10,7 +10,7 @@ import torch
 
 from ...errors import UnavailableError, UserError, first_line
 from ..weights import dequantized
-from .file import LINK_NAME, GgufFile, version_of
+from .file import STAND_IN_NAME, GgufFile
 
 ROPE_FACTORS = "rope_freqs.weight"
 # The file stores only the result of Llama 3's rotary scaling. Every model with that scaling has these settings.
@@ -35,7 +35,7 @@ _END_TOKENS = {
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>", "<turn|>",
     "<|return|>", "<|call|>",
 }  # fmt: skip
-_read_by_transformers: dict[tuple[int, ...], Any] = {}  # cached per file version, since reading takes seconds
+_read_by_transformers: dict[bytes, Any] = {}  # cached per header, since reading takes seconds
 
 
 def read_config(file: GgufFile) -> Any:
@@ -67,17 +67,16 @@ def read_config(file: GgufFile) -> Any:
 def _transformers_config(file: GgufFile) -> Any:
     from transformers import AutoConfig
 
-    version = version_of(file.path)
-    if version not in _read_by_transformers:
+    if (key := file.header_hash) not in _read_by_transformers:
         try:
-            with file.isolated_folder() as folder:
-                _read_by_transformers[version] = AutoConfig.from_pretrained(folder, gguf_file=LINK_NAME)
+            with file.stand_in() as folder:
+                _read_by_transformers[key] = AutoConfig.from_pretrained(folder, gguf_file=STAND_IN_NAME)
         except Exception as error:  # transformers raises many kinds of error for a file that it cannot read
             raise UnavailableError(
                 f"transformers cannot read {file.path}, a GGUF of the architecture {file.architecture} "
                 f"({first_line(error)}). Use the model's safetensors with --quantization q8_0."
             ) from error
-    return _read_by_transformers[version]
+    return _read_by_transformers[key]
 
 
 def _refusal(file: GgufFile, cause: str) -> UserError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import hashlib
 import math
 import re
 import tempfile
@@ -12,17 +12,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...errors import UserError, first_line
+from ...files import FileVersion
 from ..weights import SCHEMES, BlockQuantized, dequantized
 from .blocks import read_blocks
+from .header import MAGIC, Header, read_header, write_stand_in
 
-MAGIC = b"GGUF"
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-LINK_NAME = "model.gguf"
+STAND_IN_NAME = "model.gguf"
 _PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)?", re.IGNORECASE)
 
 
@@ -40,7 +40,7 @@ class StoredTensor:
     """The place, type and shape of one tensor in a GGUF file."""
 
     name: str
-    path: Path
+    file: FileVersion
     type: str  # such as "F16" or "Q4_K"
     shape: tuple[int, ...]  # in PyTorch's order
     offset: int
@@ -54,10 +54,7 @@ class StoredTensor:
     def raw(self, rows: range | None = None) -> Tensor:
         """Read the bytes [rows, bytes per row]. They are copied, so later changes to the file cannot affect them."""
         rows, row_bytes = rows or range(self.rows), self.nbytes // self.rows
-        data = np.fromfile(self.path, np.uint8, len(rows) * row_bytes, offset=self.offset + rows.start * row_bytes)
-        if len(data) < len(rows) * row_bytes:
-            raise _damaged(self.path, f"it ends within tensor {self.name}")
-        return torch.from_numpy(data).view(len(rows), row_bytes)
+        return self.file.read(self.offset + rows.start * row_bytes, len(rows) * row_bytes).view(len(rows), row_bytes)
 
     def read(self, dtype: torch.dtype, rows: range | None = None) -> Tensor | BlockQuantized:
         """Read a vector, or a matrix [rows, inputs], in `dtype`. Only matrices in `SCHEMES` stay quantized."""
@@ -75,11 +72,11 @@ class StoredTensor:
                 weight = torch.from_numpy(gguf.dequantize(raw.numpy(), gguf.GGMLQuantizationType[self.type])).to(dtype)
             except NotImplementedError:
                 raise UserError(
-                    f"{self.path} holds tensors of type {self.type}, which the gguf package cannot dequantize. "
+                    f"{self.file.path} holds tensors of type {self.type}, which the gguf package cannot dequantize. "
                     "Use a file of another type, such as Q4_K_M."
                 ) from None
         if not (weight.scales if isinstance(weight, BlockQuantized) else weight).isfinite().all():
-            raise _damaged(self.path, f"tensor {self.name} holds NaN or infinity")
+            raise _damaged(self.file.path, f"tensor {self.name} holds NaN or infinity")
         if len(self.shape) == 1:
             return dequantized(weight)[0]
         return weight
@@ -91,14 +88,49 @@ class GgufFile:
     def __init__(self, path: Path) -> None:
         """Open the model. If it is split, `path` may be any of its parts."""
         self.parts = _find_parts(path)
-        self.path, self.metadata = self.parts[0], _read_metadata(self.parts[0])
+        self.path, self._headers = self.parts[0], list[Header]()
+        self.tensors: dict[str, StoredTensor] = {}
+        for part in self.parts:
+            self._add_part(FileVersion.of(part))
+        self.metadata = self._read_metadata()
         self._check_kind()
-        self.tensors = {tensor.name: tensor for part in self.parts for tensor in _list_tensors(part, version_of(part))}
         self._check_complete()
+
+    def _add_part(self, version: FileVersion) -> None:
+        with version.opened() as file:
+            try:
+                header = read_header(file)
+            except ValueError as error:
+                raise _damaged(version.path, first_line(error)) from error
+        self._headers.append(header)
+        for name, shape, kind, offset, nbytes in header.tensors:
+            if name in self.tensors:
+                raise _damaged(version.path, f"the model has tensor {name} twice")
+            self.tensors[name] = StoredTensor(name, version, kind.name, shape, offset, nbytes)
+
+    def _read_metadata(self) -> dict[str, Any]:
+        from transformers.integrations.gguf import read_gguf_metadata
+
+        with self.stand_in() as folder:
+            try:
+                return read_gguf_metadata(str(folder / STAND_IN_NAME), ["tokenizer.ggml.tokens"])[0]
+            except ValueError as error:
+                if "general.architecture" not in str(error):
+                    raise _damaged(self.path, first_line(error)) from error
+                raise UserError(
+                    f"{self.path} is a GGUF file that names no architecture. If it is a later part of a model, give "
+                    "the parts their own names back, NAME-00001-of-0000N.gguf and so on. Otherwise copy or download "
+                    "it again."
+                ) from error
 
     @property
     def architecture(self) -> str:
         return self.metadata["general.architecture"]
+
+    @property
+    def header_hash(self) -> bytes:
+        tensors = [(tensor.name, tensor.shape) for tensor in self.tensors.values()]
+        return hashlib.sha256(self._headers[0].metadata + repr(tensors).encode()).digest()
 
     def setting(self, key: str) -> Any:
         """Return one of the architecture's own settings, such as "block_count", or None if the file lacks it."""
@@ -132,24 +164,14 @@ class GgufFile:
             raise UserError(f"{self.path} holds no tensors. Give the GGUF file of a whole model.")
 
     @contextlib.contextmanager
-    def isolated_folder(self, with_all_tensors: bool = False) -> Iterator[Path]:
-        """Provide a temporary folder that holds only this model, named `LINK_NAME`, for transformers to load.
+    def stand_in(self) -> Iterator[Path]:
+        """Provide a temporary folder for transformers to read, whose only file has this model's header but no weights.
 
-        transformers would otherwise read other files beside it too. It cannot read split models, so the parts are
-        copied into one file if `with_all_tensors` is set.
+        The file is named `STAND_IN_NAME`. It lists the tensors of all parts, since transformers reads no split models.
         """
         with tempfile.TemporaryDirectory(prefix="drafthead-") as folder:
-            if with_all_tensors and len(self.parts) > 1:
-                _merge(self.parts, self.architecture, Path(folder, LINK_NAME))
-            else:
-                Path(folder, LINK_NAME).symlink_to(self.path.resolve())
+            write_stand_in(Path(folder, STAND_IN_NAME), self._headers)
             yield Path(folder)
-
-
-def version_of(path: Path) -> tuple[int, ...]:
-    """Return a cache key that changes whenever the file does."""
-    status = path.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _damaged(path: Path, cause: str) -> UserError:
@@ -165,53 +187,3 @@ def _find_parts(path: Path) -> list[Path]:
         if not parts[-1].is_file():
             raise UserError(f"{parts[-1]} is missing: it is part {number} of this GGUF model. Copy or download it.")
     return parts or [path]
-
-
-def _read_metadata(path: Path) -> dict[str, Any]:
-    """Use transformers' reader, which is quick and stops at a damaged length. The gguf package would loop on one."""
-    from transformers.integrations.gguf import read_gguf_metadata
-
-    try:
-        return read_gguf_metadata(str(path), ["tokenizer.ggml.tokens"])[0]
-    except OSError:
-        raise
-    except Exception as error:  # damaged bytes can raise anything
-        if "general.architecture" in str(error):
-            raise UserError(
-                f"{path} is a GGUF file that names no architecture. If it is a later part of a model, give the parts "
-                "their own names back, NAME-00001-of-0000N.gguf and so on. Otherwise copy or download it again."
-            ) from error
-        raise _damaged(path, first_line(error).removeprefix(f"{path} ").rstrip(".")) from error
-
-
-@functools.lru_cache(64)  # a run opens its target several times, and a large vocabulary takes seconds to read
-def _list_tensors(path: Path, version: tuple[int, ...]) -> list[StoredTensor]:
-    from gguf import GGUFReader
-
-    try:
-        listed = GGUFReader(path).tensors
-    except Exception as error:
-        is_short = "reshape" in str(error) or "array" in str(error)
-        raise _damaged(path, "it is shorter than its header says" if is_short else first_line(error)) from error
-    tensors = []
-    for each in listed:
-        shape = tuple(reversed(each.shape.tolist()))
-        if not each.n_bytes or each.data.nbytes != each.n_bytes:
-            raise _damaged(path, f"tensor {each.name} is incomplete")
-        tensors.append(StoredTensor(each.name, path, each.tensor_type.name, shape, each.data_offset, each.n_bytes))
-    return tensors
-
-
-def _merge(parts: list[Path], architecture: str, whole: Path) -> None:
-    from gguf import GGUFReader, GGUFWriter
-
-    readers, writer = [GGUFReader(part) for part in parts], GGUFWriter(whole, architecture)
-    for key, field in readers[0].fields.items():
-        if not key.startswith(("GGUF.", "split.", "general.architecture", "general.alignment")) and field.data:
-            writer.add_key_value(key, field.contents(), *field.types[:2])
-    for tensor in (tensor for reader in readers for tensor in reader.tensors):
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import hashlib
-import io
 import json
 import math
 import os
@@ -16,13 +14,14 @@ from typing import Any
 
 import torch
 
-from ...errors import UserError
+from ...errors import UnavailableError, UserError
 from ..architecture import auto_class
 from ..source import ModelSource
+from ..state_dicts import check_all_used
 from ..stored_weights import Readers, StoredMatrix, StoredWeights
 from ..weights import SCHEMES, Part, dequantized
 from .config import ROPE_FACTORS, read_config, read_generation_config
-from .file import FLOAT_TYPES, LINK_NAME, GgufFile, StoredTensor
+from .file import FLOAT_TYPES, STAND_IN_NAME, GgufFile, StoredTensor
 from .tokenizer import read_tokenizer
 
 # These map the fused decoder's tensors from their names in the file to their names in transformers.
@@ -69,7 +68,7 @@ class GgufSource(ModelSource):
     def _open(self) -> None:
         self.file = GgufFile(Path(self.name).expanduser())
         self.folder, self.is_local = self.file.path.parent, True
-        self.config = read_config(self.file)
+        self.config = self.overrides.apply_to_config(read_config(self.file))
         self._quantized_types = sorted({tensor.type for tensor in self.file.tensors.values()} - FLOAT_TYPES.keys())
 
     def _rounding_for(self, asked: str | None) -> str | None:
@@ -107,8 +106,7 @@ class GgufSource(ModelSource):
     def tokenizer(self) -> Any:
         return read_tokenizer(self.file)
 
-    @cached_property
-    def generation_config(self) -> dict[str, Any]:
+    def _own_generation_config(self) -> dict[str, Any]:
         return read_generation_config(self.file)
 
     def _weights_hash(self) -> str:
@@ -137,17 +135,17 @@ class GgufSource(ModelSource):
         )
 
     def _load_whole_model(self, dtype: torch.dtype, **options: Any) -> Any:
-        from transformers import GgufConfig
+        from .quantizer import Reading
 
-        if getattr(self.config, "attn_logit_softcapping", None):
-            options["attn_implementation"] = "eager"  # the default implementation ignores the cap
-        options |= {"config": copy.deepcopy(self.config), "quantization_config": GgufConfig(dequantize=True)}
-        options |= {"gguf_file": LINK_NAME, "dtype": dtype, "output_loading_info": True}
-        hide_progress_bar = contextlib.redirect_stderr(io.StringIO())  # transformers has no option to hide this one
-        with self.file.isolated_folder(with_all_tensors=True) as folder, hide_progress_bar:
-            model, report = self._load("weights", auto_class(self.config), folder, **options)
-        if report["missing_keys"]:  # transformers would leave them random
-            raise UserError(f"transformers finds no tensor {min(report['missing_keys'])} in the GGUF file {self.name}.")
+        reading = Reading(self.file)
+        options |= {"config": copy.deepcopy(self.config), "quantization_config": reading.quantization_config()}
+        with self.file.stand_in() as folder:
+            model = self._from_pretrained(
+                auto_class(self.config), folder, gguf_file=STAND_IN_NAME, dtype=dtype, **options
+            )
+        if reading.unused is None:  # the model would hold the stand-in's zeros
+            raise UnavailableError("this release of transformers loads GGUF files in another way. Upgrade drafthead.")
+        check_all_used(self.name, self.config, (), set(reading.unused) - {ROPE_FACTORS})
         return model
 
 

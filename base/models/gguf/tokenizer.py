@@ -7,7 +7,7 @@ import logging
 from typing import Any
 
 from ...errors import UnavailableError, UserError, first_line
-from .file import LINK_NAME, GgufFile
+from .file import STAND_IN_NAME, GgufFile
 
 logger = logging.getLogger(__name__)
 CONTROL, USER_DEFINED = 3, 4  # token types
@@ -25,8 +25,8 @@ def read_tokenizer(file: GgufFile) -> Any:
     if not (tokens := metadata.get("tokenizer.ggml.tokens")):
         raise UserError(f"the GGUF file {file.path} has no tokenizer. Convert the model again with its tokenizer.")
     try:
-        with file.isolated_folder() as folder:
-            built = PreTrainedTokenizerFast.from_pretrained(folder, gguf_file=LINK_NAME)
+        with file.stand_in() as folder:
+            built = PreTrainedTokenizerFast.from_pretrained(folder, gguf_file=STAND_IN_NAME)
         description = json.loads(built.backend_tokenizer.to_str())
         if description["model"]["type"] == "BPE":
             _restore_vocabulary(description, tokens, metadata.get("tokenizer.ggml.token_type", []))

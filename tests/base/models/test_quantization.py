@@ -122,6 +122,73 @@ def test_a_damaged_fp8_checkpoint_is_reported(target, tmp_path, scales, cause):
         engine(rewritten(target, tmp_path / "fp8", quantize, quantization_config=STORED["blocks"][0]))
 
 
+@pytest.mark.parametrize(
+    ("family", "algorithm", "place"),
+    [
+        ("llama", "FP8", "config"),
+        ("granite", "FP8", "side file"),
+        ("llama", "FP8_PER_CHANNEL_PER_TOKEN", "nested"),
+        ("llama", "FP8_PB_WO", "side file"),
+        ("llama", "MXFP8", "config"),
+    ],
+)
+def test_model_optimizers_fp8_runs_with_its_scales(tmp_path, family, algorithm, place):
+    def quantize(weight):
+        if algorithm == "MXFP8":  # a power of two per 32 inputs, stored as a biased exponent
+            exponents = 118 + torch.arange(-(-weight.shape[1] // 32)).expand(len(weight), -1) % 2
+            spread = (exponents - 127.0).exp2().repeat_interleave(32, 1)[:, : weight.shape[1]]
+            values = (weight / spread).clamp(-448, 448).to(FLOAT8)
+            return values, exponents.byte(), values.float() * spread
+        values, scales, wide = to_fp8(weight, "rows" if "CHANNEL" in algorithm else "tensor")
+        return values, scales.view(1, 1, 1, 1) if algorithm == "FP8_PB_WO" else scales.squeeze(), wide
+
+    def stored_tensors(name, weight):
+        values, scales, _ = quantize(weight)
+        return {name: values, f"{name}_scale": scales, name.replace("weight", "input_scale"): torch.ones(())}
+
+    target, side_file = make(tmp_path / "target", family), {"quantization": {"quant_algo": algorithm}}
+    in_config = {"config": {"quant_method": "modelopt", "quant_algo": algorithm}, "nested": side_file}.get(place)
+    stored = rewritten(target, tmp_path / "fp8", stored_tensors, quantization_config=in_config)
+    if in_config is None:
+        Path(stored, "hf_quant_config.json").write_text(json.dumps(side_file))
+    by_hand = rewritten(target, tmp_path / "wide", lambda name, weight: {name: quantize(weight)[2]})
+    found, wanted = (ModelSource(name).load_transformers(torch.float32).state_dict() for name in (stored, by_hand))
+    torch.testing.assert_close(found, wanted, atol=0, rtol=0)
+    served = engine(stored, dtype="float32")
+    assert_same(served.generate(PROMPTS, PARAMS), engine(by_hand).generate(PROMPTS, PARAMS), tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"quantization": {"group_size": 32, "bits": 4}}, "MLX"),
+        ({"quantization_config": {"group_size": 32, "bits": 4}}, "MLX"),
+        ({"quantization": {"bits": 4}, "quantization_config": {"quant_method": "mxfp4"}}, "MLX"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "Model-Optimizer's NVFP4"),
+        ({"quantization_config": {"quant_method": "unheard-of"}}, "unheard-of"),
+        ({"quantization_config": {"bits": 3}}, "has no quant_method"),
+    ],
+)
+def test_a_format_that_cannot_be_read_is_refused_by_name(target, tmp_path, config, cause):
+    stored = rewritten(target, tmp_path / "stored", lambda name, weight: {name: weight}, **config)
+    for load in (engine, lambda name: ModelSource(name).load_transformers(torch.float32)):
+        with pytest.raises(UserError, match=f"quantized with .*{cause}"):
+            load(stored)
+
+
+def test_a_zero_point_that_has_an_effect_is_refused(target, tmp_path):
+    def with_zero_point(value):
+        def quantize(name, weight):
+            values, scales, _ = to_fp8(weight, "rows")
+            return {name: values, f"{name}_scale": scales, f"{name}_zero_point": (scales * 0 + value).to(FLOAT8)}
+
+        return rewritten(target, tmp_path / str(value), quantize, quantization_config=STORED["rows"][0])
+
+    engine(with_zero_point(0))
+    with pytest.raises(UserError, match="weight_zero_point"):
+        engine(with_zero_point(1))
+
+
 def fp8_by_rows(target, folder, change=lambda name, values: values):
     def quantize(name, weight):
         values, scales, _ = to_fp8(weight, "rows")

@@ -9,10 +9,13 @@ from unittest import mock
 import huggingface_hub
 import peft
 import pytest
+import tokenizers
 import torch
 from rigs import engine
 from safetensors.torch import load_file, save_file
 from tiny import CHATML, EOS, VOCAB, make_head, make_target
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel, Split
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -138,6 +141,34 @@ def test_a_lone_sentencepiece_model_is_a_tokenizer(tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
     expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode("the cat")
     assert ModelSource(tmp_path).tokenizer.encode("the cat", add_special_tokens=False) == expected
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_processors_chat_template_is_found(tmp_path, file):
+    make_target(tmp_path)
+    (tmp_path / file).write_text(json.dumps({"chat_template": "{{ 'of the processor' }}"}))
+    assert ModelSource(tmp_path).tokenizer.chat_template == CHATML
+    (tmp_path / "chat_template.jinja").unlink()
+    assert ModelSource(tmp_path).tokenizer.chat_template == "{{ 'of the processor' }}"
+
+
+@pytest.mark.parametrize(("start", "pieces"), [("<s>", ["'", "Ti"]), ("<|begin_of_text|>", ["'T", "i"])])
+def test_only_mistrals_own_tokenizer_gets_its_pattern_mended(tmp_path, start, pieces):
+    """transformers looks only at vocabularies of over 100,000 tokens, in folders that its release 4 wrote."""
+    names = [start, "</s>", "'", "T", "i", "'T", "Ti", *map(str, range(100_000))]
+    backend = tokenizers.Tokenizer(BPE({name: at for at, name in enumerate(names)}, [("T", "i"), ("'", "T")]))
+    contractions_first = Split(tokenizers.Regex(r"'[sStT]|\p{L}+|."), "isolated")
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([contractions_first, ByteLevel(False, use_regex=False)])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral", "transformers_version": "4.50.0"}))
+    assert ModelSource(tmp_path).tokenizer.tokenize("'Ti") == pieces
+
+
+def test_mistrals_own_format_is_named(tmp_path):
+    (tmp_path / "params.json").write_text("{}")
+    with pytest.raises(UserError, match="own format"):
+        ModelSource(tmp_path)
 
 
 ADAPTERS = {
