@@ -16,6 +16,7 @@ from torch import Tensor
 from ..base.errors import UnservableError, UserError, is_out_of_memory
 from ..base.hardware import choose_device, choose_dtype, release_memory, trim_heap
 from ..base.models.opening import open_model
+from ..base.models.overrides import Overrides
 from ..base.models.source import ModelSource
 from ..heads.fit import check_finite, check_fit
 from ..heads.formats.checkpoint import load_head, recorded_target
@@ -27,6 +28,7 @@ from .drafting.models.protocol import DraftModel
 from .drafting.models.self_check import self_check
 from .drafting.models.smaller_model import SmallerModel
 from .execution.kernel_check import check_target
+from .model_defaults import ModelDefaults
 from .options import MAX_DEPTH, EngineOptions
 from .targets.families import check_supported, context_limit, is_fused
 from .targets.general.target import GeneralTarget
@@ -67,10 +69,13 @@ class Models:
             raise UserError("name a target: the model to run.")
         if isinstance(head, str | Path):
             head = load_head(head, taps=options.taps, rope_theta=options.rope_theta)
-        self.head, self.source = head, open_model(target, options.trust_remote_code, options.quantization)
+        overrides = Overrides(options.hf_overrides, options.generation_config, options.override_generation_config)
+        self.head, self.source = head, open_model(target, options.trust_remote_code, options.quantization, overrides)
+        self.head_warning: str | None = None  # from the head's self-check, once the weights are loaded
         self._may_fuse = options.model_impl == "auto"
         if refuse_early:
             check_supported(self.source)
+            ModelDefaults(self.source)
         _ = self.source.tokenizer  # a missing tokenizer should fail before the weights load
         self.dtype = choose_dtype(options.dtype, self.device, self.source.config)
         self.kernels = kernels_for(self.device, self.dtype, options.kernels)
@@ -99,8 +104,9 @@ class Models:
         check_finite(name, head)
         target = self.target
         with torch.no_grad(), activated(self.device):
-            self_check(name, head, target, self.source)
+            warning = self_check(name, head, target, self.source)
         other = copy.copy(self)
+        other.head_warning = warning
         other.head, other.head_name, other._draft_source, other._loaded = head, name, None, (target, None)
         return other
 
@@ -151,6 +157,7 @@ class Models:
 
     def _load_checked(self) -> tuple[Target, Target | None] | None:
         """Load and check the models. Return None if a kernel was faulty, in which case they have to load again."""
+        ModelDefaults(self.source)
         target = self._load_model(self.source)
         verdict = check_target(target, self.kernels.exact)
         if verdict.fault:
@@ -160,7 +167,7 @@ class Models:
         if verdict.inexact:
             logger.warning("warning: %s, so equal bits are not promised.", verdict.inexact)
         if self.head is not None:
-            self_check(self.head_name, self.head, target, self.source)
+            self.head_warning = self_check(self.head_name, self.head, target, self.source)
         return target, None if self._draft_source is None else self._load_draft_model(self._draft_source, target)
 
     def _load_draft_model(self, source: ModelSource, target: Target) -> Target:

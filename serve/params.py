@@ -26,7 +26,10 @@ from .settings import (
 )  # fmt: skip
 
 MAX_LOGPROBS = 20
-DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+DEFAULTS = {
+    "temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0,
+    "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0,
+}  # fmt: skip
 
 
 def _are_stop_strings(stop: str | Strings) -> bool:
@@ -53,8 +56,8 @@ class SamplingParams:
     stop_token_ids: Integers | None = setting(None, "a list of token ids")
     ignore_eos: Switch = switch(False)
     repetition_penalty: Number | None = number(None, 0.01, 100)
-    presence_penalty: Number = number(0.0, -2, 2)
-    frequency_penalty: Number = number(0.0, -2, 2)
+    presence_penalty: Number | None = number(None, -2, 2)
+    frequency_penalty: Number | None = number(None, -2, 2)
     logit_bias: Biases | None = setting(None, "a mapping from token ids to numbers")
     # These two say how many alternatives to list beside the logprob of each token of the reply and of the prompt.
     logprobs: Integer | None = number(None, 0, MAX_LOGPROBS, whole=True)
@@ -64,12 +67,14 @@ class SamplingParams:
     structured_outputs: Spec | None = setting(None, "a mapping such as {'json': schema}")
     # Only requests with the same salt share cached KV, grammars and earlier replies.
     cache_salt: str | None = setting(None, "a string that is not empty", bool)
+    suppress_tokens: Integers | None = setting(None, "a list of token ids")  # these are never sampled
 
     def __post_init__(self) -> None:
-        for name in ("min_tokens", "presence_penalty", "frequency_penalty"):
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, 0)
+        if self.min_tokens is None:
+            object.__setattr__(self, "min_tokens", 0)
         check_fields(self)
+        if self.suppress_tokens is not None:  # an array has no truth value
+            object.__setattr__(self, "suppress_tokens", tuple(self.suppress_tokens))
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise UserError("max_tokens must be an integer of at least 1, not 0, unless prompt_logprobs is set.")
         if self.structured_outputs is not None:
@@ -91,7 +96,7 @@ class SamplingParams:
     @property
     def adjusts_logits(self) -> bool:
         penalized = self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
-        return bool(penalized or self.logit_bias or self.min_tokens)
+        return bool(penalized or self.logit_bias or self.min_tokens or self.suppress_tokens)
 
     def resolved(self, generation_config: Mapping[str, Any]) -> Self:
         """Return a copy in which the sampling settings that were None have their defaults."""

@@ -181,3 +181,5 @@ class PenaltyTables:
         self.in_prompt[row].zero_()[prompt] = True
         self.stops[row].zero_()[stops] = True
         self.bias[row].zero_()[biased] = self.bias.new_tensor(list(bias.values()))
+        if suppressed := admission.params.suppress_tokens:
+            self.bias[row].index_fill_(0, prompt.new_tensor(suppressed), -torch.inf)

@@ -9,6 +9,7 @@ from numbers import Integral
 from ...base.errors import UserError
 from ...base.models.source import ModelSource
 from ..grammar.compiler import GrammarCompiler
+from ..model_defaults import ModelDefaults
 from ..params import SamplingParams
 from ..request import Request
 
@@ -22,7 +23,8 @@ class Intake:
     def __init__(self, source: ModelSource, max_model_len: int, capacity: int) -> None:
         """Set the limits. `capacity` is the number of tokens that the KV cache holds."""
         self.source, self.max_model_len, self.capacity = source, max_model_len, capacity
-        self._grammars = GrammarCompiler(source)
+        self.grammars = GrammarCompiler(source)
+        self._defaults = ModelDefaults(source)
 
     def new_request(self, prompt: Sequence[int], params: SamplingParams, forced: Sequence[int] = ()) -> Request:
         if not len(prompt):
@@ -36,8 +38,11 @@ class Intake:
         tokens = self.check_tokens("the prompt", prompt)
         self.check_tokens("the reference's reply", forced)
         self.check_tokens("logit_bias", params.logit_bias or ())
+        self.check_tokens("suppress_tokens", params.suppress_tokens or ())
+        params = self._defaults.complete(params, len(tokens))
         room = min(self.capacity, self.max_model_len) - len(tokens)
-        asked = max(room, 1) if params.max_tokens is None else params.max_tokens
+        by_default = max(min(room, self._defaults.longest_reply(len(tokens)) or room), 1)
+        asked = by_default if params.max_tokens is None else params.max_tokens
         max_tokens = min(asked, self.max_model_len - len(tokens))
         if max_tokens > room:
             raise UserError(
@@ -45,10 +50,9 @@ class Intake:
                 "is the maximum context length here. Shorten the prompt, lower max_tokens or raise kv_cache_tokens."
             )
         seed = secrets.randbits(63) if params.seed is None else _as_int64(int(params.seed))
-        resolved = params.resolved(self.source.generation_config)
         stop_ids, spec = self._stop_ids(params), params.structured_outputs
-        grammar = None if spec is None else self._grammars.compile(spec, params.partition)
-        return Request(tuple(tokens), resolved, int(max_tokens), seed, stop_ids, tuple(forced), grammar)
+        grammar = None if spec is None else self.grammars.compile(spec, params.partition)
+        return Request(tuple(tokens), params, int(max_tokens), seed, stop_ids, tuple(forced), grammar)
 
     def check_tokens(self, what: str, tokens: Iterable[int]) -> list[int]:
         vocab_size, checked = self.source.text_config.vocab_size, []
@@ -64,7 +68,9 @@ class Intake:
         stop_ids = frozenset(self.check_tokens("stop_token_ids", () if given is None else given))
         if not params.ignore_eos or params.structured_outputs:  # only EOS can follow a complete grammar
             stop_ids |= {token for token in self.source.eos_token_ids if token < vocab_size}
-        if params.min_tokens and len(stop_ids) == vocab_size:
+        if len(suppressed := set(params.suppress_tokens or ())) == vocab_size:
+            raise UserError("suppress_tokens holds every token, so there is none to generate. Drop some.")
+        if params.min_tokens and len(stop_ids | suppressed) == vocab_size:
             raise UserError("min_tokens cannot be met, since every token stops the reply. Drop some stop_token_ids.")
         return stop_ids
 

@@ -27,7 +27,6 @@ from .features import FeatureCache, Text
 CPU_DRAFTING_BATCH = 2  # In a larger batch a CPU has no idle arithmetic with which to verify drafts.
 PREFILL_TEXTS = 4
 PREFILL_PAGE_TOKENS = 4  # Texts share a prefix by whole pages, so small pages share more of it.
-_UNFILTERED: dict[str, Any] = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class EngineModel:
@@ -44,6 +43,7 @@ class EngineModel:
             max_model_len=max_length,
             max_num_seqs=recipe.data.max_num_seqs,
             trust_remote_code=recipe.trust_remote_code,
+            generation_config="vllm",  # A head learns the raw distribution, so only the model's EOS tokens apply.
         )
         self._models = Models(recipe.target, None, None, self._options)
         self._hidden_size = self._models.target.hidden_size
@@ -99,9 +99,7 @@ class EngineGenerator:
             self.engine.reset_caches()
         self._previous_seeds = set(seeds)
         requests = [
-            self.engine.intake.new_request(
-                prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=limit, **_UNFILTERED)
-            )
+            self.engine.intake.new_request(prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=limit))
             for prompt, seed, limit in zip(prompts, seeds, limits)
         ]
         indices = {request: index for index, request in enumerate(requests)}

@@ -82,8 +82,8 @@ class GenerationBody(Body):
     stop_token_ids: Items[int] = Field([], max_length=MAX_IDS)
     ignore_eos: bool = False
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: dict[str, float] = Field({})
 
     @field_validator("stop", mode="before")
