@@ -11,7 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
-Schemas = Mapping[str, Mapping[str, Any]]  # maps the name of each tool that may be called to its parameters
+from .call_arguments import GEMMA_QUOTE, ArgumentsReader, Schema, read_gemma_object, read_glm_tags, read_qwen_tags
+
+Schemas = Mapping[str, Schema]  # maps the name of each tool that may be called to its parameters
 # This allows more than OpenAI does, so that MCP's names pass. None of these characters needs escaping in any form.
 TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 # Every repetition in a pattern is bounded, because a stream holds text back for as long as a pattern might match it.
@@ -29,8 +31,7 @@ class CallForm:
 
     We format and enforce calls as `trigger lead call (between call)* end`. Parsing is more lenient, and uses the
     patterns `opening`, `bare_opening` and `closing`. An opening pattern ends where the JSON of the calls begins. If it
-    has the group `name`, that JSON holds only the arguments. If it has the group `function`, the arguments are in
-    <parameter> tags instead.
+    matches the group `name`, only the arguments follow, either in JSON or in the syntax of `read_own_syntax`.
     """
 
     triggers: tuple[str, ...]  # We format calls with the first one.
@@ -43,6 +44,8 @@ class CallForm:
     closing: str = ""  # is skipped if it follows the JSON
     markers: tuple[str, ...] = ()  # the parts of this form that a tokenizer may have as single tokens
     follows_text: bool = True  # whether the trigger may come after some text
+    # Such a syntax cannot express every schema, so a grammar always enforces JSON.
+    read_own_syntax: ArgumentsReader | None = None
 
     def around_arguments(self, name: str) -> tuple[str, str]:
         before, _, after = self.call.partition("ARGUMENTS")
@@ -64,25 +67,48 @@ class ReasoningForm:
     opening: str
     closing: str
     markers: tuple[str, ...]
-    # The rest is used only by gpt-oss, whose reply is a series of messages.
+    # These two are used only by gpt-oss, whose reply is a series of messages.
     next_header: str = ""
     answer_header: str = ""
-    framing: str | None = None  # matches the markup between the answer's parts, which is dropped
+    # This matches markup between the answer's parts, which is dropped. A model that has it may reason more than once.
+    framing: str | None = None
+    answer_tags: tuple[str, str] | None = None  # The model may put these around an answer that follows reasoning.
 
 
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
 _BEFORE_JSON = r"(?=[{\[])"
 
-# Qwen3.5 and Qwen3-Coder use tags instead of JSON. Tags cannot express every schema, so a grammar always enforces JSON.
+# Qwen3.5 and Qwen3-Coder use tags instead of JSON, and sometimes leave <tool_call> out.
 HERMES = CallForm(
     triggers=("<tool_call>",),
     lead="\n",
     call=_JSON_CALL,
     between="\n</tool_call>\n<tool_call>\n",
     end="\n</tool_call>",
-    opening=rf"<tool_call>{GAP}(?:{_BEFORE_JSON}|<function=(?P<function>{TOOL_NAME})>)",
-    closing=rf"{GAP}</tool_call>",
+    opening=rf"<tool_call>{GAP}{_BEFORE_JSON}|(?:<tool_call>{GAP})?<function=(?P<name>{TOOL_NAME})>{GAP}(?=[<{{])",
+    closing=rf"(?:{GAP}</function>)?(?:{GAP}</tool_call>)?",
     markers=("<tool_call>", "</tool_call>"),
+    read_own_syntax=read_qwen_tags,
+)
+GLM = replace(
+    HERMES,
+    lead="",
+    call="NAME\nARGUMENTS",
+    between="\n</tool_call>\n<tool_call>",
+    opening=rf"<tool_call>{GAP}(?P<name>{TOOL_NAME}){GAP}(?=<arg_key>|</tool_call>|\{{)",
+    markers=(*HERMES.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    read_own_syntax=read_glm_tags,
+)
+GEMMA = CallForm(
+    triggers=("<|tool_call>",),
+    lead="call:",
+    call="NAMEARGUMENTS",
+    between="<tool_call|><|tool_call>call:",
+    end="<tool_call|>",
+    opening=rf"<\|tool_call>{GAP}call:{GAP}(?P<name>{TOOL_NAME}){GAP}(?=[{{(])",
+    closing=rf"{GAP}<tool_call\|>",
+    markers=("<|tool_call>", "<tool_call|>", GEMMA_QUOTE),
+    read_own_syntax=read_gemma_object,
 )
 GRANITE = CallForm(
     triggers=("<|tool_call|>", "<tool_call>"),
@@ -134,6 +160,9 @@ HARMONY = CallForm(
 
 THINK = ReasoningForm("<think>", "</think>", ("<think>", "</think>"))
 MISTRAL_THINK = ReasoningForm("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"))
+GEMMA_THOUGHT = ReasoningForm("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), framing=r"<channel\|>")
+GRANITE_PHRASES = ReasoningForm("Here is my thought process:", "Here is my response:", ())  # Granite 3.2
+GRANITE_THINK = replace(THINK, answer_tags=("<response>", "</response>"))  # Granite 3.3
 HARMONY_ANALYSIS = ReasoningForm(
     opening="<|channel|>analysis<|message|>",
     closing="<|end|>",
@@ -145,11 +174,13 @@ HARMONY_ANALYSIS = ReasoningForm(
 
 TOOL_CALL_PARSERS = {
     "hermes": HERMES, "qwen3_coder": HERMES, "qwen3_xml": HERMES, "granite4": HERMES, "granite": GRANITE,
-    "llama3_json": LLAMA, "llama4_json": LLAMA, "mistral": MISTRAL, "openai": HARMONY,
+    "llama3_json": LLAMA, "llama4_json": LLAMA, "mistral": MISTRAL, "openai": HARMONY, "gemma4": GEMMA, "glm45": GLM,
+    "glm47": GLM,
 }  # fmt: skip
 REASONING_PARSERS = {
-    "deepseek_r1": THINK, "deepseek_v3": THINK, "qwen3": THINK, "glm45": THINK, "mistral": MISTRAL_THINK,
-    "openai_gptoss": HARMONY_ANALYSIS, "none": None,
+    "deepseek_r1": THINK, "deepseek_v3": THINK, "qwen3": THINK, "glm45": THINK, "glm47": THINK,
+    "mistral": MISTRAL_THINK, "openai_gptoss": HARMONY_ANALYSIS, "gemma4": GEMMA_THOUGHT, "granite": GRANITE_PHRASES,
+    "none": None,
 }  # fmt: skip
 
 
@@ -180,9 +211,6 @@ def _refuse_constant(constant: str) -> NoReturn:
 
 _DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
 _ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
-_PARAMETER = re.compile(r"\s*<parameter=(?P<key>[^>\n]+)>\n?(?P<text>.*?)\n?</parameter>", re.DOTALL)
-_FUNCTION_END = re.compile(r"\s*</function>")
-_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # Chat templates print constants this way.
 
 
 def read_calls(form: CallForm, text: str, schemas: Schemas) -> tuple[list[Call], str]:
@@ -195,7 +223,7 @@ def read_calls(form: CallForm, text: str, schemas: Schemas) -> tuple[list[Call],
     around, position = "", 0
     while opened := form.any_opening.search(text, position):
         try:
-            found, end = _read_one_opening(opened, schemas)
+            found, end = _read_one_opening(form, opened, schemas)
         except (ValueError, RecursionError):
             break
         if not found or any(call.name not in schemas for call in found):
@@ -207,14 +235,17 @@ def read_calls(form: CallForm, text: str, schemas: Schemas) -> tuple[list[Call],
     return calls, around + text[position:]
 
 
-def _read_one_opening(opened: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
+def _read_one_opening(form: CallForm, opened: re.Match[str], schemas: Schemas) -> tuple[list[Call], int]:
     """Return the calls that follow one opening, and the position at which they end."""
-    text, start, groups = opened.string, opened.end(), opened.groupdict()
-    if name := groups.get("function"):
-        arguments, end = _read_parameter_tags(text, start, schemas.get(name, {}))
-        return [Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))], end
-    value, end = _DECODER.raw_decode(text, start)
-    if name := groups.get("name"):
+    text, start, name = opened.string, opened.end(), opened.groupdict().get("name")
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except ValueError:
+        if not (name and form.read_own_syntax):
+            raise
+        arguments, end = form.read_own_syntax(text, start, schemas.get(name, {}))
+        return [Call(name, as_json(arguments))], end
+    if name:
         return [Call(name, object_text(value, text[start:end]))], end
     return list(_named_in_json(value if isinstance(value, list) else [value], text[start:end])), end
 
@@ -243,42 +274,3 @@ def object_text(arguments: Any, spelling: str) -> str:
     if not isinstance(arguments, dict):
         raise ValueError("the arguments are not an object")
     return spelling
-
-
-def _read_parameter_tags(text: str, position: int, schema: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
-    """Return the arguments that are given as tags, and the position at which they end.
-
-    `<parameter=days>\\n3\\n</parameter></function>` gives {"days": 3}, or {"days": "3"} if the schema asks for text.
-    """
-    properties = schema.get("properties")
-    arguments = {}
-    while tag := _PARAMETER.match(text, position):
-        declared = properties.get(tag["key"]) if isinstance(properties, dict) else None
-        arguments[tag["key"]] = _typed_value(tag["text"], declared)
-        position = tag.end()
-    if not (ending := _FUNCTION_END.match(text, position)):
-        raise ValueError("the function's tag is not closed")
-    return arguments, ending.end()
-
-
-def _typed_value(text: str, schema: Any) -> Any:
-    try:
-        value = _PYTHON_CONSTANTS[text] if text in _PYTHON_CONSTANTS else _DECODER.decode(text)
-    except ValueError:
-        return text
-    types = set(_types_of(schema))
-    is_null = value is None and "null" in types
-    return text if "string" in types and not is_null else value
-
-
-def _types_of(schema: Any) -> Iterator[str]:
-    if not isinstance(schema, dict):
-        return
-    yield from (name for name in _as_list(schema.get("type")) if isinstance(name, str))
-    yield from ("string" for option in _as_list(schema.get("enum")) if isinstance(option, str))
-    for option in _as_list(schema.get("anyOf")) + _as_list(schema.get("oneOf")):
-        yield from _types_of(option)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

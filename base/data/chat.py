@@ -132,9 +132,12 @@ def render_prompt(
         offered = [control.escape(_standard_tool(tool)) for tool in tools or () if dialect.accepts_tools(tool_choice)]
         escaped = [control.escape_message(_standard_message(message)) for message in messages]
         options = {name: control.escape(value) for name, value in options.items()}
-        fitted = fit_to_template(dialect, escaped, offered)
         template_tools = offered if offered and dialect.shows.tools else None
-        return control.settle(apply_template(dialect.tokenizer, fitted, template_tools, add_generation_prompt, options))
+
+        def render(fitted: list[Json]) -> str:
+            return apply_template(dialect.tokenizer, fitted, template_tools, add_generation_prompt, options)
+
+        return control.settle(render(fit_to_template(dialect, escaped, offered, render)))
     except RecursionError:
         raise UserError("the conversation or its tools are nested too deeply.") from None
     except UserError as error:  # Its message may quote the escaped text.

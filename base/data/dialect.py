@@ -22,8 +22,14 @@ _TOOL, _SYSTEM, _QUESTION = "sample_tool", "sample-system", "sample-question"
 _SCHEMA = {"type": "object", "properties": {"text": {"type": "string", "description": "Any."}}, "required": ["text"]}
 _TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "A sample.", "parameters": _SCHEMA}}]
 # The order matters: a form that could be mistaken for a part of another form is tried after that one.
-_CALL_FORMS = (forms.HARMONY, forms.MISTRAL, forms.HERMES, forms.GRANITE, forms.LLAMA)
-_REASONING_FORMS = (forms.HARMONY_ANALYSIS, forms.THINK, forms.MISTRAL_THINK)
+_CALL_FORMS = (forms.HARMONY, forms.MISTRAL, forms.GEMMA, forms.HERMES, forms.GLM, forms.GRANITE, forms.LLAMA)
+_REASONING_FORMS = (
+    forms.HARMONY_ANALYSIS,
+    forms.GEMMA_THOUGHT,
+    forms.THINK,
+    forms.MISTRAL_THINK,
+    forms.GRANITE_PHRASES,
+)
 
 
 class TemplateShows(NamedTuple):
@@ -32,6 +38,7 @@ class TemplateShows(NamedTuple):
     system: bool
     tools: bool
     calls: bool
+    call_names: bool
     parallel_calls: bool
     results: bool
 
@@ -66,6 +73,9 @@ class Dialect:
         if self.calls is forms.MISTRAL and "[ARGS]" in self.added_tokens:
             self.calls = forms.MISTRAL_WITH_ARGS
         self.reasoning = forms.REASONING_PARSERS[reasoning_parser] if reasoning_parser else self._find_reasoning_form()
+        if self.reasoning in (forms.THINK, forms.GRANITE_PHRASES) and "<response>" in str(tokenizer.chat_template):
+            self.reasoning = forms.GRANITE_THINK
+        self.knows_call_form = found in _CALL_FORMS
 
     def accepts_tools(self, tool_choice: Any) -> bool:
         """Return whether a request with this `tool_choice` has its tools shown to the model.
@@ -73,6 +83,8 @@ class Dialect:
         Some clients offer tools in every chat. A model that knows no tools should simply answer them, unless the
         request demands a call.
         """
+        if isinstance(tool_choice, Mapping) and isinstance(allowed := tool_choice.get("allowed_tools"), Mapping):
+            tool_choice = allowed.get("mode")
         return self.offers_tools if tool_choice in ("auto", None) else tool_choice != "none"
 
     def log_limits(self) -> None:
@@ -95,6 +107,7 @@ class Dialect:
             system=_SYSTEM in self._render([{"role": "system", "content": _SYSTEM}, question]),
             tools=shows_tools,
             calls="argument-0" in one_call,
+            call_names=_TOOL in one_call.partition(_QUESTION)[2].partition("result-0")[0],
             parallel_calls="argument-1" in two_calls,
             # A template that prints any role also prints "tool", even if its model was never trained on that role.
             results="result-0" in one_call and (shows_tools or "argument-0" in one_call),
@@ -133,7 +146,10 @@ class Dialect:
     def _find_reasoning_form(self) -> ReasoningForm | None:
         source = str(self.tokenizer.chat_template)
         for form in _REASONING_FORMS:
-            if form.opening in source or form.opening in self.added_tokens or self.calls.markers == form.markers:
+            has_tokens = form is forms.GEMMA_THOUGHT and set(form.markers) <= self.added_tokens.keys()
+            if has_tokens or form.opening in source or form.opening in self.added_tokens:
+                return form
+            if self.calls.markers == form.markers:
                 return form
         own = self._own_field(*REASONING_FIELDS)
         opening, closing = own.get("open"), own.get("close")

@@ -1,23 +1,60 @@
-"""Rewrites a conversation so that its tools, calls and results reach the model, even if its template omits them."""
+"""Rewrites a conversation so that every message, tool and call reaches the model, even if its template omits them."""
 
 from __future__ import annotations
 
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator
+import secrets
+from collections.abc import Callable, Iterable, Iterator
 
+from ..errors import UserError
 from . import call_forms as forms
 from .call_forms import Call, arguments_text, as_json, function_of
 from .dialect import Dialect, Json
 
+Render = Callable[[list[Json]], str]
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+# A label is this number and six more digits. No filter of a template changes digits, and no client can guess them.
+_LABEL_START = str(10**24 + secrets.randbelow(10**24))
+_LABEL = re.compile(rf"{_LABEL_START}\d{{6}}")
+_PREAMBLE_LABEL = f"{_LABEL_START}999999"  # marks where a message's text begins, once it is part of the reasoning
 
 
-def fit_to_template(dialect: Dialect, messages: list[Json], tools: list[Json]) -> list[Json]:
-    """Adapt the messages to the model's template. A conversation without tools, calls or results is unchanged."""
+def fit_to_template(dialect: Dialect, messages: list[Json], tools: list[Json], render: Render) -> list[Json]:
+    """Adapt the messages to the model's template, which `render` applies. Refuse them if one would still be dropped.
+
+    What a template drops can depend on a message's role, position and neighbours. So each text and each call gets a
+    label, and the labels that are missing from a trial prompt show what has to be rewritten.
+    """
+    labels_calls = dialect.shows.call_names or not dialect.shows.calls
+    labelled, subjects = _with_labels(list(_with_names_on_results(messages)), labels_calls)
+    fitted = _fit_tools(dialect, labelled, tools)
+
+    def missing_from(trial: list[Json]) -> set[str] | None:
+        try:
+            return subjects.keys() - _LABEL.findall(render(trial))
+        except UserError:
+            return None
+
+    missing = missing_from(fitted) or set()  # If the template refuses, the caller's own rendering reports that.
+    for rewrite in _REWRITES:
+        if not missing:
+            break
+        trial = list(rewrite(fitted, missing, dialect.calls))
+        if (still_missing := missing_from(trial)) is not None and still_missing < missing:
+            fitted, missing = trial, still_missing
+    if missing:
+        raise UserError(
+            f"the chat template has no place for {subjects[min(missing)]}, so the model would never see it. "
+            "Move it into another message, or give another template with --chat-template."
+        )
+    return list(map(_without_labels, fitted))
+
+
+def _fit_tools(dialect: Dialect, messages: list[Json], tools: list[Json]) -> list[Json]:
+    """Rewrite the tools, calls and results that the template can never show."""
     shows, form = dialect.shows, dialect.calls
-    messages = list(_with_names_on_results(messages))
     if form.triggers == forms.MISTRAL.triggers:
         messages = [_with_mistral_ids(message) for message in messages]
     if form is forms.HARMONY:
@@ -31,6 +68,107 @@ def fit_to_template(dialect: Dialect, messages: list[Json], tools: list[Json]) -
     if tools and not shows.tools:
         messages = _with_instruction(messages, _describe_tools(tools, form), as_system=shows.system)
     return messages
+
+
+def _with_labels(messages: list[Json], labels_calls: bool) -> tuple[list[Json], dict[str, str]]:
+    """Put a label after each text and each call's name. Also return a description of what each label stands for."""
+    subjects: dict[str, str] = {}
+
+    def labelled(text: str, subject: str) -> str:
+        label = f"{_LABEL_START}{len(subjects):06}"
+        subjects[label] = subject
+        return text + label
+
+    copies = [dict(message) for message in messages]
+    for index, message in enumerate(copies):
+        subject = f"the {message['role']} message at index {index}"
+        if isinstance(message["content"], str) and message["content"].strip():
+            message["content"] = labelled(message["content"], subject)
+        if labels_calls and (calls := message.get("tool_calls")):
+            names = [labelled(call["function"]["name"], f"a call in {subject}") for call in calls]
+            message["tool_calls"] = list(map(_renamed, calls, names))
+    return copies, subjects
+
+
+def _without_labels(message: Json) -> Json:
+    plain = {key: _LABEL.sub("", value) if isinstance(value, str) else value for key, value in message.items()}
+    if calls := message.get("tool_calls"):
+        plain["tool_calls"] = [_renamed(call, _LABEL.sub("", call["function"]["name"])) for call in calls]
+    return plain
+
+
+def _renamed(call: Json, name: str) -> Json:
+    return call | {"function": call["function"] | {"name": name}}
+
+
+def _holds_any(value: object, labels: set[str]) -> bool:
+    return not labels.isdisjoint(_LABEL.findall(str(value)))
+
+
+def _joined(messages: Iterable[Json]) -> str:
+    return "\n\n".join(str(message["content"]) for message in messages if message["content"])
+
+
+def _merge_system_messages(messages: list[Json], missing: set[str], form: forms.CallForm) -> Iterator[Json]:
+    """Join the system messages into a leading one."""
+    if instructions := [message for message in messages if message["role"] == "system"]:
+        yield instructions[0] | {"content": _joined(instructions)}
+    yield from (message for message in messages if message["role"] != "system")
+
+
+def _move_system_to_user(messages: list[Json], missing: set[str], form: forms.CallForm) -> Iterator[Json]:
+    """Put the text of the system messages at the start of the first user message."""
+    instructions = [message for message in messages if message["role"] == "system"]
+    if instructions and all(message["role"] != "user" for message in messages):
+        messages = [{"role": "user", "content": ""}, *messages]
+    for message in messages:
+        if message["role"] == "user" and instructions:
+            yield message | {"content": _joined([*instructions, message])}
+            instructions = []
+        elif message["role"] != "system":
+            yield message
+
+
+def _separate_text_from_calls(messages: list[Json], missing: set[str], form: forms.CallForm) -> Iterator[Json]:
+    """Give the text before a call a message of its own, since many templates show only one or the other."""
+    for message in messages:
+        if "tool_calls" in message and _holds_any(message, missing):
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            if message["content"]:
+                yield rest
+            elif _holds_any(rest, missing):  # `_with_preamble_as_reasoning` has moved the text.
+                yield {"role": "assistant", "content": message["reasoning_content"].partition(_PREAMBLE_LABEL)[2]}
+            yield {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
+        else:
+            yield message
+
+
+def _move_results_to_user(messages: list[Json], missing: set[str], form: forms.CallForm) -> Iterator[Json]:
+    """Turn the results that are dropped into user turns, as happens to one that answers no call."""
+    for is_dropped, group in itertools.groupby(messages, key=lambda message: _holds_any(message, missing)):
+        run = list(group)
+        yield from _with_results_from_the_user(run) if is_dropped else run
+
+
+def _spell_out_tool_use(messages: list[Json], missing: set[str], form: forms.CallForm) -> Iterator[Json]:
+    return _with_results_from_the_user([_with_calls_as_text(message, form) for message in messages])
+
+
+def _merge_neighbours(messages: list[Json], missing: set[str], form: forms.CallForm) -> Iterator[Json]:
+    """Join adjacent messages of one speaker, for templates that read a conversation in pairs."""
+    for role, group in itertools.groupby(messages, key=lambda message: message["role"]):
+        run = list(group)
+        if role == "tool" or any("tool_calls" in message for message in run[:-1]):
+            yield from run
+        else:
+            yield run[-1] | {"content": _joined(run)}
+
+
+# The rewrites that change least come first. Each is kept only if it brings something back and loses nothing.
+_REWRITES = (
+    _merge_system_messages, _move_system_to_user, _separate_text_from_calls, _move_results_to_user,
+    _spell_out_tool_use, _merge_neighbours,
+)  # fmt: skip
 
 
 def _with_names_on_results(messages: list[Json]) -> Iterator[Json]:
@@ -58,7 +196,8 @@ def _with_preamble_as_reasoning(message: Json) -> Json:
     """Move the content before a call into the reasoning, because gpt-oss's template refuses a call that has both."""
     if not (message.get("tool_calls") and message["content"] and message.get("reasoning_content")):
         return message
-    return message | {"content": "", "reasoning_content": f"{message['reasoning_content']}\n\n{message['content']}"}
+    reasoning = f"{message['reasoning_content']}\n\n{_PREAMBLE_LABEL}{message['content']}"
+    return message | {"content": "", "reasoning_content": reasoning}
 
 
 def _one_call_per_message(messages: list[Json]) -> Iterator[Json]:

@@ -46,6 +46,15 @@ QWEN_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 THINKING_OFF = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 PARAMETERS = "{% for key, value in f.arguments.items() %}<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}"
 MISTRAL_TURN = "{% if m.role == 'tool' %}" + _nine("m.tool_call_id") + "{{ m.tool_call_id }}{% endif %}{{ m.content }}"
+JSON_UNLESS_TEXT = "{{ value if value is string else value | tojson }}"
+GLM_ARGUMENTS = (
+    "{% for key, value in f.arguments.items() %}<arg_key>{{ key }}</arg_key>"
+    "<arg_value>" + JSON_UNLESS_TEXT + "</arg_value>{% endfor %}"
+)
+GEMMA_ARGUMENTS = (
+    "{% for key, value in f.arguments.items() %}{% set quote = '<|\"|>' if value is string else '' %}"
+    "{{ key }}:{{ quote }}" + JSON_UNLESS_TEXT + "{{ quote }}{{ '' if loop.last else ',' }}{% endfor %}"
+)
 OWN_RESPONSE_TEMPLATE = {
     "start_anchor": OPEN,
     "fields": {
@@ -96,6 +105,23 @@ FAMILIES = {
         ),
         ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     ),
+    "granite3.3": Family(
+        _template(
+            "",
+            tools="{% if tools %}Begin with <|tool_call|>.{% endif %}"
+            + SHOW_TOOLS
+            + "{% if thinking %}Use <think></think> and <response></response>.{% endif %}",
+        ),
+        ("<|tool_call|>",),
+    ),
+    "glm": Family(
+        _template(_each("<tool_call>{{ f.name }}" + GLM_ARGUMENTS + "</tool_call>")),
+        added=(*QWEN_TOKENS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ),
+    "gemma4": Family(
+        _template(_each("<|tool_call>call:{{ f.name }}{{ '{' }}" + GEMMA_ARGUMENTS + "}<tool_call|>")),
+        ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+    ),
     "own template": Family(
         _template(
             _each("<|use|>{{ f.name }}\n{% for k, v in f.arguments.items() %}{{ k }}: {{ v }}{% endfor %}<|/use|>")
@@ -104,6 +130,23 @@ FAMILIES = {
         response_template=OWN_RESPONSE_TEMPLATE,
     ),
 }
+FAMILIES["qwen3.5 with own template"] = FAMILIES["qwen3.5"]._replace(
+    response_template={
+        "start_anchor": OPEN,
+        "fields": {
+            "thinking": {"open": "<think>", "close": "</think>"},
+            "tool_calls": {
+                "open_pattern": r"<tool_call>\s*<function=(?P<name>\w+)>",
+                "close": "</tool_call>",
+                "repeats": True,
+                "content": "xml-inline",
+                "content_args": {"tag_pattern": r"<parameter=(?P<key>\w+)>\s*(?P<value>.*?)\s*</parameter>"},
+                "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+            },
+            "content": {"close": "<|im_end|>"},
+        },
+    }
+)
 
 
 @functools.cache
@@ -158,12 +201,13 @@ def tokens_of(family, text):
 def answer(family, tokens, cuts=None, **fields):
     """Return the reasoning, content, calls and finish reason of a reply. With `cuts`, stream it in rounds."""
     chat = encoded(family, stream=cuts is not None, **fields)
-    request = Request(tuple(chat.prompts[0]), chat.params, len(tokens), 0, frozenset([EOS]))
+    rule = chat.parser_config.new_stop_rule if chat.parser_config and chat.parser_config.stops else None
+    request = Request(tuple(chat.prompts[0]), chat.params, len(tokens), 0, frozenset([EOS]), new_stop_rule=rule)
     writer, outputs = ReplyBuilder(request, tokenizer_of(family)), []
     for start, end in itertools.pairwise(sorted({0, *(cuts or ()), len(tokens)})):
         if not outputs or not outputs[-1].finish_reason:
             outputs.append(Output().extend(writer.take(tokens[start:end], None, 0)))
-    formatter = ReplyFormatter(chat, [request], "model", "id", None)
+    formatter = ReplyFormatter(chat, [request], "model", "id", None, False)
     if cuts is None:
         choices = formatter.whole(outputs)["choices"]
     else:

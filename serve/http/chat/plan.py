@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ....base.data.call_arguments import Schema
 from ....base.data.call_forms import Schemas
 from ....base.data.dialect import Dialect, Json
 from ....base.errors import UserError
-from .grammars import ReasoningState, ReplyGrammar, Spec
-from .parser import ParserConfig, config_from_forms, config_from_response_template
+from ...params import SamplingParams
+from .grammars import ReplyGrammar, Spec
+from .loose_schemas import LOOSENINGS, any_object
+from .parser import AnswerTags, ParserConfig, ReplyStart, config_from_forms, config_from_response_template
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Toolset:
 
     @property
     def is_enforced(self) -> bool:
-        return self.required or bool(self.strict)
+        return self.required or bool(self.strict) or 0 < len(self.schemas) < len(self.shown)
 
     @property
     def choice(self) -> str:
@@ -36,58 +41,102 @@ class Toolset:
 
 
 class ReplyPlan(NamedTuple):
-    constraint: Spec | None
+    params: SamplingParams  # with the grammar of the whole reply, and only the stop strings that apply to all of it
     parser_config: ParserConfig | None  # is None if the whole reply is content
+    looser_grammars: tuple[Spec, ...] = ()  # to try in turn if the first one does not compile
 
 
-def plan_reply(dialect: Dialect, prompt: str, continued: str | None, tools: Toolset, answer: Spec | None) -> ReplyPlan:
-    """Plan a reply. `continued` is the final message if the reply continues it, and `answer` constrains the content."""
-    reasoning = _reasoning_after(dialect, prompt, continued)
-    constraint = _constraint(dialect, reasoning, continued is not None, tools, answer)
-    if dialect.response_template and constraint is None:
-        return ReplyPlan(None, config_from_response_template(dialect, tools.schemas, tools.parallel, prompt))
-    parser_config = config_from_forms(
-        dialect, tools.schemas, tools.parallel, reasoning, is_enforced=constraint is not None
-    )
-    return ReplyPlan(constraint, parser_config)
+def plan_reply(
+    dialect: Dialect, prompt: str, continued: str | None, tools: Toolset, params: SamplingParams
+) -> ReplyPlan:
+    """Plan a reply. `continued` is the final message if the reply continues it."""
+    answer = params.structured_outputs
+    start = _reply_start(dialect, prompt, continued)
+    if answer is not None:  # A constrained answer is exactly what the client asked for, so no tags are taken off it.
+        start = start._replace(answer_tags="are text")
+    grammars = _grammars(dialect, start, continued, tools, answer)
+    config: ParserConfig | None
+    if dialect.response_template and not grammars:
+        config = config_from_response_template(dialect, tools.schemas, tools.parallel, prompt)
+    else:
+        config = config_from_forms(dialect, tools.schemas, tools.parallel, start, is_enforced=bool(grammars))
+    if grammars:
+        params = replace(params, structured_outputs=grammars[0])
+    if config and params.stop_strings:
+        # A stop string that has a marker in it, such as "</think>", is aimed at the markup and not at the content.
+        markers = (*dialect.calls.markers, *((dialect.reasoning.closing,) if dialect.reasoning else ()))
+        on_markup = [stop for stop in params.stop_strings if any(marker in stop for marker in markers)]
+        on_content = tuple(stop for stop in params.stop_strings if stop not in on_markup)
+        config = replace(config, stops=on_content, min_tokens=int(params.min_tokens or 0))
+        params = replace(params, stop=on_markup)
+    return ReplyPlan(params, config, tuple(grammars[1:]))
 
 
-def _reasoning_after(dialect: Dialect, prompt: str, continued: str | None) -> ReasoningState:
+def _reply_start(dialect: Dialect, prompt: str, continued: str | None) -> ReplyStart:
     """Find out where the prompt leaves the reasoning. A template may open it, or turn it off by also closing it."""
     form = dialect.reasoning
     if form is None:
-        return "is over"
-    if continued:
-        is_open = continued.lstrip().startswith(form.opening) and form.closing not in continued
-        return "has begun" if is_open else "is over"
-    ending = prompt.rstrip()
-    if ending.endswith(form.opening.rstrip()):
-        return "has begun"
-    return "is over" if ending.endswith((form.closing, form.answer_header or form.closing)) else "may begin"
+        return ReplyStart("is over", continued or "")
+    tags: AnswerTags = "are text"
+    if form.answer_tags:  # With thinking on, Granite's template tells the model to use them.
+        tags = "are expected" if "".join(form.answer_tags) in prompt else "may follow reasoning"
+    if not continued:
+        ending = prompt.rstrip()
+        if ending.endswith(form.opening.rstrip()):
+            return ReplyStart("has begun", "", tags)
+        is_over = ending.endswith((form.closing, form.answer_header or form.closing))
+        return ReplyStart("is over" if is_over else "may begin", "", tags)
+    if not continued.lstrip().startswith(form.opening):
+        return ReplyStart("is over", continued)
+    _, is_closed, answer = continued.partition(form.closing)
+    if not is_closed:
+        return ReplyStart("has begun", "", tags)
+    if form.answer_tags and answer.lstrip().startswith(form.answer_tags[0]):
+        return ReplyStart("is over", answer.partition(form.answer_tags[0])[2].lstrip("\n"), "are open")
+    expects_tags = form.answer_tags and not answer.strip()
+    return ReplyStart("is over", answer.lstrip("\n"), "are expected" if expects_tags else "are text")
 
 
-def _constraint(
-    dialect: Dialect, reasoning: ReasoningState, is_continued: bool, tools: Toolset, answer: Spec | None
-) -> Spec | None:
+def _grammars(
+    dialect: Dialect, start: ReplyStart, continued: str | None, tools: Toolset, answer: Spec | None
+) -> list[Spec]:
+    """Return the reply's grammar followed by ever looser ones, or nothing if the reply is unconstrained."""
     if answer is None and not tools.is_enforced:
-        return None
+        return []
+    if answer is not None and answer.get("prefix"):
+        raise UserError("structured_outputs cannot have a prefix in a chat. Use continue_final_message instead.")
     if answer is not None and answer.get("after") is not None:  # The client says where its grammar begins.
         if tools.schemas:
             raise UserError("structured_outputs cannot have a marker together with tools. Leave one of them out.")
-        return answer
-    if dialect.reasoning is None and not tools.schemas:
-        return answer
+        return [_going_on_from(continued, answer)]
+    if answer is not None and dialect.reasoning is None and not tools.schemas:
+        return [_going_on_from(continued, answer)]
+
+    def grammar_with(loosened: Callable[[Schema], Schema]) -> Spec:
+        schemas = {name: schema if name in tools.strict else loosened(schema) for name, schema in tools.schemas.items()}
+        whole = _grammar(dialect, start, continued is not None, replace(tools, schemas=schemas), answer)
+        return _going_on_from(start.answer, whole)
+
+    grammars: list[Spec] = []
+    for loosened in LOOSENINGS if tools.required and tools.schemas.keys() - tools.strict else ():
+        with contextlib.suppress(UserError):  # If the fault is not in a loosened schema, it is raised again below.
+            if (grammar := grammar_with(loosened)) not in grammars:
+                grammars.append(grammar)
+    return grammars or [grammar_with(any_object)]
+
+
+def _going_on_from(text: str | None, spec: Spec) -> Spec:
+    return {**spec, "prefix": text} if text else spec
+
+
+def _grammar(dialect: Dialect, start: ReplyStart, is_continued: bool, tools: Toolset, answer: Spec | None) -> Spec:
     grammar, answers = ReplyGrammar(dialect), []
     if not tools.required:
         answers.append(grammar.answer(answer, is_continued))
     if tools.schemas:
-        enforced = {
-            name: schema if tools.required or name in tools.strict else {"type": "object"}
-            for name, schema in tools.schemas.items()
-        }
         if tools.required:
             opening = grammar.any_trigger()
         else:
             opening = grammar.text_up_to_trigger() if answer is None else grammar.marked_trigger()
-        answers.append(f"{opening} {grammar.calls(enforced, tools.parallel)}")
-    return grammar.whole(reasoning, answers)
+        answers.append(f"{opening} {grammar.calls(tools.schemas, tools.parallel)}")
+    return grammar.whole(start.reasoning, answers)

@@ -12,7 +12,7 @@ from ....base.data.chat import effort_options
 from ....base.data.rows import without_nulls
 from ...params import MAX_LOGPROBS, SamplingParams
 from ..chat.plan import Toolset
-from .chat_fields import ChatMessage, NamedToolChoice, ResponseFormat, ToolDefinition
+from .chat_fields import AllowedToolsChoice, ChatMessage, NamedToolChoice, ResponseFormat, ToolDefinition
 from .errors import ApiError
 from .validation import Items, StrictModel
 
@@ -169,7 +169,7 @@ class MessagesBody(Body):
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     tools: Items[ToolDefinition] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
 
     _drop_nulls = field_validator("chat_template_kwargs", mode="before")(without_nulls)
@@ -182,19 +182,24 @@ class MessagesBody(Body):
         choice, functions = self.tool_choice, {tool.function.name: tool.function for tool in self.tools}
         if len(functions) < len(self.tools):
             raise ApiError(400, "tools has two functions of the same name. Rename one.", "tools")
-        if choice == "none" or (choice == "auto" and not functions):
+        if isinstance(choice, AllowedToolsChoice):
+            mode, names = choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
+        elif isinstance(choice, NamedToolChoice):
+            mode, names = "required", [choice.function.name]
+        elif choice == "none":
             return Toolset()
-        if not functions:
-            raise ApiError(400, "tool_choice requires a tool call, but the request has no tools.", "tool_choice")
-        if isinstance(choice, NamedToolChoice):
-            if (name := choice.function.name) not in functions:
-                raise ApiError(400, f"tool_choice names a function that is not in tools: {name!r:.140}", "tool_choice")
-            functions = {name: functions[name]}
+        else:
+            mode, names = choice, list(functions)
+        if mode == "required" and not (functions and names):
+            raise ApiError(400, "tool_choice requires a tool call, but the request has no tools for it.", "tool_choice")
+        for name in sorted(set(names) - functions.keys()):
+            raise ApiError(400, f"tool_choice names a function that is not in tools: {name!r:.140}", "tool_choice")
+        functions = {name: functions[name] for name in names}
         return Toolset(
             shown=[tool.for_template() for tool in self.tools],
             schemas={name: function.arguments_schema for name, function in functions.items()},
             strict=frozenset(name for name, function in functions.items() if function.strict),
-            required=choice != "auto",
+            required=mode == "required",
             parallel=self.parallel_tool_calls and not isinstance(choice, NamedToolChoice),
         )
 
@@ -254,7 +259,10 @@ def validate(kind: type[B], values: dict[str, Any]) -> B:
     path = [str(part) for part in problem["loc"]]
     if path[:1] == ["tool_choice"]:  # Pydantic's first error would mention only the three words.
         path = ["tool_choice"]
-        cause = 'must be none, auto, required, or {"type": "function", "function": {"name": ...}}'
+        cause = (
+            'must be none, auto, required, {"type": "function", "function": {"name": ...}} or '
+            '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}'
+        )
     elif problem["type"] == "unsupported":
         key = problem["ctx"]["key"]
         if not re.fullmatch(r"[\w-]{1,40}", key, re.ASCII):  # It may be a user's text, so keep it out of the log.

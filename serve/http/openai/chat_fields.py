@@ -130,6 +130,16 @@ class NamedToolChoice(StrictModel):
     function: FunctionName
 
 
+class AllowedTools(StrictModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[ToolDefinition]  # Only their names count, although a client may repeat whole definitions.
+
+
+class AllowedToolsChoice(StrictModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class JsonSchemaFormat(StrictModel):
     ignored_keys = frozenset({"name", "description", "strict"})  # The schema is always enforced.
 

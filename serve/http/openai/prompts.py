@@ -44,6 +44,7 @@ class EncodedBody(NamedTuple):
     params: SamplingParams
     echoes: list[Echo]  # one per prompt, or empty
     parser_config: ParserConfig | None
+    looser_grammars: tuple[Spec, ...] = ()  # to try in turn if the one in `params` does not compile
 
 
 class PromptEncoder:
@@ -117,11 +118,9 @@ class PromptEncoder:
         text = self.render(body, tools)
         tokens = self._tokens(body, text)
         continued = last.text if body.continue_final_message else None
-        plan = plan_reply(self.dialect, text, continued, tools, params.structured_outputs)
+        plan = plan_reply(self.dialect, text, continued, tools, params)
         echoes = [Echo(last.text, [])] if body.echo and last.role == "assistant" else []
-        if plan.constraint is not None:
-            params = replace(params, structured_outputs=plan.constraint)
-        return EncodedBody(body, [tokens], params, echoes, plan.parser_config)
+        return EncodedBody(body, [tokens], plan.params, echoes, plan.parser_config, plan.looser_grammars)
 
     def _encode_prompts(self, body: GenerationBody, params: SamplingParams) -> EncodedBody:
         assert isinstance(body, CompletionBody)
@@ -156,15 +155,26 @@ class PromptEncoder:
 
     def requests(self, encoded: EncodedBody) -> list[Request]:
         """Compile the grammar and return `n` requests per prompt. All prompts are checked before any is copied."""
-        params, requests = encoded.params, []
-        with _grammar_errors_named(encoded.body, params.structured_outputs):
-            first_choices = [self.intake.new_request(tokens, params) for tokens in encoded.prompts]
+        params, first_choices = self._first_choices(encoded)
+        requests = []
         for tokens, first_choice in zip(encoded.prompts, first_choices):
             requests.append(first_choice)
             for choice in range(1, encoded.body.n):
                 seeded = replace(params, seed=_choice_seed(params.seed, choice))
                 requests.append(self.intake.new_request(tokens, seeded))
+        if (config := encoded.parser_config) and config.stops:
+            requests = [replace(request, new_stop_rule=config.new_stop_rule) for request in requests]
         return requests
+
+    def _first_choices(self, encoded: EncodedBody) -> tuple[SamplingParams, list[Request]]:
+        """Return the settings with the strictest grammar that compiles, and one request per prompt."""
+        params = encoded.params
+        for looser in encoded.looser_grammars:
+            with contextlib.suppress(UserError):
+                return params, [self.intake.new_request(tokens, params) for tokens in encoded.prompts]
+            params = replace(params, structured_outputs=looser)
+        with _grammar_errors_named(encoded.body, params.structured_outputs):
+            return params, [self.intake.new_request(tokens, params) for tokens in encoded.prompts]
 
     def _too_long(self, cause: str) -> ApiError:
         message = (

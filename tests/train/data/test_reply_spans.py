@@ -28,7 +28,6 @@ def assistant(text, **fields):
 
 
 TOOL_CHAT = [user("When?"), assistant(None, tool_calls=[CALL]), {"role": "tool", "content": "14:05"}, assistant("Two")]
-LATE_SYSTEM = {"role": "system", "content": "Be brief."}
 
 
 def learn(template, row, max_length=999, **template_kwargs):
@@ -157,9 +156,8 @@ def test_any_field_that_the_template_reads_is_passed_on():
             ["A"],
             "1 turns that the chat template refuses (first: row: Speakers must take turns)",
         ),
-        (TEMPLATES["mistral"], [user("Q"), LATE_SYSTEM, user("R"), assistant("A")], [" A"], "1 system messages that"),
     ],
-    ids=["call", "tools", "reasoning", "empty", "long", "refused", "role"],
+    ids=["call", "tools", "reasoning", "empty", "long", "refused"],
 )
 def test_nothing_vanishes_uncounted(template, row, learned, counted):
     texts, dropped = learn(template, row)

@@ -89,6 +89,7 @@ ENFORCED = {
     "strict or schema": {"tools": STRICT, "response_format": SCHEMA},
     "choice": {"tools": [], "structured_outputs": {"choice": ['a "b"', "c\\"]}},
 }
+ONLY_WAIT = {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [WAIT]}}}
 
 
 @pytest.mark.parametrize("mode", ENFORCED)
@@ -132,6 +133,9 @@ def test_whatever_the_grammar_allows_parses_into_what_was_asked(family, mode):
         ("qwen3", {"tools": [], "structured_outputs": {"grammar": 'x: "a"\nstart: x x'}}, "<think>Hm.</think>aa", True),
         ("llama3", ENFORCED["strict"], '{"name": "weather", "parameters": {"city": "Oslo"}}', True),
         ("llama3", ENFORCED["strict"], '\n{"name": "weather", "parameters": {}}', False),
+        ("qwen3", ONLY_WAIT, "Hello", True),
+        ("qwen3", ONLY_WAIT, hermes(THREE_JSON), True),
+        ("qwen3", ONLY_WAIT, hermes(OSLO_JSON), False),
         ("mistral", ENFORCED["required"], f"[TOOL_CALLS][{OSLO_JSON}, {THREE_JSON}]", True),
         ("magistral", ENFORCED["required"], '[THINK]Hm.[/THINK][TOOL_CALLS]wait[ARGS]{"days": 3}', True),
         ("granite", ENFORCED["required"], f"<|tool_call|>[{OSLO_JSON}]", True),
