@@ -58,7 +58,7 @@ def evaluate_server(job: EvalJob, target: Name | None, head: Name | Head | None)
     ours = None
     if acceptance and models.has_draft_model:
         ours, warning = _compare_acceptance(job, models, acceptance, counts.chain_depth)
-        warnings += [warning] if warning else []
+        warnings += filter(None, [warning, models.head_warning])
 
     settings = job.settings_for_report(models) | ({"draft_shape": acceptance.shape} if acceptance else {})
     settings["reference_device"] = settings.pop("device")

@@ -113,7 +113,7 @@ def _full_report(job: EvalJob, head: OpenedHead, answers: Answers) -> Report:
     )
     minimums = job.check_minimums(measured.length, comparison.performance.speedup)
     problems = list(dict.fromkeys(comparison.findings.problems + measured.problems))  # both steps may find the same
-    findings = Findings(comparison.findings.checks | minimums, problems)
+    findings = Findings(comparison.findings.checks | minimums, problems, _warnings(models))
     return Report(setup, measured.acceptance, comparison.agreement, comparison.performance, findings)
 
 
@@ -124,7 +124,8 @@ def _acceptance_report(job: EvalJob, head: OpenedHead) -> Report:
     setup = _setup(job, head, settings=settings, acceptance_only=True, cut_short=_cut_short(job, measured.num_prompts))
     minimums = job.check_minimums(measured.length, None)
     problems = measured.problems or ([] if measured.acceptance else ["nothing was measured."])
-    return Report(setup, measured.acceptance, performance=measured.performance, findings=Findings(minimums, problems))
+    findings = Findings(minimums, problems, _warnings(head.models))
+    return Report(setup, measured.acceptance, performance=measured.performance, findings=findings)
 
 
 def _teacher_forced_report(job: EvalJob, head: OpenedHead, answers: Answers, cause: str) -> Report:
@@ -135,6 +136,10 @@ def _teacher_forced_report(job: EvalJob, head: OpenedHead, answers: Answers, cau
         performance=Performance.from_rounds({None: stats.rounds_by_accepted}, stats.max_depth),
         findings=Findings(job.check_minimums(stats.mean_acceptance_length, None), [cause], warnings),
     )
+
+
+def _warnings(models: Models) -> list[str]:
+    return [models.head_warning] if models.head_warning else []
 
 
 def _setup(job: EvalJob, head: OpenedHead, **others: Any) -> Setup:

@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from changed_targets import changed_target
-from tiny import make_target
+from tiny import make_head, make_target
 
 from drafthead.heads import UserError
 from drafthead.kernels.reference import trees
 from drafthead.serve import Report, SamplingParams, evaluate
-from drafthead.serve.evaluation import CurvePoint, LearningCurve
+from drafthead.serve.evaluation import CurvePoint, LearningCurve, cli
+from drafthead.serve.evaluation.job import EvalJob
 from drafthead.serve.evaluation.modes import DecodingModes
 from drafthead.serve.evaluation.reference import Reference
 from drafthead.serve.loading import Models
@@ -123,6 +124,25 @@ def test_planted_faults_are_mismatches(tmp_path, monkeypatch, fault):
     )
     assert (result.passed, result.mismatches, result.near_ties) == (False, 2, 0)
     assert not any(divergence.near_tie for divergence in result.divergences)
+
+
+@pytest.mark.parametrize("acceptance_only", [False, True])
+def test_the_self_checks_warning_is_in_the_report_of_its_own_head(trained, tmp_path, acceptance_only):
+    fine_tuned = changed_target(tmp_path, lambda tensors: tensors["model.layers.0.mlp.down_proj.weight"].mul_(8))
+    heads = [trained().head_path, make_head(), trained().head_path]
+    result = evaluate(fine_tuned, heads, PROMPTS[:1], 4, acceptance_only=acceptance_only)
+    assert result.passed
+    for show in (str, Report.to_html):
+        assert ["trained on other weights" in show(report) for report in result.reports] == [True, False, True]
+
+
+def test_a_replay_command_repeats_every_kind_of_option(target):
+    options = {"override_generation_config": {"suppress_tokens": [5]}, "lookup": False, "max_model_len": 64}
+    job = EvalJob.prepare([None], PROMPTS, None, taps=[0, 1, 2], **options)
+    command = job.replay_command(Models(target, None, None, EngineOptions()), None, [7, 8])
+    parsed = vars(cli.build_parser().parse_intermixed_args(shlex.split(command)[1:]))
+    assert options.items() <= parsed.items()
+    assert "taps" not in parsed  # they would be refused without a head
 
 
 def test_perturbed_weights_fail_and_replay(target, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 from tiny import EOS, make_target
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from drafthead.serve import evaluate
 from drafthead.serve.evaluation.job import EvalJob
 from drafthead.serve.evaluation.reference import Reference
 from drafthead.serve.loading import Models
@@ -83,3 +84,11 @@ def test_without_a_generation_config_the_settings_in_the_models_config_apply(tmp
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"suppress_tokens": [usual[0]]}))
     assert usual[0] not in reply_under(str(tmp_path))
+
+
+def test_the_engine_agrees_under_the_settings_that_it_follows(tmp_path, usual):
+    settings = {"suppress_tokens": [usual[1]], "bad_words_ids": [[usual[0]]], "presence_penalty": -1.5}
+    settings |= {"eos_token_id": [EOS, *range(100, 200)], "min_new_tokens": 5, "stop_strings": ["a", "e"]}
+    report = evaluate(make_target(tmp_path, generation=settings), None, [PROMPT, PROMPT[1:], PROMPT[:2]], LENGTH)
+    assert (report.passed, report.identical) == (True, 3)
+    assert report.compared_tokens < 3 * LENGTH
