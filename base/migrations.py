@@ -42,11 +42,17 @@ def migrate_head_config(saved: dict[str, Any], own_keys: Collection[str]) -> dic
     return {key: value for key, value in saved.items() if (key, value) not in unused.items()}
 
 
-def migrate_run(run: dict[str, Any]) -> dict[str, Any]:
+def migrate_run(run: dict[str, Any], has_schedule: bool) -> dict[str, Any]:
+    """Return a parsed run.json in the current form. `has_schedule` says whether the run has stored its plan.json."""
     settings = _FIRST_RELEASE_SETTINGS | run["settings"]
     if "text_rules" not in run and settings.get("train.feature_cache_gb") == 0:
         settings["train.feature_cache_gb"] = None  # 0 was the default, and did not yet turn off the cache on disk.
-    return {"text_rules": 1, **run, "settings": settings}
+    if run.get("text_rules") == 2 and settings["time"] is not None and not has_schedule:
+        # While a time budget was still timing its first batch, that batch's size was stored as the number of samples.
+        first_batch = min(settings["data.max_num_seqs"], settings["data.shard_size"])
+        if settings["data.num_samples"] == first_batch:
+            settings["data.num_samples"] = None
+    return {"text_rules": 1, "split_rules": 1, "working_folder": None, **run, "settings": settings}
 
 
 def migrate_report(saved: dict[str, Any], name: str) -> dict[str, Any]:

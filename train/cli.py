@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import json
 import shlex
 import time
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..base.errors import UserError, run_command
 from ..base.package import version
-from .recipe import flags
+from .recipe import Recipe, flags
 from .recipe_reader import load_recipe, shipped_recipes
 
 
@@ -19,7 +21,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="train-head",
         description="Train a draft head for a target model, then export and evaluate it.",
-        epilog=f"The shipped recipes are {', '.join(sorted(shipped_recipes()))}. --dry-run lists every key.",
+        epilog=f"The shipped recipes are {', '.join(sorted(shipped_recipes()))}. --dry-run lists the keys.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
@@ -86,13 +88,25 @@ def _run(args: argparse.Namespace) -> int:
     run = run_recipe(recipe, args.resume, started)
     if run.report is None:
         return 0
-    head = shlex.quote(str(run.head_path))
     print(f"\n{run.report}\n\nReport: {recipe.folder / 'report.html'}")
-    if run.report.teacher_forced:
-        print(f"Next: export-head {head} --format vllm --output {shlex.quote(str(recipe.folder / 'vllm'))}")
-        return 0
-    print(f"Next: serve-head {head}" + (f" --quantization {recipe.quantization}" if recipe.quantization else ""))
-    return 0 if run.report.passed else 1
+    print(f"Next: {next_command(recipe, run.head_path, can_serve=not run.report.teacher_forced)}")
+    return 0 if run.report.teacher_forced or run.report.passed else 1
+
+
+def next_command(recipe: Recipe, head: Path, can_serve: bool) -> str:
+    """Return the command that serves the head on the target as it was loaded for training, or else exports the head."""
+    if not can_serve:
+        return shlex.join(["export-head", str(head), "--format", "vllm", "--output", str(recipe.folder / "vllm")])
+    words = ["serve-head", str(head)]
+    if recipe.quantization:
+        words += ["--quantization", recipe.quantization]
+    if recipe.dtype != "auto":
+        words += ["--dtype", recipe.dtype]
+    if recipe.trust_remote_code:
+        words.append("--trust-remote-code")
+    if recipe.data.chat_template_kwargs:
+        words += ["--default-chat-template-kwargs", json.dumps(recipe.data.chat_template_kwargs)]
+    return shlex.join(words)
 
 
 def main() -> None:

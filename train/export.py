@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,11 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..heads.config import HeadConfig
+from ..heads.config import HeadConfig, LayeredConfig
 from ..heads.formats.checkpoint import assemble, save_head
+from ..heads.modules import build_head
 from ..serve.evaluation import CurvePoint, LearningCurve, Report, evaluate
 from .data.batches import Batches
 from .data.examples import PROMPT, REPLY
+from .fitting.held_out import measure_acceptance
 from .fitting.probe import PROBE_TOKENS, make_probe
 from .objectives import build_objective
 from .planning.plan import HELD_OUT_PROMPTS, Plan
@@ -25,6 +28,7 @@ from .state.run_folder import Progress, RunFolder, Schedule
 from .teacher.transformers_model import TeacherModel
 from .tracking import Tracker
 
+logger = logging.getLogger(__name__)
 OVERFITTING_RATIO = 1.3  # A head overfits if it gains this many times more on training rows than on held-out rows.
 STILL_RISING = 0.02  # Acceptance is still rising if it gains this share in the second half of the run.
 NOISE = 0.05  # A smaller difference in acceptance length means nothing.
@@ -39,6 +43,30 @@ class TrainedHead(NamedTuple):
     batches: Batches
 
 
+def no_worse_than_start(trained: TrainedHead, plan: Plan, model: TeacherModel) -> TrainedHead:
+    """Return the head that a warm start began with, if that is better on the held-out examples than the trained one.
+
+    The training loop compares each step with step 0. But step 0 may already have more draft tokens or another
+    embedding, and the checkpoints of earlier releases did not keep it.
+    """
+    assert plan.warm_start is not None
+    config, progress = plan.head_config, trained.progress
+    if isinstance(config, LayeredConfig):
+        config = replace(config, own_embedding=plan.warm_start.config.own_embedding)
+    best = progress.best_stats.mean_acceptance_length
+    if not progress.step or (config == trained.config and all(point.held_out <= best for point in progress.curve)):
+        return trained
+    start = build_head(config)
+    start.load_state_dict(plan.warm_start.state_dict())
+    weights = dict(start.state_dict())
+    objective = build_objective(start.to(model.device), model, plan.recipe.train)
+    held_out = measure_acceptance(objective, objective, trained.batches)
+    if held_out.mean_acceptance_length <= best:
+        return trained
+    progress.set_best(0, held_out)
+    return TrainedHead(config, weights, progress, trained.batches)
+
+
 def save_trained_head(plan: Plan, trained: TrainedHead, model: TeacherModel, accelerator: Any, path: Path) -> None:
     """Save the head with its probe. Every rank must call this, because the target may be split over them."""
     tokens = torch.tensor(plan.probe_tokens[:PROBE_TOKENS], device=model.device)
@@ -48,6 +76,8 @@ def save_trained_head(plan: Plan, trained: TrainedHead, model: TeacherModel, acc
         assert trained.weights is not None
         acceptance = round(trained.progress.best_stats.mean_acceptance_length, 3)
         config = replace(trained.config, target_fingerprint=plan.source.fingerprint, acceptance_length=acceptance)
+        if not trained.batches.has_held_out:  # The figure would be one of training text.
+            config = replace(config, acceptance_length=None)
         head = assemble(config, trained.weights).to(model.device)
         head.probe = make_probe(build_objective(head, model, plan.recipe.train), tokens, features[0], len(plan.taps))
         head.facts = _training_facts(plan, trained.batches, trained.progress)
@@ -68,7 +98,7 @@ def _training_facts(plan: Plan, batches: Batches, progress: Progress) -> dict[st
     return {
         "Text": text,
         "Examples": f"{len(batches.training)}, with {batches.training_tokens} tokens in all",
-        "Held-out examples": str(len(batches.held_out)),
+        "Held-out examples": str(len(batches.held_out)) if batches.has_held_out else "none",
         "Steps": f"{progress.step}, with {train.batch_size} examples each; weights from step {progress.best_step}",
         "Start": "random weights" if plan.warm_start is None else "another head",
         "Optimizer": "Muon and AdamW" if recipe.uses_muon else "AdamW",
@@ -85,12 +115,36 @@ def write_report(plan: Plan, schedule: Schedule, trained: TrainedHead, folder: R
     else:
         with stage("Evaluating", phase="evaluation"):
             report = _evaluate(plan, schedule, trained.batches, folder.head)
-    report = replace(report, learning=learning_curve(progress.curve))
+    learning, warning = learning_curve(progress.curve), _training_warning(plan, trained)
+    if warning:
+        learning = learning and replace(learning, verdict=_advice_after_warning(trained))
+        report = replace(report, findings=replace(report.findings, warnings=[warning, *report.findings.warnings]))
+        logger.warning("warning: %s", warning)
+    report = replace(report, learning=learning)
     tracker.log_report(progress.step, report)
     tracker.upload(folder.head)
     report.save_html(folder.path / "report.html")
     report.save_json(folder.path / "report.json")  # This comes last, because it marks the run as finished.
     return report
+
+
+def _training_warning(plan: Plan, trained: TrainedHead) -> str | None:
+    if not trained.batches.has_held_out:
+        return "the data are a single prompt or conversation, so the held-out figures are those of training text."
+    if trained.progress.step and not trained.progress.best_step:
+        return (
+            f"training did not improve on {plan.recipe.head.init_from}, whose held-out acceptance length is "
+            f"{trained.progress.best_stats.mean_acceptance_length:.2f}, so its weights were kept."
+        )
+    return None
+
+
+def _advice_after_warning(trained: TrainedHead) -> str:
+    if not trained.batches.has_held_out:
+        return "More data would help most: no row could be held out."
+    return (
+        "More data or a lower train.learning_rate may help: no step was better than the head that the run began with."
+    )
 
 
 def _evaluate(plan: Plan, schedule: Schedule, batches: Batches, head: Path) -> Report:
@@ -119,13 +173,13 @@ def _evaluate(plan: Plan, schedule: Schedule, batches: Batches, head: Path) -> R
 
 def _held_out_prompts(batches: Batches) -> list[list[int]]:
     """Return each held-out example up to its last reply, or the first half of a plain text."""
-    if batches.held_out[0] in batches.training:  # There was only one example, and training used it.
+    if not batches.has_held_out:
         return []
     rows, prompts = batches.dataset[batches.held_out.tolist()], []
     for tokens, marks in zip(rows["tokens"], rows["marks"]):
         reply_starts = [at for at in range(1, len(marks)) if marks[at] == REPLY != marks[at - 1]]
         prompts.append(tokens[: reply_starts[-1] if reply_starts and PROMPT in marks else len(tokens) // 2])
-    return prompts
+    return [list(prompt) for prompt in dict.fromkeys(map(tuple, prompts))]
 
 
 def learning_curve(points: Sequence[CurvePoint]) -> LearningCurve | None:

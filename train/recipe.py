@@ -24,6 +24,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
@@ -230,6 +231,17 @@ class Recipe(Section):
     deepspeed: DeepSpeedRecipe = DeepSpeedRecipe()
     wandb: Annotated[WandbRecipe, Affects.NOTHING] = WandbRecipe()
     eval: Annotated[EvalRecipe, Affects.NOTHING] = EvalRecipe()
+    _typed_keys: frozenset[str] = PrivateAttr(frozenset())
+
+    @property
+    def typed_keys(self) -> frozenset[str]:
+        """The keys that the user set, as opposed to a default, a shipped recipe or a stored run."""
+        return self._typed_keys
+
+    def with_typed_keys(self, keys: Collection[str]) -> Recipe:
+        recipe = self.model_copy()
+        recipe._typed_keys = frozenset(keys)
+        return recipe
 
     @property
     def folder(self) -> Path:

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from pydantic import (
-    ValidationError,
-)
+from pydantic import ValidationError
 
 from ..base.data.chat import check_template_kwargs
 from ..base.errors import UserError, suggest
@@ -62,13 +60,24 @@ def build_recipe(base: Settings, changes: Settings) -> Recipe:
     if not (base | changes).get("target"):
         raise UserError("no target is named. Add --target MODEL, or start with: train-head demo")
     recipe = validate_settings(base, changes)
+    if "train.learning_rate" in changes and "train.muon_learning_rate" not in changes:
+        recipe = _with_muon_rate_in_proportion(recipe, base)
     if recipe.train.optimizer == "muon" and recipe.deepspeed.stage:
         raise UserError("Muon needs whole matrices, which ZeRO splits. Set train.optimizer=adamw or deepspeed.stage=0.")
     if not recipe.data.regenerate and recipe.data.path is None:
         raise UserError("data.regenerate=false trains on given replies, so it needs --data.")
     if recipe.time is not None and recipe.train.max_steps is not None:
         raise UserError("--time and --max-steps both decide the number of steps. Drop one.")
-    return recipe
+    own_options = [f"{TEMPLATE_KWARGS}.{name}" for name in _template_kwargs(list(changes.items()))]
+    return recipe.with_typed_keys([*changes, *own_options])
+
+
+def _with_muon_rate_in_proportion(recipe: Recipe, base: Settings) -> Recipe:
+    """Scale Muon's learning rate as the user scaled AdamW's. Muon trains most of the weights."""
+    base_rate = validate_settings({"target": ""}, base).train.learning_rate
+    factor, muon_rate = recipe.train.learning_rate / base_rate, recipe.train.muon_learning_rate
+    scaled_rate = muon_rate if factor == 1 else float(f"{muon_rate * factor:.12g}")
+    return recipe.with_settings({"train.muon_learning_rate": scaled_rate})
 
 
 def validate_settings(*layers: Settings) -> Recipe:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..base.errors import UserError
@@ -19,13 +20,15 @@ from ..serve.evaluation import Report
 from .data.batches import Batches
 from .data.corpus import Corpus
 from .data.shards import open_corpus
-from .export import TrainedHead, save_trained_head, write_report
+from .data.split import conversation_hashes
+from .export import TrainedHead, no_worse_than_start, save_trained_head, write_report
 from .fitting.loop import Pacer, Trainer, count_steps, explaining_out_of_memory
-from .fitting.new_head import new_head
+from .fitting.warm_start import keep_warm_start, starting_head
 from .objectives import build_objective
 from .planning.memory import GIB
 from .planning.plan import Plan, make_plan, warn_of_dropped_rows
 from .planning.schedule import measure_schedule, waiting_replies
+from .planning.unused_keys import check_unused_keys
 from .progress import showing_progress
 from .ranks import free_memory_per_rank, on_main, set_micro_batches, start_accelerator
 from .recipe import Recipe
@@ -56,12 +59,16 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
     """
     with open_run_folder(recipe, resume, started) as folder:
         plan = make_plan(recipe)
+        check_unused_keys(plan)
         accelerator = start_accelerator(recipe, plan.dtype)
         free_bytes = check_memory(plan, accelerator, folder)
         run_id = claim(folder, plan.recipe, plan.corpus, accelerator)
         if on_main(accelerator, folder.is_finished):
             logger.info("%s is finished; this is its report.", folder.path)
             return Run(folder.head, Report.load(folder.path / "report.json") if accelerator.is_main_process else None)
+        on_main(accelerator, lambda: keep_warm_start(plan.warm_start, folder))
+        if not plan.time_chooses_samples:  # Otherwise the text's folder is not known yet.
+            on_main(accelerator, plan.corpus.protect_folder)
 
         with Tracker(accelerator, plan.recipe, run_id) as tracker:
             with open_teacher(plan, accelerator, free_bytes) as teacher:
@@ -96,6 +103,10 @@ def open_run_folder(recipe: Recipe, resume: bool, started: float) -> Iterator[Ru
     try:
         with showing_progress(started) if is_first_rank else contextlib.nullcontext():
             yield folder
+    except UserError as error:
+        if folder.is_claimed and not resume and not any(flag in str(error) for flag in ("--resume", "--output")):
+            error.args = (f"{error}\n{folder.path} now holds this run, so add --resume when you try again.",)
+        raise
     finally:
         folder.release()
 
@@ -118,7 +129,8 @@ def check_memory(plan: Plan, accelerator: Any, folder: RunFolder) -> int:
         )
     free_bytes = free_memory_per_rank(accelerator)
     if not on_main(accelerator, folder.is_finished):
-        plan.footprint(ranks).check_fits(free_bytes, plan.longest_example, plan.source.name)
+        remedy = plan.ways_to_save_memory(ranks, folder.has_weights())
+        plan.footprint(ranks).check_fits(free_bytes, plan.longest_example, plan.source.name, remedy)
     return free_bytes
 
 
@@ -136,6 +148,7 @@ def generate_text(plan: Plan, schedule: Schedule, teacher: Teacher, accelerator:
         corpus = corpus.with_size(schedule.num_samples)
         warn_of_dropped_rows(corpus)
         claim(folder, corpus.recipe, corpus, accelerator)
+        on_main(accelerator, corpus.protect_folder)
     if schedule.seconds is not None:
         on_main(accelerator, lambda: waiting_replies(plan).move_to(corpus.shard(0)))
 
@@ -161,7 +174,9 @@ def fit_head(
 ) -> TrainedHead:
     """Train a new or warm-started head, from the latest checkpoint if there is one."""
     recipe, ranks = plan.recipe, accelerator.num_processes
-    batches = Batches(dataset, teacher, recipe.data.holdout, recipe.train.batch_size, recipe.seed)
+    by_conversation = on_main(accelerator, folder.splits_by_conversation)
+    conversations = conversation_hashes(dataset, plan.corpus.encoder) if by_conversation else None
+    batches = Batches(dataset, teacher, recipe.data.holdout, recipe.train.batch_size, recipe.seed, conversations)
     is_timed = schedule.seconds is not None
     steps = schedule.steps[-1][1] if schedule.steps else count_steps(recipe, batches.steps_per_epoch)
     if folder.saved_step() < steps:  # Otherwise the head only has to be exported, which needs no features.
@@ -175,9 +190,12 @@ def fit_head(
 
     model = teacher.model  # It is loaded before seeding, because loading may draw random numbers.
     torch.manual_seed(recipe.seed)
-    head = new_head(plan.head_config, plan.warm_start, recipe.head, model, dataset)
+    # The draft vocabulary is learned too, so held-out examples do not count towards it.
+    text = dataset.select(np.sort(batches.training), keep_in_memory=True) if by_conversation else dataset
+    head = starting_head(plan.head_config, plan.warm_start, recipe.head, model, text, folder)
     trainer = Trainer(accelerator, recipe, build_objective(head, model, recipe.train), batches)
     pacer = Pacer(schedule, folder, accelerator, recipe.train.warmup_steps) if is_timed else None
-    with explaining_out_of_memory(accelerator):
+    with explaining_out_of_memory(accelerator, recipe):
         weights, progress = trainer.fit(folder, tracker, pacer)
-    return TrainedHead(head.config, weights, progress, batches)
+        trained = TrainedHead(head.config, weights, progress, batches)
+        return trained if plan.warm_start is None else no_worse_than_start(trained, plan, model)

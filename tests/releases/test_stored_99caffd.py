@@ -9,10 +9,12 @@ import torch
 from paths import STORED
 from tiny import quick_recipe
 
+from drafthead.base.files import remove
 from drafthead.heads import load_head
 from drafthead.serve import Engine, Report, SamplingParams
 from drafthead.train import train
 from drafthead.train.data import corpus
+from drafthead.train.run import recipe_to_resume
 
 REPLIES = [json.loads(line) for line in (STORED / "99caffd/replies.jsonl").read_text().splitlines()]
 
@@ -66,3 +68,14 @@ def test_a_report_opens():
     assert (report.passed, report.identical, report.learning.points[-1].step) == (True, 1, 4)
     report.save_json(Path("again.json"))
     assert Report.load("again.json") == report
+
+
+@pytest.mark.parametrize(("stored", "resumed"), [(128, None), (8, 8)])
+def test_a_timed_run_stopped_in_its_first_batch_still_lets_the_time_choose_the_samples(stored, resumed):
+    """That release stored the size of the first batch, 128, as data.num_samples until it had timed that batch."""
+    for name in ("plan.json", "checkpoints", "data", "metrics.jsonl"):
+        remove(Path("run-timed", name))
+    run = json.loads(Path("run-timed/run.json").read_text())
+    run["settings"]["data.num_samples"] = stored
+    Path("run-timed/run.json").write_text(json.dumps(run))
+    assert recipe_to_resume(None, {"output": "run-timed"}).data.num_samples == resumed

@@ -17,7 +17,7 @@ from tiny import VOCAB, make_head, quick_recipe
 from drafthead.heads import load_head
 from drafthead.heads.formats.checkpoint import save_head
 from drafthead.serve.evaluation import CurvePoint
-from drafthead.train import progress, recipe, train
+from drafthead.train import progress, recipe_reader, train
 from drafthead.train.data.shards import open_corpus
 from drafthead.train.export import learning_curve
 from drafthead.train.fitting.vocabulary import TokenCounts, with_more_tokens
@@ -84,10 +84,13 @@ def test_a_warm_start_extends_its_vocabulary_as_the_dry_run_said(refreshed):
     settings, result, log = refreshed
     head, (folder,) = load_head(result.head_path), (result.head_path.parent / "data").iterdir()
     assert TokenCounts.in_dataset(open_corpus(folder), VOCAB).coverage(head.token_ids) == 1
-    covered, added = re.search(r"The 20 draft tokens .* cover (\S+) .* With (\d+) more, they cover 100", log).groups()
+    added = re.search(r"The 20 draft tokens .* cover \S+ .* With (\d+) more, they cover 100", log)[1]
     assert len(head.token_ids) == 20 + int(added)
     printed = describe(make_plan(load_recipe(None, settings)))
-    assert f"Its 20 draft tokens cover {covered}" in printed
+    covered = TokenCounts.in_dataset(open_corpus(folder), VOCAB).coverage(
+        load_head(settings["head.init_from"]).token_ids
+    )
+    assert f"Its 20 draft tokens cover {covered:.1%}" in printed
     shown = yaml.safe_load(printed.partition("One example")[0])["head"]
     assert (shown["type"], shown["draft_vocab_size"]) == ("medusa", 20)
 
@@ -120,7 +123,7 @@ def test_the_curves_advice(held_out, training, advice):
 
 def test_a_run_resumes_with_the_shipped_recipe_and_the_defaults_that_it_started_with(target, tmp_path, monkeypatch):
     shipped = tmp_path / "shipped.yaml"
-    monkeypatch.setattr(recipe, "shipped_recipes", lambda: {"shipped": shipped})
+    monkeypatch.setattr(recipe_reader, "shipped_recipes", lambda: {"shipped": shipped})
     save_head(make_head(draft_vocab_size=20), tmp_path / "old")
     settings = quick_recipe(target, tmp_path / "run", **{"head.init_from": str(tmp_path / "old")})
     shipped.write_text("train: {unroll_steps: 2}")

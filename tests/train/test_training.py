@@ -1,59 +1,25 @@
 """Whole training runs, started in the ways that users start them."""
 
-import contextlib
-import errno
 import json
 import os
-import re
-import shutil
 import signal
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
-import yaml
 from launching import run_on_two_ranks
-from paths import ROOT
 from rigs import engine
 from tiny import make_target, quick_recipe
+from training_runs import after_step, metrics, weights
 
 from drafthead.base.models.source import ModelSource
 from drafthead.base.stats import Stats
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.serve import SamplingParams
-from drafthead.train import recipe, recipe_reader, train
-from drafthead.train.data import corpus
+from drafthead.train import train
 from drafthead.train.fitting.loop import Trainer
-from drafthead.train.planning.plan import make_plan
-from drafthead.train.recipe_reader import load_recipe, shipped_recipes
-from drafthead.train.run import recipe_to_resume
-from drafthead.train.state import run_folder
 
 ADAMW = {"train.optimizer": "adamw", "train.batch_size": 5, "train.save_every": 3}
-
-
-def weights(run):
-    return load_head(Path(run) / "head").state_dict()
-
-
-def metrics(run):
-    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
-
-
-def after_step(monkeypatch, number, action):
-    step = Trainer.step
-
-    def hooked(self, index):
-        result = step(self, index)
-        if index + 1 == number:
-            action(self)
-        return result
-
-    monkeypatch.setattr(Trainer, "step", hooked)
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa"])
@@ -65,232 +31,6 @@ def test_each_head_type_learns_and_exports(trained, tmp_path, kind):
     files = {"config.json", "model.safetensors", "README.md", "training_facts.json"}
     assert {path.name for path in run.head_path.iterdir()} == files
     assert export_head(run.head_path, "vllm", tmp_path / "out").startswith("vllm serve")
-
-
-@pytest.mark.parametrize("name", shipped_recipes())
-def test_shipped_recipes_load_and_say_how_to_run_them(name):
-    assert load_recipe(name, {}).target
-    assert re.search(rf"# Hardware: .+\n# Command: +train-head {name}\n", shipped_recipes()[name].read_text())
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "recipes/launch").iterdir()), ids=lambda path: path.stem)
-def test_launch_configs_load(path):
-    from accelerate.commands.config.config_args import load_config_from_file
-
-    assert load_config_from_file(str(path)).num_processes >= 1
-    command = re.search(r"# Hardware: .+\n# Command: .+ RECIPE(.*)", path.read_text())
-    stage = load_recipe(
-        "qwen3-8b", {key: yaml.safe_load(value) for key, value in re.findall(r"(\S+)=(\S+)", command[1])}
-    ).deepspeed.stage
-    assert stage == yaml.safe_load(path.read_text()).get("deepspeed_config", {}).get("zero_stage", 0)
-
-
-@pytest.mark.parametrize(
-    ("text", "overrides", "cause"),
-    [
-        ("train:\n  epoch: 2", {}, "train.epoch is not a recipe key. Did you mean train.epochs"),
-        ("", {"loss": "lk"}, "Did you mean train.loss"),
-        ("", {"train": {"epochs": 0}}, "train.epochs cannot be 0"),
-        ("train:\n  epochs: 2\ntrain:\n  loss: lk", {}, "line 4.*train is given twice"),
-        ("train: [", {}, "line 2.*not valid YAML"),
-        ("", {"train.optimizer": "muon", "deepspeed.stage": 2}, "whole matrices"),
-        ("", {"head_type": "hydra"}, "head.type cannot be 'hydra': it must be one of eagle3, "),
-        ("", {"train.loss": "mse"}, "train.loss cannot be 'mse': it must be one of ce, lk"),
-        ("", {"head.taps": [0, 1, 3]}, "layers are 0 to 2"),
-        ("", {"eval.prompts": "absent.jsonl"}, "does not exist"),
-    ],
-)
-def test_bad_recipes_are_refused_before_any_work(target, tmp_path, text, overrides, cause):
-    (tmp_path / "recipe.yaml").write_text(f"target: {target}\n{text}")
-    with pytest.raises(UserError, match=cause):
-        train(tmp_path / "recipe.yaml", output=tmp_path / "run", **overrides)
-    assert not (tmp_path / "run").exists()
-
-
-def test_the_command_line_reports_errors_and_dry_runs(target, tmp_path):
-    def run(*args):
-        return subprocess.run(
-            [sys.executable, "-m", "drafthead.train", *args], cwd=tmp_path, capture_output=True, text=True
-        )
-
-    failed = run("demo", "train.epoch=2")
-    assert (failed.returncode, failed.stderr) == (
-        2,
-        "error: train.epoch is not a recipe key. Did you mean train.epochs?\n",
-    )
-    (tmp_path / "a.csv").write_text("prompt,completion\nHi,Hello\n")
-    printed = run(
-        "--target", target, "data.regenerate=false", "--data", "a.csv", "train.learning_rate=1e-4", "--dry-run"
-    ).stdout
-    assert "learning_rate: 0.0001" in printed
-    assert "⟦Hello<|im_end|>⟧" in printed
-    assert "disk: text" in printed
-    assert "1 samples and train for about 3 steps" in printed
-    assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
-
-
-def test_a_run_is_never_overwritten(target, tmp_path):
-    settings = quick_recipe(target, tmp_path / "run")
-    first = train(**settings)
-    written = (first.head_path / "model.safetensors").stat().st_mtime_ns
-    with pytest.raises(UserError, match="already holds a run"):
-        train(**settings)
-    with pytest.raises(UserError, match=r"train\.max_steps changed from 6 to 7"):
-        train(**settings | {"max_steps": 7}, resume=True)
-    with pytest.raises(UserError, match="not a training run"):
-        train(**settings | {"output": tmp_path}, resume=True)
-    assert train(**settings, resume=True) == first
-    assert (first.head_path / "model.safetensors").stat().st_mtime_ns == written
-
-
-@pytest.fixture(scope="module")
-def resumable(target, tmp_path_factory):
-    """Return settings that span several epochs and cache features, and the folder of an uninterrupted run."""
-    folder = tmp_path_factory.mktemp("uninterrupted")
-    settings = quick_recipe(target, folder, max_steps=14) | {
-        "train.save_every": 4,
-        "train.log_every": 1,
-        "train.feature_cache_gb": 1,
-    }
-    train(**settings)
-    return settings, folder
-
-
-def assert_resumes(resumable, folder):
-    settings, uninterrupted = resumable
-    train(**settings | {"output": folder}, resume=True)
-    torch.testing.assert_close(weights(folder), weights(uninterrupted), atol=0, rtol=0)
-    assert [row.get("train/loss") for row in metrics(folder)] == [
-        row.get("train/loss") for row in metrics(uninterrupted)
-    ]
-
-
-def test_resume_after_sigkill_during_a_save(resumable, tmp_path):
-    script = f"""
-import os, signal
-from drafthead.train.state import run_folder
-from drafthead.train import train
-commit = run_folder.commit
-run_folder.commit = lambda path: os.kill(os.getpid(), signal.SIGKILL) if path.name.endswith("8") else commit(path)
-train(**{resumable[0] | {"output": str(tmp_path)}!r})
-"""
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == -signal.SIGKILL
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
-        ".step-000000008.partial",
-        "step-000000004",
-    ]
-    assert_resumes(resumable, tmp_path)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_signals_save_first(resumable, tmp_path, monkeypatch, number):
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="saved at step 7"):
-        after_step(patch, 7, lambda _: os.kill(os.getpid(), number))
-        train(**resumable[0] | {"output": tmp_path})
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000007"]
-    assert_resumes(resumable, tmp_path)
-
-
-@pytest.mark.parametrize("fault", ["disk may be full", "not finite"])
-def test_faults_leave_the_last_good_checkpoint(resumable, tmp_path, monkeypatch, fault):
-    def no_space(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    def break_things(trainer):
-        if fault == "not finite":
-            trainer.objective.head.fc.weight.data.fill_(torch.nan)
-        else:
-            patch.setattr(run_folder, "write_json", no_space)
-
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=fault):
-        after_step(patch, 6, break_things)
-        train(**resumable[0] | {"output": tmp_path})
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000004"]
-    assert_resumes(resumable, tmp_path)
-
-
-def test_generation_resumes_by_shard(resumable, tmp_path, monkeypatch):
-    save, saved = corpus.save_shard, []
-
-    def save_one(shard, examples):
-        saved.append(shard.name)
-        if len(saved) == 2:
-            raise KeyboardInterrupt
-        save(shard, examples)
-
-    monkeypatch.setattr(corpus, "save_shard", save_one)
-    with pytest.raises(KeyboardInterrupt):
-        train(**resumable[0] | {"output": tmp_path})
-    assert_resumes(resumable, tmp_path)
-    assert saved == ["000000.arrow", "000001.arrow", "000001.arrow", "000002.arrow"]
-
-
-def test_a_run_resumes_with_its_stored_recipe_after_the_defaults_have_changed(resumable, tmp_path, monkeypatch):
-    shipped, folder = tmp_path / "shipped.yaml", tmp_path / "run"
-    monkeypatch.setattr(recipe_reader, "shipped_recipes", lambda: {"shipped": shipped})
-    shipped.write_text("train: {unroll_steps: 3}")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        after_step(patch, 5, lambda _: os.kill(os.getpid(), signal.SIGINT))
-        train("shipped", **resumable[0] | {"output": folder})
-
-    shipped.write_text("train: {unroll_steps: 2, loss: lk}")
-    with changed_default(recipe.TrainRecipe, "learning_rate", 0.5):
-        assert load_recipe("shipped", resumable[0]).train.learning_rate == 0.5
-        with pytest.raises(UserError, match=r"train\.loss changed from ce to lk"):
-            train(shipped, output=folder, resume=True, **{"train.unroll_steps": 3})  # Here it is the user's own file.
-        train("shipped", output=folder, resume=True)
-    torch.testing.assert_close(weights(folder), weights(resumable[1]), atol=0, rtol=0)
-
-
-@contextlib.contextmanager
-def changed_default(section, name, value):
-    def rebuild():
-        for model in (section, recipe.Recipe):
-            model.model_rebuild(force=True)
-
-    try:
-        with mock.patch.object(section.model_fields[name], "default", value):
-            rebuild()
-            yield
-    finally:
-        rebuild()
-
-
-def test_a_run_without_weights_takes_the_defaults_of_a_new_budget_or_kind(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus.Corpus, "write", mock.Mock(side_effect=KeyboardInterrupt))
-    with pytest.raises(KeyboardInterrupt):
-        train(target=target, output=tmp_path, seed=5, max_steps=3, num_samples=8, wandb={"mode": "disabled"})
-    timed = make_plan(recipe_to_resume(None, {"output": tmp_path, "time": "5m"})).recipe
-    assert (timed.seed, timed.train.max_steps, timed.data.num_samples, timed.train.batch_size) == (5, None, None, 8)
-    block = recipe_to_resume(None, {"output": tmp_path, "head_type": "dspark"})
-    assert (block.seed, block.train.max_steps, block.head.block_size) == (5, 3, 7)
-
-
-def test_a_second_run_cannot_enter_a_folder_in_use(target, tmp_path):
-    settings = quick_recipe(target, tmp_path, num_samples=4, max_steps=1)
-    first = run_folder.RunFolder(tmp_path)
-    first.claim(load_recipe(None, settings), "key", 1)
-    with pytest.raises(UserError, match="another train-head is writing"):
-        train(**settings, resume=True)
-    first.release()
-    assert train(**settings, resume=True).report.passed
-
-
-def test_a_trained_run_is_exported_without_loading_the_engine(resumable, tmp_path, monkeypatch):
-    folder = shutil.copytree(resumable[1], tmp_path / "run", ignore=shutil.ignore_patterns("head", "report.*"))
-    monkeypatch.setattr("drafthead.train.teacher.teacher.EngineModel", None)
-    train(output=folder, resume=True)
-    torch.testing.assert_close(weights(folder), weights(resumable[1]), atol=0, rtol=0)
-
-
-def test_a_version_1_run_still_resumes(tmp_path, monkeypatch):
-    """tests/stored is never regenerated, because it is what users have on disk."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored", tmp_path / "stored"))
-    finished = weights("run-v1")
-    shutil.rmtree("run-v1/head")
-    monkeypatch.setattr(corpus, "save_shard", None)
-    assert train("recipe.yaml", resume=True).report.passed
-    torch.testing.assert_close(weights("run-v1"), finished, atol=1e-4, rtol=0)
 
 
 def test_the_best_held_out_step_is_exported(target, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from ...base.errors import UserError
 from ..teacher.features import FeatureSource, group_by_length
 from .examples import IGNORED
 from .shards import example_lengths, usable_examples
+from .split import split_by_conversation, split_by_position
 
 GROUPED_BATCHES = 32  # This many batches are drawn together and then sorted by length, to reduce padding.
 
@@ -36,15 +37,26 @@ class TrainBatch:
 class Batches:
     """Splits a dataset into held-out and training examples, and loads them with their features."""
 
-    def __init__(self, dataset: Any, features: FeatureSource, holdout: int, batch_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        features: FeatureSource,
+        holdout: int,
+        batch_size: int,
+        seed: int,
+        conversations: np.ndarray | None = None,
+    ) -> None:
+        """`conversations` has each example's hash from `conversation_hashes`. Without it, the split is random."""
         self.dataset, self.features, self.batch_size, self.seed = dataset, features, batch_size, seed
         self.lengths = example_lengths(dataset)
         usable = np.random.default_rng(seed).permutation(usable_examples(self.lengths))
         if not len(usable):
             raise UserError("the target generated nothing to learn from. Give it prompts with --data.")
-        held_out_count = max(1, min(holdout, len(usable) // 10))
-        self.held_out = usable[:held_out_count]
-        self.training = usable[held_out_count:] if len(usable) > 1 else usable
+        if conversations is None:
+            self.held_out, self.training = split_by_position(usable, holdout)
+        else:
+            self.held_out, self.training = split_by_conversation(usable, conversations, holdout)
+        self.has_held_out = self.held_out[0] not in self.training  # A single conversation is on both sides.
         self.training_tokens = int(self.lengths[self.training].sum())
         self.steps_per_epoch = math.ceil(len(self.training) / batch_size)
         self._epoch = functools.lru_cache(1)(self._plan_epoch)

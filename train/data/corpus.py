@@ -23,6 +23,7 @@ from ...base.files import read_json, write_json
 from ...base.models.source import ModelSource
 from ..progress import stage
 from ..recipe import Recipe
+from ..state.privacy import make_private_folder, restrict_contents
 from ..state.resuming import StoredRun
 from ..state.run_folder import TEXT_RULES, RunFolder
 from .examples import Encoder, Example
@@ -49,6 +50,8 @@ class Corpus:
             self._generator = "endpoint"
         self.encoder = Encoder(source, max_length, self.data.chat_template_kwargs)
         if self.data.path is None and len(self.encoder.user_prefix) + 4 > max_length:
+            if max_length < self.data.max_length:
+                raise UserError(f"the chat template alone fills the target's context of {max_length} tokens.")
             raise UserError(f"the chat template alone fills data.max_length ({max_length}). Raise it.")
         self.dropped = Dropped()
         self._cache = Path(self.data.cache_dir or recipe.folder / "data").expanduser()
@@ -231,11 +234,18 @@ class Corpus:
     def missing(self) -> list[int]:
         return [index for index in range(self.shard_count) if not self.shard(index).exists()]
 
+    def protect_folder(self) -> None:
+        """Close the user's text to others, also in a data.cache_dir outside the run's folder."""
+        if self.data.path is not None:
+            make_private_folder(self.folder)
+            restrict_contents(self.folder)
+
     def write_manifest(self) -> None:
-        if self._older_run and self._finished_size(self._older_run):
-            return  # The earlier release's manifest says how the text was made.
-        counts = {"shards": self.shard_count, "dropped": dict(self.dropped)}
-        write_json(self.folder / "manifest.json", self._identity(self._rows) | counts)
+        # An earlier release's manifest is kept, because it says how the text was made.
+        if not (self._older_run and self._finished_size(self._older_run)):
+            counts = {"shards": self.shard_count, "dropped": dict(self.dropped)}
+            write_json(self.folder / "manifest.json", self._identity(self._rows) | counts)
+        self.protect_folder()
 
     # Making the text
 
@@ -243,8 +253,8 @@ class Corpus:
         """Create these shards. Each appears whole or not at all, and until then its journal keeps its replies."""
         if not indices:
             return
-        if self._recorded is not None and save:  # A copy of the records must be as private as they are.
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        if save:
+            self.protect_folder()
         # Ranks that share one target must skip the same replies. They wait for each other in `start_generator`, so
         # they all read the journals before any rank adds to them.
         journals = {index: Journal(self.shard(index), writable=save) for index in indices}

@@ -36,8 +36,8 @@ class TextGenerator(Protocol):
 
 def generation_failure(cause: str) -> UserError:
     return UserError(
-        f"the target could not generate a reply: {cause} The replies so far are kept. "
-        "Fix the cause (for an overflow, set dtype=bfloat16 or float32) and add --resume."
+        f"the target could not generate a reply: {cause} The replies so far are kept. Fix the cause and add --resume. "
+        "For an overflow, also set dtype=bfloat16 or float32, which generates all the replies again."
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import shlex
 import signal
 import statistics
 import threading
@@ -29,7 +30,7 @@ from ..recipe import Recipe
 from ..state.run_folder import Progress, RunFolder, Schedule
 from ..tracking import Tracker
 from .held_out import Choices, measure_acceptance
-from .optimizers import OUTPUT_LAYERS, build_optimizers, learning_rate_share
+from .optimizers import OUTPUT_LAYERS, Muon, build_optimizers, learning_rate_share
 
 logger = logging.getLogger(__name__)
 CURVE_POINTS = 6  # The learning curve has at least this many points after step 0.
@@ -56,6 +57,10 @@ class Trainer:
         dtype = matmul_dtype(recipe, device, objective.teacher.weight.dtype, width)
         self._casts_on_cpu = device.type == "cpu" and dtype == torch.bfloat16  # On a GPU, accelerate does the casts.
         optimizers, self.peak_rates = zip(*build_optimizers(objective.head, recipe, dtype))
+        self._rate_names = ["muon_learning_rate" if isinstance(each, Muon) else "learning_rate" for each in optimizers]
+        self._is_warm_start = recipe.head.init_from is not None
+        self._way_out_of_divergence = _way_out_of_divergence(recipe, objective.teacher.weight.dtype)
+        self._has_best = False  # whether any step's weights have been kept as the best
         self.model, *self.optimizers = accelerator.prepare(objective, *optimizers)
         self._choices: Choices = {}
         if recipe.deepspeed.stage == 3:
@@ -74,6 +79,7 @@ class Trainer:
         """
         accelerator, settings = self.accelerator, self.settings
         progress, best_weights = folder.load_checkpoint(accelerator)
+        self._has_best = best_weights is not None
         tracker.rewind(progress.step or -1)
         self.steps = pacer.schedule.total_steps_at(progress.step) if pacer else self.steps
         with (
@@ -83,6 +89,9 @@ class Trainer:
             started = time.perf_counter()
             if not progress.step:
                 tracker.log(0, self._evaluate(progress))
+                # Training must beat the head that it starts from, but any step replaces random weights.
+                self._has_best = self._is_warm_start
+                best_weights = self.weights() if self._has_best else None
             evaluation_seconds = time.perf_counter() - started
             while progress.step < self.steps:
                 metrics = self.step(progress.step)
@@ -116,13 +125,13 @@ class Trainer:
         return progress.step % self.settings.eval_every == 0 or steps_since_last >= self.steps / CURVE_POINTS
 
     def _evaluate(self, progress: Progress) -> dict[str, float]:
-        """Add a point to the learning curve, and record whether it is the best. Any later step replaces step 0."""
+        """Add a point to the learning curve, and record whether it is the best. A tie goes to the later step."""
         held_out, training = self.acceptance(), self.training_acceptance()
         length = held_out.mean_acceptance_length
         progress.curve.append(CurvePoint(progress.step, length, training.mean_acceptance_length))
-        if not progress.best_step or length >= progress.best_stats.mean_acceptance_length:
-            progress.best_step = progress.step
-            progress.best_rounds = [held_out.rounds_by_accepted[count] for count in range(held_out.max_depth + 1)]
+        if not self._has_best or length >= progress.best_stats.mean_acceptance_length:
+            progress.set_best(progress.step, held_out)
+            self._has_best = True
         return {
             "heldout/acceptance_length": length,
             **{f"heldout/acceptance_{at}": rate for at, rate in enumerate(held_out.acceptance_by_position)},
@@ -143,15 +152,12 @@ class Trainer:
         update = self.update(indices, rate_share, step)
         loss, grad_norm = float(update.loss), float(update.grad_norm or 0)
         if not math.isfinite(loss + grad_norm):
-            raise UserError(
-                f"the loss or its gradient is not finite at step {step + 1}. Earlier checkpoints are intact. "
-                "Lower the learning rates, or avoid dtype=float16."
-            )
+            raise UserError(f"the loss or its gradient is not finite at step {step + 1}. {self._way_out_of_divergence}")
         return {
             "train/loss": loss,
             **{f"train/accuracy_{depth}": value for depth, value in enumerate(update.accuracy.tolist())},
             "train/grad_norm": grad_norm,
-            "train/learning_rate": self.peak_rates[0] * rate_share,
+            **{f"train/{name}": peak * rate_share for name, peak in zip(self._rate_names, self.peak_rates)},
             "train/tokens_per_second": float(self.batches.lengths[indices].sum()) / (time.perf_counter() - started),
         }
 
@@ -270,16 +276,33 @@ def count_steps(recipe: Recipe, steps_per_epoch: int) -> int:
     return recipe.train.epochs * steps_per_epoch if max_steps is None else max_steps
 
 
+def _way_out_of_divergence(recipe: Recipe, target_dtype: torch.dtype) -> str:
+    """A run cannot resume with other learning rates, so advise a new one that reuses the text."""
+    train = recipe.train
+    changes = [f"train.learning_rate={train.learning_rate / 3:.2g}"]
+    if recipe.uses_muon:
+        changes.append(f"train.muon_learning_rate={train.muon_learning_rate / 3:.2g}")
+    changes.append(f"data.cache_dir={recipe.data.cache_dir or recipe.folder / 'data'}")
+    overflow = "The target may have overflowed, which dtype=float32 avoids. " if target_dtype == torch.float16 else ""
+    advice = "For lower learning rates on the same text, start again in another --output with"
+    return f"{overflow}{advice}: {shlex.join(changes)}"
+
+
 @contextlib.contextmanager
-def explaining_out_of_memory(accelerator: Any) -> Iterator[None]:
+def explaining_out_of_memory(accelerator: Any, recipe: Recipe) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
+        micro_batches = accelerator.gradient_accumulation_steps
+        remedy = f"add --resume, with train.gradient_accumulation_steps above {micro_batches}."
+        if micro_batches * accelerator.num_processes >= recipe.train.batch_size:  # Each has only one example already.
+            remedy = (
+                "free some memory and add --resume, or start again in another --output with a lower data.max_length."
+            )
         raise UserError(
-            f"training ran out of memory ({first_line(error)}). Earlier checkpoints are intact: add --resume, with "
-            f"train.gradient_accumulation_steps above {accelerator.gradient_accumulation_steps}."
+            f"training ran out of memory ({first_line(error)}). Earlier checkpoints are intact: {remedy}"
         ) from None
 
 

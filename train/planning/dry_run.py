@@ -10,6 +10,7 @@ import yaml
 
 from ...base.data.conversations import Dialogue
 from ...base.data.rows import Dropped
+from ...heads.kinds import unused_recipe_keys
 from ...heads.modules import count_head_parameters
 from ..data.examples import IGNORED, PROMPT, REPLY, Example
 from ..fitting.loop import count_steps
@@ -18,12 +19,14 @@ from ..progress import duration_in_words
 from ..recipe import HeadRecipe
 from .memory import GIB
 from .plan import Plan
+from .unused_keys import check_unused_keys
 
 SAMPLED_ROWS = 64
 ILLUSTRATIVE_ROWS = 1000  # Sizes are shown for this many rows when the time budget has yet to choose their number.
 
 
 def describe(plan: Plan) -> str:
+    check_unused_keys(plan)
     examples = _first_examples(plan)
     rows = ILLUSTRATIVE_ROWS if plan.time_chooses_samples else plan.corpus.size
     return "\n".join([
@@ -46,9 +49,10 @@ def _describe_work(plan: Plan) -> str:
             f"speed and chooses the number of {chosen}."
         )
     steps = count_steps(recipe, math.ceil(samples / recipe.train.batch_size))
+    in_place = "" if recipe.train.max_steps is None else " in place of --max-steps"
     return (
         f"The run will use {samples} samples and train for about {steps} steps. Its time is measured once it starts.\n"
-        "To choose the time instead, give it a budget such as --time 20m."
+        f"To choose the time instead, give it a budget such as --time 20m{in_place}."
     )
 
 
@@ -75,6 +79,9 @@ def _resolved_recipe(plan: Plan) -> dict[str, Any]:
         own = {key: getattr(config, key) for key in HeadRecipe.model_fields if hasattr(config, key)}
         start = {key: resolved["head"][key] for key in ("init_from", "extend_vocab")}
         resolved["head"] = {"type": config.head_type, **start, **own}
+    for key in unused_recipe_keys(plan.head_config.head_type):
+        section, name = key.split(".")
+        resolved[section].pop(name, None)
     resolved["data"]["regenerate"] = plan.corpus.generates
     return resolved
 

@@ -39,17 +39,14 @@ class Footprint:
     def total(self, length: int, examples: int = 1) -> int:
         return self.target + self.head + examples * self.example(length)
 
-    def check_fits(self, free: int, length: int, target_name: str) -> None:
+    def check_fits(self, free: int, length: int, target_name: str, remedy: str = "") -> None:
         """Refuse a run if not even one example of `length` tokens fits in `free` bytes."""
         if self.total(length) <= free:
             return
-        anchors = "train.num_anchors, " if self.per_anchor else ""
         raise UserError(
             f"training needs about {self.total(length) / GIB:.1f} GiB on each device, and {free / GIB:.1f} GiB is "
             f"free: {self.target / GIB:.1f} for {target_name}, {self.head / GIB:.1f} for the head and its optimizer, "
-            f"and {self.example(length) / GIB:.1f} for one example of {length} tokens.\n"
-            f"Lower {anchors}data.max_length, head.draft_vocab_size or head.intermediate_size, or split the target "
-            "over several GPUs with train.shard_target=true."
+            f"and {self.example(length) / GIB:.1f} for one example of {length} tokens.\n{remedy}"
         )
 
     def micro_batches(self, free: int, examples: int, length: int) -> int:

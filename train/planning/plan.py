@@ -16,11 +16,12 @@ from ...base.models.architecture import first_layer_config
 from ...base.models.opening import open_model
 from ...base.models.source import ModelSource
 from ...heads.config import HeadConfig
+from ...heads.kinds import unused_recipe_keys
 from ...heads.modules import Head
 from ...serve.evaluation import load_prompts
 from ...serve.targets.families import check_supported, context_limit, is_fused
 from ..data.corpus import Corpus
-from ..fitting.new_head import plan_head
+from ..fitting.warm_start import plan_run_head
 from ..recipe import Recipe, Settings
 from ..teacher.transformers_model import Sharding
 from .memory import GIB, Footprint, estimate_footprint
@@ -105,6 +106,21 @@ class Plan:
             target_shards=target_shards,
         )
 
+    def ways_to_save_memory(self, ranks: int, has_weights: bool) -> str:
+        """Name only what this run can change. One that has begun to train keeps its recipe."""
+        if has_weights:
+            return "Free some memory or use a larger device, and add --resume."
+        keys = ["train.num_anchors", "data.max_length"]
+        if self.warm_start is None:
+            keys += ["head.draft_vocab_size", "head.intermediate_size"]
+        keys = [key for key in keys if key not in unused_recipe_keys(self.head_config.head_type)]
+        remedy = f"Free some memory, or lower {' or '.join(keys)}."
+        if self.sharding is None and ranks > 1:
+            return f"{remedy} To split the target over the ranks, set deepspeed.stage=3 and train.shard_target=true."
+        if self.sharding is None and torch.cuda.device_count() > 1:
+            return f"{remedy} To split the target over the GPUs, set train.shard_target=true."
+        return remedy
+
     def micro_batches(self, ranks: int, length: int, free_bytes: int) -> int:
         """Return the recipe's gradient accumulation steps, or more if examples of `length` tokens would not fit."""
         train = self.recipe.train
@@ -118,7 +134,7 @@ def make_plan(recipe: Recipe) -> Plan:
     dtype = choose_dtype(recipe.dtype, device, source.config)
     if recipe.time is not None and recipe.time <= SHORT_RUN_SECONDS and device.type == "cpu":
         recipe = recipe.with_settings(_short_run_defaults(recipe, source.text_config.hidden_size))
-    head_config, warm_start = plan_head(recipe.head, source)
+    head_config, warm_start = plan_run_head(recipe, source)
     head_config.taps_for(source.text_config.num_hidden_layers)  # This refuses taps that the target does not have.
     eval_prompts = load_prompts(recipe.eval.prompts, num_prompts=recipe.eval.num_prompts)
 

@@ -115,7 +115,9 @@ def _announce_estimate(plan: Plan, timings: Timings, accelerator: Any) -> None:
     expect({"text": text, "training": training, "evaluation": evaluation})
     if accelerator.is_main_process:
         total = text + training + evaluation
-        advice = "\nFor a shorter run, give it a budget such as --time 20m." if total > SHORT_RUN_SECONDS else ""
+        in_place = "" if plan.recipe.train.max_steps is None else " in place of --max-steps"
+        shorter = f"\nFor a shorter run, start one in another --output with a budget such as --time 20m{in_place}."
+        advice = shorter if total > SHORT_RUN_SECONDS else ""
         shares = _describe(samples, text, steps, training, evaluation)
         logger.info("Expected time: about %s. That is %s%s", duration_in_words(total), shares, advice)
 
@@ -209,7 +211,7 @@ def _time_step(plan: Plan, teacher: Teacher, accelerator: Any, example: Example)
     set_micro_batches(accelerator, micro_batches)
     objective = build_objective(build_head(plan.head_config).to(teacher.device), teacher.model, recipe.train)
     trainer = Trainer(accelerator, recipe, objective, batches)
-    with explaining_out_of_memory(accelerator):
+    with explaining_out_of_memory(accelerator, recipe):
         return _seconds(lambda: trainer.update([0] * recipe.train.batch_size, 0.0), accelerator)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ DATA_KEY = "the data or the target's weights"
 _TARGET_HASH = "the target's weights or config"
 _DTYPE = "the dtype in use"
 _RANKS = "ZeRO ranks"
+_PATH_KEYS = ("target", "head.init_from", "data.path", "data.cache_dir", "eval.prompts")
 _IRRELEVANT_CONFIG_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 
 
@@ -32,7 +33,19 @@ class StoredRun:
 
     id: str
     text_rules: int  # the version of the code that turned the run's rows into text
+    split_rules: int  # the version of the code that chose its held-out examples
+    working_folder: str | None  # where its command ran, and so where its relative paths start
     settings: Settings
+
+    def seen_from_here(self) -> StoredRun:
+        """Return the run with paths that work from the current folder, if its command ran in another."""
+        if self.working_folder in (None, str(Path.cwd())):
+            return self
+        paths = {
+            key: Path(str(self.working_folder), self.settings[key]) for key in _PATH_KEYS if self.settings.get(key)
+        }
+        found_there = {key: str(path) for key, path in paths.items() if path.exists()}
+        return replace(self, settings=self.settings | found_there)
 
     @property
     def data_key(self) -> str:
@@ -55,7 +68,10 @@ class StoredRun:
             stored = {key: value for key, value in stored.items() if value != defaults[key] or key == "head.type"}
         if not has_weights and is_shipped and after.target != before.target:
             stored.pop("quantization", None)  # A shipped recipe may quantize its own target, but never the user's.
-        return build_recipe(stored, typed)
+        recipe = build_recipe(stored, typed)
+        # What the run has already accepted is not checked again, so a release that refuses more cannot stop it.
+        now, earlier = recipe.flat(), before.flat()
+        return recipe.with_typed_keys({key for key in recipe.typed_keys if now.get(key) != earlier.get(key)})
 
     def asks_for_same_text(self, recipe: Recipe) -> bool:
         """Return whether `recipe` has the stored value for every key that the text depends on."""
@@ -65,11 +81,11 @@ class StoredRun:
         return all(_normalized(key, self.settings) == _normalized(key, now) for key in keys)
 
     def first_change(self, now: Settings) -> str | None:
-        """Describe the first setting whose change would alter the weights, or return None if there is none."""
+        """Describe the first change that would alter the weights and how to undo it, or return None."""
         stored = Recipe(target="").flat() | self.settings
         for key in now:
             if key in stored and _normalized(key, stored) != _normalized(key, now) and _matters(key, stored, now):
-                return f"{key} changed from {stored[key]} to {now[key]}"
+                return f"{key} changed from {stored[key]} to {now[key]}. {_how_to_undo(key, stored)}"
         return None
 
 
@@ -83,6 +99,16 @@ def run_settings(recipe: Recipe, data_key: str, ranks: int) -> Settings:
         DATA_KEY: data_key,
         _RANKS: ranks if recipe.deepspeed.stage else 0,
     }
+
+
+def _how_to_undo(key: str, stored: Settings) -> str:
+    remedies = {
+        DATA_KEY: "Give it the rows that it began with (if rows were only added at the end, --num-samples omits them)",
+        _TARGET_HASH: "Give it the model that it began with as --target",
+        _DTYPE: f"Set dtype={stored.get(_DTYPE)}",
+        _RANKS: f"Start it on {stored.get(_RANKS)} ranks",
+    }
+    return remedies.get(key, "Change it back")
 
 
 def _matters(key: str, stored: Settings, now: Settings) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import secrets
+import shlex
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,18 +16,21 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ...base.errors import UserError, first_line
+from ...base.errors import UserError, first_line, is_out_of_memory
 from ...base.files import commit, partial_path, read_json, read_tensors, remove, write_json
 from ...base.migrations import migrate_run
 from ...base.stats import Stats
 from ...serve.evaluation import CurvePoint
 from ..ranks import on_main
 from ..recipe import Recipe
+from .privacy import is_private, make_private_folder, restrict_contents
 from .resuming import StoredRun, run_settings
 
 FORMAT_VERSION = 1
 # This counts the changes to how rows become text. A resumed run keeps its text, whichever rules produced it.
 TEXT_RULES = 3
+SPLIT_RULES = 2  # Version 1 held out random examples, and a run that has trained by it keeps its batches.
+_START_AGAIN = "start again in another --output"
 _CHECKPOINT = re.compile(r"step-\d{9}|\.step-\d{9}\..+")  # whole or partly written; any other file is the user's
 
 
@@ -59,10 +64,16 @@ class Progress:
     def best_stats(self) -> Stats:
         return Stats(Counter(dict(enumerate(self.best_rounds))), max_depth=len(self.best_rounds) - 1)
 
+    def set_best(self, step: int, held_out: Stats) -> None:
+        self.best_step = step
+        self.best_rounds = [held_out.rounds_by_accepted[count] for count in range(held_out.max_depth + 1)]
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.head, self.checkpoints = path, path / "head", path / "checkpoints"
+        self.start = path / "start"  # a copy of head.init_from, whose own folder may change while the run lasts
+        self.is_claimed = self._is_private = False
         self._lock = FileLock(path / ".lock", blocking=False)
 
     def check_free(self, resume: bool) -> None:
@@ -77,16 +88,32 @@ class RunFolder:
 
     def claim(self, recipe: Recipe, data_key: str, ranks: int, text_rules: int = TEXT_RULES) -> str:
         """Lock the folder, check that any weights in it belong to this recipe, store it, and return the run's id."""
+        self._is_private = is_private(recipe) or self._holds_private_start()
+        if self._is_private:
+            make_private_folder(self.path)
         self._take_lock()
         settings, stored = run_settings(recipe, data_key, ranks), self.stored_run()
-        if stored and self.has_weights() and (change := stored.first_change(settings)):
-            raise UserError(
-                f"{self.path} cannot resume, because {change}. Change it back, "
-                f"or start from its head in another --output with head.init_from={self.head}"
-            )
-        run = StoredRun(stored.id if stored else secrets.token_hex(4), text_rules, settings)
+        split_rules = SPLIT_RULES
+        if stored and self.has_weights():
+            split_rules = stored.split_rules
+            if change := stored.first_change(settings):
+                raise UserError(f"{self.path} cannot resume, because {change}, or {self._way_to_start_again(recipe)}")
+        run_id = stored.id if stored else secrets.token_hex(4)
+        run = StoredRun(run_id, text_rules, split_rules, str(Path.cwd()), settings)
         _write_versioned(self.path / "run.json", asdict(run))
+        self.is_claimed = True
         return run.id
+
+    def _holds_private_start(self) -> bool:
+        return self.start.exists() and not self.path.stat().st_mode & 0o077
+
+    def _way_to_start_again(self, recipe: Recipe) -> str:
+        if not self.head.exists():
+            return f"{_START_AGAIN}, with the whole command."
+        return (
+            f"{_START_AGAIN}. To go on from this run's head there, use: train-head --target "
+            f"{shlex.quote(recipe.target)} --output NEW {shlex.quote(f'head.init_from={self.head}')}"
+        )
 
     def _take_lock(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -100,6 +127,8 @@ class RunFolder:
             pass  # Some network file systems have no locks.
 
     def release(self) -> None:
+        if self.is_claimed and self._is_private:
+            restrict_contents(self.path)
         self._lock.release(force=True)
 
     def stored_run(self) -> StoredRun | None:
@@ -108,9 +137,16 @@ class RunFolder:
             return None
         run = _read_versioned(path)
         if "id" not in run or not isinstance(run.get("settings"), dict):
-            raise UserError(f"{path} is damaged: it lacks the run's id or settings. Restore it.")
-        run = migrate_run(run)
-        return StoredRun(str(run["id"]), run["text_rules"], run["settings"])
+            raise _damaged(path, "it lacks the run's id or settings")
+        run = migrate_run(run, has_schedule=(self.path / "plan.json").exists())
+        stored = StoredRun(
+            str(run["id"]), run["text_rules"], run["split_rules"], run["working_folder"], run["settings"]
+        )
+        return stored.seen_from_here()
+
+    def splits_by_conversation(self) -> bool:
+        run = self.stored_run()
+        return run is None or run.split_rules == SPLIT_RULES
 
     def stored_schedule(self, seconds: float | None) -> Schedule | None:
         """Return the schedule that was stored for a time budget of `seconds`, if there is one."""
@@ -120,7 +156,7 @@ class RunFolder:
         try:
             schedule = Schedule(**_read_versioned(path))
         except TypeError:
-            raise UserError(f"{path} is damaged: it does not hold a schedule. Restore it.") from None
+            raise _damaged(path, "it does not hold a schedule") from None
         return schedule if schedule.seconds == seconds else None
 
     def save_schedule(self, schedule: Schedule) -> None:
@@ -172,23 +208,51 @@ class RunFolder:
         folder = self.latest_checkpoint()
         if folder is None:
             return Progress(), None
-        saved = _read_versioned(folder / "progress.json")
+        best = folder / "best.safetensors"
         try:
+            saved = _read_versioned(folder / "progress.json")
+            curve = [CurvePoint(**point) for point in saved.get("curve", ())]
+            progress = Progress(saved["step"], saved["best_step"], saved["best_rounds"], curve)
+            best_weights = read_tensors(best) if progress.best_step or best.exists() else None
             accelerator.load_state(str(folder))
         except Exception as error:  # A damaged pickle can raise anything.
+            if isinstance(error, PermissionError | _LaterFormatError) or is_out_of_memory(error):
+                raise  # The checkpoint itself is sound.
+            cause = first_line(error).partition(". ")[0]
             raise UserError(
-                f"{folder} is damaged ({first_line(error)}). Restore it, or delete it to start again."
+                f"{folder} is damaged ({cause}). Restore it, or delete it to train again from step 0. "
+                "Then add --resume."
             ) from error
-        curve = [CurvePoint(**point) for point in saved.get("curve", ())]
-        progress = Progress(saved["step"], saved["best_step"], saved["best_rounds"], curve)
-        return progress, read_tensors(folder / "best.safetensors") if progress.best_step else None
+        return progress, best_weights
+
+    def checkpoint_tensors(self) -> dict[str, Tensor]:
+        """Return the head's tensors at some step of the latest checkpoint, or nothing if they cannot be read."""
+        checkpoint = self.latest_checkpoint()
+        for name in ("best.safetensors", "model.safetensors") if checkpoint else ():
+            with contextlib.suppress(UserError):  # `load_checkpoint` reports any damage.
+                tensors = read_tensors(Path(str(checkpoint), name))
+                return {key.removeprefix("head."): tensor for key, tensor in tensors.items()}
+        return {}
+
+
+class _LaterFormatError(UserError):
+    """A later release wrote the file."""
+
+
+def _damaged(path: Path, cause: str) -> UserError:
+    return UserError(f"{path} is damaged: {cause}. Restore it, or {_START_AGAIN}.")
 
 
 def _read_versioned(path: Path) -> dict[str, Any]:
-    contents = read_json(path)
+    try:
+        contents = read_json(path)
+    except UserError:
+        raise _damaged(path, "it is missing or is not a JSON object") from None
     version = contents.pop("format_version", None)
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}, not {FORMAT_VERSION}. Upgrade drafthead.")
+    if not isinstance(version, int) or version < FORMAT_VERSION:
+        raise _damaged(path, "it has no valid format version")
+    if version > FORMAT_VERSION:
+        raise _LaterFormatError(f"{path} has format version {version}, not {FORMAT_VERSION}. Upgrade drafthead.")
     return contents
 
 
