@@ -11,6 +11,7 @@ from ..execution.records import Logprobs
 from ..grammar.cursor import GrammarCursor
 from ..request import Delta, Request, TokenLogprob
 from .detokenizer import Detokenizer
+from .stop_strings import StopStrings
 
 NAN_LOGITS = "the target's logits hold NaN or infinity; float16 may have overflowed."
 
@@ -21,9 +22,9 @@ class ReplyBuilder:
         self.cached_tokens: int | None = None  # known once the request is admitted
         self.admitted_at = request.arrived_at
         self._detokenizer = Detokenizer(tokenizer, request.prompt[-1])
-        self._stop_strings = request.params.stop_strings
+        self._has_stop_strings = bool(request.params.stop_strings)
+        self._stop_strings = StopStrings(request.params.stop_strings)
         self._stop_rule = request.new_stop_rule() if request.new_stop_rule else None
-        self._unsent = ""  # text that may yet turn out to begin a stop string
         self._prompt_logprobs: list[TokenLogprob | None] = [None]  # held until the first delta takes them
         self.cursor: GrammarCursor | None = None
         if request.grammar:
@@ -48,7 +49,7 @@ class ReplyBuilder:
             # A mask can hide a NaN from the sampler, but not from the logprobs.
             if token == NO_TOKEN or (logprobs and math.isnan(logprobs[index].emitted)):
                 grammar_error = self.cursor.error(tokens) if self.cursor else None
-                text, reason, error = text + self._unsent, "error", grammar_error or NAN_LOGITS
+                text, reason, error = text + self._stop_strings.unsent, "error", grammar_error or NAN_LOGITS
                 break
             if self.generated < len(request.forced) and token != request.forced[self.generated]:
                 overridden.append((self.generated, token))
@@ -59,7 +60,7 @@ class ReplyBuilder:
             tokens.append(token)
             sources.append("target" if index == drafted else "lookup" if index < by_lookup else "head")
             pieces.append(piece)
-            released, reason = self._release(piece, reason) if self._stop_strings else (piece, reason)
+            released, reason = self._release(piece, reason) if self._has_stop_strings else (piece, reason)
             text += released
             if reason:
                 break
@@ -76,7 +77,7 @@ class ReplyBuilder:
     def cut_off(self, reason: str, error: str | None = None) -> Delta:
         """Return a last delta that has no tokens, and holds any text that was held back."""
         nothing = self.take((), None if self.request.params.logprobs is None else (), 0)
-        return nothing._replace(text=self._unsent, finish_reason=reason, error=error)
+        return nothing._replace(text=self._stop_strings.unsent, finish_reason=reason, error=error)
 
     def _take_prompt_logprobs(self) -> tuple[TokenLogprob | None, ...] | None:
         """Return the prompt's logprobs once, and only if they are complete: a request may end during its prefill."""
@@ -95,16 +96,7 @@ class ReplyBuilder:
         return piece, None
 
     def _release(self, piece: str, reason: str | None) -> tuple[str, str | None]:
-        """Return the text that is safe to send, and the finish reason. With the stop "END", "the E" releases "the "."""
-        text, stops = self._unsent + piece, self._stop_strings
-        if self.generated >= self.request.params.min_tokens:
-            # Only a match that ends in the new piece counts: an earlier one came before min_tokens.
-            found = [text.find(stop, max(0, len(self._unsent) - len(stop) + 1)) for stop in stops]
-            if starts := [start for start in found if start >= 0]:
-                return text[: min(starts)], "stop"
-        safe = len(text)
-        if reason is None:
-            open_ends = range(max(0, len(text) - max(map(len, stops)) + 1), len(text))
-            safe = next((at for at in open_ends if any(stop.startswith(text[at:]) for stop in stops)), safe)
-        self._unsent = text[safe:]
-        return text[:safe], reason
+        """Return the text that is safe to send, and the finish reason."""
+        may_stop = self.generated >= self.request.params.min_tokens
+        text, has_stopped = self._stop_strings.release(piece, may_stop, is_last=reason is not None)
+        return text, "stop" if has_stopped else reason

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tiny import CHATML, EOS, make_tokenizer
 
 from drafthead.base.data.dialect import Dialect
+from drafthead.serve.http.chat.parser import with_stops_on_content
 from drafthead.serve.http.openai.bodies import ChatBody, validate
 from drafthead.serve.http.openai.prompts import PromptEncoder
 from drafthead.serve.http.openai.replies import ReplyFormatter
@@ -201,8 +202,8 @@ def tokens_of(family, text):
 def answer(family, tokens, cuts=None, **fields):
     """Return the reasoning, content, calls and finish reason of a reply. With `cuts`, stream it in rounds."""
     chat = encoded(family, stream=cuts is not None, **fields)
-    rule = chat.parser_config.new_stop_rule if chat.parser_config and chat.parser_config.stops else None
-    request = Request(tuple(chat.prompts[0]), chat.params, len(tokens), 0, frozenset([EOS]), new_stop_rule=rule)
+    request = Request(tuple(chat.prompts[0]), chat.params, len(tokens), 0, frozenset([EOS]))
+    request = with_stops_on_content(request, chat.parser_config)
     writer, outputs = ReplyBuilder(request, tokenizer_of(family)), []
     for start, end in itertools.pairwise(sorted({0, *(cuts or ()), len(tokens)})):
         if not outputs or not outputs[-1].finish_reason:

@@ -11,13 +11,13 @@ import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from ....base.data.call_arguments import conformed
 from ....base.data.call_forms import GAP, Call, CallForm, ReasoningForm, Schemas, object_text, read_calls
 from ....base.data.dialect import REASONING_FIELDS, Dialect, Json, unescaped
-from ...request import Output, StopRule
+from ...request import Output, Request, StopRule
 from ...scheduling.stop_strings import StopStrings
 from .grammars import ReasoningState
 
@@ -47,13 +47,32 @@ class ParserConfig:
     parallel: bool  # whether calls after the first are kept
     call_in_reasoning: str | None = None  # matches the opening of a call that counts if no answer follows it
     answer_so_far: str = ""  # what a continued message already has, which may be the start of a call
-    stops: tuple[str, ...] = ()  # These end the content, and count nowhere else.
-    min_tokens: int = 0
+    markup: tuple[str, ...] = ()  # A stop string that holds one of these is aimed at it, and not at the content.
 
-    def new_stop_rule(self) -> StopRule:
+
+@dataclass(frozen=True)
+class ContentStops:
+    """The stop strings that end a reply's content, and count nowhere else. This is a request's `new_stop_rule`."""
+
+    config: ParserConfig
+    strings: tuple[str, ...]
+    min_tokens: int
+
+    def __call__(self) -> StopRule:
         """Return the rule by which the engine ends a reply at the token where its parser will find a stop string."""
-        parser = MessageParser(self)
-        return lambda token, piece: parser.feed(piece + self.markers.get(token, ""))
+        parser = MessageParser(self.config, self)
+        return lambda token, piece: parser.feed(piece + self.config.markers.get(token, ""))
+
+
+def with_stops_on_content(request: Request, config: ParserConfig | None) -> Request:
+    """Hand the request's stop strings, which include the model's own, from the engine to the parser."""
+    stops = request.params.stop_strings
+    if config is None or not stops:
+        return request
+    on_markup = [stop for stop in stops if any(marker in stop for marker in config.markup)]
+    on_content = tuple(stop for stop in stops if stop not in on_markup)
+    rule = ContentStops(config, on_content, int(request.params.min_tokens)) if on_content else None
+    return replace(request, params=replace(request.params, stop=on_markup), new_stop_rule=rule)
 
 
 @dataclass
@@ -75,7 +94,7 @@ class MessageParser:
     held back from the opening of a call on, and the call counts only if no answer follows it.
     """
 
-    def __init__(self, config: ParserConfig) -> None:
+    def __init__(self, config: ParserConfig, new_stop_rule: Callable[[], StopRule] | None) -> None:
         self._config = config
         self._parser = config.tokenizer.get_response_parser(config.template, prefix=config.prefix)
         # A call in the prompt would make the whole reply look like a part of that call.
@@ -89,7 +108,8 @@ class MessageParser:
         self._skips_newlines = False
         for event in self._parser.initial_events:
             self._skips_newlines = event["type"] != "region_chunk" or not event["text"].strip()
-        self._stops = StopStrings(config.stops) if config.stops else None
+        stops = new_stop_rule if isinstance(new_stop_rule, ContentStops) else None
+        self._stops, self._min_tokens = (StopStrings(stops.strings), stops.min_tokens) if stops else (None, 0)
         self._tokens, self._has_stopped, self._has_answer = 0, False, False
         self._already_sent = len(config.answer_so_far)  # The client has this many of the content's next characters.
         self._handle(self._parser.feed(config.answer_so_far))
@@ -202,7 +222,7 @@ class MessageParser:
         if self._has_stopped:
             return
         if name == "content" and self._stops:
-            may_stop = self._tokens >= self._config.min_tokens
+            may_stop = self._tokens >= self._min_tokens
             text, self._has_stopped = self._stops.release(text, may_stop, is_last=False)
         setattr(self._parts, name, getattr(self._parts, name) + text)
 

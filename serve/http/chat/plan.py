@@ -41,7 +41,7 @@ class Toolset:
 
 
 class ReplyPlan(NamedTuple):
-    params: SamplingParams  # with the grammar of the whole reply, and only the stop strings that apply to all of it
+    params: SamplingParams  # with the grammar of the whole reply
     parser_config: ParserConfig | None  # is None if the whole reply is content
     looser_grammars: tuple[Spec, ...] = ()  # to try in turn if the first one does not compile
 
@@ -62,13 +62,9 @@ def plan_reply(
         config = config_from_forms(dialect, tools.schemas, tools.parallel, start, is_enforced=bool(grammars))
     if grammars:
         params = replace(params, structured_outputs=grammars[0])
-    if config and params.stop_strings:
-        # A stop string that has a marker in it, such as "</think>", is aimed at the markup and not at the content.
-        markers = (*dialect.calls.markers, *((dialect.reasoning.closing,) if dialect.reasoning else ()))
-        on_markup = [stop for stop in params.stop_strings if any(marker in stop for marker in markers)]
-        on_content = tuple(stop for stop in params.stop_strings if stop not in on_markup)
-        config = replace(config, stops=on_content, min_tokens=int(params.min_tokens or 0))
-        params = replace(params, stop=on_markup)
+    if config:
+        reasoning_end = (dialect.reasoning.closing,) if dialect.reasoning else ()
+        config = replace(config, markup=(*dialect.calls.markers, *reasoning_end))
     return ReplyPlan(params, config, tuple(grammars[1:]))
 
 

@@ -18,7 +18,7 @@ from ...request import Request
 from ...scheduling.detokenizer import Detokenizer
 from ...scheduling.intake import Intake
 from ..chat.grammars import Spec, with_tool_named
-from ..chat.parser import ParserConfig
+from ..chat.parser import ParserConfig, with_stops_on_content
 from ..chat.plan import Toolset, plan_reply
 from .bodies import MAX_CHOICES, MAX_TEXT_TOKENS, ChatBody, CompletionBody, GenerationBody, MessagesBody
 from .errors import CONTEXT_OVERFLOW, ApiError
@@ -162,9 +162,7 @@ class PromptEncoder:
             for choice in range(1, encoded.body.n):
                 seeded = replace(params, seed=_choice_seed(params.seed, choice))
                 requests.append(self.intake.new_request(tokens, seeded))
-        if (config := encoded.parser_config) and config.stops:
-            requests = [replace(request, new_stop_rule=config.new_stop_rule) for request in requests]
-        return requests
+        return [with_stops_on_content(request, encoded.parser_config) for request in requests]
 
     def _first_choices(self, encoded: EncodedBody) -> tuple[SamplingParams, list[Request]]:
         """Return the settings with the strictest grammar that compiles, and one request per prompt."""

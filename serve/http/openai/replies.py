@@ -116,7 +116,7 @@ class ReplyFormatter:
         body = self._body
         assert isinstance(body, ChatBody)
         if is_first and self._encoded.parser_config:
-            self._parsers[index] = MessageParser(self._encoded.parser_config)
+            self._parsers[index] = MessageParser(self._encoded.parser_config, self._requests[index].new_stop_rule)
         parts = self._parsers[index].take(output) if self._parsers else MessageParts(content=output.text)
         echoed = self._encoded.echoes[0].text if is_first and self._encoded.echoes else ""
         message: Json = {"content": echoed + parts.content}

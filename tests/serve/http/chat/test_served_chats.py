@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest import mock
 
 import pytest
 from http_rigs import CHAT, HELLO, InProcessServer
@@ -108,3 +109,9 @@ def test_a_stop_string_ends_generation_in_the_answer_and_not_in_the_reasoning(ri
     assert answer["usage"]["completion_tokens"] == 2 * len("ab<")
     reasoning = chat(rig, reasons=True, stop="<", max_tokens=3)["choices"][0]
     assert (reasoning["message"]["reasoning"], reasoning["finish_reason"]) == ("<think><think>", "length")
+
+
+def test_the_models_own_stop_strings_spare_the_reasoning_too(rig):
+    with mock.patch.object(rig.worker.engine.intake._defaults, "_stop_strings", ("<",)):
+        assert message_of(chat(rig, reasons=True, max_tokens=2))["reasoning"] == "<think>"
+        assert message_of(chat(rig, "", structured_outputs={"regex": "ab<c"}))["content"] == "ab"
