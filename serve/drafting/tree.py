@@ -23,16 +23,20 @@ class Tree:
     parents: Tensor  # [B, N]
 
     @staticmethod
-    def build(roots: Tensor, drafts: Drafts | None, vocab_size: int) -> Tree:
-        """Put the drafts below the roots, clamped so that tokens are in range and parents come before children."""
+    def build(roots: Tensor, drafts: Drafts | None) -> Tree:
+        """Put the drafts below the roots, with each parent clamped so that it comes before its children."""
         tokens = roots[:, None]
         parents = torch.zeros_like(tokens)
         if drafts is None:
             return Tree(tokens, parents)
         preceding = torch.arange(drafts.tokens.shape[1], device=roots.device)
-        tokens = torch.cat((tokens, drafts.tokens.long().clamp(0, vocab_size - 1)), 1)
+        tokens = torch.cat((tokens, drafts.tokens.long()), 1)
         parents = torch.cat((parents, drafts.parents.long().clamp(min=parents, max=preceding)), 1)
         return Tree(tokens, parents)
+
+    def within(self, vocab_size: int) -> Tree:
+        """Return a tree that a model can run. A draft outside the vocabulary matches no sample, so any will do."""
+        return Tree(self.tokens.clamp(0, vocab_size - 1), self.parents)
 
 
 @dataclass(frozen=True)

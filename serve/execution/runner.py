@@ -38,16 +38,15 @@ class Runner:
         Nothing here reads a tensor on the host, so the whole round can be replayed.
         """
         drafts = self.drafter.propose(batch, cache.drafter) if batch.shape.depth else None
-        tree = Tree.build(batch.roots, drafts, self.target.vocab_size)
-        acceptable = tree
+        proposed = Tree.build(batch.roots, drafts)
         if batch.masks and drafts:
-            acceptable = _as_previewed(tree, batch.masks)
-            tree = Tree(acceptable.tokens.clamp(min=0), acceptable.parents)
+            proposed = _as_previewed(proposed, batch.masks)
+        tree = proposed.within(self.target.vocab_size) if drafts else proposed
 
         rows = self.kernels.place_tree(batch.tables, batch.prefix, tree.parents, 0, batch.shape.depth, self.page_size)
         recurrence = cache.recurrence(rows, batch.request_indices)
         hidden, features = self.target(tree.tokens.flatten(), rows, cache.target, self.drafter.taps, recurrence)
-        accepted = self._follow(batch, acceptable, self._sample(batch, tree, rows, hidden))
+        accepted = self._follow(batch, proposed, self._sample(batch, tree, rows, hidden))
 
         cache.keep(rows, accepted, recurrence)
         if batch.penalties:
@@ -58,7 +57,7 @@ class Runner:
     def preview(self, batch: DecodeBatch, cache: KVCache) -> TreeMasks:
         """Draft without verifying, and store the trees in the batch's masks, so that the round can stay one graph."""
         assert batch.masks is not None
-        tree = Tree.build(batch.roots, self.drafter.propose(batch, cache.drafter), self.target.vocab_size)
+        tree = Tree.build(batch.roots, self.drafter.propose(batch, cache.drafter)).within(self.target.vocab_size)
         batch.masks.tokens.copy_(tree.tokens)
         batch.masks.parents.copy_(tree.parents)
         return batch.masks
