@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from ..base.errors import UserError
 from .config import LayeredConfig
 from .kinds import MAX_BLOCK_SIZE, LayerType
-from .modules import Attention, Head, RMSNorm
+from .modules import Attention, Head, RMSNorm, norm_each_head
 
 
 class BlockMask(NamedTuple):
@@ -129,7 +129,7 @@ class BlockAttention(nn.Module):
 
     def __init__(self, config: DFlashConfig) -> None:
         super().__init__()
-        hidden, self.head_dim = config.hidden_size, config.head_dim
+        hidden = config.hidden_size
         queries, keys = config.num_q_heads * config.head_dim, config.num_kv_heads * config.head_dim
         self.q_proj = nn.Linear(hidden, queries, bias=False)
         self.k_proj = nn.Linear(hidden, keys, bias=False)
@@ -140,14 +140,11 @@ class BlockAttention(nn.Module):
 
     def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the unrotated keys and the values [..., num_kv_heads * D] of the context or of the block."""
-        return self._norm_each_head(self.k_norm, self.k_proj(x)), self.v_proj(x)
+        return norm_each_head(self.k_norm, self.k_proj(x)), self.v_proj(x)
 
     def forward(self, x: Tensor, attention: Attention) -> Tensor:
-        queries = self._norm_each_head(self.q_norm, self.q_proj(x))
+        queries = norm_each_head(self.q_norm, self.q_proj(x))
         return self.o_proj(attention(queries, *self.keys_and_values(x)))
-
-    def _norm_each_head(self, norm: RMSNorm, x: Tensor) -> Tensor:
-        return norm(x.unflatten(-1, (-1, self.head_dim))).flatten(-2).to(x.dtype)
 
 
 class BlockMLP(nn.Module):

@@ -7,6 +7,7 @@ Each further draft step takes the state that the step before it returned, in pla
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from ..base.errors import UserError
 from .config import LayeredConfig
-from .modules import Attention, Head, RMSNorm
+from .modules import Attention, Head, RMSNorm, norm_each_head
 
 NORM_FLAGS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
 
@@ -25,6 +26,8 @@ class EagleConfig(LayeredConfig):
 
     qkv_bias: bool = False
     fc_bias: bool = False
+
+    qk_norm = False  # Eagle3Config makes this a field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,7 @@ class Eagle3Config(EagleConfig):
     norm_output: bool = False  # pass the normalised output on to the next draft step
     norm_before_fc: bool = False  # normalise all taps together before `fc`
     norm_before_residual: bool = False  # start the residual stream from the normalised state
+    qk_norm: bool = False  # normalise each attention head's query and key, as Qwen3 does
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,6 +53,10 @@ class Eagle3Config(EagleConfig):
 
     def taps_for(self, num_layers: int) -> list[int]:
         return self.taps or default_taps(num_layers)
+
+    def to_json(self) -> dict[str, Any]:
+        """Leave out `qk_norm` unless it is on, so that releases without it can open every other head."""
+        return {key: value for key, value in super().to_json().items() if key != "qk_norm" or value}
 
 
 def default_taps(num_layers: int) -> list[int]:
@@ -67,13 +75,18 @@ class DraftLayer(nn.Module):
         self.k_proj = nn.Linear(width, keys, bias=config.qkv_bias)
         self.v_proj = nn.Linear(width, keys, bias=config.qkv_bias)
         self.o_proj = nn.Linear(queries, hidden, bias=False)
+        self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps) if config.qk_norm else None
         self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
         self.gate_proj = nn.Linear(hidden, inner, bias=False)
         self.up_proj = nn.Linear(hidden, inner, bias=False)
         self.down_proj = nn.Linear(inner, hidden, bias=False)
 
     def forward(self, x: Tensor, residual: Tensor, attention: Attention) -> Tensor:
-        residual = residual + self.o_proj(attention(self.q_proj(x), self.k_proj(x), self.v_proj(x)))
+        queries, keys = self.q_proj(x), self.k_proj(x)
+        if self.q_norm is not None and self.k_norm is not None:
+            queries, keys = norm_each_head(self.q_norm, queries), norm_each_head(self.k_norm, keys)
+        residual = residual + self.o_proj(attention(queries, keys, self.v_proj(x)))
         x = self.post_attention_layernorm(residual)
         return residual + self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 

@@ -55,6 +55,11 @@ class RMSNorm(nn.RMSNorm):
         return super().forward(x.to(self.weight.dtype))  # under autocast, the input has fewer bits than the weight
 
 
+def norm_each_head(norm: RMSNorm, x: Tensor) -> Tensor:
+    """Normalise each attention head's part of the queries or keys [..., heads * D], as Qwen3 does."""
+    return norm(x.unflatten(-1, (-1, *norm.normalized_shape))).flatten(-2).to(x.dtype)
+
+
 def build_head(config: HeadConfig) -> Head:
     """Build a head of the config's kind, with random weights."""
     return KINDS[config.head_type].head_class(config)

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...base.errors import UserError, first_line
-from ...base.files import atomic, find_folder, open_safetensors, read_json, read_tensors, write_json
+from ...base.files import SHARD_INDEX, atomic, find_folder, open_safetensors, read_json, read_tensors, write_json
 from ...base.models.gguf.file import is_gguf
 from ..config import HeadConfig, LayeredConfig
 from ..modules import Head, Probe, build_head
@@ -172,11 +172,10 @@ def is_head(name: str | Path) -> bool:
     with _errors_naming(name), _published_config_errors():
         if any(layout.matches(saved) for layout in (speculators, dflash, medusa, eagle)):
             return True
-    if saved.get("num_hidden_layers") != 1:
-        return False
-    # An EAGLE-1 head has the config of a model with one layer. Only the tensors tell them apart.
-    tensor_names = [tensor for file in folder.glob("*.safetensors") for tensor in open_safetensors(file).keys()]  # noqa: SIM118
-    return not tensor_names or any(tensor in ("fc.weight", "model.fc.weight") for tensor in tensor_names)
+    # An EAGLE-1 head has the config of a model, usually with one layer. Only the tensors tell them apart.
+    if not (folder / "model.safetensors").exists():
+        return saved.get("num_hidden_layers") == 1 and not (folder / SHARD_INDEX).exists()
+    return bool({"fc.weight", "model.fc.weight"} & set(open_safetensors(folder / "model.safetensors").keys()))
 
 
 def assemble(config: HeadConfig, tensors: dict[str, Tensor]) -> Head:
@@ -189,7 +188,10 @@ def assemble(config: HeadConfig, tensors: dict[str, Tensor]) -> Head:
     problems = _mismatches(tensors, expected, also_expected=probe_names if has_probe else [])
     if problems:
         more = f" (and {len(problems) - 4} more)" if len(problems) > 4 else ""
-        raise UserError(f"{'; '.join(problems[:4])}{more}. The weights do not match config.json; get a fresh copy.")
+        raise UserError(
+            f"{'; '.join(problems[:4])}{more}. The weights do not match config.json. Get a fresh copy; if that fails "
+            "too, it is a variant that drafthead does not implement."
+        )
     head.load_state_dict({name: tensors[name] for name in expected}, assign=True)
     ids = head.token_ids
     if ids is not None and (ids.min() < 0 or (config.vocab_size is not None and ids.max() >= config.vocab_size)):

@@ -1,10 +1,13 @@
 """The DFlash layout, in which vLLM and SGLang load DFlash and DSpark heads.
 
-It is a Qwen3 config with further keys, and its tensors have our names. Each trainer has its own variant:
+It is a Qwen3 config with further keys, and most of its tensors have our names. Each trainer has its own variant:
 
     trainer         taps                                    where the keys of the block and of DSpark are
     z-lab           dflash_config.target_layer_ids + 1      at the top level or in dflash_config
     SpecForge       dflash_config.target_layer_ids + 1      at the top level or in dflash_config
+    AngelSlim       dflash_config.target_layer_ids + 1      at the top level
+    Model-Optimizer dflash_config.target_layer_ids + 1      at the top level or in dflash_config
+    TorchSpec       target_layer_ids + 1                    at the top level
     DeepSpec        target_layer_ids + 1                    at the top level
     speculators     aux_hidden_state_layer_ids              at the top level; see speculators.py
 """
@@ -23,22 +26,43 @@ from ..block import DFlashConfig, DSparkConfig, default_block_taps
 from . import published
 from .export_target import EMBEDDING, OUTPUT_LAYER, ExportTarget
 from .published import ExportedHead, Tensors, cannot_express
+from .shapes import agreed_size, count_modules, size_of
 
 logger = logging.getLogger(__name__)
 
-_ARCHITECTURES = ("DFlashDraftModel", "DFlashSpeculator", "DSparkDraftModel", "DSparkSpeculator", "Qwen3DSparkModel")
+# This matches the classes with Qwen3's layers, such as DFlashDraftModel, QwenDFlashDraftModel and Qwen3DSparkModel.
+_ARCHITECTURE = re.compile(r"(Qwen3?)?(DFlash|DSpark)(DraftModel|Model|Speculator)")
+# These replacements turn TorchSpec's and Model-Optimizer's tensor names into ours.
+_OUR_NAMES = {
+    r"^context_proj\.": "fc.",
+    r"^context_norm\.": "hidden_norm.",
+    r"^final_norm\.": "norm.",
+    r"^(?=markov_w[12]\.)": "markov_head.",
+    r"^confidence_proj\.": "confidence_head.proj.",
+}
 # These related methods are not implemented. Each pattern matches the architecture names and the keys that identify
 # one. LiLiCorr comes first, since it may have DFlash2's keys too.
-_RELATIVES = {"LiLiCorr": r"lilicorr", "DFlash2": r"dflash2|^conv_kernel_size$|^selector_rank$", "Domino": r"domino"}
+_RELATIVES = {
+    "LiLiCorr": r"lilicorr",
+    "DFlash2": r"dflash2|^conv_kernel_size$|^selector_rank$",
+    "Domino": r"domino",
+    "DFlare": r"dflare",
+}
 # These keys are accepted in addition to those that every layout accepts.
 _KEYS = (
-    "dflash_config", "num_hidden_layers", "block_size", "target_layer_ids", "aux_hidden_state_layer_ids",
+    "dflash_config", "block_size", "aux_hidden_state_layer_ids",
     "sample_from_anchor", "dspark_bonus_anchor", "is_causal", "causal", "sliding_window_non_causal", "use_swa",
     "swa_window_size", "projector_type", "markov_rank", "markov_head_type", "enable_confidence_head",
-    "confidence_head_with_markov",
+    "confidence_head_with_markov", "use_confidence_head", "confidence_head_bias", "attention_mode", "attention_modes",
 )  # fmt: skip
-_FOR_TRAINING = ("num_anchors", "max_anchors", "confidence_head_alpha", "loss_decay_gamma", "mask_token")
-_FIXED = {"is_neox_style": True, "rope_is_neox_style": True, "input_embedding_scale": 1.0, "output_multiplier": 1.0}
+_FOR_TRAINING = (
+    "num_anchors", "max_anchors", "confidence_head_alpha", "loss_decay_gamma", "mask_token", "training_mode",
+    "prefix_weight_base",
+)  # fmt: skip
+_FIXED = {
+    "is_neox_style": True, "rope_is_neox_style": True, "input_embedding_scale": 1.0, "output_multiplier": 1.0,
+    "confidence_head_input": "post_norm",
+}  # fmt: skip
 _EMPTY_MARKOV_RANK = 32
 _LOADERS = {"sglang": "SGLang", "speculators": "speculators"}
 
@@ -46,7 +70,7 @@ _LOADERS = {"sglang": "SGLang", "speculators": "speculators"}
 def matches(saved: dict[str, Any]) -> bool:
     names_taps = saved.keys() & {"num_target_layers", "target_layer_ids"}
     has_block_keys = "dflash_config" in saved or ("block_size" in saved and bool(names_taps))
-    return has_block_keys or any(re.search("dflash|dspark|lilicorr", name, re.I) for name in _names(saved))
+    return has_block_keys or any(re.search("dflash|dspark|dflare|lilicorr", name, re.I) for name in _names(saved))
 
 
 def check_supported(saved: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
@@ -61,59 +85,73 @@ def check_supported(saved: dict[str, Any], defaults: dict[str, Any] | None = Non
     allowed = {
         "speculators_model_type": (None, "dflash", "dspark"),
         "projector_type": (None, "dflash", "dspark"),
-        "architectures": (None, [], *([name] for name in _ARCHITECTURES)),
     }
-    for key, values in allowed.items():
-        if settings.get(key) not in values:
-            raise UserError(f"{key} {settings[key]!r} is not supported. Use a DFlash or DSpark head of Qwen3 layers.")
+    unsupported = [(key, settings[key]) for key, values in allowed.items() if settings.get(key) not in values]
+    classes = settings["architectures"] or ()
+    unsupported += [("architecture", name) for name in classes if not _ARCHITECTURE.fullmatch(name)]
+    # These two modes only restate whether there are fewer KV heads than query heads.
+    modes = settings.get("attention_modes") or [settings.get("attention_mode", "gqa")]
+    unsupported += [("attention_mode", mode) for mode in modes if mode.lower() not in ("gqa", "mha")]
+    for key, value in unsupported:
+        raise UserError(f"{key} {value!r} is not supported. Use a DFlash or DSpark head of Qwen3 layers.")
 
 
 def read(
     saved: dict[str, Any], tensors: Tensors, taps: Sequence[int] | None, defaults: dict[str, Any] | None = None
 ) -> tuple[DFlashConfig, Tensors]:
     """Convert a published config and its tensors to ours. `defaults` stand in for keys that the config lacks."""
-    for section in _sections(saved):
-        published.refuse_unknown_keys(section, also_known=(*_KEYS, *_FOR_TRAINING), also_fixed=_FIXED)
     settings = (defaults or {}) | _settings(saved)
-    tensors = published.rename_tensors(tensors, {r"^model\.": ""})
-    if published.has_qkv_bias(settings):
-        raise UserError("a DFlash or DSpark head cannot have qkv_bias.")
-    layer_types = _layer_types(settings)
-    slides = "sliding_attention" in layer_types
+    tensors = published.with_our_names(tensors, _OUR_NAMES)
+    markov_places = [("markov_w1.weight", 1), ("markov_w2.weight", 1)]
+    markov_rank = agreed_size(tensors, *markov_places, stated=settings.get("markov_rank")) or 0
     # DeepSpec's "DFlash" is a DSpark head without the Markov and confidence heads, so it drafts from the anchor too.
-    is_named_dspark = any("dspark" in name.lower() for name in [*_names(saved), settings.get("projector_type", "")])
-    from_anchor = is_named_dspark and not settings.get("dspark_bonus_anchor")
-    draft_vocab_size = published.read_draft_vocabulary(
-        tensors, settings.get("draft_vocab_size"), settings["vocab_size"]
-    )
+    # TorchSpec's DSpark may be named DFlash.
+    names = [*_names(saved), settings.get("projector_type", "")]
+    is_dspark = markov_rank > 0 or any("dspark" in name.lower() for name in names)
+    known = (*_KEYS, *_FOR_TRAINING, *(["shift_label"] if is_dspark else []))
+    for section in _sections(saved):
+        published.refuse_unknown_keys(section, also_known=known, also_fixed=_FIXED)
+    if published.has_qkv_bias(tensors):
+        raise UserError("a DFlash or DSpark head cannot have qkv_bias.")
+    if "block_size" not in settings:
+        raise UserError('config.json lacks block_size. Add the one that it was trained with, as in "block_size": 16.')
+    layer_types = _layer_types(settings, count_modules(tensors, "layers"))
+    slides = "sliding_attention" in layer_types
+    layer = published.read_layer_config(settings | {"layer_types": layer_types}, tensors)
+    feature_size = settings.get("target_hidden_size", layer["hidden_size"])
+    num_taps = (size_of(tensors, "fc.weight", 1) or 0) // feature_size or len(layer_types)
     config = DFlashConfig(
-        **published.read_layer_config(settings),
-        draft_vocab_size=draft_vocab_size,
+        **layer,
+        draft_vocab_size=published.read_draft_vocabulary(
+            tensors, settings.get("draft_vocab_size"), layer["vocab_size"]
+        ),
         target_hidden_size=settings.get("target_hidden_size"),
         target=published.read_target(saved),
-        taps=_read_taps(settings) if taps is None else list(taps),
-        own_embedding=EMBEDDING in tensors,
+        taps=_read_taps(settings, num_taps) if taps is None else list(taps),
         layer_types=layer_types,
         sliding_window=settings.get("swa_window_size", settings.get("sliding_window")) if slides else None,
         causal=_causal(settings, slides),
         block_size=settings["block_size"],
         mask_token_id=settings["mask_token_id"],
-        sample_from_anchor=settings.get("sample_from_anchor", from_anchor),
+        sample_from_anchor=settings.get("sample_from_anchor", is_dspark and not settings.get("dspark_bonus_anchor")),
     )
-    markov_rank = settings.get("markov_rank", 0)
-    has_confidence = settings.get("enable_confidence_head", "confidence_head.proj.weight" in tensors)
-    if markov_rank or has_confidence:
+    published.check_tap_count(config, len(config.taps or ()), tensors)
+    confidence_inputs = size_of(tensors, "confidence_head.proj.weight", 1) or 0
+    if confidence_inputs and settings.get("confidence_head_bias") is False:
+        tensors.setdefault("confidence_head.proj.bias", tensors["confidence_head.proj.weight"].new_zeros(1))
+    if markov_rank or confidence_inputs:
         config = DSparkConfig(
             **vars(config),
             markov_rank=markov_rank,
-            confidence_head=has_confidence,
-            confidence_head_with_markov=has_confidence and settings.get("confidence_head_with_markov", markov_rank > 0),
+            confidence_head=confidence_inputs > 0,
+            confidence_head_with_markov=markov_rank > 0 and confidence_inputs > config.hidden_size,
         )
     return config, tensors
 
 
 def _names(saved: dict[str, Any]) -> list[str]:
-    return [str(name) for name in (*(saved.get("architectures") or ()), saved.get("speculators_model_type")) if name]
+    names = (*(saved.get("architectures") or ()), saved.get("speculators_model_type"), saved.get("model_type"))
+    return [str(name) for name in names if name]
 
 
 def _sections(saved: dict[str, Any]) -> list[dict[str, Any]]:
@@ -126,21 +164,26 @@ def _settings(saved: dict[str, Any]) -> dict[str, Any]:
     return given | {"architectures": saved.get("architectures")}  # the layers' section gives the target's class
 
 
-def _read_taps(settings: dict[str, Any]) -> list[int]:
+def _read_taps(settings: dict[str, Any], count: int) -> list[int]:
     if by_input := settings.get("aux_hidden_state_layer_ids"):
         return by_input
     if by_output := settings.get("target_layer_ids"):
         return [layer + 1 for layer in by_output]
-    if "num_target_layers" not in settings:
+    # TorchSpec has the first of these keys, and uses the second for the number of taps.
+    num_layers = settings.get("target_num_hidden_layers", settings.get("num_target_layers"))
+    if num_layers is None:
         raise UserError("config.json does not say which of the target's layers it reads. Give them with --taps.")
-    return default_block_taps(settings["num_target_layers"], settings["num_hidden_layers"])
+    return default_block_taps(num_layers, count)
 
 
-def _layer_types(settings: dict[str, Any]) -> list[Any]:
-    count, listed = settings["num_hidden_layers"], settings.get("layer_types")
-    if not 0 < count <= 256 or (listed and len(listed) != count):
-        raise UserError(f"num_hidden_layers is {count}. It must be from 1 to 256, and layer_types must list as many.")
-    if settings.get("use_swa") and "sliding_attention" not in (listed or ()):
+def _layer_types(settings: dict[str, Any], count: int) -> list[Any]:
+    """Return the types of the head's `count` layers. The config may list more, if the list is its target's."""
+    listed = (settings.get("layer_types") or [])[:count]
+    if not count:
+        raise UserError("its weights have no tensor of layers.0. Copy or download it again.")
+    if listed and len(listed) < count:
+        raise UserError(f"it has {count} layers, but layer_types lists {len(listed)}. List one type per layer.")
+    if settings.get("use_swa") and "sliding_attention" not in listed:
         return ["sliding_attention"] * count
     first_sliding = settings.get("max_window_layers", count) if settings.get("use_sliding_window") else count
     return listed or ["full_attention" if index < first_sliding else "sliding_attention" for index in range(count)]

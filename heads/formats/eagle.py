@@ -1,7 +1,7 @@
 """The EAGLE layout, in which vLLM and SGLang load EAGLE-1 and EAGLE-3 heads.
 
-It is a Llama config with one layer. The original EAGLE code, SpecForge, Model-Optimizer and AngelSlim all write it,
-and each adds keys of its own.
+It is a Llama config with one layer. The original EAGLE code, SpecForge, Model-Optimizer, AngelSlim, TorchSpec and
+DeepSpec all write it, and each adds keys of its own.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ from torch import Tensor
 from ...base.errors import UserError
 from ..eagle import NORM_FLAGS, Eagle3Config, EagleConfig, default_taps
 from . import published
-from .export_target import EMBEDDING, ExportTarget
+from .export_target import ExportTarget
 from .published import TAPS_KEY, ExportedHead, Tensors, cannot_express
+from .shapes import count_modules
 
 logger = logging.getLogger(__name__)
 _Config = TypeVar("_Config", bound=EagleConfig)
@@ -28,7 +29,6 @@ ONE_LLAMA_LAYER = {"model_type": "llama", "num_hidden_layers": 1}
 _EAGLE3_PARTS = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
 # These replacements, applied in order, turn published tensor names into ours.
 _OUR_NAMES = {
-    r"^model\.": "",
     r"^(midlayer|layers\.0)\.(?=input_layernorm|hidden_norm)": "",
     r"^(midlayer|layers\.0)\.(self_attn\.|mlp\.)?": "layer.",
     r"^aux_norm_low\.": "fc_norm.0.",
@@ -42,7 +42,7 @@ def matches(saved: dict[str, Any]) -> bool:
     names = " ".join(map(str, [saved.get("model_type"), *(saved.get("architectures") or ())]))
     # NVIDIA's Eagle2 and Eagle3 are vision models, which have a config for their vision tower.
     is_named_eagle = "eagle" in names.lower() and "vision_config" not in saved
-    return is_named_eagle or bool(saved.keys() & {"draft_vocab_size", "eagle_config", TAPS_KEY})
+    return is_named_eagle or bool(saved.keys() & {"draft_vocab_size", "target_vocab_size", "eagle_config", TAPS_KEY})
 
 
 def read(
@@ -50,33 +50,42 @@ def read(
 ) -> tuple[EagleConfig, Tensors]:
     """Convert a published config and its tensors to ours. `layer` is the layer's config, if it is kept apart."""
     published.refuse_whole_model(tensors)
-    tensors = published.rename_tensors(tensors, _OUR_NAMES)
+    tensors = published.with_our_names(tensors, _OUR_NAMES)
+    if more_layers := count_modules(tensors, "layers"):  # the first layer has been renamed
+        raise UserError(f"it has {1 + more_layers} layers, and drafthead implements EAGLE heads with one.")
     layer, nested = layer or saved, saved.get("eagle_config") or {}
-    is_eagle3 = "draft_vocab_size" in saved or "hidden_norm.weight" in tensors
+    is_eagle3 = bool(tensors.keys() & {"hidden_norm.weight", "d2t"})
     for section in (saved, layer, nested):
         published.refuse_unknown_keys(section, also_known=() if is_eagle3 else _EAGLE3_PARTS)
-    shared: dict[str, Any] = published.read_layer_config(layer) | {
+    shared: dict[str, Any] = published.read_layer_config(layer | {"layer_types": _layer_type(layer)}, tensors) | {
         "target": published.read_target(saved),
-        "own_embedding": EMBEDDING in tensors,
-        "qkv_bias": published.has_qkv_bias(layer),
+        "qkv_bias": published.has_qkv_bias(tensors),
+        "fc_bias": "fc.bias" in tensors,
     }
     _warn_of_sliding_window(layer)
     if not is_eagle3:
-        return EagleConfig(**shared, fc_bias=saved.get("bias", True)), tensors
+        return EagleConfig(**shared), tensors
 
     # A flag may be in any of the three sections, and the most specific section wins.
     flags = {key: value for section in (layer, saved, nested) for key, value in section.items() if value is not None}
-    norms: dict[str, Any] = {flag: bool(flags.get(flag)) for flag in NORM_FLAGS}
-    norms["fc_norm"] |= bool(flags.get("use_aux_norm"))
     config = Eagle3Config(
         **shared,
-        **norms,
-        fc_bias="fc.bias" in tensors,
+        fc_norm="fc_norm.0.weight" in tensors,
+        norm_before_fc="input_norm.weight" in tensors,
+        qk_norm="layer.q_norm.weight" in tensors,
+        norm_output=published.read_switch(flags, "norm_output"),
+        norm_before_residual=published.read_switch(flags, "norm_before_residual"),
         target_hidden_size=flags.get("target_hidden_size"),
         taps=_read_taps(saved, flags) if taps is None else list(taps),
-        draft_vocab_size=published.read_draft_vocabulary(tensors, flags.get("draft_vocab_size"), layer["vocab_size"]),
+        draft_vocab_size=published.read_draft_vocabulary(tensors, flags.get("draft_vocab_size"), shared["vocab_size"]),
     )
+    published.check_tap_count(config, config.num_taps, tensors)
     return config, tensors
+
+
+def _layer_type(layer: dict[str, Any]) -> list[str]:
+    """Return the type of the head's one layer, as a list. The config may list all of the target's layers."""
+    return (layer.get("layer_types") or [])[:1]
 
 
 def _read_taps(saved: dict[str, Any], flags: dict[str, Any]) -> list[int] | None:
@@ -89,8 +98,11 @@ def _read_taps(saved: dict[str, Any], flags: dict[str, Any]) -> list[int] | None
     2, 8, 13                2, 8, 13
                 1, 7, 12    2, 8, 13
     1, 7, 12    1, 7, 12    2, 8, 13    here the top-level list is a copy of the nested one
+
+    DeepSpec's `target_layer_ids` and TorchSpec's top-level list also name layers by their output.
     """
     by_input, by_output = saved.get(TAPS_KEY), (saved.get("eagle_config") or {}).get(TAPS_KEY)
+    by_output = by_output or saved.get("target_layer_ids") or (by_input if "_torchspec_version" in saved else None)
     if by_output and (not by_input or by_input == by_output):
         by_input = [layer + 1 for layer in by_output]
     count = len(by_input) if by_input else 3
@@ -103,7 +115,7 @@ def _read_taps(saved: dict[str, Any], flags: dict[str, Any]) -> list[int] | None
 
 
 def _warn_of_sliding_window(layer: dict[str, Any]) -> None:
-    slides = "sliding_attention" in (layer.get("layer_types") or ()) or layer.get("use_sliding_window")
+    slides = "sliding_attention" in _layer_type(layer) or layer.get("use_sliding_window")
     if slides and (window := layer.get("sliding_window")):
         logger.warning(
             "note: this head was trained with a sliding window of %s tokens, and drafthead attends to the whole text. "
@@ -140,6 +152,8 @@ def write_eagle3(config: Eagle3Config, tensors: Tensors, format: str, target: Ex
 def _check_layer(config: EagleConfig, format: str) -> None:
     if config.qkv_bias:
         raise cannot_express(format, "qkv_bias")
+    if config.qk_norm:
+        raise cannot_express(format, "qk_norm in a Llama layer. Use --format drafthead, or the head's original files")
     if format == "sglang" and config.own_embedding and config.hidden_size != config.feature_size:
         raise cannot_express(
             format, "a head that is not as wide as its target, since SGLang uses the target's embedding"

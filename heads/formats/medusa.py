@@ -11,7 +11,16 @@ from torch import Tensor
 from ...base.errors import UserError
 from ..medusa import MedusaConfig
 from .export_target import ExportTarget
-from .published import ExportedHead, Tensors, cannot_express, read_target, refuse_unknown_keys, rename_tensors
+from .published import (
+    ExportedHead,
+    Tensors,
+    cannot_express,
+    read_target,
+    refuse_unknown_keys,
+    rename_tensors,
+    with_our_names,
+)
+from .shapes import count_modules
 
 # These replacements, applied in order, turn published tensor names into ours.
 _OUR_NAMES = {
@@ -28,10 +37,10 @@ def matches(saved: dict[str, Any]) -> bool:
 
 def read(saved: dict[str, Any], tensors: Tensors, taps: Sequence[int] | None) -> tuple[MedusaConfig, Tensors]:
     """Convert a published config and its tensors to ours."""
-    tensors = rename_tensors(tensors, _OUR_NAMES)
+    tensors = with_our_names(tensors, _OUR_NAMES)
     is_vllm_layout = "medusa_num_heads" not in saved
     if is_vllm_layout:  # an original config may be a copy of the target's, whose keys say nothing about the head
-        refuse_unknown_keys(saved, also_known=("num_hidden_layers",))
+        refuse_unknown_keys(saved)
     if saved.get("original_lm_head") and "lm_head.weight" not in tensors:
         tensors["lm_head.weight"] = tensors.pop("lm_heads.0.weight")
     outputs = [name for name in tensors if name.startswith("lm_head")]
@@ -41,16 +50,15 @@ def read(saved: dict[str, Any], tensors: Tensors, taps: Sequence[int] | None) ->
     if outputs:
         vocab_size = vocab_size or len(tensors[outputs[0]])
         _read_token_map(tensors, outputs, saved.get("truncated_vocab_size") or vocab_size, vocab_size)
-    # An original config often gives the wrong number of depths, so they are counted from the tensors.
-    depths = {name.split(".")[1] for name in tensors if name.startswith("blocks.")}
+    # An original config often gives the wrong number of depths, so the tensors decide.
     config = MedusaConfig(
         hidden_size=len(tensors["blocks.0.0.weight"]),
         vocab_size=vocab_size,
         draft_vocab_size=len(tensors["token_ids"]) if outputs else None,
         target=read_target(saved),
-        medusa_depth=saved["num_heads"] if is_vllm_layout else len(depths),
-        medusa_layers=saved.get("num_hidden_layers" if is_vllm_layout else "medusa_num_layers", 1),
-        fc_bias=bool(saved.get("medusa_fc_bias")) or not is_vllm_layout,
+        medusa_depth=count_modules(tensors, "blocks"),
+        medusa_layers=count_modules(tensors, "blocks.0"),
+        fc_bias="blocks.0.0.bias" in tensors,
         shared_lm_head=not outputs or "lm_head.weight" in tensors,
     )
     return config, tensors

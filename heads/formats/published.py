@@ -13,12 +13,13 @@ from torch import Tensor
 from ...base.errors import UserError, first_line
 from ..config import HeadConfig, LayeredConfig
 from ..eagle import NORM_FLAGS
-from .export_target import OUTPUT_LAYER, ExportTarget
+from .export_target import EMBEDDING, OUTPUT_LAYER, ExportTarget
+from .shapes import layer_sizes, size_of
 
 Tensors = dict[str, Tensor]
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
-# The keys in the next five sets are accepted with any value: they are read, or they mean nothing to a head.
+# The keys in the next six sets are accepted with any value: they are read, or they mean nothing to a head.
 _READ = {
     *NORM_FLAGS, TAPS_KEY, "eagle_config", "use_aux_norm", "num_aux_hidden_states", "hidden_size", "intermediate_size",
     "intermediate_size_mlp", "num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps", "vocab_size",
@@ -26,16 +27,24 @@ _READ = {
     "rope_parameters", "bias", "qkv_bias", "attention_bias", "model_type", "base_model_name_or_path",
     "speculators_config", "speculators_model_type", "transformer_layer_config", "layer_types", "sliding_window",
     "use_sliding_window", "medusa_num_heads", "medusa_num_layers", "num_heads", "medusa_fc_bias", "original_lm_head",
-    "truncated_vocab_size",
+    "truncated_vocab_size", "target_vocab_size", "target_model_name_or_path", "target_layer_ids",
+}  # fmt: skip
+# Each of these describes tensors. If the head lacks them, the key is left over from the target's config.
+_SHOWN_BY_TENSORS = {
+    "num_hidden_layers", "draft_num_hidden_layers", "mlp_bias", "lm_head_bias", "use_bias", "use_qkv_bias", "qk_norm",
+    "use_qk_norm", "attn_output_gate", "kv_lora_rank", "q_lora_rank", "qk_head_dim", "qk_nope_head_dim",
+    "qk_rope_head_dim", "v_head_dim", "quantization_config", "vision_config", "audio_config",
 }  # fmt: skip
 _BOOKKEEPING = {
     "architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "speculators_version", "version",
     "has_no_defaults_at_init", "id2label", "label2id", "return_dict", "tie_encoder_decoder", "use_bfloat16",
-    "use_cache", "tie_word_embeddings", "modal_type", "has_lm_head",
+    "use_cache", "tie_word_embeddings", "modal_type", "has_lm_head", "is_decoder", "chunk_size_feed_forward",
+    "output_hidden_states", "output_attentions", "use_mrope",
 }  # fmt: skip
 _FOR_TRAINING = {
     "attention_dropout", "initializer_range", "pretraining_tp", "embed_requires_grad", "gradient_checkpointing",
-    "max_sequence_length", "max_seq_len",
+    "max_sequence_length", "max_seq_len", "attention_backend", "attn_implementation", "ttt_length", "step_loss_decay",
+    "trim_loss_positions", "embd_pdrop", "resid_pdrop",
 }  # fmt: skip
 _FOR_DECODING = {
     "max_paths", "topk", "num_lookahead_tokens", "n_predict", "do_sample", "temperature", "top_k", "top_p",
@@ -46,15 +55,27 @@ _ABOUT_OTHER_LAYERS = {
     "max_window_layers", "next_layer_regular", "parallel_draft_heads_num_layers", "num_nextn_predict_layers",
     "num_target_layers", "mlp_only_layers", "decoder_sparse_step", "first_k_dense_replace", "norm_topk_prob",
     "n_group", "topk_group", "topk_method", "scoring_func", "routed_scaling_factor", "aux_loss_alpha", "seq_aux",
-    "ep_size", "use_qk_norm", "attention_head_dim", "cla_share_factor", "dense_list", "org_vocab_size", "pool_type",
+    "ep_size", "attention_head_dim", "cla_share_factor", "dense_list", "org_vocab_size", "pool_type",
+    "target_num_hidden_layers", "full_attention_interval",
 }  # fmt: skip
-_ACCEPTED = _READ | _BOOKKEEPING | _FOR_TRAINING | _FOR_DECODING | _ABOUT_OTHER_LAYERS
-# This matches private keys, special tokens, and keys about the target's family or its mixture of experts.
-_ACCEPTED_PATTERN = re.compile(r"^_|_id$|_token_index$|^target_\w*model_type$|(^|_)(experts?|moe|router)(_|$)")
+_ACCEPTED = _READ | _SHOWN_BY_TENSORS | _BOOKKEEPING | _FOR_TRAINING | _FOR_DECODING | _ABOUT_OTHER_LAYERS
+# This matches private keys, special tokens, and keys about the target's family, its mixture of experts, its recurrent
+# layers or its own draft layers.
+_ACCEPTED_PATTERN = re.compile(
+    r"^_|_id$|_token_(index|ids)$|^target_\w*model_type$|(^|_)(experts?|moe|router)(_|$)|^(linear|mamba|mtp)_"
+)
+# These are the prefixes that a training loop's wrappers leave on tensor names, and the tensors that only training uses.
+_WRAPPERS = r"^((model|module|_orig_mod|draft_model)\.)+"
+_TRAINING_TENSORS = re.compile(r"(^|\.)rotary_emb\.inv_freq$|^verifier_(lm_head|norm)\.weight$")
+
+_COUNTS = {
+    "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size", "draft_vocab_size",
+    "target_hidden_size", "truncated_vocab_size", "num_target_layers", "target_num_hidden_layers",
+}  # fmt: skip
 
 # Each of these keys is supported with only one value.
 _FIXED = {
-    "hidden_act": "silu", "num_hidden_layers": 1, "logit_scale": 1.0, "partial_rotary_factor": 1.0, "norm_type": "rms",
+    "hidden_act": "silu", "logit_scale": 1.0, "partial_rotary_factor": 1.0, "norm_type": "rms",
     "use_rotary_pos_emb": True, "position_embedding_type": "rope", "parallel_draft_step": 1,
     "eagle_decoder_type": "llama", "use_aux_hidden_state": True, "use_input_layernorm_in_first_layer": True,
     "use_last_layernorm": True,
@@ -81,6 +102,8 @@ def refuse_unknown_keys(
     """
     fixed = {**_FIXED, **(also_fixed or {})}
     for key, value in section.items():
+        if key in _COUNTS and not isinstance(value, int | None):
+            raise UserError(f"config.json sets {key} to {value!r}. It must be a whole number.")
         if value is None or key in _ACCEPTED or key in also_known or _ACCEPTED_PATTERN.search(key):
             continue
         is_supported = value == fixed[key] if key in fixed else not value
@@ -101,6 +124,12 @@ def rename_tensors(tensors: Tensors, replacements: dict[str, str]) -> Tensors:
     return renamed
 
 
+def with_our_names(tensors: Tensors, replacements: dict[str, str]) -> Tensors:
+    """Rename a published head's tensors, and leave out those that only its trainer used."""
+    renamed = rename_tensors(tensors, {_WRAPPERS: ""} | replacements)
+    return {name: tensor for name, tensor in renamed.items() if not _TRAINING_TENSORS.search(name)}
+
+
 def refuse_whole_model(tensor_names: Collection[str]) -> None:
     if "model.embed_tokens.weight" in tensor_names and not {"fc.weight", "model.fc.weight"} & set(tensor_names):
         raise UserError("it is a whole model, not a head. Pass it as the target or as the draft model.")
@@ -109,18 +138,16 @@ def refuse_whole_model(tensor_names: Collection[str]) -> None:
 def read_target(saved: dict[str, Any]) -> str | None:
     """Return the target that a config in any published layout names, if it names one."""
     verifier = (saved.get("speculators_config") or {}).get("verifier") or {}
-    return verifier.get("name_or_path") or saved.get("base_model_name_or_path")
+    return (
+        verifier.get("name_or_path") or saved.get("target_model_name_or_path") or saved.get("base_model_name_or_path")
+    )
 
 
-def read_layer_config(layer: dict[str, Any]) -> dict[str, Any]:
+def read_layer_config(layer: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     """Translate a Llama or Qwen3 config into the fields of `LayeredConfig`."""
     return {
-        "hidden_size": layer["hidden_size"],
-        "vocab_size": layer["vocab_size"],
-        "intermediate_size": layer.get("intermediate_size_mlp") or layer["intermediate_size"],
-        "num_q_heads": layer["num_attention_heads"],
-        "num_kv_heads": layer.get("num_key_value_heads") or layer["num_attention_heads"],
-        "head_dim": layer.get("head_dim") or layer["hidden_size"] // layer["num_attention_heads"],
+        **layer_sizes(layer, tensors),
+        "own_embedding": EMBEDDING in tensors,
         "rms_norm_eps": layer.get("rms_norm_eps") or 1e-6,
         "rope_parameters": _read_rope(layer),
         "max_position_embeddings": layer.get("max_position_embeddings") or 2048,
@@ -128,15 +155,36 @@ def read_layer_config(layer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_rope(layer: dict[str, Any]) -> dict[str, Any]:
-    """Return the rotary settings as transformers 5 spells them. For text, mrope equals the default type."""
-    given = layer.get("rope_parameters") or layer.get("rope_scaling") or {}
+    """Return the rotary settings as transformers 5 reads them. For text, mrope equals the default type."""
+    given = layer.get("rope_scaling") or layer.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in given.values()):  # there are settings for each type of layer
+        in_use = [given[layer_type] for layer_type in layer.get("layer_types") or ["full_attention"]]
+        if any(settings != in_use[0] for settings in in_use):
+            raise UserError("its rope_parameters differ from layer to layer, which drafthead does not implement.")
+        given = in_use[0]
+    given = {key: value for key, value in given.items() if value is not None}
     rope = {"rope_type": given.get("type", "default"), "rope_theta": float(layer.get("rope_theta") or 10000.0)}
     rope |= {key: value for key, value in given.items() if key != "type" and not key.startswith("mrope_")}
     return rope | {"rope_type": "default"} if rope["rope_type"] == "mrope" else rope
 
 
-def has_qkv_bias(layer: dict[str, Any]) -> bool:
-    return bool(layer.get("qkv_bias") or layer.get("attention_bias"))
+def read_switch(settings: dict[str, Any], key: str) -> bool:
+    """Return a setting that is off unless it is given. Text such as "false" is refused, since it would count as on."""
+    value = settings.get(key, False)
+    if value not in (True, False):
+        raise UserError(f"config.json sets {key} to {value!r}. Set it to true or false.")
+    return bool(value)
+
+
+def check_tap_count(config: HeadConfig, count: int, tensors: Tensors) -> None:
+    """Refuse a head whose `fc` reads another number of taps than `count`. Tensors cannot show which layers they are."""
+    read, remainder = divmod(size_of(tensors, "fc.weight", 1) or 0, config.feature_size)
+    if read and read != count and not remainder:
+        raise UserError(f"its fc.weight reads {read} of the target's layers, not {count}. Give those with --taps.")
+
+
+def has_qkv_bias(tensors: Tensors) -> bool:
+    return size_of(tensors, "q_proj.bias") is not None
 
 
 def write_layer_config(
@@ -183,11 +231,12 @@ def read_draft_vocabulary(tensors: Tensors, size: int | None, vocab_size: int) -
     row, so [0, 3, 3] stands for the ids [0, 4, 5].
     """
     tensors.pop("t2d", None)  # d2t holds the same information
-    size = size or vocab_size
+    size = size_of(tensors, OUTPUT_LAYER) or size or vocab_size
     if size == vocab_size:
-        if "lm_head.weight" not in tensors:
-            return None
         tensors.setdefault("d2t", torch.zeros(size))
+        if OUTPUT_LAYER not in tensors and not tensors["d2t"].any():
+            del tensors["d2t"]
+            return None
     offsets = tensors.pop("d2t")
     if offsets.shape != (size,):
         raise UserError(f"tensor d2t has shape {list(offsets.shape)} instead of [{size}].")

@@ -5,18 +5,21 @@ import json
 import re
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from paths import STORED
-from tiny import make_head
+from tiny import SHAPE, make_head
 
 from drafthead.heads import UserError, load_head
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.formats.checkpoint import save_head
-from drafthead.heads.kinds import KINDS
+from drafthead.heads.kinds import KINDS, kinds_that_use
 from drafthead.serve.drafting.models.heads import SERVED_HEADS
+from drafthead.train.fitting.new_head import new_config
 from drafthead.train.objectives import OBJECTIVES
+from drafthead.train.recipe import HeadRecipe
 
 ROOT = Path(__file__).parents[2]
 STORED_HEADS = ["run-v1/head", "run-v1-chats/head"]
@@ -38,7 +41,7 @@ def test_a_config_is_written_in_the_current_version_with_only_its_own_keys(kind)
 def test_a_stored_head_opens_whole_and_survives_saving(tmp_path, name):
     saved, head = json.loads((STORED / name / "config.json").read_text()), load_head(STORED / name)
     assert head.config.head_type == saved["head_type"]
-    assert vars(head.config) == {item.name: saved[item.name] for item in fields(head.config)}
+    assert vars(head.config) == {item.name: (saved | {"qk_norm": False})[item.name] for item in fields(head.config)}
     save_head(head, tmp_path)
     again = load_head(tmp_path)
     assert (again.config, again.facts) == (head.config, head.facts)
@@ -64,6 +67,22 @@ def test_a_stored_head_opens_whole_and_survives_saving(tmp_path, name):
 def test_a_config_names_its_wrong_field(kind, wrong):
     with pytest.raises(UserError, match=next(iter(wrong))):
         HeadConfig.from_json(make_head(kind).config.to_json() | wrong)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_kind_lists_exactly_the_recipe_keys_that_shape_it(kind):
+    changes = {
+        "draft_vocab_size": 50, "taps": [1, 2], "intermediate_size": 24, "num_kv_heads": 1, "fc_norm": True,
+        "norm_output": True, "norm_before_fc": True, "norm_before_residual": True, "medusa_depth": 2, "num_layers": 2,
+        "block_size": 3, "sample_from_anchor": True, "mask_token_id": 9, "layer_types": ["full_attention"],
+        "sliding_window": 64, "window_from_anchor": True, "causal": True, "markov_rank": 8, "confidence_head": False,
+        "confidence_head_with_markov": False,
+    }  # fmt: skip
+    assert HeadRecipe.model_fields.keys() - changes.keys() == {"type", "init_from", "extend_vocab", "output_init"}
+    recipe, target = HeadRecipe(type=kind, fc_norm=False, sample_from_anchor=False), SimpleNamespace(**SHAPE)
+    for key, value in changes.items():
+        has_effect = new_config(recipe.model_copy(update={key: value}), target) != new_config(recipe, target)
+        assert has_effect == (kind in kinds_that_use(f"head.{key}")), key
 
 
 def test_every_kind_has_a_row_in_each_layer():

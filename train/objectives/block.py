@@ -60,7 +60,7 @@ class DFlashObjective(LayeredObjective):
             # The target's rows expect inputs at the target's scale. Its few huge channels are left out.
             head.norm.weight.copy_(final_rms.clamp(max=final_rms.median()))
         if head.lm_head is None:
-            head.norm.weight *= teacher.logit_scale
+            head.norm.weight.mul_(teacher.logit_scale)
         # The residual stream starts as the input token's embedding. A tied output layer would therefore predict that
         # same token with certainty, at a loss of about 100. Negating half of the channels removes the similarity, and
         # does no harm to layers that are still random.

@@ -44,12 +44,10 @@ class ServedBlockHead(ServedHead):
 
     def _fuse(self, layer: BlockLayer, mask: BlockMask) -> Layer:
         config, attention, mlp = self.head.config, layer.self_attn, layer.mlp
-        query_norms = attention.q_norm.weight.data.expand(config.num_q_heads, -1)
-        key_norms = attention.k_norm.weight.data.expand(config.num_kv_heads, -1)
         return Layer(
             attention_norm=layer.input_layernorm.weight.data,
             qkv=self._pack(attention.q_proj, attention.k_proj, attention.v_proj),
-            qk_norm=torch.cat((query_norms, key_norms)),
+            qk_norm=self._pack_qk_norms(config, attention.q_norm, attention.k_norm),
             out=self._pack(attention.o_proj),
             mlp_norm=layer.post_attention_layernorm.weight.data,
             gate_up=self._pack(mlp.gate_proj, mlp.up_proj),

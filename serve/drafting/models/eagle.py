@@ -26,10 +26,14 @@ class ServedEagle(ServedHead):
         config, layer = self.head.config, self.head.layer
         self.angles = self._rotary_table(config, target, target.max_positions)
         self.kv_shape = KVShape(1, config.num_kv_heads, config.head_dim)
+        qk_norm = self.key_norm = None
+        if layer.q_norm is not None and layer.k_norm is not None:
+            qk_norm = self._pack_qk_norms(config, layer.q_norm, layer.k_norm)
+            self.key_norm = qk_norm[config.num_q_heads :].clone()
         fused = Layer(
             attention_norm=None,
             qkv=self._pack(layer.q_proj, layer.k_proj, layer.v_proj),
-            qk_norm=None,
+            qk_norm=qk_norm,
             out=self._pack(layer.o_proj),
             mlp_norm=layer.post_attention_layernorm.weight.data,
             gate_up=self._pack(layer.gate_proj, layer.up_proj),
@@ -44,7 +48,8 @@ class ServedEagle(ServedHead):
         assert final.features is not None
         states = self.head.first_state(final.features)
         attention_input, _ = self.head.enter(self._embed(final.next_tokens), states)
-        self.kernels.rotate_and_store(self.keys_and_values(attention_input), self.angles, kv[0], final.rows)
+        keys_and_values, eps = self.keys_and_values(attention_input), self.head.config.rms_norm_eps
+        self.kernels.rotate_and_store(keys_and_values, self.angles, kv[0], final.rows, self.key_norm, eps)
         self.states.index_copy_(0, final.request_indices, states.index_select(0, final.last))
 
     def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, Tensor]:

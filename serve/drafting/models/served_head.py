@@ -93,6 +93,11 @@ class ServedHead(ABC):
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
         return self.kernels.pack_linear(weight, bias, logits=logits, rounded=self.rounded and rounded)
 
+    def _pack_qk_norms(self, config: LayeredConfig, q_norm: nn.RMSNorm, k_norm: nn.RMSNorm) -> Tensor:
+        """Return the weights [num_q_heads + num_kv_heads, D] of the two norms, with a row per attention head."""
+        query_rows = q_norm.weight.data.expand(config.num_q_heads, -1)
+        return torch.cat((query_rows, k_norm.weight.data.expand(config.num_kv_heads, -1)))
+
     def _move_onto_kernels(self, unrounded: Sequence[str] = ()) -> None:
         """Replace the head's linear layers and norms, so that its own `forward` runs on the kernels."""
         add_norm = self.kernels.add_norm

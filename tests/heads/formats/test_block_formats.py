@@ -12,7 +12,7 @@ from tiny import VOCAB, make_head, make_target
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from drafthead.heads import UserError, export_head, load_head
-from drafthead.heads.formats.checkpoint import save_head
+from drafthead.heads.formats.checkpoint import is_head, save_head
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 WINDOW = {"layer_types": [SLIDING, FULL], "sliding_window": 6}
@@ -35,6 +35,15 @@ SPECFORGE = FLAT | {
     "dflash_config": IDS | MARKOV | {"projector_type": "dspark", "confidence_head_alpha": 1.0, "shift_label": False},
 }
 DEEPSPEC = FLAT | IDS | {"architectures": ["Qwen3DSparkModel"], "num_anchors": 512}
+TORCHSPEC = {key: value for key, value in FLAT.items() if key not in ("layer_types", "head_dim")} | IDS | {
+    "architectures": ["DFlashDraftModel"], "model_type": "dflash", "num_target_layers": 2,
+    "target_num_hidden_layers": 36,
+}  # fmt: skip
+LEFT_FROM_THE_TARGET = {
+    "num_hidden_layers": 36, "layer_types": [FULL] * 36, "intermediate_size": 96, "num_attention_heads": 5,
+    "num_key_value_heads": 1, "head_dim": 16, "attention_bias": True, "linear_key_head_dim": 16,
+    "quantization_config": {"quant_method": "fp8"},
+}  # fmt: skip
 SPECULATORS = {
     "speculators_model_type": "dspark", "transformer_layer_config": QWEN3, "aux_hidden_state_layer_ids": [0, 2],
     "block_size": 5, "mask_token_id": 260, "draft_vocab_size": VOCAB, "markov_rank": 7,
@@ -69,6 +78,14 @@ def block_logits(head, target):
             {"layer_types": [SLIDING] * 2, "sliding_window": 6, "causal": False},
         ),
         (SPECFORGE, "dspark", {}),
+        (SPECFORGE | {"dflash_config": SPECFORGE["dflash_config"] | {"attention_mode": "gqa"}}, "dspark", {}),
+        (SPECFORGE | {"dflash_config": IDS | {"shift_label": True, "use_confidence_head": True}}, "dspark", {}),
+        (Z_LAB | {"architectures": ["QwenDFlashDraftModel"], "attention_backend": "flex_attention"}, "dflash", {}),
+        (Z_LAB | LEFT_FROM_THE_TARGET, "dflash", {}),
+        (TORCHSPEC, "dflash", {}),
+        (TORCHSPEC | {"target_layer_ids": None}, "dflash", {"taps": [2, 34]}),
+        (TORCHSPEC | MARKOV, "dspark", {}),
+        (DEEPSPEC | MARKOV | {"markov_rank": 256}, "dspark", {"confidence_head_with_markov": False}),
         (DEEPSPEC | MARKOV, "dspark", {}),
         (DEEPSPEC | {"markov_rank": 0, "enable_confidence_head": False}, "dflash", {"sample_from_anchor": True}),
         (SPECULATORS, "dspark", {}),
@@ -87,6 +104,33 @@ def test_published_layouts_are_read(tmp_path, saved, kind, settings):
 
 
 @pytest.mark.parametrize(
+    "names",
+    [
+        {"fc.": "context_proj.", "hidden_norm.": "context_norm.", "norm.": "final_norm."},
+        {"markov_head.": "", "confidence_head.proj.": "confidence_proj."},
+        {"": "_orig_mod.draft_model."},
+    ],
+    ids=["TorchSpec", "Model-Optimizer", "wrapped"],
+)
+def test_other_trainers_tensor_names_are_read(tmp_path, names):
+    head = make_head("dspark")
+    tensors = {"rotary_emb.inv_freq": torch.ones(4)}
+    for name, tensor in head.state_dict().items():
+        ours = next((start for start in names if name.startswith(start)), None)
+        tensors[name if ours is None else names[ours] + name.removeprefix(ours)] = tensor
+    loaded = load_head(write(tmp_path, SPECFORGE, tensors))
+    torch.testing.assert_close(loaded.state_dict(), head.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("saved", [Z_LAB, SPECFORGE, DEEPSPEC, TORCHSPEC, SPECULATORS])
+def test_a_block_heads_config_is_not_taken_for_a_model(tmp_path, saved):
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    assert is_head(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3 | {"architectures": ["Qwen3ForCausalLM"]}))
+    assert not is_head(tmp_path)
+
+
+@pytest.mark.parametrize(
     ("saved", "cause"),
     [
         (Z_LAB | {"architectures": ["DFlash2DraftModel"]}, "a DFlash2 head"),
@@ -98,6 +142,9 @@ def test_published_layouts_are_read(tmp_path, saved, kind, settings):
         (DEEPSPEC | MARKOV | {"markov_head_type": "gated"}, "of type 'gated'"),
         (SPECULATORS | {"markov_head_type": "rnn"}, "of type 'rnn'"),
         (DEEPSPEC | {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel"),
+        (Z_LAB | {"architectures": ["QwenDFlareDraftModel"]}, "a DFlare head"),
+        (Z_LAB | {"dflash_config": IDS | {"attention_mode": "mla"}}, "attention_mode 'mla'"),
+        (Z_LAB | {"dflash_config": IDS | {"attention_modes": ["gqa", "kda"]}}, "attention_mode 'kda'"),
         (SPECULATORS | {"speculators_model_type": "peagle"}, "peagle"),
         (Z_LAB | {"dflash_config": [1]}, "not of the kind"),
     ],
@@ -113,10 +160,12 @@ def test_other_kinds_are_refused_by_name_before_their_weights_are_read(tmp_path,
     [
         ({"dflash_config": IDS | {"attention_value_scale": 0.6}}, "attention_value_scale"),
         ({"is_neox_style": False}, "is_neox_style"),
-        ({"attention_bias": True}, "qkv_bias"),
+        ({"shift_label": True}, "shift_label"),
+        ({"block_size": None}, 'lacks block_size. Add.*"block_size": 16'),
+        ({"dflash_config": IDS | {"target_layer_ids": [0, 1, 2]}}, "reads 2 of the target's layers, not 3.*--taps"),
         ({"dflash_config": {"target_layer_ids": [0, 1]}}, "lacks mask_token_id"),
         ({"dflash_config": {"mask_token_id": 1}, "num_target_layers": None}, "--taps"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"layer_types": [FULL]}, "2 layers, but layer_types lists 1"),
         ({"block_size": "5"}, "block_size"),
     ],
 )

@@ -123,6 +123,7 @@ def test_the_eagle3_export_has_the_published_names(deep_target, tmp_path):
         ("eagle3", "sglang", {"norm_before_residual": True}, "norm_before_residual"),
         ("eagle3", "sglang", {"taps": [3, 4, 5]}, "taps"),
         ("eagle3", "vllm", {"taps": [3, 4]}, "2 taps"),
+        ("eagle3", "vllm", {"qk_norm": True}, "qk_norm"),
         ("eagle", "vllm", {"fc_bias": True}, "fc_bias"),
         ("eagle", "speculators", {}, "type eagle"),
         ("eagle3", "speculators", {"draft_vocab_size": None}, "output layer"),
@@ -253,7 +254,8 @@ def test_the_self_check_names_the_cause(target, trained, tmp_path, caplog):
     assert not [record for record in caplog.records if record.name.endswith("self_check")]
     engine(make_target(tmp_path / "tuned", mixing=0.05), head)
     assert "other weights" in caplog.text
-    assert "acceptance is now" in caplog.text
+    assert "%" not in caplog.text  # the probe is too short for a figure, or for advice to train again
+    assert "train-head" not in caplog.text
 
 
 def test_format_version_1_still_loads(tmp_path):

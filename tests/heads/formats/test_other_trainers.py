@@ -9,9 +9,11 @@ import pytest
 import torch
 from head_files import draft_logits, read, write
 from tiny import make_head, make_target, make_tokenizer
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3Config
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from drafthead.heads import UserError, export_head, load_head
+from drafthead.heads.formats.checkpoint import is_head, save_head
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 LAYER = {"num_q_heads": 4, "num_kv_heads": 2}
@@ -35,6 +37,12 @@ def published(target, folder, format="vllm", kind="eagle3", **settings):
         {"num_aux_hidden_states": 3, "partial_rotary_factor": 1.0, "pad_id": 7, "modal_type": "VLM"},
         {"id2label": {"0": "LABEL_0"}, "max_length": 20, "top_k": 50, "return_dict": True},
         {"rope_parameters": None, "rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}},
+        {"num_hidden_layers": 36, "layer_types": ["full_attention"] * 36, "intermediate_size": 96, "hidden_size": 64},
+        {"attention_bias": True, "mlp_bias": True, "fc_norm": True, "kv_lora_rank": 512, "draft_vocab_size": 32000},
+        {"head_dim": None},
+        {"head_dim": 128},
+        {"num_key_value_heads": 4},
+        {"vocab_size": 101, "draft_vocab_size": None, "target_vocab_size": 263},
     ],
 )
 def test_irrelevant_keys_are_accepted(target, tmp_path, keys):
@@ -52,6 +60,11 @@ def test_irrelevant_keys_are_accepted(target, tmp_path, keys):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"eagle_config": [1]}, "not of the kind"),
         ({"hidden_size": "40"}, "hidden_size"),
+        ({"head_dim": 8.0}, "head_dim"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps"),
+        ({"norm_output": "false"}, "norm_output"),
+        ({TAPS: [1, 2]}, "reads 3 of the target's layers, not 2"),
+        ({"num_attention_heads": 3, "head_dim": 6}, "multiple of num_kv_heads"),
     ],
 )
 def test_keys_that_matter_are_still_refused(target, tmp_path, keys, cause):
@@ -66,6 +79,75 @@ def test_nested_flags_are_read(target, tmp_path, flag, format, section):
     head, config, tensors = published(target, tmp_path, format, own_embedding=True, **{flag: True})
     config[section] = config.get(section, {}) | {flag: True}
     assert torch.equal(draft_logits(load_head(write(tmp_path, config, tensors))), draft_logits(head))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "rope_theta": 500.0},
+        {"rope_scaling": {"type": "linear", "factor": 2.0, "rope_theta": 700.0}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 900.0}, "rope_theta": 500.0},
+    ],
+)
+def test_rotary_settings_are_read_as_transformers_reads_them(target, tmp_path, keys):
+    _, config, tensors = published(target, tmp_path)
+    ours = load_head(write(tmp_path, config | keys, tensors)).config.rope_parameters
+    theirs = LlamaConfig.from_pretrained(tmp_path).rope_parameters
+    assert ours == {key: value for key, value in theirs.items() if key != "type"}
+    assert ours["rope_theta"] != 10000
+
+
+def test_rotary_settings_per_type_of_layer(target, tmp_path):
+    _, config, tensors = published(target, tmp_path)
+    by_type = {"full_attention": {"rope_theta": 700.0}, "sliding_attention": {"rope_theta": 300.0}}
+    config |= {"rope_parameters": by_type, "layer_types": ["sliding_attention", "full_attention"]}
+    assert load_head(write(tmp_path, config, tensors)).config.rope_parameters["rope_theta"] == 300
+
+
+@pytest.mark.parametrize(
+    "keys", [{"_torchspec_version": "0.1", TAPS: [0, 1, 3]}, {"target_layer_ids": [0, 1, 3], TAPS: None}]
+)
+def test_torchspec_and_deepspec_count_taps_from_layer_outputs(target, tmp_path, keys):
+    _, config, tensors = published(target, tmp_path)
+    assert load_head(write(tmp_path, config | keys, tensors)).config.taps == [1, 2, 4]
+
+
+def test_an_eagle3_head_with_qwen3s_attention(target, tmp_path):
+    _, config, tensors = published(target, tmp_path / "theirs")
+    qwen = Qwen3Config(hidden_size=80, num_attention_heads=4, num_key_value_heads=2, head_dim=8)
+    qwen._attn_implementation = "sdpa"
+    theirs = Qwen3Attention(qwen, 0).requires_grad_(False)
+    theirs.o_proj = torch.nn.Linear(32, 40, bias=False)
+    theirs.q_norm.weight.uniform_(0.5, 1.5)
+    theirs.k_norm.weight.uniform_(0.5, 1.5)
+    tensors |= {f"midlayer.self_attn.{name}": tensor for name, tensor in theirs.state_dict().items()}
+    tensors["midlayer.mlp.down_proj.weight"].zero_()
+    config |= {"architectures": ["Qwen3Eagle3Model"], "ttt_length": 7, "target_model_name_or_path": "some/model"}
+    save_head(load_head(write(tmp_path / "theirs", config, tensors)), tmp_path / "ours")
+    head = load_head(tmp_path / "ours")
+    assert head.config.target == "some/model"
+
+    def attention(*qkv):
+        q, k, v = (x.unflatten(-1, (-1, 8)).transpose(1, 2) for x in qkv)
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return out.transpose(1, 2).flatten(2)
+
+    x, no_rotation = torch.randn(1, 5, 80), (torch.ones(1, 5, 8), torch.zeros(1, 5, 8))
+    torch.testing.assert_close(head.layer(x, 0, attention), theirs(x, no_rotation, None)[0])
+
+
+def test_an_eagle_head_with_more_layers_is_refused(target, tmp_path):
+    _, config, tensors = published(target, tmp_path)
+    with pytest.raises(UserError, match="it has 2 layers"):
+        load_head(write(tmp_path, config, tensors | {"layers.1.input_layernorm.weight": torch.ones(40)}))
+
+
+def test_tensors_tell_an_eagle_head_from_a_model(target, tmp_path):
+    _, config, tensors = published(target, tmp_path / "head", kind="eagle")
+    assert is_head(write(tmp_path / "head", config | {"num_hidden_layers": 3}, tensors))
+    assert not is_head(target)
+    assert not is_head(make_target(tmp_path / "one layer", num_hidden_layers=1))
+    assert not is_head(make_target(tmp_path / "in shards", num_hidden_layers=1, shard="20KB"))
 
 
 def test_sglangs_names_for_the_tap_norms(target, tmp_path):

@@ -8,13 +8,15 @@ from unittest import mock
 
 import huggingface_hub
 import pytest
+import safetensors.torch
 import torch
 from huggingface_hub import ModelCard
 from paths import STORED
-from tiny import make_head
+from tiny import make_head, make_tokenizer, quick_recipe
 
 from drafthead.heads import UserError, cli, export_head, load_head
 from drafthead.heads.formats.checkpoint import save_head
+from drafthead.train import train
 
 STORED_HEAD = STORED / "run-v1/head"
 FACTS = {"Steps": "600", "Speed": "90 tok/s"}
@@ -137,6 +139,67 @@ def test_what_cannot_be_pushed_is_refused_before_anything_is_written(target, tmp
         export_head(head, "vllm", out, push_to_hub="me/head")
     assert not out.exists()
     hub.upload_folder.assert_not_called()
+
+
+def put_on_hub(hub, files, tags):
+    hub.model_info.return_value = SimpleNamespace(siblings=[SimpleNamespace(rfilename=x) for x in files], tags=tags)
+
+
+@pytest.mark.parametrize(
+    ("files", "tags"),
+    [
+        (["adapter_model.safetensors", "README.md"], []),
+        (["q4/model.gguf", "README.md"], []),
+        (["README.md", ".gitattributes"], []),
+        (["notes.txt"], []),
+        (["model.gguf", "README.md"], ["drafthead"]),
+        (["tokenizer.json", "config.json", "model.safetensors"], ["drafthead"]),
+        (["model-00001-of-00002.safetensors", "config.json"], ["drafthead"]),
+    ],
+)
+def test_a_repository_that_holds_anything_else_is_left_alone(hub, files, tags):
+    put_on_hub(hub, files, tags)
+    with pytest.raises(UserError, match=f"such as {files[0]}"):
+        export_head(make_head(), "drafthead", None, push_to_hub="me/model")
+    hub.upload_folder.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("files", "tags"),
+    [([".gitattributes", "LICENSE"], []), (["config.json", "model.safetensors", "README.md", "a.png"], ["drafthead"])],
+)
+def test_an_empty_repository_or_an_earlier_heads_is_used(hub, files, tags):
+    put_on_hub(hub, files, tags)
+    export_head(make_head(), "drafthead", None, push_to_hub="me/head")
+    assert "model.safetensors" in hub.files
+    assert hub.upload_folder.call_args.kwargs["delete_patterns"] == ["training_facts.json"]
+
+
+def test_files_that_reach_the_output_during_an_export_are_kept(tmp_path, hub):
+    def create_repo(name, **_):
+        (tmp_path / "README.md").write_text("mine")
+        return SimpleNamespace(repo_id=name)
+
+    hub.create_repo.side_effect = create_repo
+    with pytest.raises(UserError, match="already exists"):
+        export_head(make_head(), "drafthead", tmp_path, push_to_hub="me/head")
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_no_training_text_is_pushed(target, tmp_path, hub):
+    secret, data = "the PIN is 40213", tmp_path / "patients.jsonl"
+    data.write_text("".join(json.dumps({"prompt": f"{n}: {secret}?", "response": secret}) + "\n" for n in range(8)))
+    settings = {"data": str(data), "num_samples": 8, "max_steps": 1, "data.regenerate": False}
+    run = train(**quick_recipe(target, tmp_path / "run", **settings))
+    (run.head_path / "notes.txt").write_text(secret)
+    export_head(run.head_path, "drafthead", None, push_to_hub="me/head")
+    for content in hub.files.values():
+        assert b"40213" not in content
+        assert b"patients" not in content
+    probe_text = make_tokenizer().decode(safetensors.torch.load(hub.files["model.safetensors"])["probe.tokens"])
+    assert len(probe_text) > 50
+    assert "40213" not in probe_text
 
 
 def test_an_earlier_head_is_replaced_and_a_failed_upload_keeps_the_folder(target, tmp_path, hub):

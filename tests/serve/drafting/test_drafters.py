@@ -21,6 +21,7 @@ HEADS = {
     "eagle3-fc_norm-norm_output": {"fc_norm": True, "norm_output": True},
     "eagle3-norm_before_fc-norm_before_residual": {"norm_before_fc": True, "norm_before_residual": True},
     "eagle3-own-embedding-yarn": {"own_embedding": True, "taps": [2, 1], "rope_parameters": YARN},
+    "eagle3-qk_norm": {"qk_norm": True},
     "eagle": {},
     "eagle-biases": {"fc_bias": True, "qkv_bias": True},
     "medusa": {},
