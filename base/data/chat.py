@@ -118,10 +118,12 @@ def render_prompt(
     tool_choice: Any,
     add_generation_prompt: bool,
     options: Mapping[str, Any],
+    moves_dropped: bool = True,
 ) -> str:
     """Render a conversation and its tools, given as in OpenAI's chat API. `options` go to the chat template.
 
     Tokenize the result with `encode`, which keeps any control token in the messages, tools or options as text.
+    Without `moves_dropped`, a message that the template has no place for is left to vanish.
     """
     if not dialect.tokenizer.chat_template:
         raise UserError("this model has no chat template. Send a plain prompt, or give one with --chat-template.")
@@ -137,7 +139,8 @@ def render_prompt(
         def render(fitted: list[Json]) -> str:
             return apply_template(dialect.tokenizer, fitted, template_tools, add_generation_prompt, options)
 
-        return control.settle(render(fit_to_template(dialect, escaped, offered, render)))
+        fitted = fit_to_template(dialect, escaped, offered, render if moves_dropped else str)  # str shows everything.
+        return control.settle(render(fitted))
     except RecursionError:
         raise UserError("the conversation or its tools are nested too deeply.") from None
     except UserError as error:  # Its message may quote the escaped text.

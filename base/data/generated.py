@@ -26,8 +26,11 @@ def generated_message(dialect: Dialect, prompt: str, tokens: Sequence[int], sche
     text = _decode(dialect, tokens, markers)
     reasoning, content = _split_off_reasoning(form, prompt, text) if form else ("", text)
     calls, content = read_calls(dialect.calls, content, schemas) if schemas else ([], content)
-    if form and form.framing:
-        content = re.sub(form.framing, "", content)
+    if form:
+        content = _without_markup(form, content, has_reasoned=bool(reasoning), prompt=prompt)
+    if schemas and not calls and not content.strip():  # A model may call a tool without ending its reasoning.
+        calls, around = read_calls(dialect.calls, reasoning, schemas)
+        reasoning = around.rstrip()
     functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
     return _assistant_message(reasoning, content, functions)
 
@@ -46,9 +49,18 @@ def _split_off_reasoning(form: ReasoningForm, prompt: str, text: str) -> tuple[s
     elif prompt.rstrip().endswith(form.closing) and not form.framing:
         return "", text
     # After the start, <think> is ordinary text. Only gpt-oss may reason in any of its messages.
-    anchor = "" if form.next_header else r"\A\s*"
+    anchor = "" if form.framing else r"\A\s*"
     pieces = re.split(rf"{anchor}{opening}\n*(.*?)(?:{closing}\n*|\Z)", text, flags=re.DOTALL)
     return "".join(thoughts.rstrip() for thoughts in pieces[1::2]), "".join(pieces[::2])
+
+
+def _without_markup(form: ReasoningForm, content: str, has_reasoned: bool, prompt: str) -> str:
+    """Remove the markup between the answer's parts, and any tags that the model is expected to put around it."""
+    if form.answer_tags and (has_reasoned or "".join(form.answer_tags) in prompt):
+        opening, closing = map(re.escape, form.answer_tags)
+        if tagged := re.fullmatch(rf"\s*{opening}\n*(.*?)(?:{closing}\s*)?", content, re.DOTALL):
+            return tagged[1].rstrip()
+    return re.sub(form.framing, "", content) if form.framing else content
 
 
 def _by_response_template(dialect: Dialect, prompt: str, tokens: Sequence[int], schemas: Schemas) -> Json:

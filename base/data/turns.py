@@ -50,7 +50,7 @@ class Turns:
         """Render the history, followed by `more` as finished turns. Without `more`, add the generation prompt."""
         return self.render_messages([*self.history, *more], add_generation_prompt=not more)
 
-    def render_messages(self, messages: list[Message], add_generation_prompt: bool) -> str:
+    def render_messages(self, messages: list[Message], add_generation_prompt: bool, moves_dropped: bool = True) -> str:
         """Render any messages with this dialogue's tools and template options."""
         if not self.tokenizer.chat_template:
             return "".join(message["content"] for message in messages)
@@ -61,6 +61,7 @@ class Turns:
             tool_choice=self.dialogue.tool_choice,
             add_generation_prompt=add_generation_prompt,
             options=effort_options(self.dialogue.reasoning_effort) | self.dialogue.template_kwargs,
+            moves_dropped=moves_dropped,
         )
 
     def prompt_text(self) -> str:

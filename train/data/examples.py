@@ -14,7 +14,7 @@ from ...base.data.rows import Unusable
 from ...base.data.turns import PROBE, Turns
 from ...base.errors import UserError
 from ...base.models.source import ModelSource
-from .replies import Note, note_lost_context, note_lost_tool_calls, reply_text, shared_length
+from .replies import Note, note_lost_tool_calls, note_lost_tools, reply_text, shared_length
 
 IGNORED, PROMPT, REPLY = 0, 1, 2
 # It takes the prompts, with a seed and a token limit for each, and returns the replies. Its temperature is fixed.
@@ -66,7 +66,7 @@ class Encoder:
         turns = self.turns(dialogue)
         self._prompt(turns)
         _skip_to_end(turns)
-        note_lost_context(turns, note)
+        note_lost_tools(turns, note)
         note_lost_tool_calls(turns, note)
 
     def with_given_replies(self, dialogue: Dialogue, note: Note = _ignore) -> list[Example]:
@@ -97,7 +97,7 @@ class Encoder:
             turns.answer()
         if not examples:
             raise lost_turns[0]
-        note_lost_context(turns, note)
+        note_lost_tools(turns, note)
         for part in (*map(_as_turn, lost_turns), *lost_parts):
             note(part)
         return examples

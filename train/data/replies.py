@@ -73,20 +73,14 @@ def reply_text(turns: Turns, note: Note) -> str:
     return block + _finished_body(turns, reasoning.answer)
 
 
-def note_lost_context(finished: Turns, note: Note) -> None:
-    """Count what the template silently leaves out of a dialogue's last prompt. The server would leave it out too."""
-    history = finished.history[:-1]
-    probes = {index: f"{PROBE}{index}_" for index, each in enumerate(history) if each["role"] in ("system", "tool")}
-    if not probes and not finished.tools:
+def note_lost_tools(finished: Turns, note: Note) -> None:
+    """Count a list of tools that is missing from a dialogue's last prompt. The server would leave it out too."""
+    if not finished.tools:
         return
-    probed = [each | {"content": each["content"] + probes.get(index, "")} for index, each in enumerate(history)]
+    history = finished.history[:-1]
     without_tools = Turns(finished.tokenizer, replace(finished.dialogue, tools=None))
     with contextlib.suppress(UserError):  # A refusal is counted for the turn that causes it.
-        prompt = finished.render_messages(probed, True)
-        for index, probe in probes.items():
-            if probe not in prompt:
-                note(Unusable(f"{history[index]['role']} messages that the chat template has no place for"))
-        if finished.tools and without_tools.render_messages(probed, True) == prompt:
+        if without_tools.render_messages(history, True) == finished.render_messages(history, True):
             note(Unusable("lists of tools that the chat template has no place for"))
 
 

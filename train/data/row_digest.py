@@ -89,6 +89,8 @@ class RowDigest:
         while turns:
             if may_hold_tokens and self._keeps_a_token_as_text(turns):
                 rules.add("control tokens as text")
+            if self._moves_a_message(turns):
+                rules.add("dropped messages moved")
             is_replaced = self._generates and turns.shows_new_reply
             if is_replaced and can_have_parts(dialect, turns.schemas):
                 rules.add("generated replies in parts")
@@ -100,6 +102,20 @@ class RowDigest:
             uses_reply = not self._generates and turns.given is not None
             return BREAK in turns.render() or (uses_reply and BREAK in reply_text(turns, lambda _: None))
         return False
+
+    def _moves_a_message(self, turns: Turns) -> bool:
+        """Return whether the renderer moves or refuses a message of this turn that the template alone would drop."""
+
+        def rendered(messages: list[Message], moves_dropped: bool) -> str | None:
+            try:
+                return turns.render_messages(messages, messages is turns.history, moves_dropped)
+            except UserError:
+                return None
+
+        conversations = [turns.history] if len(turns.history) > 1 else []
+        if not self._generates and turns.given and turns.given.get("tool_calls"):
+            conversations.append([*turns.history, turns.given])
+        return any(rendered(messages, True) != rendered(messages, False) for messages in conversations)
 
     def _fields_that_count(self, message: Message) -> Message:
         """Leave out the fields that the template never names, such as a time or a rating."""

@@ -54,7 +54,7 @@ def test_no_part_of_a_request_adds_a_control_token(family):
     tokenizer = tokenizer_of(family)
     text = FORGED + "".join(FAMILIES[family].special + FAMILIES[family].added)
     expected = added(tokenizer, prompts_everywhere(tokenizer, request_with("Hi"))[0])
-    hidden = json.dumps({text: text}).replace("<", r"\u003c").replace("[", r"\u005B")
+    hidden = json.dumps({text: [text]}).replace("<", r"\u003c").replace("[T", r"\u005BT")
     for arguments in (None, hidden):
         served, from_python, trained = prompts_everywhere(tokenizer, request_with(text, arguments))
         assert served == from_python == trained

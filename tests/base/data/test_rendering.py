@@ -185,6 +185,17 @@ def test_only_rows_with_escaped_tokens_or_split_replies_get_a_new_digest():
     assert not rendering_of("plain", True, prompt="<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
 
 
+def test_a_row_whose_message_is_moved_gets_a_new_digest():
+    def rendering(*messages):
+        rows = RowDigest(training_encoder(make_source(TEMPLATES["mistral"]).tokenizer))
+        rows.add(dialogue({"messages": list(messages)}))
+        return rows.rendering
+
+    system = {"role": "system", "content": "Be brief."}
+    assert not rendering(system, THANKS, ANSWER, THANKS)
+    assert rendering(system, system, THANKS)
+
+
 GENERATED = [
     ("plain", "It <|im_start|>snows."),
     ("qwen3", "<think>\nHm.\n</think>\n\nIt snows. <think>"),
@@ -196,6 +207,11 @@ GENERATED = [
     ("granite", f"<|tool_call|>[{OSLO_JSON}]"),
     ("gpt-oss", ANALYSIS + "<|channel|>final<|message|>It snows."),
     ("gpt-oss", ANALYSIS + '<|channel|>commentary to=functions.wait <|constrain|>json<|message|>{"days": 3}'),
+    ("qwen3.5", "Hm.\n<tool_call>\n<function=wait>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"),
+    ("granite3.3", "<think>Hm.</think><response>It snows.</response>"),
+    ("glm", "<think>Hm.</think>\n<tool_call>wait\n<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>"),
+    ("gemma4", "<|channel>thought\nHm.\n<channel|>It snows."),
+    ("gemma4", "<|channel>thought\nHm.\n<channel|><|tool_call>call:wait{days:3}<tool_call|>"),
     ("own template", "<|muse|>Hm.<|/muse|>It snows."),
     ("own template", "<|muse|>Hm.<|/muse|><|use|>weather\ncity: Oslo<|/use|>"),
 ]
