@@ -109,7 +109,8 @@ class MessageParser:
         for event in self._parser.initial_events:
             self._skips_newlines = event["type"] != "region_chunk" or not event["text"].strip()
         stops = new_stop_rule if isinstance(new_stop_rule, ContentStops) else None
-        self._stops, self._min_tokens = (StopStrings(stops.strings), stops.min_tokens) if stops else (None, 0)
+        self._stops = StopStrings(stops.strings) if stops else None
+        self._min_tokens = stops.min_tokens if stops else 0
         self._tokens, self._has_stopped, self._has_answer = 0, False, False
         self._already_sent = len(config.answer_so_far)  # The client has this many of the content's next characters.
         self._handle(self._parser.feed(config.answer_so_far))
