@@ -37,7 +37,7 @@ from drafthead.serve import Engine, SamplingParams
 from drafthead.serve.http.openai.bodies import ChatBody, validate
 from drafthead.serve.http.openai.prompts import PromptEncoder
 
-CLIENTS = 64
+CLIENTS, FULL_RUN = 64, 1000
 SMALL_CACHE, LARGE_CACHE = 1024, 16384  # in tokens
 MAX_MISSED_ROUNDS, MAX_MEMORY_GROWTH = 3, 1.05
 # These are the requests that go wrong on purpose, by their index modulo 20.
@@ -326,7 +326,7 @@ def soak(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--requests", type=int, default=FULL_RUN)
     requests = make_requests(max(parser.parse_args().requests, 100))
     os.environ["OMP_NUM_THREADS"] = "1"  # the clients need a core
     torch.set_num_threads(1)
@@ -342,7 +342,8 @@ def main() -> None:
         for drafter, cache_tokens in ((head, LARGE_CACHE), (head, SMALL_CACHE), (None, SMALL_CACHE)):
             result = soak(target, drafter, cache_tokens, requests, expected)
             print("head," if drafter else "constant drafter,", cache_tokens, "tokens of KV:", result, flush=True)
-            if result["MiB after"] > MAX_MEMORY_GROWTH * result["MiB before"]:
+            was_warm = len(requests) >= FULL_RUN  # A shorter run's warm-up never fills the batch or the KV cache.
+            if was_warm and result["MiB after"] > MAX_MEMORY_GROWTH * result["MiB before"]:
                 sys.exit(f"failed: memory grew by more than {MAX_MEMORY_GROWTH - 1:.0%}")
 
 
