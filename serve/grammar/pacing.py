@@ -7,8 +7,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from .cursor import GrammarCursor, MaskBudget
 
-# In one step, the engine's thread spends on masks at most this many seconds, or this many rounds' time if that is more.
-BUDGET_SECONDS, BUDGET_ROUNDS = 0.02, 2
+# In one step, the engine's thread spends on masks at most this much CPU time, or this many rounds' if that is more.
+BUDGET_SECONDS, BUDGET_ROUNDS = 0.02, 1
 HEAVY_SECONDS = 0.03  # Work that is expected to take longer goes to the thread for heavy work.
 WAIT_SECONDS = 0.005  # A step that has nothing else to do waits this long for a mask.
 
@@ -22,7 +22,7 @@ class MaskPacer:
     """
 
     def __init__(self) -> None:
-        self.round_seconds = 0.0  # the time that the last round took, without its masks
+        self.round_seconds = 0.0  # the CPU time that the last round took, without its masks
         self._budget = MaskBudget()
         self._light, self._heavy = ThreadPoolExecutor(1, "masks"), ThreadPoolExecutor(1, "heavy-masks")
         self._jobs: dict[GrammarCursor, Future[None]] = {}

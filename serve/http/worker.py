@@ -138,6 +138,7 @@ class Worker:
         # the two pools would slow each other down.
         try:
             self.engine = load()
+            self.engine.intake.grammars.prepare()
             self.target_name = self.engine.intake.source.name
             self.metrics = Metrics(self.engine, model_name or self.target_name, log_interval)
         except BaseException as error:

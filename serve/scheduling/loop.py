@@ -193,8 +193,9 @@ class EngineLoop:
             for cursor, tokens, parents in zip(cursors, preview.tokens, preview.parents)
         ]
         preparation = preview.seconds + time.perf_counter() - started
+        cpu_started = time.thread_time()
         result = self.executor.run_round(round_input._replace(masks=masks))
-        self._pacer.round_seconds = result.seconds
+        self._pacer.round_seconds = time.thread_time() - cpu_started
         return result._replace(seconds=preparation + result.seconds)
 
     def _count(self, delta: Delta, attribution: Attribution, shape: Shape) -> None:
