@@ -65,6 +65,11 @@ class HeadConfig:
         return self.target_hidden_size or self.hidden_size
 
     @property
+    def target_quantization(self) -> str | None:
+        """Return the format that the target was rounded to for training, which its fingerprint ends with."""
+        return (self.target_fingerprint or "").partition("+")[2] or None
+
+    @property
     def max_depth(self) -> int | None:
         """Return the longest chain of drafts that the head can produce, or None if there is no limit."""
         return None

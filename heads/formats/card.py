@@ -44,10 +44,15 @@ def hub_name(model: str | None) -> str | None:
     return model.strip()
 
 
-def own_commands(location: str, recorded_target: str | None) -> list[str]:
+def own_commands(location: str, config: HeadConfig) -> list[str]:
     """Return the commands that a card in our own format shows. The first serves the head at `location`."""
-    head = shlex.quote(location) + ("" if hub_name(recorded_target) else f" --target {TARGET_PLACEHOLDER}")
-    return [f"serve-head {head}", f"eval-head {head}", f"export-head {head} --format vllm --output ../head-vllm"]
+    head = shlex.quote(location) + ("" if hub_name(config.target) else f" --target {TARGET_PLACEHOLDER}")
+    as_trained = f"{head} --quantization {shlex.quote(rounding)}" if (rounding := config.target_quantization) else head
+    return [
+        f"serve-head {as_trained}",
+        f"eval-head {as_trained}",
+        f"export-head {head} --format vllm --output ../head-vllm",
+    ]
 
 
 def write_card(

@@ -36,7 +36,7 @@ def save_head(head: Head, folder: str | Path) -> None:
     config = head.config
     with atomic(Path(folder)) as partial:
         write_folder(partial, config.to_json(), stored_tensors(head))
-        write_card(partial, config, head.facts, "drafthead", config.target, own_commands(".", config.target))
+        write_card(partial, config, head.facts, "drafthead", config.target, own_commands(".", config))
     if not head.facts:  # remove any facts left by the head that it replaced
         (Path(folder).expanduser() / FACTS_FILE).unlink(missing_ok=True)
 

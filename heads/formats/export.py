@@ -128,8 +128,8 @@ def _in_our_format(head: Head, name: str, given_target: str | None) -> _Export:
     return _Export(
         ExportedHead(config, config.to_json(), stored_tensors(head)),
         config.target,
-        command=lambda location: own_commands(location, config.target)[0],
-        card_commands=lambda location: own_commands(location, config.target),
+        command=lambda location: own_commands(location, config)[0],
+        card_commands=lambda location: own_commands(location, config),
     )
 
 

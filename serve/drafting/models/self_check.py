@@ -70,7 +70,7 @@ def self_check(name: str, head: Head, target: Target, source: ModelSource) -> st
         return None
     feature_error, draft_error = replay_probe(head, probe, target)
     # A head that was trained on a quantized target may be drafting for the original.
-    was_trained_quantized = (config.target_fingerprint or "").endswith(ROUNDINGS)
+    was_trained_quantized = config.target_quantization in ROUNDINGS
     is_low_precision = probe.half_precision or target.precision.is_reduced or was_trained_quantized
     feature_limit, draft_limit = HALF_PRECISION_LIMITS if is_low_precision else FULL_PRECISION_LIMITS
     if feature_error <= feature_limit and draft_error <= draft_limit:

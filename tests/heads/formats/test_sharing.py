@@ -92,6 +92,12 @@ def test_a_target_in_the_hub_cache_gets_its_name_back(target, tmp_path, hub):
     assert ModelCard(hub.files["README.md"].decode()).data.base_model == "someone/model"
 
 
+def test_the_commands_serve_the_target_as_it_was_quantized_for_training(tmp_path):
+    head = make_head(target="a/b", target_fingerprint="0123456789abcdef+int8")
+    assert shlex.split(export_head(head, "drafthead", tmp_path))[2:] == ["--quantization", "int8"]
+    assert "eval-head . --quantization int8\n" in (tmp_path / "README.md").read_text()
+
+
 def test_facts_stay_text(tmp_path):
     save_head(with_facts({"a | b": "<img src=x>\n\n# [c](d)"}, target="x\nlicense: mit"), tmp_path)
     card = ModelCard.load(tmp_path / "README.md")
