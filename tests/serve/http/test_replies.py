@@ -88,16 +88,17 @@ def test_tokens_with_the_same_text_have_different_keys():
 
 
 def test_a_request_overrides_the_default_template_variables(rig, monkeypatch):
-    monkeypatch.setattr(rig.worker.engine.tokenizer, "chat_template", "{{ enable_thinking }} {{ tone }}")
+    template = "{{ enable_thinking }} {{ tone }}{% for message in messages %}:{{ message.content }}{% endfor %}"
+    monkeypatch.setattr(rig.worker.engine.tokenizer, "chat_template", template)
     rig.configure(default_chat_template_kwargs={"enable_thinking": True, "tone": "dry"})
 
     def rendered(**fields):
         _, answer = asyncio.run(rig.call("/tokenize", {"messages": HELLO} | fields))
         return rig.worker.engine.tokenizer.decode(json.loads(answer)["tokens"])
 
-    assert rendered() == "True dry"
-    assert rendered(chat_template_kwargs={"tone": "warm"}) == "True warm"
-    assert rendered(reasoning_effort="none") == "False dry"
+    assert rendered() == "True dry:Hello"
+    assert rendered(chat_template_kwargs={"tone": "warm"}) == "True warm:Hello"
+    assert rendered(reasoning_effort="none") == "False dry:Hello"
     with pytest.raises(UserError, match="cannot set chat_template"):
         rig.configure(default_chat_template_kwargs={"chat_template": "x"})
 
