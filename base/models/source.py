@@ -211,9 +211,9 @@ class ModelSource:
             if configured is None:
                 configured = getattr(config, "eos_token_id", None)
         ids = list(configured) if isinstance(configured, list | tuple) else [configured]
-        if not all(token is None or (type(token) is int and token >= 0) for token in ids):
+        if not all(token is None or type(token) is int for token in ids):
             raise UserError(f"the eos_token_id of {self.name} must be one or more token ids, not {configured!r}.")
-        return frozenset(token for token in [*ids, self.tokenizer.eos_token_id] if token is not None)
+        return frozenset(token for token in [*ids, self.tokenizer.eos_token_id] if token is not None and token >= 0)
 
     @cached_property
     def _tensors(self) -> dict[str, TensorOnDisk]:

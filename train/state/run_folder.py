@@ -214,7 +214,8 @@ class RunFolder:
             curve = [CurvePoint(**point) for point in saved.get("curve", ())]
             progress = Progress(saved["step"], saved["best_step"], saved["best_rounds"], curve)
             best_weights = read_tensors(best) if progress.best_step or best.exists() else None
-            accelerator.load_state(str(folder))
+            with accelerator.register_load_state_pre_hook(_load_weights):
+                accelerator.load_state(str(folder))
         except Exception as error:  # A damaged pickle can raise anything.
             if isinstance(error, PermissionError | _LaterFormatError) or is_out_of_memory(error):
                 raise  # The checkpoint itself is sound.
@@ -241,6 +242,12 @@ class _LaterFormatError(UserError):
 
 def _damaged(path: Path, cause: str) -> UserError:
     return UserError(f"{path} is damaged: {cause}. Restore it, or {_START_AGAIN}.")
+
+
+def _load_weights(models: list[Any], folder: str) -> None:
+    """Load the head in place of accelerate, which maps the file and so is killed if the file is cut short."""
+    if models and (path := Path(folder, "model.safetensors")).exists():
+        models.pop().load_state_dict(read_tensors(path))
 
 
 def _read_versioned(path: Path) -> dict[str, Any]:
