@@ -78,7 +78,7 @@ def test_training_and_its_evaluation_use_the_rounded_weights(tmp_path, caplog, f
     engine(target, run.head_path)
     assert "trained on other weights" in caplog.text
     with pytest.raises(UserError, match="quantization changed"):
-        train(**recipe, resume=True)
+        train(**recipe, resume=True, quantization=None)
 
 
 def to_fp8(weight, layout):
