@@ -81,8 +81,15 @@ def test_parse_returns_the_pydantic_model(client):
 
 
 def test_a_schema_applies_once_the_reasoning_ends(client):
-    thinks = {str(token): bias for token, bias in zip(tokenizer_of("qwen3").encode("<think></think>"), (100, 4))}
-    reply = client.chat.completions.parse(model=MODEL, messages=HELLO, response_format=Trip, logit_bias=thinks, seed=0)
+    (closing,) = tokenizer_of("qwen3").encode("</think>")
+    reply = client.chat.completions.parse(
+        model=MODEL,
+        messages=[*HELLO, {"role": "assistant", "content": "<think>So"}],
+        response_format=Trip,
+        logit_bias={str(closing): 4},
+        seed=0,
+        extra_body={"continue_final_message": True},
+    )
     assert isinstance(reply.choices[0].message.parsed, Trip) and reply.choices[0].message.reasoning
 
 
