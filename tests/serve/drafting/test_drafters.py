@@ -84,7 +84,7 @@ def test_draft_logits_equal_the_trainers(target, tmp_path, name):
     for tokens, path, logits in records:
         text = torch.tensor([tokens + path])
         hidden = objective.unroll(text, teacher.features(text, head.config.taps_for(3))[0], len(path) + 1)
-        expected = objective.draft_logits(hidden[-1][0, len(tokens) - 2], len(path))
+        expected = objective.draft_logits(hidden[-1][0, len(tokens) - 2], len(path)).double()
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)  # transformers' norms are float32
 
 
