@@ -76,7 +76,7 @@ def make_terse_model(folder):
 def after_the_demo(tmp_path_factory):
     """Return a folder with the models, prompt files and trained heads that the docs assume."""
     folder = tmp_path_factory.mktemp("docs")
-    make_target(folder / SMOLLM, **SIZES)
+    make_target(folder / SMOLLM, mixing=0.005, **SIZES)
     for name in MODEL_NAMES[1:]:
         shutil.copytree(folder / SMOLLM, folder / name)
     make_terse_model(folder / TOOL_CALLER)

@@ -1,7 +1,7 @@
 """Runs the shell and Python examples of a documentation page, as a reader would, in a folder of tiny models.
 
 The folder has a tiny model under each name that the docs use, so the examples need no download. Only two things are
-changed in an example: long runs are shortened, and servers listen on a free port.
+changed in an example: runs are made to fit those models and to be short, and servers listen on a free port.
 """
 
 import importlib.metadata
@@ -56,6 +56,8 @@ def shortened(words):
         return [*words, "--max-tokens", "16"]
     if words[0] != "train-head":
         return words
+    if "demo-dflash" in words:  # This recipe names layers and attention heads that only the real target has.
+        words = [*words, "head.taps=[0,1,2]", "head.num_kv_heads=3"]
     if "--time" in words:
         budget = words.index("--time") + 1
         return [*words[:budget], "3s", *words[budget + 1 :], *SHORT_REPLIES]
