@@ -44,7 +44,9 @@ class Vocabulary:
         try:
             # Slices only make masks faster, so a tokenizer that computes no masks needs none.
             tokenizer = from_tokenizer(source.tokenizer, first_alias, eos_ids, [] if plain else None)
-        except ValueError as error:
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # llguidance panics on a very long token, and a panic is not an Exception.
             message = f"structured output does not work with the tokenizer of {source.name}: {first_line(error)}"
             raise UserError(message) from None
         self.eos_ids = frozenset(eos_ids)

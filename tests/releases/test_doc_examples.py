@@ -19,6 +19,7 @@ MODEL_NAMES = [
     SMOLLM,
     "HuggingFaceTB/SmolLM2-360M-Instruct",
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "Qwen/Qwen3-8B",
     "path/or/hub-name",
     "MODEL",
 ]

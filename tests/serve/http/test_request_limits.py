@@ -48,6 +48,12 @@ MANY_KEYS = {f"key{index}": "x" for index in range(MANY)}
 ASSISTANT = {"role": "assistant"}
 
 
+def test_a_vocabulary_that_llguidance_cannot_index_refuses_only_grammars(rig):
+    status, answer = asyncio.run(rig.call(COMPLETIONS, {"prompt": "a", "structured_outputs": {"regex": "a+"}}))
+    assert status == 400
+    assert "does not work with the tokenizer" in str(answer)
+
+
 def call(arguments):
     return {"function": {"name": "a", "arguments": arguments}}
 

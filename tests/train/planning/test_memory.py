@@ -141,7 +141,7 @@ def allocated_at_8b(recipe, examples, length, monkeypatch, dtype=torch.bfloat16)
     with FakeTensorMode(allow_non_fake_inputs=True):
         teacher = TeacherModel.__new__(TeacherModel)
         matrix = torch.empty(128256, 4096, dtype=dtype)
-        vars(teacher).update(device=matrix.device, embedding=matrix, weight=matrix, bias=None, _cap=None, _scale=1)
+        vars(teacher).update(device=matrix.device, embedding=matrix, weight=matrix, bias=None, _cap=0, logit_scale=1)
         with PeakBytes() as memory:
             objective = build_objective(build_head(config), teacher, recipe.train)
             optimizers = [optimizer for optimizer, _ in build_optimizers(objective.head, recipe, dtype)]
