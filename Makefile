@@ -9,13 +9,17 @@ linked = dir=$$(mktemp -d) && ln -s "$$PWD" "$$dir/drafthead" && trap 'rm -r "$$
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 needs_gpu = $(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no GPU.")'
 
-.PHONY: demo test lint gpu-check gpu-bench refresh-versions test-newest test-lowest
+.PHONY: demo test test-extended lint gpu-check gpu-bench refresh-versions test-newest test-lowest
 
 demo: .venv/installed
 	$(BIN)/train-head demo --resume
 
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Opt-in: also the tests that would take `make test` past 15 minutes on two cores.
+test-extended: .venv/installed
+	$(BIN)/pytest -q -n 2 --dist worksteal --extended
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -18,14 +18,27 @@ from kernel_rigs import BACKENDS, GPU
 from tiny import make_target, quick_recipe
 
 
+def pytest_addoption(parser):
+    parser.addoption("--extended", action="store_true", help="also run the tests that are too slow for `make test`")
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks must be in place before -m selects by them.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "trained" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("extended") and not item.config.getoption("--extended"):
+        pytest.skip("runs only with --extended")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)
 def short_collections():
-    """Runs collect garbage as they free each model. Walking all that was ever imported would take 40% of their time."""
+    """Keep old objects out of the garbage collections that free each model, which would take 40% of a run's time."""
     gc.collect()
     gc.freeze()
 
@@ -46,7 +59,7 @@ def target(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(target, tmp_path_factory):
-    """trained(head_type) is a run whose head is good enough to have runs of drafts accepted."""
+    """Return a function that gives a run for a kind of head, trained until several drafts in a row are accepted."""
     from drafthead.train import train
 
     folder, runs = tmp_path_factory.mktemp("runs"), {}

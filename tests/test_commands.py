@@ -33,6 +33,7 @@ def test_plain_decoding_has_an_acceptance_length_of_one(target):
     assert (stats.mean_acceptance_length, stats.acceptance_by_position, stats.preemptions) == (1, [], 0)
 
 
+@pytest.mark.slow
 def test_every_documented_route_answers(target):
     posts = {
         "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},

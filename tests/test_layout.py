@@ -80,6 +80,7 @@ def test_no_class_name_means_two_things():
     assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
+@pytest.mark.slow
 def test_kernels_folder_does_not_shadow_the_kernels_package(tmp_path):
     assert not (ROOT / "kernels/__init__.py").exists()
     (tmp_path / "kernels").mkdir()
@@ -98,6 +99,7 @@ def test_help_does_not_load_torch(module):
     assert "torch" not in python("-c", code).split()
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_runs_a_shipped_recipe(target, tmp_path):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")

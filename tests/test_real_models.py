@@ -3,6 +3,7 @@
 import json
 
 import openai
+import pytest
 from rigs import threads
 from servers import running_server
 from tiny import SMOLLM, quick_recipe
@@ -10,6 +11,8 @@ from tiny import SMOLLM, quick_recipe
 from drafthead.heads import load_head
 from drafthead.serve import Engine, SamplingParams
 from drafthead.train import train
+
+pytestmark = pytest.mark.slow
 
 
 def test_train_export_serve_and_evaluate(tmp_path):
@@ -43,6 +46,7 @@ def test_a_real_models_logits_have_the_same_bits():
         assert min(fast.stats.preemptions, fast.stats.cached_tokens, fast.stats.accepted_by_position[1]) > 0
 
 
+@pytest.mark.extended
 def test_gpt2_trains_and_passes_its_evaluation(tmp_path):
     run = train(
         **quick_recipe("distilbert/distilgpt2", tmp_path, num_samples=8, max_steps=2)

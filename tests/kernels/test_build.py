@@ -36,6 +36,7 @@ def python(code, **environment):
     return subprocess.Popen([sys.executable, "-c", code], env=os.environ | environment, **pipes)
 
 
+@pytest.mark.slow
 def test_processes_may_compile_at_once(tmp_path):
     racing = [python(PRINT_A_MATMUL_SUM, XDG_CACHE_HOME=str(tmp_path), DRAFTHEAD_CFLAGS="-O0") for _ in range(3)]
     assert [process.communicate() for process in racing] == [("C 30\n", "")] * 3
@@ -85,6 +86,7 @@ def test_triton_gets_a_cache_that_it_can_write_to(tmp_path, monkeypatch):
         assert (chosen == folder, chosen.is_dir()) == (is_kept, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_a_missing_compiler_gives_one_warning(compiler):
     printed, logged = python(PRINT_A_MATMUL_SUM, CC=compiler).communicate()
@@ -115,12 +117,14 @@ on_x86 = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 @on_x86
 @pytest.mark.parametrize("cpu", ["x86-64", "haswell", "alderlake", "skylake-avx512", "cascadelake", "sapphirerapids"])
 def test_the_kernels_are_valid_c_for_other_cpus(cpu):
     build._run(["gcc", "-fsyntax-only", *build.FLAGS, f"-march={cpu}", str(build.SOURCES / "kernels.c")])
 
 
+@pytest.mark.slow
 @on_x86
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_other_instruction_sets(name):

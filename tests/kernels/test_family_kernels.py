@@ -30,6 +30,7 @@ def scoring_of(kind):
     }[kind]
 
 
+@pytest.mark.slow
 @in_every_dtype
 @pytest.mark.parametrize("kind", ["short window", "long window", "cap", "sinks"])
 def test_scoring(ours, dtype, kind):
@@ -100,6 +101,7 @@ def test_matmul_in_8_bits(ours, dtype, kind):
     assert torch.equal(linear.look_up(torch.arange(37)).double(), in_float64(quantized))
 
 
+@pytest.mark.slow
 @in_every_dtype
 @pytest.mark.parametrize(("kind", "rows"), [("plain", 1), ("plain", 40), ("int8", 5), ("blocks", 5)])
 def test_experts(ours, dtype, kind, rows):
@@ -134,6 +136,7 @@ class DeltaNet:
         return self.kernels.delta_rule(convolved, gates[0], gates[1], self.memories, lines)
 
 
+@pytest.mark.slow
 @in_every_dtype
 def test_delta_net(ours, dtype):
     nets, tables = [DeltaNet(kernels, dtype) for kernels in (ours, reference)], torch.zeros(2, 9, dtype=torch.long)

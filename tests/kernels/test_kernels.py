@@ -103,6 +103,7 @@ def test_move_slots_with_overlap(ours):
         assert torch.equal(cache, before[:, [0, 2, 3, 5, 4, 5, 6, 7, 8, 11, 10, 11]])
 
 
+@pytest.mark.slow
 @in_every_dtype
 @pytest.mark.parametrize("nodes", [1, 7])
 def test_tree_attention(ours, dtype, nodes):
@@ -114,6 +115,7 @@ def test_tree_attention(ours, dtype, nodes):
     close(ours.plan_attention(rows)(q, cache), reference.plan_attention(rows)(q.double(), cache.double()))
 
 
+@pytest.mark.slow
 @in_every_dtype
 def test_prefill_attention(ours, dtype):
     prefix, counts = [0, 500, 63, 2300], [40, 30, 1, 8]
@@ -225,6 +227,7 @@ def test_masks(ours, vocab):
     assert torch.equal(found, logits.where(allowed.flatten(2)[:, :, :vocab], -torch.inf))
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("vocab", [5, 9001])
 def test_sampler_agrees_with_sorting(ours, vocab):

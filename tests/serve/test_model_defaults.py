@@ -41,6 +41,7 @@ def reply(served, **params):
     return served.generate([PROMPT], SamplingParams(**{"max_tokens": LENGTH} | params))[0].token_ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -29,6 +29,7 @@ CASES += [(family, mode) for family in ("gemma3_text", "qwen3_moe", "qwen3_5_tex
 CASES += [("gpt2", "q4_0"), ("gpt_oss", "all-at-once")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "mode"), CASES)
 def test_a_reply_has_the_same_bits_however_it_is_computed(target, tmp_path, family, mode):
     options, head = {"dtype": "float32", "device": "cpu", "max_model_len": 128} | MODES[mode], make_head()
@@ -58,6 +59,7 @@ def test_a_reply_has_the_same_bits_however_it_is_computed(target, tmp_path, fami
     assert chain.generate(prompts, params) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "kv_cache", "tolerance"),
     [
@@ -82,6 +84,7 @@ def test_rounding_is_never_the_default(target):
     assert load_recipe("demo", {"target": target, "quantization": "q4_0"}).quantization == "q4_0"
 
 
+@pytest.mark.slow
 def test_a_head_for_the_rounded_model_also_drafts_for_the_original(target, tmp_path, caplog):
     run = train(**quick_recipe(target, tmp_path, num_samples=8, max_steps=2), quantization="q8_0")
     assert (run.report.passed, run.report.settings["quantization"]) == (True, "q8_0")

@@ -71,6 +71,7 @@ def work(target, dtype):
     return prompts, params, [plain.generate([prompt], each)[0] for prompt, each in zip(prompts, params)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [3, 9], ids=["chain", "tree"])
 @pytest.mark.parametrize(
     "kind", ["eagle3", "eagle", "medusa", "dspark", "eagle3+lookup", "dflash+lookup", "lookup", "model", "oracle"]
@@ -103,6 +104,7 @@ def test_same_output_under_pressure(target, trained, work, fast_engine, assert_e
     assert fast.load.kv_usage == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", range(1, 14))
 def test_every_chunk_size(target, trained, work, fast_engine, assert_equal, chunk):
     prompts, params, expected = (items[:3] for items in work)
@@ -111,6 +113,7 @@ def test_every_chunk_size(target, trained, work, fast_engine, assert_equal, chun
     assert_equal(poison(fast_engine(target, trained().head_path, **options)).generate(prompts, params), expected)
 
 
+@pytest.mark.slow
 def test_auto_gives_the_same_output(target, trained, work, fast_engine, assert_equal, monkeypatch):
     # A tiny target costs no more than its head, so measured costs would rule drafting out.
     monkeypatch.setattr(CostModel, "seconds", lambda _, requests, shape: 1 + 0.01 * requests * shape.nodes)
@@ -133,6 +136,7 @@ def test_the_thread_count_changes_no_bit(target, trained):
         assert fast.generate(prompts[:1], params) == expected[:1]
 
 
+@pytest.mark.slow
 def test_a_wide_tree_is_verified_for_a_few_requests_at_a_time(target, work, fast_engine, assert_equal):
     prompts, params, expected = (items[:8] for items in work)
     fast = fast_engine(target, make_head(), num_speculative_tokens=4, tree_nodes=128, max_model_len=LIMIT)
@@ -141,6 +145,7 @@ def test_a_wide_tree_is_verified_for_a_few_requests_at_a_time(target, work, fast
     assert max(len(each.roots) for each in rounds) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong_at", [0, 1, 2, 3, None])
 def test_stops_are_exact(target, wrong_at):
     prompt, plain = [9, 40, 77], engine(target, max_model_len=16)
@@ -210,6 +215,7 @@ def test_penalties_follow_their_formulas(target):
         assert token == row.argmax()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [2, 5], ids=["chain", "tree"])
 def test_samples_follow_the_exact_distribution(tmp_path, nodes):
     target, draft = (make_target(tmp_path / str(seed), seed=seed, vocab_size=5, num_hidden_layers=1) for seed in (0, 1))
@@ -235,6 +241,7 @@ def test_unseeded_requests_vary(target):
     assert len({tuple(plain.generate("a", SamplingParams(max_tokens=8))[0].token_ids) for _ in range(20)}) > 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "drafter",
     [

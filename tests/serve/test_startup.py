@@ -63,6 +63,7 @@ def test_correct_kernels_pass_without_a_warning(start, caplog):
     assert executor_of(fast).graphs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "logged"),
     [
@@ -119,6 +120,7 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
     assert graphs.gc.isenabled()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="every engine on a GPU runs it")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])

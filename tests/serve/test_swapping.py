@@ -56,6 +56,7 @@ def test_no_reply_changes_as_heads_of_every_kind_come_and_go(target, expected):
     assert fast.stats.preemptions == 0
 
 
+@pytest.mark.slow
 def test_a_swapped_head_drafts_as_one_that_was_there_from_the_start(target, trained):
     params, good = SamplingParams(temperature=0, max_tokens=30), trained().head_path
     fast = engine(target, make_head(), **TREE)

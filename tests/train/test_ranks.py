@@ -55,6 +55,7 @@ for settings in json.load(open("settings.json")):
 """
 
 
+@pytest.mark.slow
 def test_each_setting_matches_one_process(target, tmp_path):
     import peft
 

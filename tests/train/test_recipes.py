@@ -59,6 +59,7 @@ def test_bad_recipes_are_refused_before_any_work(target, tmp_path, text, overrid
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_command_line_reports_errors_and_dry_runs(target, tmp_path):
     def run(*args):
         return subprocess.run(

@@ -26,6 +26,7 @@ from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe_reader import load_recipe
 
 
+@pytest.mark.slow
 def test_bfloat16_matmuls_train_nearly_the_same_head(target, tmp_path):
     def losses(precision):
         train(**quick_recipe(target, tmp_path / precision, **{"train.precision": precision, "train.log_every": 1}))
@@ -121,6 +122,7 @@ def test_the_curves_advice(held_out, training, advice):
     assert advice in learning_curve(list(map(CurvePoint, (0, 50, 100), held_out, training))).verdict
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_shipped_recipe_and_the_defaults_that_it_started_with(target, tmp_path, monkeypatch):
     shipped = tmp_path / "shipped.yaml"
     monkeypatch.setattr(recipe_reader, "shipped_recipes", lambda: {"shipped": shipped})

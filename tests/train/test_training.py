@@ -42,6 +42,7 @@ def test_the_best_held_out_step_is_exported(target, tmp_path, monkeypatch):
     assert head.config.acceptance_length == 4
 
 
+@pytest.mark.slow
 def test_every_weight_moves_with_a_16_bit_target(target, tmp_path):
     for name, steps in (("start", 0), ("end", 6)):
         train(**quick_recipe(target, tmp_path / name, max_steps=steps, dtype="bfloat16"))
@@ -50,6 +51,7 @@ def test_every_weight_moves_with_a_16_bit_target(target, tmp_path):
     assert end["norm.weight"].dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_a_warm_start_may_keep_its_vocabulary(target, tmp_path):
     first = train(**quick_recipe(target, tmp_path / "first") | {"head.draft_vocab_size": 50})
     warm = {"head.init_from": tmp_path / "published", "head.extend_vocab": False}
@@ -62,6 +64,7 @@ def test_a_warm_start_may_keep_its_vocabulary(target, tmp_path):
         train(target=tuned, output=tmp_path / "third", head={"type": "medusa", "init_from": first.head_path})
 
 
+@pytest.mark.slow
 def test_a_lora_adapter_is_a_target(target, tmp_path):
     import peft
 
@@ -106,11 +109,12 @@ def test_wandb_gets_one_offline_run_across_a_resume(target, tmp_path, monkeypatc
     assert "less than the current step" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     [
-        {},
-        {"deepspeed.stage": 2, "train.gradient_accumulation_steps": 2},
+        pytest.param({}, marks=pytest.mark.extended),  # test_ranks.py also trains under DDP.
+        pytest.param({"deepspeed.stage": 2, "train.gradient_accumulation_steps": 2}, marks=pytest.mark.extended),
         {"deepspeed.stage": 3, "train.shard_target": True},
     ],
     ids=["ddp", "zero2", "zero3"],

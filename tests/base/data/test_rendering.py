@@ -100,6 +100,7 @@ def training_encoder(tokenizer):
     return Encoder(SimpleNamespace(tokenizer=tokenizer, eos_token_ids={tokenizer.eos_token_id}), 10_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", TOKENIZERS)
 def test_training_and_evaluation_see_the_servers_prompt_at_every_turn(style, tmp_path):
     tokenizer = TOKENIZERS[style]()

@@ -153,6 +153,7 @@ def test_other_types_are_dequantized_with_one_note(wide, tmp_path, caplog):
     assert largest_error(results, open_model(name).load_transformers(torch.float32)) < 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "config", "options"),
     [
@@ -176,6 +177,7 @@ def test_the_general_route_keeps_the_matrices_quantized(tmp_path, family, config
     assert served.generate(PROMPTS, PARAMS) == replies(float_file, quantization="q8_0", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama3", "linear", "yarn"])
 def test_rotary_scaling_is_read_although_transformers_skips_it(tmp_path, kind):
     yarn = {"original_max_position_embeddings": 64} if kind == "yarn" else {}
@@ -219,6 +221,7 @@ def test_the_files_rule_for_splitting_text(target, tmp_path, caplog):
     assert "does not know how" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_head_is_trained_for_a_file_served_and_exported(mixed, tmp_path, caplog):
     run = train(**quick_recipe(mixed, tmp_path / "run", num_samples=8, max_steps=2))
     assert run.report.passed
@@ -234,6 +237,7 @@ def test_a_head_is_trained_for_a_file_served_and_exported(mixed, tmp_path, caplo
     assert torch.equal(embedding, open_model(mixed).load_transformers(torch.float32).get_input_embeddings().weight)
 
 
+@pytest.mark.slow
 def test_a_head_for_the_original_drafts_for_its_file(tmp_path, caplog):
     folder = make_target(tmp_path / "model", hidden_size=64, intermediate_size=64, head_dim=16)
     head = train(**quick_recipe(folder, tmp_path / "run", num_samples=8, max_steps=2)).head_path
@@ -244,6 +248,7 @@ def test_a_head_for_the_original_drafts_for_its_file(tmp_path, caplog):
     assert "other weights" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_server_takes_a_file_as_its_first_argument(mixed, tmp_path):
     with running_server(shutil.copy(mixed, tmp_path / "blob")) as server:
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "temperature": 0}
@@ -252,6 +257,7 @@ def test_the_server_takes_a_file_as_its_first_argument(mixed, tmp_path):
     assert reply["choices"][0]["message"]["content"] == expected.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["nibbles", "minimums", "rotation"])
 def test_the_evaluation_catches_a_file_that_is_misread(mixed, monkeypatch, fault):
     from drafthead.base.models.gguf import blocks, source

@@ -55,6 +55,7 @@ def test_rounding_by_hand():
     assert round_rows(weight, "fp8").values.float().tolist() == [[448, -176, 2], [0, 0, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), [("int8", torch.int8), ("fp8", FLOAT8)])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_rounding_at_load(tmp_path, family, name, dtype):
@@ -68,6 +69,7 @@ def test_rounding_at_load(tmp_path, family, name, dtype):
     assert_same(drafting.generate(PROMPTS, PARAMS), results, tolerance=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss"])
 def test_training_and_its_evaluation_use_the_rounded_weights(tmp_path, caplog, family):
     target = make(tmp_path / "target", family)
@@ -92,6 +94,7 @@ def to_fp8(weight, layout):
     return values, scales, values.float() * spread
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", STORED)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_an_fp8_checkpoint_stays_in_8_bits(tmp_path, family, layout):
@@ -122,6 +125,7 @@ def test_a_damaged_fp8_checkpoint_is_reported(target, tmp_path, scales, cause):
         engine(rewritten(target, tmp_path / "fp8", quantize, quantization_config=STORED["blocks"][0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "algorithm", "place"),
     [

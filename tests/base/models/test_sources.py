@@ -183,6 +183,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_an_adapter_gives_pefts_logits(tmp_path, name):

@@ -192,6 +192,7 @@ def test_original_medusa_layouts(target, tmp_path, version):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["drafthead", "vllm"])
 @pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "dspark"])
 def test_loading_is_strict(target, tmp_path, kind, format):
@@ -233,6 +234,7 @@ def test_damaged_heads_are_named(tmp_path):
         load_head(write(folder, config, {"fc.weight": Path("not a tensor")}, "pytorch_model.bin"))
 
 
+@pytest.mark.slow
 def test_a_head_must_fit_the_target(trained, tmp_path):
     misfits = {
         "hidden size 40": {"hidden_size": 48},
@@ -244,6 +246,7 @@ def test_a_head_must_fit_the_target(trained, tmp_path):
             engine(make_target(tmp_path / str(index), **settings), trained().head_path)
 
 
+@pytest.mark.slow
 def test_the_self_check_names_the_cause(target, trained, tmp_path, caplog):
     head = trained().head_path
     with pytest.raises(UserError, match=r"self-check.*taps \[0, 1, 1\]"):

@@ -73,6 +73,7 @@ def run_under_pressure(target, **drafter):
     return records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEADS)
 @torch.no_grad()
 def test_draft_logits_equal_the_trainers(target, tmp_path, name):
@@ -125,6 +126,7 @@ def test_a_head_stored_with_32_bit_integers_drafts_the_same(target, trained):
     assert found == expected
 
 
+@pytest.mark.slow
 def test_8_bit_weights_and_replay_cost_little_acceptance(target, trained):
     """This compares the C kernels with the reference kernels, which other tests compare with the trainer."""
     accepted = []

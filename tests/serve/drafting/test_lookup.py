@@ -142,6 +142,7 @@ def test_an_earlier_reply_speeds_a_later_one_and_changes_nothing(target, head):
     assert second[0].sources.count("lookup") >= 28
 
 
+@pytest.mark.slow
 def test_tenants_share_neither_replies_nor_pages(target):
     fast, long_prompt = engine(target, lookup=True, num_speculative_tokens=4), random_prompts(1, 20, 20)
     tenants = [replace(SAMPLED, cache_salt=salt) for salt in (None, "a", "b")]
@@ -158,6 +159,7 @@ def test_resetting_the_caches_forgets_replies(target):
     assert drafted(fast) >= 28
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--no-lookup", "--no-shared-lookup"])
 def test_either_flag_turns_sharing_off(target, flag):
     add_engine_flags(parser := argparse.ArgumentParser())

@@ -21,6 +21,7 @@ from drafthead.serve.options import EngineOptions
 from drafthead.serve.shape import PLAIN, Shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 1, 2])
 def test_an_ngram_draft_continues_below_the_heads_last_step(target, steps):
     """The head is random, so whatever is accepted comes from the n-gram draft, which is scripted to be right."""
@@ -94,6 +95,7 @@ def test_one_early_miss_does_not_end_drafting():
     assert depths[-3:] == [1, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("requests", [1, 8, 32])
 def test_auto_backs_off_and_recovers(requests):
     policy, rng = auto_policy(), random.Random(0)

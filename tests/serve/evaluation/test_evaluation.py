@@ -57,6 +57,7 @@ def test_a_sound_head_passes(report, tmp_path):
     assert report.settings["draft_shape"] == "tree of 8 drafts, 3 deep, with lookup"
 
 
+@pytest.mark.slow
 def test_the_stress_check_preempts(target, trained):
     stress = evaluate(target, trained().head_path, list("abcdef"), 40, stress=True, **DRAFTING).checks["stress"]
     assert stress["passed"]
@@ -77,6 +78,7 @@ def test_the_reference_is_gone_before_the_engine_loads(target, monkeypatch):
     assert alive == [False]
 
 
+@pytest.mark.slow
 def test_text_stays_text_in_the_page(report, tmp_path, browser_page):
     replies = [replace(report.replies[0], id=MARKUP, pieces=[MARKUP], sources=["head"]), *report.replies[1:]]
     learning = LearningCurve([CurvePoint(0, 1.0, 1.0), CurvePoint(5, 1.4, 1.9), CurvePoint(9, 1.5, 2.6)], MARKUP)
@@ -114,6 +116,7 @@ def parents_hidden(rows):
     return replace(rows, ancestors=ancestors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [shifted_positions, parents_hidden])
 def test_planted_faults_are_mismatches(tmp_path, monkeypatch, fault):
     place_tree = trees.place_tree
@@ -126,6 +129,7 @@ def test_planted_faults_are_mismatches(tmp_path, monkeypatch, fault):
     assert not any(divergence.near_tie for divergence in result.divergences)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("acceptance_only", [False, True])
 def test_the_self_checks_warning_is_in_the_report_of_its_own_head(trained, tmp_path, acceptance_only):
     fine_tuned = changed_target(tmp_path, lambda tensors: tensors["model.layers.0.mlp.down_proj.weight"].mul_(8))
@@ -145,6 +149,7 @@ def test_a_replay_command_repeats_every_kind_of_option(target):
     assert "taps" not in parsed  # they would be refused without a head
 
 
+@pytest.mark.slow
 def test_perturbed_weights_fail_and_replay(target, tmp_path, monkeypatch):
     other = changed_target(tmp_path, lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].mul_(8))
     result = evaluate(target, None, PROMPTS, 40, other)

@@ -59,6 +59,7 @@ def test_pairing_shows_a_gain_that_the_spread_of_prompts_hides():
     assert better.interval[0] < baseline.mean
 
 
+@pytest.mark.slow
 def test_the_headline_is_a_chain_of_three_without_lookup(target, head, tmp_path):
     rows = [{"question_id": 80 + at, "prompt": "ab" * at} for at in (1, 2)] + [{"prompt": "c"}]
     report = evaluate(target, head, rows, 24)
@@ -121,6 +122,7 @@ def test_token_ids_are_shown_as_the_users_last_message(target):
     assert [reply.question for reply in report.replies] == ["Why?", "bare text"]
 
 
+@pytest.mark.slow
 def test_a_temperature_measures_sampled_replies_and_compares_greedy_ones(target, head):
     seeded = [SamplingParams(1.5, seed=number, max_tokens=16) for number in range(1, len(PROMPTS) + 1)]
     stats, texts = accepted_by_engine(target, head, seeded)
@@ -138,6 +140,7 @@ def test_the_sampled_replies_learn_nothing_from_the_greedy_ones(target):
     assert cold.mean_acceptance_length == greedy.mean_acceptance_length < 2
 
 
+@pytest.mark.slow
 def test_heads_share_the_reference_and_the_target(target, head, tmp_path):
     with (
         mock.patch.object(Reference, "answer", autospec=True, side_effect=Reference.answer) as answer,
@@ -177,6 +180,7 @@ def test_a_missing_head_is_refused_before_the_reference_runs(target, head, tmp_p
         evaluate(target, [head, tmp_path / "absent"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
     [
@@ -243,6 +247,7 @@ def test_a_time_limit_is_used_up_and_kept(target, head, clock):
     assert [row[0] for row in prompt_rows(report)] == list(range(1, measured + 1))
 
 
+@pytest.mark.slow
 def test_a_limit_of_zero_still_allows_one_prompt_and_an_ample_limit_allows_all(target, head, clock):
     hurried = evaluate(target, head, PROMPTS, 30, time_limit=0, **CHAIN)
     assert (hurried.passed, hurried.identical, hurried.acceptance.num_prompts) == (True, 1, 1)

@@ -52,6 +52,7 @@ def serve(target, monkeypatch):
         worker.stop()
 
 
+@pytest.mark.slow
 def test_a_sound_server_passes_and_accepts_what_the_engine_does(serve, head, tmp_path):
     report = evaluate(head=head, prompts=PROMPTS, max_tokens=24, server=serve(head), min_acceptance=1.1)
     assert (report.passed, report.identical, report.warnings) == (True, 5, [])
@@ -64,12 +65,14 @@ def test_a_sound_server_passes_and_accepts_what_the_engine_does(serve, head, tmp
     assert KEY not in (tmp_path / "report.json").read_text() + report.to_html() + str(report)
 
 
+@pytest.mark.slow
 def test_a_server_that_misreads_the_head_gets_a_warning(serve, head):
     report = evaluate(head=head, prompts=PROMPTS, max_tokens=24, server=serve(make_head()))
     assert report.passed
     assert "warning: the server accepts clearly less" in str(report)
 
 
+@pytest.mark.slow
 def test_injection_finds_every_divergence_that_the_engine_does(serve, target, tmp_path, capsys):
     other = changed_target(tmp_path, lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].mul_(8))
     url, arguments = serve(), (target, None, PROMPTS[:2], 24, other)
@@ -85,6 +88,7 @@ def test_injection_finds_every_divergence_that_the_engine_does(serve, target, tm
     assert f"position {found[0].position}: reference {found[0].reference_text!r}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_server_never_drafts_from_a_prompts_earlier_reply(serve):
     """The prompt is listed twice and evaluated twice. No target is given, so the server's own is used."""
     url = serve(lookup=True)

@@ -47,6 +47,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_setting_reaches_transformers(target, model, usual, name):
     settings = {"eos_token_id": EOS, name: CHANGES[name](usual)}

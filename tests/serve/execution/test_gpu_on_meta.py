@@ -21,6 +21,7 @@ def run_on_meta(*arguments, **environment):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 def test_ceilings_at_the_8b_shape():
     figures = run_on_meta("count")
     launches, memory = figures["launches"], figures["GiB"]
@@ -38,11 +39,16 @@ def test_ceilings_at_the_8b_shape():
     assert figures["KV tokens"] >= 16384
 
 
+@pytest.mark.slow
 def test_no_family_reads_a_tensor_on_the_host():
     assert run_on_meta("families") == dict.fromkeys([*FAMILIES, "fp8"], True)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "gfx942"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "architecture",
+    ["sm_90", *(pytest.param(name, marks=pytest.mark.extended) for name in ("sm_80", "sm_89", "gfx942"))],
+)
 def test_every_kernel_compiles(architecture, tmp_path):
     compiled = run_on_meta("compile", architecture, TRITON_CACHE_DIR=str(tmp_path))
     source = "".join(path.read_text() for path in (ROOT / "kernels/gpu").glob("*.py"))

@@ -101,6 +101,7 @@ def test_what_every_reply_would_fail_on_is_refused(plain, spec, cause):
         plain.intake.new_request([5], constrained(spec))
 
 
+@pytest.mark.slow
 def test_the_most_optional_properties_that_are_accepted_work(plain):
     assert is_allowed(plain, optional_properties(2000), json.dumps([{"p0": None, "p1999": None}]))
 

@@ -80,6 +80,7 @@ class Alternating(Oracle):
         return super().propose(batch, kv)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tree", "chain", "alternating", "head", "lookup", "auto"])
 def test_speculation_changes_nothing(target, work, kind):
     dtype, prompts, params, expected = work

@@ -24,6 +24,8 @@ from tiny import make_target
 from tool_styles import tokenizer_of, tool
 from transformers import AutoModelForCausalLM
 
+pytestmark = pytest.mark.slow
+
 OTHER_KEY = "barley"
 NO_THINKING = {"model": MODEL, "reasoning_effort": "none"}
 CALLS = '<tool_call>\n{"name": "Trip", "arguments": {"city": "Oslo", "days": 2, "note": null}}\n</tool_call>'

@@ -15,6 +15,7 @@ from drafthead.serve.http.metrics import Metrics
 from drafthead.serve.options import EngineOptions
 
 
+@pytest.mark.slow
 def test_a_head_is_swapped_in_once_its_files_are_complete_and_stop_changing(target, tmp_path, caplog):
     for version in (1, 2, 3):
         save_head(make_head(seed=version, acceptance_length=2.0 + version), tmp_path / f"v{version}")

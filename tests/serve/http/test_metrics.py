@@ -15,6 +15,7 @@ from drafthead.serve.http.metrics import Metrics, RetrainingAdvice
 from drafthead.train import cli as train_cli
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recorded", "warns"), [(2.5, True), (1.0, False)])
 def test_low_acceptance_is_reported(target, caplog, recorded, warns):
     useless = engine(target, make_head(acceptance_length=recorded), num_speculative_tokens=1)
@@ -24,6 +25,7 @@ def test_low_acceptance_is_reported(target, caplog, recorded, warns):
     assert ("first drafts were accepted" in caplog.text) == warns
 
 
+@pytest.mark.slow
 def test_lookup_does_not_hide_a_useless_head(target, caplog):
     useless = engine(target, make_head(acceptance_length=1.25), num_speculative_tokens=1, lookup=True)
     metrics = Metrics(useless, MODEL, 1000)

@@ -229,6 +229,7 @@ def test_arbitrary_json_gets_no_5xx_and_no_costly_answer(rig, method, path):
     assert statuses >= ({200, 400} if method == "POST" else {200})
 
 
+@pytest.mark.slow
 def test_damaged_tools_and_schemas_get_no_5xx(grammar_rig):
     served_keys, refused_keys = set(), set()
 

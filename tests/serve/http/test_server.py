@@ -22,6 +22,8 @@ from tiny import SPECIAL
 from drafthead.serve import SamplingParams
 from drafthead.serve.http.uploads import MAX_BODY_BYTES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(trained):
@@ -258,7 +260,7 @@ def test_ignored_keys_change_nothing(server):
     assert post(server, "/v1/chat/completions", plain | extras).json()["choices"] == first
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_short_soak(target, trained):
     requests = soak.make_requests(100)
     result = soak.soak(target, trained().head_path, soak.SMALL_CACHE, requests, soak.decode_alone(target, requests))

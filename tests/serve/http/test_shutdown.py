@@ -13,6 +13,8 @@ from http_rigs import (
 )
 from servers import running_server, wait_until
 
+pytestmark = pytest.mark.slow
+
 # This makes every step slow, and makes the engine fail on a prompt that starts with token 258.
 SLOW_AND_FRAGILE = """
 import time

@@ -48,6 +48,7 @@ def translated(arguments):
     return {key: value for key, value in engine_arguments(args).items() if value is not None}
 
 
+@pytest.mark.slow
 def test_an_eagle_command_line_starts(paths):
     with running_server(*split(EAGLE_LINE, paths)) as server:
         reply = httpx.post(f"{server.url}/v1/completions", json=REPEATS, timeout=60).json()
@@ -56,6 +57,7 @@ def test_an_eagle_command_line_starts(paths):
         assert metrics["spec_decode_num_draft_tokens_total"] == 2 * metrics["spec_decode_num_drafts_total"] > 0
 
 
+@pytest.mark.slow
 def test_an_older_ngram_command_line_starts(paths):
     extra = ["--api-key", "key", "--public-metrics", "--disable-log-stats", "--log-interval", "0.1"]
     with running_server(*split(NGRAM_LINE, paths), *extra, "--uvicorn-log-level", "info") as server:

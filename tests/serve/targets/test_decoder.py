@@ -44,6 +44,7 @@ def edited(target, tmp_path, **changes):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family_matches_transformers(tmp_path, name):
     target = make_target(tmp_path, name.split("-")[0], mixing=0.2, **FAMILIES[name])

@@ -31,6 +31,7 @@ def assert_transformers_agrees(source, prompts, results):
         assert [entry.logprob for entry in result.logprobs] == pytest.approx(best.values.tolist(), abs=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*FUSED, *FAMILIES, *MULTIMODAL])
 def test_a_family_trains_and_serves_with_equal_bits(tmp_path, caplog, family):
     target = make_family(tmp_path / "target", family)
@@ -71,6 +72,7 @@ def test_families_with_an_unusual_decoder_or_output_layer_are_served(tmp_path, f
     assert_transformers_agrees(ModelSource(target), prompts, results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "qwen3_next"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-4), ("bfloat16", 0.3)])
 def test_the_reference_kernels_serve_a_family_too(tmp_path, family, dtype, tolerance):
@@ -131,6 +133,7 @@ def test_a_family_that_reads_its_tensors_is_not_replayed(tmp_path, monkeypatch, 
     assert "rounds run eagerly" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["known from its config", "shown by the check"])
 def test_a_refused_family_still_trains_and_is_scored(tmp_path, monkeypatch, capsys, fault):
     if fault == "known from its config":
@@ -148,6 +151,7 @@ def test_a_refused_family_still_trains_and_is_scored(tmp_path, monkeypatch, caps
     assert all(words in printed for words in ("Mean acceptance length", "layer 1", "Acceptance is teacher-forced"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head_type", ["eagle3", "eagle", "medusa"])
 def test_teacher_forced_acceptance_is_the_engines(target, trained, monkeypatch, head_type):
     arguments = (target, trained(head_type).head_path, random_prompts(4), 30)

@@ -134,6 +134,7 @@ def test_template_options_in_a_recipe(tmp_path):
             options(**{key: value})
 
 
+@pytest.mark.slow
 def test_template_options_reach_training_and_evaluation(tmp_path, monkeypatch):
     target = make_target(tmp_path / "target", tokenizer=make_tokenizer("{{ mood }}" + CHATML))
     rows = [{"prompt": "a"}, {"prompt": "b", "chat_template_kwargs": {"mood": "own"}}]

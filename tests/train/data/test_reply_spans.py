@@ -46,6 +46,7 @@ def expected_reply(style, thinks, thought, answer):
     return {"chatml": answer, "mistral": " " + answer.strip()}.get(style, answer.strip())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
 @pytest.mark.parametrize("style", TEMPLATES)
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)

@@ -71,6 +71,7 @@ def one_block(head, embedding, tokens, features, anchor):
     return head.norm(stream)[0 if config.sample_from_anchor else 1 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BLOCK_HEADS)
 def test_the_loss_equals_its_definition(teacher, monkeypatch, name):
     """The limit on masks is set so low that the attention is chunked and recomputed."""
@@ -156,6 +157,7 @@ def test_a_long_text_keeps_no_mask_for_the_backward_pass(tmp_path):
     assert not any(len(shape) == 4 and shape[-1] >= 1500 for shape in saved)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("two_way", [False, True])
 @pytest.mark.parametrize(("window", "from_root"), [(0, False), (70, False), (7, True)])

@@ -91,6 +91,7 @@ def test_padding_and_splitting_leave_the_gradient_alone(target):
     assert_close(gradients(objective, split), gradients(objective, objective(batch, totals)[0]), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["eagle3", "dspark"])
 def test_neither_whole_logits_nor_a_dense_mask_exist(tmp_path, kind):
     class Largest(TorchDispatchMode):
@@ -122,6 +123,7 @@ def test_the_teacher_reproduces_any_models_logits(tmp_path, family, settings):
     assert_close(teacher.features(tokens[1:, :5], [0, 2])[0], features[1:, :5], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "dspark"])
 def test_held_out_acceptance_equals_the_engines(target, trained, kind):
     head, prompts = load_head(trained(kind).head_path), [[5, 6, 7], [40, 41], [90] * 9]

@@ -85,6 +85,7 @@ def meta_trainer(target, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["ce", "lk"])
 @pytest.mark.parametrize("kind", OBJECTIVES)
 def test_a_step_stays_on_its_device(meta_trainer, kind, loss):
@@ -170,6 +171,7 @@ def teacher_pass_at_8b(length):
     return memory.peak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "examples"),
     [
@@ -214,6 +216,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_generates(target, tmp_path, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_small_memory_cuts_the_batch_and_keeps_the_result(target, tmp_path, monkeypatch):
     settings = quick_recipe(target, tmp_path / "whole", **{"train.optimizer": "adamw", "train.feature_cache_gb": 1})
     settings |= {"max_steps": 8, "data.cache_dir": str(tmp_path / "data")}

@@ -64,6 +64,7 @@ def stored_plan(folder):
     return json.loads((folder / "plan.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later_step", [10.0, 20.0, 6.0])
 def test_training_ends_when_the_evaluation_is_due(target, tmp_path, clock, later_step):
     clock.step_seconds = lambda step: 10.0 if step < 14 else later_step
@@ -78,6 +79,7 @@ def test_training_ends_when_the_evaluation_is_due(target, tmp_path, clock, later
     assert result.report.learning.points[-1].step == plan["steps"][-1][1]
 
 
+@pytest.mark.slow
 def test_slow_generation_leaves_training_half_of_the_time(target, tmp_path, clock):
     clock.reply_seconds = 10.0
     train(**timed(target, tmp_path))
@@ -86,6 +88,7 @@ def test_slow_generation_leaves_training_half_of_the_time(target, tmp_path, cloc
     assert clock.now == pytest.approx(BUDGET, abs=2)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_follows_the_plan_whatever_its_speed(target, tmp_path, clock):
     def step_seconds(step):
         if step == 21:
@@ -103,6 +106,7 @@ def test_a_resumed_run_follows_the_plan_whatever_its_speed(target, tmp_path, clo
         train(**timed(target, tmp_path / "cut", time="11m"), resume=True)
 
 
+@pytest.mark.slow
 def test_a_run_stopped_before_its_steps_were_timed_plans_them_when_it_resumes(target, tmp_path, clock):
     (tmp_path / "few.txt").write_text("one\ntwo\nthree\nfour\nfive")
     settings = timed(target, tmp_path / "run", data=str(tmp_path / "few.txt"))
@@ -136,6 +140,7 @@ def test_a_dry_run_counts_the_work_and_leaves_the_timing_to_the_run(target):
     assert "about 20 minutes" in described(time="20m")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard_target", [False, True], ids=["engine", "transformers"])
 def test_a_run_measures_its_estimate_without_changing_the_head(
     target, tmp_path, clock, monkeypatch, caplog, shard_target
@@ -154,6 +159,7 @@ def test_a_run_measures_its_estimate_without_changing_the_head(
     torch.testing.assert_close(*heads, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_block_head_warm_starts_on_a_budget_and_resumes_with_the_same_anchors(target, tmp_path, clock):
     save_head(make_head("dspark", draft_vocab_size=20), tmp_path / "old")
     (tmp_path / "few.txt").write_text("one\ntwo\nthree\nfour\nfive")

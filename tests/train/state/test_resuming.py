@@ -27,6 +27,7 @@ from drafthead.train.run import recipe_to_resume
 from drafthead.train.state import run_folder
 
 
+@pytest.mark.slow
 def test_a_run_is_never_overwritten(target, tmp_path):
     settings = quick_recipe(target, tmp_path / "run")
     first = train(**settings)
@@ -63,6 +64,7 @@ def assert_resumes(resumable, folder):
     ]
 
 
+@pytest.mark.slow
 def test_resume_after_sigkill_during_a_save(resumable, tmp_path):
     script = f"""
 import os, signal
@@ -80,6 +82,7 @@ train(**{resumable[0] | {"output": str(tmp_path)}!r})
     assert_resumes(resumable, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signals_save_first(resumable, tmp_path, monkeypatch, number):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="saved at step 7"):
@@ -89,6 +92,7 @@ def test_signals_save_first(resumable, tmp_path, monkeypatch, number):
     assert_resumes(resumable, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["disk may be full", "not finite"])
 def test_faults_leave_the_last_good_checkpoint(resumable, tmp_path, monkeypatch, fault):
     def no_space(*_):

@@ -3,6 +3,7 @@
 import json
 from unittest import mock
 
+import pytest
 import torch
 from tiny import quick_recipe, random_prompts
 
@@ -51,6 +52,7 @@ def test_features_cached_while_generating_equal_those_of_prefill_and_of_transfor
     assert not features_agree(cached, model, texts[0], FLOAT32_TOLERANCE)
 
 
+@pytest.mark.slow
 def test_a_run_computes_no_features_twice_and_a_full_disk_changes_no_weight(target, tmp_path):
     with counting(Models, "features") as computed:
         cached = train(**quick_recipe(target, tmp_path / "cached"))
@@ -59,6 +61,7 @@ def test_a_run_computes_no_features_twice_and_a_full_disk_changes_no_weight(targ
         assert_same_heads(cached, train(**quick_recipe(target, tmp_path / "full")))
 
 
+@pytest.mark.slow
 def test_given_replies_are_prefilled_once_and_their_system_prompt_is_shared(target, tmp_path):
     rows = [{"system": "s" * 100, "prompt": f"q{index}", "completion": f"a{index}"} for index in range(12)]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))

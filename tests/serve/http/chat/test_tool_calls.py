@@ -220,6 +220,7 @@ def test_all_combinations_of_cuts_around_markers_give_one_message(family, text):
         assert answer(family, tokens, list(itertools.compress(places, is_cut))) == whole
 
 
+@pytest.mark.slow
 @seed(0)
 @settings(max_examples=400, deadline=None, database=None)
 @given(st.sampled_from(REPLIES), st.data())

@@ -92,6 +92,7 @@ ENFORCED = {
 ONLY_WAIT = {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [WAIT]}}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ENFORCED)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_whatever_the_grammar_allows_parses_into_what_was_asked(family, mode):
