@@ -114,6 +114,7 @@ def test_an_older_model_keeps_its_settings_in_its_config(folder):
     assert open_model(folder).generation_config == {"repetition_penalty": 1.3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "key"), [("llama", "rope_scaling"), ("gguf", "rope_parameters"), ("olmo2", "rope_scaling")]
 )

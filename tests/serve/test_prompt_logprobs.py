@@ -32,6 +32,7 @@ def test_prompt_logprobs_equal_transformers(target):
     assert max(rows) == LOGPROB_ROWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", [3, 7, 100])
 def test_chunks_prefix_hits_and_preemption_change_no_bit(target, chunk):
     base = random_prompts(1, 30, 30)[0]

@@ -236,6 +236,7 @@ def test_samples_follow_the_exact_distribution(tmp_path, nodes):
     assert fast.stats.acceptance_by_position[1] > 0.05
 
 
+@pytest.mark.slow
 def test_unseeded_requests_vary(target):
     plain = engine(target)
     assert len({tuple(plain.generate("a", SamplingParams(max_tokens=8))[0].token_ids) for _ in range(20)}) > 15
@@ -259,6 +260,7 @@ def test_bad_drafts_change_nothing(target, work, fast_engine, assert_equal, draf
     assert_equal(fast.generate(prompts, params), expected)
 
 
+@pytest.mark.slow
 def test_a_head_of_nan_warns_and_changes_nothing(target, work, fast_engine, assert_equal, caplog):
     prompts, params, expected = (items[:8] for items in work)
     head = make_head()
@@ -306,6 +308,7 @@ def test_impossible_requests_are_refused_at_once(target, prompt, settings, cause
     assert not small.busy
 
 
+@pytest.mark.slow
 def test_a_request_can_fill_the_whole_pool(target):
     small = engine(target, make_head(), kv_cache_tokens=64, num_speculative_tokens=5, tree_nodes=31)
     assert [len(r.token_ids) for r in small.generate([[5] * 30] * 2, SamplingParams(ignore_eos=True))] == [34, 34]

@@ -103,6 +103,7 @@ def stale(function):
     return lambda: result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capture", "logged"),
     [(crash, "could not be captured (out of"), (lambda _: crash, "could not be replayed"), (stale, "result differs")],
@@ -137,6 +138,7 @@ def test_triton_kernels_pass_the_check_in_the_interpreter(tmp_path, family):
     assert check_target(loaded, kernels_are_exact=True).fault is None  # NumPy's matmul does not promise equal bits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernels", "dtype"), [("reference", "float32"), ("auto", "float16")])
 def test_an_inexact_engine_says_so_if_it_drafts(target, caplog, kernels, dtype):
     assert not engine(target, kernels=kernels, dtype=dtype).exact

@@ -42,6 +42,7 @@ def generate_with(fast, action, every=4):
         return fast.generate(PROMPTS, PARAMS)
 
 
+@pytest.mark.slow
 def test_no_reply_changes_as_heads_of_every_kind_come_and_go(target, expected):
     fast = poison(engine(target, lookup=True, max_num_seqs=3, **TREE))
     heads = itertools.cycle(make_head(kind) for kind in ("eagle3", "medusa", "dspark", "eagle", "dflash"))
@@ -93,6 +94,7 @@ def test_a_bad_head_is_refused_and_the_old_one_stays(target, trained, expected, 
     assert fast.head_config == good.config
 
 
+@pytest.mark.slow
 def test_a_head_that_fails_to_start_leaves_the_engine_serving(target, expected):
     fast = engine(target, make_head(), **TREE)
 

@@ -89,6 +89,7 @@ def test_draft_logits_equal_the_trainers(target, tmp_path, name):
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)  # transformers' norms are float32
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_draft_models_logits_equal_transformers(target, tmp_path):
     draft = make_target(tmp_path, seed=1, num_hidden_layers=2, mixing=0.2)

@@ -131,6 +131,7 @@ def drafted(fast, params=SAMPLED):
     return fast.generate([PROMPT], params)[0].sources.count("lookup")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", [None, "eagle3"])
 def test_an_earlier_reply_speeds_a_later_one_and_changes_nothing(target, head):
     options = {"dtype": "float32", "lookup": True, "num_speculative_tokens": 4, "tree_nodes": 8}
@@ -151,6 +152,7 @@ def test_tenants_share_neither_replies_nor_pages(target):
     assert [fast.generate(long_prompt, params)[0].cached_tokens for params in tenants * 2] == [0, 0, 0, 16, 16, 16]
 
 
+@pytest.mark.slow
 def test_resetting_the_caches_forgets_replies(target):
     fast = engine(target, lookup=True, num_speculative_tokens=4)
     drafted(fast)

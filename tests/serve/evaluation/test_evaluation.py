@@ -64,6 +64,7 @@ def test_the_stress_check_preempts(target, trained):
     assert stress["preemptions"] > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("max_tokens", "passed"), [(12, True), (1, False)])
 def test_the_stress_check_fails_unless_it_preempted(target, max_tokens, passed):
     stress = evaluate(target, None, ["a"], max_tokens, stress=True).checks["stress"]
@@ -98,6 +99,7 @@ def test_text_stays_text_in_the_page(report, tmp_path, browser_page):
         assert held_out["y"] > training["y"] > page.locator("svg").bounding_box()["y"]
 
 
+@pytest.mark.slow
 def test_generation_config_applies_to_the_reference_and_the_engine_alike(tmp_path):
     settings = {"repetition_penalty": 1.4, "eos_token_id": list(range(2, 12)), "do_sample": True, "max_length": 9}
     result = evaluate(make_target(tmp_path, generation=settings), None, list("abcd"), 60)
@@ -179,6 +181,7 @@ def test_perturbed_weights_fail_and_replay(target, tmp_path, monkeypatch):
     assert evaluate(target, None, PROMPTS, 40, other).near_ties == 2
 
 
+@pytest.mark.slow
 def test_a_near_tie_is_tolerated_and_the_comparison_goes_on(tmp_path):
     def nearly_equal_rows(sign):
         return lambda tensors: tensors["lm_head.weight"][131:262].copy_(
@@ -198,6 +201,7 @@ def test_a_reference_with_more_tokens_is_refused(target, tmp_path):
         evaluate(target, None, ["Hi"], 8, make_target(tmp_path, vocab_size=3000))
 
 
+@pytest.mark.slow
 def test_empty_and_truncated_comparisons_fail(target, tmp_path):
     assert not evaluate(target, None, []).passed
     too_long = evaluate(target, None, ["Hi", "x" * 300], 4)

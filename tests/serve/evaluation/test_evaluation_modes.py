@@ -98,6 +98,7 @@ def test_the_shape_follows_the_head_and_the_user(target, options, shape):
     assert report.acceptance.shape == report.settings["draft_shape"] == shape
 
 
+@pytest.mark.slow
 def test_acceptance_only_needs_no_reference_and_one_batch(target, head, monkeypatch):
     stats, texts = accepted_by_engine(target, head, SamplingParams(0, max_tokens=24))
     monkeypatch.delattr(Reference, "answer")
@@ -133,6 +134,7 @@ def test_a_temperature_measures_sampled_replies_and_compares_greedy_ones(target,
     assert (report.passed, report.identical, report.settings["temperature"]) == (True, 6, 1.5)
 
 
+@pytest.mark.slow
 def test_the_sampled_replies_learn_nothing_from_the_greedy_ones(target):
     """At so low a temperature both are the same text, which lookup would draft perfectly if it remembered it."""
     greedy, cold = (evaluate(target, None, PROMPTS[:2], 24, temperature=heat, **CHAIN) for heat in (0, 1e-4))
@@ -235,6 +237,7 @@ def clock(monkeypatch):
     return now
 
 
+@pytest.mark.slow
 def test_a_time_limit_is_used_up_and_kept(target, head, clock):
     """Without the limit, transformers alone would take three minutes."""
     report = evaluate(target, head, random_prompts(60), 30, time_limit=8, max_num_seqs=2, **CHAIN)

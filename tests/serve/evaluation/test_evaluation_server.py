@@ -98,12 +98,14 @@ def test_a_server_never_drafts_from_a_prompts_earlier_reply(serve):
     assert lengths.pop() < 2.5
 
 
+@pytest.mark.slow
 def test_a_temperature_reaches_the_server(serve, head):
     report = evaluate(head=head, prompts=PROMPTS[:3], max_tokens=16, temperature=1.5, server=serve(head))
     assert (report.passed, report.identical) == (True, 3)
     assert report.acceptance.prompts == report.engine_acceptance.prompts
 
 
+@pytest.mark.slow
 def test_a_server_without_drafts_metrics_or_extensions_says_so(serve, target, monkeypatch):
     arguments = {"target": target, "prompts": ["Hi"], "max_tokens": 8, "server": serve()}
     assert "not decoding speculatively" in evaluate(**arguments).warnings[0]
@@ -124,6 +126,7 @@ def test_a_server_without_drafts_metrics_or_extensions_says_so(serve, target, mo
     assert "cceptance length" not in str(report)
 
 
+@pytest.mark.slow
 def test_others_traffic_and_a_prompt_too_long_for_the_server_are_reported(serve, target, monkeypatch):
     def with_another_client(self, *args, complete=Endpoint.complete, **fields):
         complete(self, [9], 8, ignore_eos=True)

@@ -86,6 +86,7 @@ def llama_server(engine, monkeypatch):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "by_position"),
     [

@@ -63,6 +63,7 @@ def test_a_minimum_length_and_stop_strings_decide_where_a_reply_ends(target, usu
     assert reply_under(target, {"stop_strings": [tokenizer.decode([usual[last]])]}) == usual[: last + 1] != usual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("presence", "frequency"), [(-2.0, 0.0), (0.0, -2.0)])
 def test_penalties_that_transformers_lacks_are_applied_to_the_reply_alone(target, model, usual, presence, frequency):
     expected = []
@@ -87,6 +88,7 @@ def test_without_a_generation_config_the_settings_in_the_models_config_apply(tmp
     assert usual[0] not in reply_under(str(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_engine_agrees_under_the_settings_that_it_follows(tmp_path, usual):
     settings = {"suppress_tokens": [usual[1]], "bad_words_ids": [[usual[0]]], "presence_penalty": -1.5}
     settings |= {"eos_token_id": [EOS, *range(100, 200)], "min_new_tokens": 5, "stop_strings": ["a", "e"]}

@@ -106,6 +106,7 @@ def test_the_most_optional_properties_that_are_accepted_work(plain):
     assert is_allowed(plain, optional_properties(2000), json.dumps([{"p0": None, "p1999": None}]))
 
 
+@pytest.mark.slow
 def test_a_limit_ends_the_same_replies_with_any_drafts_and_after_any_others(folder, plain, monkeypatch):
     params = [constrained(WORDS, seed=i, max_tokens=10 * (1 + i)) for i in range(6)]
     unlimited = plain.generate([[5]] * 6, params)

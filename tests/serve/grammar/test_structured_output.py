@@ -118,6 +118,7 @@ def test_forced_tokens_are_drafted(target, drafter):
     assert (result.text, fast.stats.rounds) == ("abcdefghijklmnopqrstuvw", 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 2, 3, 5, 8])
 def test_a_grammar_starts_after_its_marker_wherever_in_a_round_that_ends(target, plain, depth):
     prompt, tokenizer = [5, 6], plain.tokenizer
@@ -224,6 +225,7 @@ def test_only_a_tenants_own_grammars_are_cached_for_it(plain):
     assert first is again is not other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_a_grammar_that_fails_midway_ends_only_its_own_reply(target, monkeypatch, dtype):
     monkeypatch.setattr(matcher, "MAX_FORCED_TOKENS", 10)

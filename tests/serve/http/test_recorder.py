@@ -73,6 +73,7 @@ def test_the_server_records_finished_replies_for_its_owner_alone(target, tmp_pat
     assert len(segments(folder)) == 1
 
 
+@pytest.mark.slow
 def test_servers_share_one_cap_and_the_oldest_records_go(source, tmp_path):
     stores = [RecordStore(tmp_path, 8000, source) for _ in range(2)]
     (tmp_path / "notes.txt").write_text("")

@@ -116,6 +116,7 @@ def wait_until_closed(connection):
             pass
 
 
+@pytest.mark.slow
 def test_connections_without_a_request_in_progress_are_closed(rig, monkeypatch):
     monkeypatch.setattr(connections, "IDLE_SECONDS", 0.5)
     with connected(rig, 4) as (uploading, silent, in_headers, refused):

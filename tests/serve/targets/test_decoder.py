@@ -125,6 +125,7 @@ def test_damaged_targets_are_reported(target, tmp_path):
         engine(weights.parent)
 
 
+@pytest.mark.slow
 def test_draft_model_may_be_padded_differently_but_not_permuted(target, tmp_path):
     params = SamplingParams(temperature=1, seed=1, max_tokens=30, logit_bias={261: 6})
     expected = engine(target).generate("Hi", params)

@@ -59,6 +59,7 @@ def test_a_family_trains_and_serves_with_equal_bits(tmp_path, caplog, family):
     assert fast.stats.mean_acceptance_length > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -85,6 +86,7 @@ def test_the_reference_kernels_serve_a_family_too(tmp_path, family, dtype, toler
     assert dtype == "bfloat16" or [each.token_ids for each in found] == [each.token_ids for each in expected]
 
 
+@pytest.mark.slow
 def test_a_llama_gives_the_same_tokens_by_either_route(target):
     prompts = random_prompts(3)
     general = engine(target, dtype="float32", model_impl="transformers")
@@ -92,6 +94,7 @@ def test_a_llama_gives_the_same_tokens_by_either_route(target):
     assert_same(general.generate(prompts, PARAMS[0]), engine(target).generate(prompts, PARAMS[0]), tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_any_family_can_be_the_draft_model_except_a_hybrid(target, tmp_path):
     prompts, settings = random_prompts(2), {"dtype": "float32", "num_speculative_tokens": 2}
     drafted = engine(target, draft_model=make_family(tmp_path / "a", "gemma3_text"), **settings)

@@ -42,6 +42,7 @@ def calls_of(answer):
 ONE_CALL = {"tool_choice": "required", "parallel_tool_calls": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "unenforceable",
     [

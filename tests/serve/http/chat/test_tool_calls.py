@@ -203,6 +203,7 @@ def test_a_malformed_call_comes_back_unchanged_as_content(family, text):
     assert answer(family, tokens_of(family, text)) == ("", text, [], "stop")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "text"),
     [
