@@ -235,7 +235,7 @@ class Recipe(Section):
 
     @property
     def typed_keys(self) -> frozenset[str]:
-        """The keys that the user set, as opposed to a default, a shipped recipe or a stored run."""
+        """Return the keys that the user set, as opposed to a default, a shipped recipe or a stored run."""
         return self._typed_keys
 
     def with_typed_keys(self, keys: Collection[str]) -> Recipe:

@@ -180,7 +180,7 @@ class Corpus:
 
     @cached_property
     def key(self) -> str:
-        """The name of the text's folder. It covers the target's weights, so asking for it downloads them."""
+        """Return the name of the text's folder. It covers the target's weights, so asking for it downloads them."""
         return self._older_run.data_key if self._older_run else _key(self._identity(self._rows))
 
     def _identity(self, rows: RowDigest) -> dict[str, Any]:

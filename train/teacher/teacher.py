@@ -72,7 +72,7 @@ class Teacher:
 
     @cached_property
     def cache(self) -> FeatureCache:
-        """The cache in front of the engine if its features agree with transformers', or else of transformers."""
+        """Return the feature cache. The engine fills it if its features agree with those of transformers."""
         if self._engine_cache is not None and self._engine is not None:
             tolerance = QUANTIZED_TOLERANCE if self._engine.has_quantized_inputs else FLOAT32_TOLERANCE
             if features_agree(self._engine_cache, self.model, self.plan.probe_tokens[:COMPARED_TOKENS], tolerance):
@@ -106,7 +106,7 @@ class Teacher:
 
     @cached_property
     def _engine(self) -> EngineModel | None:
-        """The engine's copy of the target, or None if the engine cannot run it."""
+        """Load the engine's copy of the target, or return None if the engine cannot run it."""
         if not self.plan.engine_generates:
             return None
         try:
