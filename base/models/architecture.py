@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 FINAL = -1  # the tap for the target's last hidden state, after its final norm
+TINY_LOGIT, HUGE_LOGIT = 2.0**-20, 2.0**40
 VOCABULARY_LAYERS = {"embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings"}
 
 
@@ -101,3 +102,36 @@ def run_for_features(model: Any, tokens: Tensor, taps: Sequence[int]) -> tuple[T
     if only_final:
         return final, final, logits
     return torch.cat([outputs.hidden_states[tap].to(tokens.device) for tap in taps], -1), final, logits
+
+
+class OutputScaling(NamedTuple):
+    """The factors and the cap that a family applies around its output layer."""
+
+    input_scale: float  # multiplies the decoder's final hidden state, and is 1 for most families
+    logit_scale: float
+    cap: float  # 0 means that the logits are not capped
+
+
+def measure_output_scaling(model: Any, decoder: Any) -> OutputScaling:
+    """Measure the scaling in one forward pass, since families name these settings in many different ways.
+
+    The input scale is a ratio of norms. For the rest, the output layer's result is replaced with one tiny and one huge
+    logit: the model's output then shows the scale in the first, and the cap in the second.
+    """
+    states: list[Tensor] = []
+
+    def replace_logits(_: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+        states.append(inputs[0])
+        known = torch.zeros_like(logits, dtype=torch.float32)
+        known[..., 0], known[..., 1] = TINY_LOGIT, HUGE_LOGIT
+        return known
+
+    with (
+        decoder.register_forward_hook(lambda _, __, output: states.append(output[0])),
+        model.get_output_embeddings().register_forward_hook(replace_logits),
+    ):
+        tiny, huge = model(torch.arange(2)[None], use_cache=False).logits[0, -1, :2].tolist()
+    final_norm, scaled_norm = states[0].double().norm(), states[-1].double().norm()
+    logit_scale = tiny / TINY_LOGIT
+    is_capped = huge < logit_scale * HUGE_LOGIT / 2
+    return OutputScaling(float((scaled_norm / final_norm).nan_to_num(1)), logit_scale, huge if is_capped else 0.0)

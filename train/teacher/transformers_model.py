@@ -18,9 +18,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...base.errors import UserError
 from ...base.hardware import without_cudnn_attention
-from ...base.models.architecture import run_for_features, text_decoder
+from ...base.models.architecture import measure_output_scaling, run_for_features, text_decoder
 from ...base.models.source import ModelSource
-from ...serve.targets.general.inspection import measure_output_scaling
 from ..data.examples import up_to_eos
 from ..data.generation import Keep, TextGenerator, generation_failure
 from ..data.shards import example_lengths, usable_examples

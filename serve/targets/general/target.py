@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ....base.errors import UnservableError, UserError, first_line, is_out_of_memory
-from ....base.models.architecture import FINAL, Matrix, decoder_layers, is_experts, text_decoder
+from ....base.models.architecture import FINAL, Matrix, decoder_layers, is_experts, measure_output_scaling, text_decoder
 from ....base.models.source import ModelSource
 from ....base.models.weights import Weight
 from ....kernels.interface import Kernels
@@ -29,7 +29,7 @@ from ..precision import Precision
 from ..protocol import Parts, run_from_start
 from ..recurrence import Recurrence
 from .check import Expected, HostReads, InexactOperations, first_difference, stream_in, stream_out
-from .inspection import ModelTrace, Unsupported, as_rms_norm, choose_implementation, measure_output_scaling
+from .inspection import ModelTrace, Unsupported, as_rms_norm, choose_implementation
 from .layers import (
     DeltaNet,
     ForwardPass,
