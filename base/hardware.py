@@ -103,7 +103,7 @@ def release_memory() -> None:
 
 
 def trim_heap() -> None:
-    """Return the gaps in glibc's heap to the system. Converting weights leaves hundreds of megabytes of them."""
+    """Return the gaps in glibc's heap to the system. Converting weights or a burst of requests leaves many."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

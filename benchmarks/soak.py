@@ -36,6 +36,7 @@ from drafthead.base.data.dialect import Dialect
 from drafthead.serve import Engine, SamplingParams
 from drafthead.serve.http.openai.bodies import ChatBody, validate
 from drafthead.serve.http.openai.prompts import PromptEncoder
+from drafthead.serve.http.worker import IDLE_SECONDS
 
 CLIENTS, FULL_RUN = 64, 1000
 SMALL_CACHE, LARGE_CACHE = 1024, 16384  # in tokens
@@ -267,9 +268,18 @@ def _watch(server: Server, load_is_over: threading.Event) -> tuple[list[float], 
     return gaps, replies
 
 
+def _fill_cache(server: Server, cache_tokens: int) -> None:
+    """Write to every page of the KV cache, since a page counts as resident memory only once it has been used."""
+    rng, length = random.Random(2), 200
+    for _ in range(cache_tokens // (length - 8) + 1):  # The prefix cache keeps all but the end of each prompt.
+        body = {"prompt": [rng.randrange(3, 259) for _ in range(length)], "max_tokens": 1}
+        httpx.post(f"{server.url}/v1/completions", json=body, verify=False, trust_env=False).raise_for_status()
+
+
 def _settled(server: Server) -> tuple[dict[str, float], int]:
     """Wait until the server is idle, and return its metrics and its resident memory in MiB."""
     wait_until(lambda: not server.metrics()["num_requests_running"])
+    time.sleep(3 * IDLE_SECONDS)  # An idle server returns its freed memory.
     return server.metrics(), psutil.Process(server.process.pid).memory_info().rss // 2**20
 
 
@@ -278,7 +288,7 @@ def soak(
 ) -> dict[str, Any]:
     """Send the requests, and raise if a check fails. Without a head, the drafts are always the same four tokens.
 
-    The first fifth of the requests warms the server up, and the memory's level is taken after it.
+    The memory's level is taken once a fifth of the requests has warmed the server up, and the KV cache is full.
     """
     options = [
         "--target", target, "--dtype", "float64", "--device", "cpu", "--num-speculative-tokens", 4,
@@ -288,6 +298,7 @@ def soak(
     prelude, warm_up = COUNT_MISSED_ROUNDS + ("" if head else CONSTANT_DRAFTER), len(requests) // 5
     with running_server(*options, prelude=prelude) as server, ThreadPoolExecutor(1) as thread:
         outcomes = asyncio.run(_drive(server, range(warm_up), requests, expected))
+        _fill_cache(server, cache_tokens)
         warm_metrics, memory_before = _settled(server)
         load_is_over = threading.Event()
         watcher = thread.submit(_watch, server, load_is_over)

@@ -7,11 +7,13 @@ import contextlib
 import logging
 import queue
 import threading
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from ...base.hardware import trim_heap
 from ..core import EngineCore
 from ..request import Delta, Output, Request
 from .metrics import Metrics
@@ -22,7 +24,7 @@ logger = logging.getLogger(__name__)
 MAX_UNREAD_BYTES = 32 * 2**20  # A stream whose client falls further behind than this is aborted.
 # These estimate the memory that a delta takes per token, and per entry of its top logprobs.
 TOKEN_BYTES, ALTERNATIVE_BYTES = 1000, 100
-IDLE_SECONDS = 1.0  # An idle worker refreshes the metrics this often.
+IDLE_SECONDS = 1.0  # An idle worker refreshes the metrics this often, and returns freed memory after this long.
 
 
 class Job:
@@ -146,8 +148,14 @@ class Worker:
             return
         loaded.set_result(None)
         try:
+            last_step = None  # the time of the last step, until the heap has been trimmed
             while self._read_inbox():
-                self._send(self.engine.step() if self.engine.busy else [])
+                if self.engine.busy:
+                    self._send(self.engine.step())
+                    last_step = time.monotonic()
+                elif last_step is not None and time.monotonic() - last_step >= IDLE_SECONDS:
+                    trim_heap()  # Otherwise the process would stay as large as it was at the height of a burst.
+                    last_step = None
                 self.metrics.refresh()
         except BaseException as error:  # A panic in a Rust library is not an Exception.
             self.failure = f"the engine failed ({type(error).__name__}), and the server is stopping. See its log."

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import threading
 import tracemalloc
 from unittest import mock
 
@@ -17,6 +18,7 @@ from http_rigs import (
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from drafthead.serve.http import worker
 from drafthead.serve.http.openai import prompts
 from drafthead.serve.http.openai.bodies import MAX_TEXT_TOKENS, Body, ChatBody, ChatMessage, CompletionBody
 from drafthead.serve.http.openai.errors import ApiError
@@ -52,6 +54,13 @@ def test_a_vocabulary_that_llguidance_cannot_index_refuses_only_grammars(rig):
     status, answer = asyncio.run(rig.call(COMPLETIONS, {"prompt": "a", "structured_outputs": {"regex": "a+"}}))
     assert status == 400
     assert "does not work with the tokenizer" in str(answer)
+
+
+def test_a_server_that_falls_idle_returns_its_freed_memory(rig, monkeypatch):
+    trimmed = threading.Event()
+    monkeypatch.setattr(worker, "trim_heap", trimmed.set)
+    assert asyncio.run(rig.call(COMPLETIONS, VALID[COMPLETIONS]))[0] == 200
+    assert trimmed.wait(60)
 
 
 def call(arguments):
