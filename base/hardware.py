@@ -102,6 +102,13 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def share_one_heap() -> None:
+    """Make new threads allocate from glibc's main heap, which is the only one that `trim_heap` can shrink."""
+    if platform.libc_ver()[0] == "glibc":
+        m_arena_max = -8  # from malloc.h
+        ctypes.CDLL(None).mallopt(m_arena_max, 1)
+
+
 def trim_heap() -> None:
     """Return the gaps in glibc's heap to the system. Converting weights or a burst of requests leaves many."""
     if platform.libc_ver()[0] == "glibc":

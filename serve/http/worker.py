@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ...base.hardware import trim_heap
+from ...base.hardware import share_one_heap, trim_heap
 from ..core import EngineCore
 from ..request import Delta, Output, Request
 from .metrics import Metrics
@@ -101,6 +101,7 @@ class Worker:
         self._owners: dict[Request, tuple[Job, int]] = {}  # Only the engine's thread touches this.
         self._idle_seconds = min(log_interval, IDLE_SECONDS)
         loaded: Future[None] = Future()
+        share_one_heap()
         self._thread = threading.Thread(target=self._main, args=(load, model_name, log_interval, loaded), daemon=True)
         self._thread.start()
         loaded.result()
