@@ -37,8 +37,18 @@ class EngineCore:
     last delta comes. `drafter` is `model_drafter`, `lookup_only` or `keeping_features(...)` from startup.py.
     """
 
-    def __init__(self, models: Models, options: EngineOptions, drafter: MakeDrafter = model_drafter) -> None:
-        loop, capacity = start_loop(models, options, drafter)
+    def __init__(
+        self,
+        models: Models,
+        options: EngineOptions,
+        drafter: MakeDrafter = model_drafter,
+        caches_of: EngineCore | None = None,
+    ) -> None:
+        """`caches_of` lends its KV cache and recurrent state, and must have the same options for them.
+
+        It must not have run a request yet. The two engines must then take turns, and use different cache salts.
+        """
+        loop, capacity = start_loop(models, options, drafter, caches_of._loop if caches_of else None)
         self.options, self.tokenizer = options, models.source.tokenizer
         self.intake = Intake(models.source, models.max_model_len, capacity)
         self.exact = models.exact  # whether a request's logits always have the same bits

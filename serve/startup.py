@@ -57,11 +57,16 @@ def keeping_features(taps: Sequence[int], keep: KeepFeatures) -> MakeDrafter:
     return make
 
 
-def start_loop(models: Models, options: EngineOptions, make_drafter: MakeDrafter) -> tuple[EngineLoop, int]:
-    """Return a loop that is ready for requests, and the number of tokens that its KV cache holds."""
+def start_loop(
+    models: Models, options: EngineOptions, make_drafter: MakeDrafter, lender: EngineLoop | None = None
+) -> tuple[EngineLoop, int]:
+    """Return a loop that is ready for requests, and the number of tokens that its KV cache holds.
+
+    With a `lender`, the loop uses that one's pages and recurrent state, and allocates none of its own.
+    """
     try:
         with torch.no_grad(), activated(models.device):
-            loop, capacity = _start_or_fall_back(models, options, make_drafter)
+            loop, capacity = _start_or_fall_back(models, options, make_drafter, lender)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -94,14 +99,16 @@ def swap_drafter(loop: EngineLoop, old: Models, old_drafter: MakeDrafter, new: M
         raise UserError(f"{new.head_name} could not be started ({first_line(error)}).") from error
 
 
-def _start_or_fall_back(models: Models, options: EngineOptions, make_drafter: MakeDrafter) -> tuple[EngineLoop, int]:
+def _start_or_fall_back(
+    models: Models, options: EngineOptions, make_drafter: MakeDrafter, lender: EngineLoop | None
+) -> tuple[EngineLoop, int]:
     """Start the loop, and try again on the reference kernels if a compiled kernel fails.
 
     The start-up check tries each kernel at one size, so a kernel can still fail to compile or launch at another.
     """
     kernels = models.target.kernels
     try:
-        return _bring_up(*assemble(models, options, make_drafter), models, options)
+        return _bring_up(*assemble(models, options, make_drafter), models, options, lender)
     except Exception as error:
         if not kernels.exact or isinstance(error, UserError) or is_out_of_memory(error):
             raise
@@ -111,13 +118,16 @@ def _start_or_fall_back(models: Models, options: EngineOptions, make_drafter: Ma
 
 
 def _bring_up(
-    planner: DraftPlanner, executor: Executor, models: Models, options: EngineOptions
+    planner: DraftPlanner, executor: Executor, models: Models, options: EngineOptions, lender: EngineLoop | None = None
 ) -> tuple[EngineLoop, int]:
     """Allocate the KV cache, capture and check the graphs, and measure what rounds cost."""
     on_gpu = models.device.type != "cpu"
+    if lender:
+        executor.cache.borrow(lender.executor.cache)
     working_memory = warm_up(executor, options.max_num_batched_tokens) if on_gpu else 0
     capacity = options.kv_cache_tokens or measure_capacity(executor, options, models.max_model_len, working_memory)
-    pool = PagePool(-(-(capacity + executor.lookahead) // options.block_size))
+    pool = lender.scheduler.pool if lender else PagePool(-(-(capacity + executor.lookahead) // options.block_size))
+    capacity = min(capacity, pool.num_pages * options.block_size - executor.lookahead)
     executor.allocate(pool.num_pages)
     for layout in all_layouts(executor) if executor.pads else single_request_layouts(executor):
         executor.prepare(layout)

@@ -16,10 +16,19 @@ class KVCache:
         self.kernels, self._device = target.kernels, target.device
         self._layouts = [(target.kv_shape, target.precision.kv_cache), (drafter_shape, target.dtype)]
         self.state = target.recurrent_shape and target.recurrent_shape.empty(requests, target.dtype, target.device)
+        self._lender: KVCache | None = None
+        self.allocate(0)
+
+    def borrow(self, lender: KVCache) -> None:
+        """Use the lender's recurrent state and KV of the target from now on. Only the drafter's KV stays separate."""
+        self._lender, self.state = lender, lender.state
         self.allocate(0)
 
     def allocate(self, num_slots: int) -> None:
-        self.target, self.drafter = (shape.empty(num_slots, dtype, self._device) for shape, dtype in self._layouts)
+        (target_shape, target_dtype), (drafter_shape, drafter_dtype) = self._layouts
+        lender, device = self._lender, self._device
+        self.target: Tensor = lender.target if lender else target_shape.empty(num_slots, target_dtype, device)
+        self.drafter = drafter_shape.empty(num_slots, drafter_dtype, device)
 
     def recurrence(self, rows: Rows, request_indices: Tensor) -> Recurrence | None:
         return self.state and Recurrence(self.state, rows, request_indices)
