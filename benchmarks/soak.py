@@ -34,9 +34,9 @@ from servers import Server, running_server, wait_until
 
 from drafthead.base.data.dialect import Dialect
 from drafthead.serve import Engine, SamplingParams
-from drafthead.serve.http.openai.bodies import ChatBody, validate
-from drafthead.serve.http.openai.prompts import PromptEncoder
 from drafthead.serve.http.worker import IDLE_SECONDS
+from drafthead.serve.openai.bodies import ChatBody, validate
+from drafthead.serve.openai.prompts import PromptEncoder
 
 CLIENTS, FULL_RUN = 64, 1000
 SMALL_CACHE, LARGE_CACHE = 1024, 16384  # in tokens

@@ -17,11 +17,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "base", "kernels", "heads", "serve", "serve/targets", "serve/drafting", "serve/execution", "serve/scheduling",
-    "serve/loading", "serve/startup", "serve/core", "serve/engine", "serve/evaluation", "serve/http", "train",
+    "serve/loading", "serve/startup", "serve/core", "serve/engine", "serve/chat", "serve/openai", "serve/evaluation",
+    "serve/http", "train",
 ]  # fmt: skip
 FILES = [file.relative_to(ROOT) for layer in LAYERS if "/" not in layer for file in (ROOT / layer).rglob("*.py")]
 HOMES = {
-    "accelerate": ["train"], "deepspeed": ["train"], "triton": ["kernels"], "pydantic": ["train", "serve/http"],
+    "accelerate": ["train"], "deepspeed": ["train"], "triton": ["kernels"], "pydantic": ["train", "serve/openai"],
     "datasets": ["train", "base"], "wandb": ["train", "serve/evaluation"], "fastapi": ["serve/http"],
     "starlette": ["serve/http"], "uvicorn": ["serve/http"], "prometheus_client": ["serve/http", "serve/evaluation"],
 }  # fmt: skip

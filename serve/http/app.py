@@ -23,11 +23,7 @@ from starlette.middleware.cors import CORSMiddleware
 from ...base.data.dialect import Dialect
 from ...base.errors import UserError
 from ...base.package import version
-from ..request import Request
-from .access_log import AccessLog, entry_of
-from .guards import RefuseOtherSites
-from .job_response import JobResponse, json_response, until_disconnect
-from .openai.bodies import (
+from ..openai.bodies import (
     B,
     ChatBody,
     CompletionBody,
@@ -37,10 +33,15 @@ from .openai.bodies import (
     TokenizeBody,
     validate,
 )
-from .openai.errors import AnswerFailures, ApiError, answer_refusal, client_left
-from .openai.prompts import EncodedBody, PromptEncoder
-from .openai.replies import ReplyFormatter, token_bytes_of
-from .openai.validation import parse_json
+from ..openai.errors import ApiError
+from ..openai.prompts import EncodedBody, PromptEncoder
+from ..openai.replies import ReplyFormatter, token_bytes_of
+from ..openai.validation import parse_json
+from ..request import Request
+from .access_log import AccessLog, entry_of
+from .errors import AnswerFailures, answer_refusal, client_left
+from .guards import RefuseOtherSites
+from .job_response import JobResponse, json_response, until_disconnect
 from .options import ServerOptions
 from .uploads import LARGE_BODY_BYTES, Uploads
 from .worker import Job, Worker

@@ -8,9 +8,10 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from ..openai.errors import ApiError
 from . import access_log
 from .app import Server
-from .openai.errors import ApiError
+from .errors import error_response
 
 # After the engine fails, this is long enough to answer every open request whose client is still reading.
 FAILURE_DRAIN_SECONDS = 2
@@ -94,7 +95,7 @@ class _Connection(H11Protocol):
         entry = access_log.AccessEntry()
         entry.note_failure(message)
         entry.write(client=self.client and self.client[0], status=400)
-        body = ApiError(400, message).response().body
+        body = error_response(ApiError(400, message)).body
         head = "HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
         self.transport.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
         self.transport.close()

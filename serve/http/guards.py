@@ -14,7 +14,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .openai.errors import ApiError
+from ..openai.errors import ApiError
+from .errors import error_response, note_error
 
 
 class RefuseOtherSites:
@@ -33,8 +34,8 @@ class RefuseOtherSites:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if refusal := self._refusal(scope):
-            refusal.note(scope)
-            await refusal.response()(scope, receive, send)
+            note_error(refusal, scope)
+            await error_response(refusal)(scope, receive, send)
         else:
             await self.app(scope, receive, send)
 

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from ..openai.errors import ApiError
+from ..openai.replies import Json, ReplyFormatter
 from ..request import Output
 from .access_log import entry_of
-from .openai.errors import ApiError, client_left
-from .openai.replies import Json, ReplyFormatter
+from .errors import client_left, error_response, note_error
 from .worker import Job, Worker
 
 logger = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class JobResponse(Response):
         await until_disconnect(receive)
         self._has_left = True
         if self.job.unfinished and not self.job.failed:
-            client_left().note(scope)
+            note_error(client_left(), scope)
         self.worker.abort(self.job)
 
     async def _wanted_deltas(self) -> AsyncIterator[tuple[int, Output]]:
@@ -86,8 +87,8 @@ class JobResponse(Response):
             response = await _formatted(outputs, lambda: json_response(self.formatter.whole(outputs)))
             outputs.clear()  # Free them before sending, since the client may be slow to read.
         except ApiError as error:
-            error.note(scope)
-            response = error.response()
+            note_error(error, scope)
+            response = error_response(error)
         await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
         await _send_body(send, bytes(response.body), is_last=True)
 
@@ -98,7 +99,7 @@ class JobResponse(Response):
                 await _send_body(send, await _formatted([delta], functools.partial(self._events_of, index, delta)))
             ending = _events(self.formatter.closing_chunks()) + b"data: [DONE]\n\n"
         except ApiError as error:
-            error.note(scope)
+            note_error(error, scope)
             ending = error.last_events()
         await _send_body(send, ending, is_last=True)
 

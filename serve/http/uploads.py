@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from fastapi import Request as HttpRequest
 from starlette.requests import ClientDisconnect
 
-from .openai.errors import ApiError, client_left
+from ..openai.errors import ApiError
+from .errors import client_left
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_HELD_BYTES = 128 * 2**20  # This limits all the bodies that are arriving, or waiting to be parsed.

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from ...base.hardware import share_one_heap, trim_heap
 from ..core import EngineCore
+from ..openai.errors import ApiError
 from ..request import Delta, Output, Request
 from .metrics import Metrics
-from .openai.errors import ApiError
 from .recorder import Recorder
 
 logger = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from tiny import CHATML, EOS, make_tokenizer
 
 from drafthead.base.data.dialect import Dialect
-from drafthead.serve.http.chat.parser import with_stops_on_content
-from drafthead.serve.http.openai.bodies import ChatBody, validate
-from drafthead.serve.http.openai.prompts import PromptEncoder
-from drafthead.serve.http.openai.replies import ReplyFormatter
+from drafthead.serve.chat.parser import with_stops_on_content
+from drafthead.serve.openai.bodies import ChatBody, validate
+from drafthead.serve.openai.prompts import PromptEncoder
+from drafthead.serve.openai.replies import ReplyFormatter
 from drafthead.serve.request import Output, Request
 from drafthead.serve.scheduling.reply import ReplyBuilder
 

@@ -28,7 +28,7 @@ from drafthead.base.data.turns import Turns
 from drafthead.base.errors import UserError
 from drafthead.serve import Engine
 from drafthead.serve.evaluation.prompts import Exchange, load_prompts
-from drafthead.serve.http.openai.bodies import ChatBody, validate
+from drafthead.serve.openai.bodies import ChatBody, validate
 from drafthead.train.data.examples import Encoder
 from drafthead.train.data.row_digest import RowDigest
 

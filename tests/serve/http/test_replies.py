@@ -9,8 +9,8 @@ import pytest
 from http_rigs import CHAT, COMPLETIONS, HELLO, VALID, InProcessServer
 
 from drafthead.heads import UserError
-from drafthead.serve.http.openai.bodies import ChatBody, validate
-from drafthead.serve.http.openai.replies import _completion_logprobs
+from drafthead.serve.openai.bodies import ChatBody, validate
+from drafthead.serve.openai.replies import _completion_logprobs
 from drafthead.serve.request import TokenLogprob
 from drafthead.serve.scheduling import reply
 

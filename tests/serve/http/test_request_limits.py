@@ -19,10 +19,10 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from drafthead.serve.http import worker
-from drafthead.serve.http.openai import prompts
-from drafthead.serve.http.openai.bodies import MAX_TEXT_TOKENS, Body, ChatBody, ChatMessage, CompletionBody
-from drafthead.serve.http.openai.errors import ApiError
-from drafthead.serve.http.openai.validation import MAX_NESTING, parse_json
+from drafthead.serve.openai import prompts
+from drafthead.serve.openai.bodies import MAX_TEXT_TOKENS, Body, ChatBody, ChatMessage, CompletionBody
+from drafthead.serve.openai.errors import ApiError
+from drafthead.serve.openai.validation import MAX_NESTING, parse_json
 
 GET_ROUTES = ["/", "/health", "/version", "/metrics", "/v1/models", "/v1/models/tiny"]
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from ....base.data.call_forms import TOOL_NAME
+from ...base.data.call_forms import TOOL_NAME
 from .validation import Items, StrictModel
 
 Json = dict[str, Any]

@@ -18,9 +18,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from ....base.data.call_forms import GAP, TOOL_NAME, Schemas, as_json
-from ....base.data.dialect import Dialect
-from ...grammar.spec import grammar_text
+from ...base.data.call_forms import GAP, TOOL_NAME, Schemas, as_json
+from ...base.data.dialect import Dialect
+from ..grammar.spec import grammar_text
 
 Spec = Mapping[str, Any]  # a value of SamplingParams.structured_outputs
 ReasoningState = Literal["may begin", "has begun", "is over"]  # the state at the end of the prompt

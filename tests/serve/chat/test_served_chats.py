@@ -8,7 +8,7 @@ import pytest
 from http_rigs import CHAT, HELLO, InProcessServer
 from tool_styles import QWEN_TOKENS, tool
 
-from drafthead.serve.http.chat.loose_schemas import LOOSENINGS
+from drafthead.serve.chat.loose_schemas import LOOSENINGS
 
 SHORT = {"type": "string", "maxLength": 2}
 

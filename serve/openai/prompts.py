@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ....base.data.chat import encode, render_prompt
-from ....base.data.dialect import Dialect
-from ....base.errors import UserError
-from ...params import SamplingParams
-from ...request import Request
-from ...scheduling.detokenizer import Detokenizer
-from ...scheduling.intake import Intake
+from ...base.data.chat import encode, render_prompt
+from ...base.data.dialect import Dialect
+from ...base.errors import UserError
 from ..chat.grammars import Spec, with_tool_named
 from ..chat.parser import ParserConfig, with_stops_on_content
 from ..chat.plan import Toolset, plan_reply
+from ..params import SamplingParams
+from ..request import Request
+from ..scheduling.detokenizer import Detokenizer
+from ..scheduling.intake import Intake
 from .bodies import MAX_CHOICES, MAX_TEXT_TOKENS, ChatBody, CompletionBody, GenerationBody, MessagesBody
 from .errors import CONTEXT_OVERFLOW, ApiError
 from .validation import check_json_limits

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ....base.data.call_arguments import Schema
-from ....base.data.call_forms import Schemas
-from ....base.data.dialect import Dialect, Json
-from ....base.errors import UserError
-from ...params import SamplingParams
+from ...base.data.call_arguments import Schema
+from ...base.data.call_forms import Schemas
+from ...base.data.dialect import Dialect, Json
+from ...base.errors import UserError
+from ..params import SamplingParams
 from .grammars import ReplyGrammar, Spec
 from .loose_schemas import LOOSENINGS, any_object
 from .parser import AnswerTags, ParserConfig, ReplyStart, config_from_forms, config_from_response_template

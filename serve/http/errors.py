@@ -8,44 +8,27 @@ import json
 import logging
 import re
 from dataclasses import fields
-from typing import Any
 
 from fastapi import Request as HttpRequest
 from fastapi import Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...params import SamplingParams
-from ..access_log import entry_of
+from ..openai.errors import CONTEXT_OVERFLOW, ApiError
+from ..params import SamplingParams
+from .access_log import entry_of
 
 logger = logging.getLogger(__name__)
-MAX_MESSAGE_CHARS = 1000  # A message may quote the request, which can be long.
-CONTEXT_OVERFLOW = "maximum context length"  # Clients look for these words to learn that a prompt is too long.
 _HEADERS = {408: {"connection": "close"}, 429: {"retry-after": "1"}}
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-class ApiError(Exception):
-    """An error for the client. `param` names the field at fault, and `code` is a name that programs can test."""
+def note_error(error: ApiError, scope: Scope) -> None:
+    """Record the error as the cause in the request's line of the access log."""
+    entry_of(scope).note_failure(str(error), error.code)
 
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message[:MAX_MESSAGE_CHARS])
-        self.status, self.param, self.code = status, param, code
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-    def note(self, scope: Scope) -> None:
-        """Record this error as the cause in the request's line of the access log."""
-        entry_of(scope).note_failure(str(self), self.code)
-
-    def response(self) -> Response:
-        return Response(json.dumps(self.body()), self.status, _HEADERS.get(self.status), "application/json")
-
-    def last_events(self) -> bytes:
-        """Return the events that report this error and end a stream that has already begun."""
-        return f"data: {json.dumps(self.body())}\n\ndata: [DONE]\n\n".encode()
+def error_response(error: ApiError) -> Response:
+    return Response(json.dumps(error.body()), error.status, _HEADERS.get(error.status), "application/json")
 
 
 def client_left() -> ApiError:
@@ -64,8 +47,8 @@ async def answer_refusal(request: HttpRequest, error: Exception) -> Response:
         first_word = re.split(r"\W", message, maxsplit=1)[0]  # A message about a setting starts with its name.
         param = first_word if first_word in {item.name for item in fields(SamplingParams)} else None
         refusal = ApiError(400, message, param, "context_length_exceeded" if CONTEXT_OVERFLOW in message else None)
-    refusal.note(request.scope)
-    response = refusal.response()
+    note_error(refusal, request.scope)
+    response = error_response(refusal)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response
@@ -99,10 +82,10 @@ class AnswerFailures:
         except BaseException as cause:  # A panic in a Rust library is not an Exception.
             logger.exception("a request to %r failed", scope["path"])
             error = ApiError(500, f"the server failed on this request ({type(cause).__name__}). See its log.")
-        error.note(scope)
+        note_error(error, scope)
         with contextlib.suppress(TimeoutError, asyncio.CancelledError):
             async with asyncio.timeout(1):  # The client may not be reading.
                 if not started:
-                    await error.response()(scope, receive, send)
+                    await error_response(error)(scope, receive, send)
                 elif is_open_stream:
                     await send({"type": "http.response.body", "body": error.last_events()})

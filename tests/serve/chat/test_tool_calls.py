@@ -24,7 +24,7 @@ from tool_styles import (
     tokens_of,
 )
 
-from drafthead.serve.http.openai.replies import ReplyFormatter
+from drafthead.serve.openai.replies import ReplyFormatter
 from drafthead.serve.request import Output, Request
 from drafthead.serve.scheduling.reply import ReplyBuilder
 

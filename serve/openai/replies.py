@@ -13,9 +13,9 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ...request import Output, Request, TokenLogprob
-from ...scheduling.reply import NAN_LOGITS
 from ..chat.parser import MessageParser, MessageParts
+from ..request import Output, Request, TokenLogprob
+from ..scheduling.reply import NAN_LOGITS
 from .bodies import ChatBody, GenerationBody
 from .errors import ApiError
 from .prompts import EncodedBody

@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from ....base.data.rows import without_nulls
+from ...base.data.rows import without_nulls
 from .errors import ApiError
 
 MAX_NESTING = 32

@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, ValidationError, field_validator
 
-from ....base.data.chat import effort_options
-from ....base.data.rows import without_nulls
-from ...params import MAX_LOGPROBS, SamplingParams
+from ...base.data.chat import effort_options
+from ...base.data.rows import without_nulls
 from ..chat.plan import Toolset
+from ..params import MAX_LOGPROBS, SamplingParams
 from .chat_fields import AllowedToolsChoice, ChatMessage, NamedToolChoice, ResponseFormat, ToolDefinition
 from .errors import ApiError
 from .validation import Items, StrictModel

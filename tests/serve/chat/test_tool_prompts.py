@@ -15,8 +15,8 @@ from tool_styles import (
 )
 
 from drafthead.base.data.dialect import Dialect
-from drafthead.serve.http.openai.bodies import ChatBody, validate
-from drafthead.serve.http.openai.prompts import PromptEncoder
+from drafthead.serve.openai.bodies import ChatBody, validate
+from drafthead.serve.openai.prompts import PromptEncoder
 
 
 def history(ids=("call_for_the_weather", "call_to_wait")):

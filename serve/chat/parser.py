@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from ....base.data.call_arguments import conformed
-from ....base.data.call_forms import GAP, Call, CallForm, ReasoningForm, Schemas, object_text, read_calls
-from ....base.data.dialect import REASONING_FIELDS, Dialect, Json, unescaped
-from ...request import Output, Request, StopRule
-from ...scheduling.stop_strings import StopStrings
+from ...base.data.call_arguments import conformed
+from ...base.data.call_forms import GAP, Call, CallForm, ReasoningForm, Schemas, object_text, read_calls
+from ...base.data.dialect import REASONING_FIELDS, Dialect, Json, unescaped
+from ..request import Output, Request, StopRule
+from ..scheduling.stop_strings import StopStrings
 from .grammars import ReasoningState
 
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
