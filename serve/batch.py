@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..kernels.records import Penalties, Sampling
+from ..kernels.records import NgramDrafts, Penalties, Sampling
 from .shape import Shape
 
 
@@ -31,6 +31,7 @@ class DecodeBatch:
     sampling: Sampling
     penalties: Penalties | None  # None if no request changes its logits
     masks: TreeMasks | None = None  # None whenever `penalties` is
+    ngram_drafts: NgramDrafts | None = None  # [B, K]; None in a round without drafts
 
     def __len__(self) -> int:
         return self.roots.shape[0]

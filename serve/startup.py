@@ -10,10 +10,9 @@ import torch
 from ..base.errors import UserError, first_line, is_out_of_memory
 from ..base.hardware import release_memory
 from ..kernels.backends import activated
-from .drafting.costs import DRAFTED_REQUESTS
 from .drafting.feature_keeper import FeatureKeeper, KeepFeatures
 from .drafting.grow import TreeDrafter
-from .drafting.lookup.drafter import LookupDrafter, NgramBuffer
+from .drafting.lookup.drafter import LookupDrafter
 from .drafting.planner import DraftPlanner
 from .drafting.protocol import Drafter
 from .execution.executor import Executor
@@ -29,30 +28,26 @@ logger = logging.getLogger(__name__)
 CPU_PREFILL_BESIDE_REPLIES = 128  # tokens per step, which keep the cores busy and take about as long as ten rounds
 
 # An engine is given a function that makes its drafter, because the drafter is made again if the kernels are replaced.
-MakeDrafter = Callable[[Models, EngineOptions, NgramBuffer], Drafter]
+MakeDrafter = Callable[[Models, EngineOptions], Drafter]
 
 
-def model_drafter(models: Models, options: EngineOptions, ngram_buffer: NgramBuffer) -> Drafter:
+def model_drafter(models: Models, options: EngineOptions) -> Drafter:
     """Draft with the head or the draft model if there is one, and otherwise by lookup alone."""
     page_size, request_indices = options.block_size, options.max_num_seqs + 1  # padding has an index of its own
     model = models.draft_model(page_size, request_indices) if options.num_speculative_tokens != 0 else None
-    return (
-        LookupDrafter(ngram_buffer)
-        if model is None
-        else TreeDrafter(model, ngram_buffer, models.target.kernels, page_size)
-    )
+    return LookupDrafter() if model is None else TreeDrafter(model, models.target.kernels, page_size)
 
 
-def lookup_only(models: Models, options: EngineOptions, ngram_buffer: NgramBuffer) -> Drafter:
+def lookup_only(models: Models, options: EngineOptions) -> Drafter:
     """Draft by lookup alone, even if `models` holds a head or a draft model. This gives a baseline."""
-    return LookupDrafter(ngram_buffer)
+    return LookupDrafter()
 
 
 def keeping_features(taps: Sequence[int], keep: KeepFeatures) -> MakeDrafter:
     """Draft by lookup alone, and pass each finished request's tokens and features to `keep`."""
 
-    def make(models: Models, options: EngineOptions, ngram_buffer: NgramBuffer) -> Drafter:
-        return FeatureKeeper(ngram_buffer, taps, models.source.text_config.hidden_size, options.block_size, keep)
+    def make(models: Models, options: EngineOptions) -> Drafter:
+        return FeatureKeeper(taps, models.source.text_config.hidden_size, options.block_size, keep)
 
     return make
 
@@ -157,7 +152,6 @@ def assemble(
 ) -> tuple[DraftPlanner, Executor]:
     """Build the host's planner and the device's executor around one drafter, without running anything."""
     target = models.target
-    ngram_buffer = NgramBuffer(max(options.max_num_seqs, *DRAFTED_REQUESTS), target.device)
-    drafter = make_drafter(models, options, ngram_buffer)
-    planner = DraftPlanner(drafter, ngram_buffer, options)
+    drafter = make_drafter(models, options)
+    planner = DraftPlanner(drafter, options)
     return planner, Executor(Runner(target, drafter, options.block_size), planner.shapes, options)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...kernels.rows import slots_of
 from ..batch import DecodeBatch
 from ..targets.protocol import KVShape
-from .lookup.drafter import LookupDrafter, NgramBuffer
+from .lookup.drafter import LookupDrafter
 from .protocol import FinalTokens
 from .tree import Accepted, Tree
 
@@ -25,10 +25,7 @@ class FeatureKeeper(LookupDrafter):
     does. When a request finishes, its features are passed to `keep`.
     """
 
-    def __init__(
-        self, ngram_buffer: NgramBuffer, taps: Sequence[int], hidden_size: int, page_size: int, keep: KeepFeatures
-    ) -> None:
-        super().__init__(ngram_buffer)
+    def __init__(self, taps: Sequence[int], hidden_size: int, page_size: int, keep: KeepFeatures) -> None:
         self.keep = keep
         self.taps, self.width, self.page_size = taps, len(taps) * hidden_size, page_size
         self.kv_shape = KVShape(1, 1, -(-self.width // 2))  # half is stored as the key, and half as the value

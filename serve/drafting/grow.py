@@ -9,7 +9,7 @@ from ...kernels.interface import Kernels
 from ...kernels.records import Candidates, DraftStep
 from ..batch import DecodeBatch
 from ..shape import Shape
-from .lookup.drafter import LookupDrafter, NgramBuffer
+from .lookup.drafter import LookupDrafter
 from .models.protocol import DraftModel, Frontier
 from .protocol import Drafter, FinalTokens
 from .tree import Accepted, Drafts, Tree
@@ -25,16 +25,17 @@ class TreeDrafter(Drafter):
 
     branches = True
 
-    def __init__(self, model: DraftModel, ngram_buffer: NgramBuffer, kernels: Kernels, page_size: int) -> None:
-        self.model, self.ngram_buffer, self.kernels, self.page_size = model, ngram_buffer, kernels, page_size
+    def __init__(self, model: DraftModel, kernels: Kernels, page_size: int) -> None:
+        self.model, self.kernels, self.page_size = model, kernels, page_size
         self.taps, self.kv_shape, self.max_depth = model.taps, model.kv_shape, model.max_depth
         self.lookahead = model.lookahead
-        self._lookup_alone = LookupDrafter(ngram_buffer)
+        self._lookup_alone = LookupDrafter()
 
     def propose(self, batch: DecodeBatch, kv: Tensor) -> Drafts:
         if not batch.shape.steps:
             return self._lookup_alone.propose(batch, kv)
-        shape, ngram_drafts, token_ids = batch.shape, self.ngram_buffer.read(len(batch)), self.model.token_ids
+        shape, ngram_drafts, token_ids = batch.shape, batch.ngram_drafts, self.model.token_ids
+        assert ngram_drafts is not None
         fan = min(shape.fan, len(token_ids))
         width = 1 + shape.beam * shape.fan  # with a tiny vocabulary, some candidates stay empty
         candidates = Candidates.empty(len(batch), shape.depth, width, batch.roots.device)

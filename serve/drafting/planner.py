@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from ...base.errors import UserError
 from ..grammar.cursor import GrammarCursor
 from ..options import EngineOptions
 from ..shape import MAX_ROWS, PLAIN, Shape
 from .costs import CostModel, Timer
-from .lookup.drafter import NgramBuffer
-from .lookup.ngram_drafts import NO_DRAFT, Lookup, NgramDraft, NgramProposer
+from .lookup.ngram_drafts import NO_DRAFT, DraftArrays, Lookup, NgramDraft, NgramProposer
 from .policy import GOOD_GRADE, Outcome, Policy, shapes_allowed
 from .protocol import Drafter
 
@@ -35,7 +36,8 @@ class DraftPlan(NamedTuple, Generic[T]):
     catch_up: list[tuple[T, int, int]]  # the request, start and count of tokens that the drafter must process first
     observed: bool  # whether the drafter's KV is up to date after the round
     padded: int
-    ngram_drafts: list[NgramDraft]
+    ngram_drafts: DraftArrays | None
+    chains: list[NgramDraft]
     grades: list[int]
     policy: Policy | None  # the policy that chose the shape, if there was a choice
 
@@ -49,8 +51,8 @@ class Attribution(NamedTuple):
 
 
 class DraftPlanner:
-    def __init__(self, drafter: Drafter, ngram_buffer: NgramBuffer, options: EngineOptions) -> None:
-        self.drafter, self.ngram_buffer, self.options = drafter, ngram_buffer, options
+    def __init__(self, drafter: Drafter, options: EngineOptions) -> None:
+        self.drafter, self.options = drafter, options
         depth = options.num_speculative_tokens
         max_depth = drafter.max_depth if drafter.branches or options.lookup else 0
         if isinstance(depth, int) and depth > max_depth > 0:
@@ -88,6 +90,9 @@ class DraftPlanner:
         if self._lookup and self._lookup.replies:
             self._lookup.replies.clear()
 
+    def index(self, requests: Sequence[PlannedRequest]) -> None:
+        """Index the tokens that these requests have so far. Call this while the device is busy."""
+
     def plan(self, requests: Sequence[T], padded: int) -> DraftPlan[T]:
         """Choose the round's shape, and pass the n-gram drafts to the drafter.
 
@@ -117,11 +122,14 @@ class DraftPlanner:
         grades: list[int],
         policy: Policy | None,
     ) -> DraftPlan[T]:
-        if shape.depth:
-            self.ngram_buffer.write(ngram_drafts)
+        size = (len(requests), shape.depth)
+        arrays = DraftArrays(np.zeros(size, np.int64), np.zeros(size, np.float32)) if shape.depth else None
+        for row, draft in enumerate(ngram_drafts if arrays else ()):
+            for array, values in zip(arrays or (), draft):
+                array[row, : len(values)] = values[: shape.depth]
         observed = self.drafter.keeps_up(shape)
         catch_up = self._missed(requests) if observed else []
-        return DraftPlan(shape, catch_up, observed, padded, ngram_drafts, grades, policy)
+        return DraftPlan(shape, catch_up, observed, padded, arrays, ngram_drafts, grades, policy)
 
     def _missed(self, requests: Sequence[T]) -> list[tuple[T, int, int]]:
         """Return the tokens of the rounds that the drafter skipped, in chunks."""
@@ -141,11 +149,10 @@ class DraftPlanner:
             plan.policy.costs.record(plan.padded, plan.shape, seconds)
         if not plan.shape.depth:
             return [Attribution(False, 0, False)] * len(paths)
-        hits = [draft.count_hits(sampled) for draft, sampled in zip(plan.ngram_drafts, samples)]
+        hits = [draft.count_hits(sampled) for draft, sampled in zip(plan.chains, samples)]
         if plan.policy:
             plan.policy.record(plan.shape, plan.grades, list(map(Outcome, paths, hits)))
         model_ran = bool(plan.shape.steps) and self.drafter.branches
         return [
-            Attribution(model_ran or bool(draft.tokens), count, model_ran)
-            for draft, count in zip(plan.ngram_drafts, hits)
+            Attribution(model_ran or bool(draft.tokens), count, model_ran) for draft, count in zip(plan.chains, hits)
         ]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.records import Penalties, Sampling
+from ...kernels.records import NgramDrafts, Penalties, Sampling
 from ..batch import DecodeBatch, TreeMasks
 from ..grammar.masks import mask_size
 from ..options import MAX_DEPTH
@@ -20,6 +20,7 @@ from .records import Admission, RoundInput
 
 NEVER_SAMPLED = -2  # a draft with this token is never accepted, not even by a failed sample, which is -1
 GREEDY_BELOW = 1e-5  # lower temperatures would overflow float32
+_NOTHING = np.zeros(0)
 _CHANGING = ("request_indices", "prefix", "roots", "min_tokens_left")
 _FRACTIONS = ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")
 # Each field is one int64 per request. A fraction is stored as the bits of a float64.
@@ -67,13 +68,20 @@ class InputBuffers:
         """Allocate the buffers. `lookahead` is that of the drafter."""
         room = max_requests + max_requests % 2  # every field then is 16-byte aligned, which Triton specializes on
         self._field_words = len(_FIELDS) * room
-        self._host = torch.zeros(self._field_words + room * (MAX_DEPTH + 1), dtype=torch.long)
+        self._ngram_start = self._field_words + room * (MAX_DEPTH + 1)  # n-gram drafts follow the forced tokens
+        self._host = torch.zeros(self._ngram_start + 2 * room * MAX_DEPTH, dtype=torch.long)
         self._host_tables = torch.zeros(room, max_pages, dtype=torch.long)
         self._device, self._device_tables = self._host.to(device), self._host_tables.to(device)
         self._by_request = self._host[: self._field_words].view(len(_FIELDS), room).numpy().T
         self._forced, self._tables = self._host[self._field_words :].numpy(), self._host_tables.numpy()
+        self._ngram_arrays = [part.numpy() for part in self._ngram_parts(self._host)]
         self._padding = np.array([spare_index] + [0] * (len(_FIELDS) - 1))
         self._page_size, self._lookahead = page_size, lookahead
+
+    def _ngram_parts(self, words: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the flat buffers for the n-gram drafts' tokens and hit rates."""
+        tokens, hit_rates = words[self._ngram_start :].chunk(2)
+        return tokens, hit_rates.view(torch.float32)
 
     def write(self, layout: Layout, round_input: RoundInput, settings: list[RequestSettings]) -> None:
         count, path_length = len(settings), layout.shape.depth + 1
@@ -89,6 +97,9 @@ class InputBuffers:
             self._tables[row, : len(pages[row])] = pages[row]
             if forced[row]:
                 self._forced[row * path_length : row * path_length + len(forced[row])] = forced[row]
+        if depth := layout.shape.depth:
+            for buffer, drafts in zip(self._ngram_arrays, round_input.ngram_drafts or (_NOTHING, _NOTHING)):
+                buffer[: drafts.size], buffer[drafts.size : layout.requests * depth] = drafts.ravel(), 0
         padding_pages = max(layout.shape.lookahead, self._lookahead) // self._page_size + 1
         if count < layout.requests:
             self._by_request[count : layout.requests] = self._padding
@@ -108,6 +119,8 @@ class InputBuffers:
         fields = {name: row.view(torch.float64) if name in _FRACTIONS else row for name, row in zip(_FIELDS, rows)}
         penalty_fields = ("active", "request_indices", "repetition", "presence", "frequency", "min_tokens_left")
         penalties = Penalties(**{name: fields[name] for name in penalty_fields}, **vars(tables))
+        depth = layout.shape.depth
+        ngram_parts = [part[: requests * depth].view(requests, depth) for part in self._ngram_parts(self._device)]
         return DecodeBatch(
             layout.shape,
             fields["request_indices"],
@@ -118,6 +131,7 @@ class InputBuffers:
             sampling=Sampling(**{name: fields[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed")}),
             penalties=penalties if layout.penalties else None,
             masks=masks.views(fields["masked"], layout.shape.nodes) if layout.penalties else None,
+            ngram_drafts=NgramDrafts(*ngram_parts) if depth else None,
         )
 
 

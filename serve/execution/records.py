@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..drafting.lookup.ngram_drafts import DraftArrays
 from ..params import SamplingParams
 from ..shape import Shape
 
@@ -38,6 +39,7 @@ class RoundInput(NamedTuple):
     pages: Sequence[Sequence[int]]
     forced: Sequence[Sequence[int]]  # the next tokens to emit whatever is sampled; usually none
     masks: Sequence[Sequence[bytes | None] | None] = ()  # a request with a grammar has one for each previewed node
+    ngram_drafts: DraftArrays | None = None
 
 
 class Preview(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...base.errors import first_line, is_out_of_memory
 from ...base.stats import Stats
-from ..drafting.planner import Attribution, DraftPlanner
+from ..drafting.planner import Attribution, DraftPlan, DraftPlanner
 from ..execution.executor import Executor
 from ..execution.records import Admission, PrefillChunk, RoundInput, RoundResult
 from ..grammar.pacing import MaskPacer
@@ -166,7 +166,8 @@ class EngineLoop:
         for sequence, start, count in plan.catch_up:
             self._prefill([Chunk(sequence, start, count)], drafter_only=True)
 
-        result = self._run_round(sequences, plan.shape)
+        result = self._run_round(sequences, plan)
+        self.planner.index(sequences)
 
         attributions = self.planner.review(plan, result.paths, result.samples, result.seconds)
         for sequence, samples, logprobs, attribution in zip(sequences, result.samples, result.logprobs, attributions):
@@ -181,9 +182,9 @@ class EngineLoop:
             self._warned_of_nan = True
             logger.warning("warning: the drafter produced NaN. Replies are unchanged but slower. Try bfloat16.")
 
-    def _run_round(self, sequences: list[OpenRequest], shape: Shape) -> RoundResult:
+    def _run_round(self, sequences: list[OpenRequest], plan: DraftPlan) -> RoundResult:
         """Run a round. If a request has a grammar, draft the trees first, so that each node can be given its mask."""
-        round_input, cursors = _round_input(sequences, shape), [sequence.reply.cursor for sequence in sequences]
+        round_input, cursors = _round_input(sequences, plan), [sequence.reply.cursor for sequence in sequences]
         if not any(cursors):
             return self.executor.run_round(round_input)
         preview = self.executor.preview(round_input)
@@ -222,7 +223,8 @@ class EngineLoop:
         del self.open[sequence.request]
 
 
-def _round_input(sequences: list[OpenRequest], shape: Shape) -> RoundInput:
+def _round_input(sequences: list[OpenRequest], plan: DraftPlan) -> RoundInput:
+    shape = plan.shape
     generated, path_length = [sequence.reply.generated for sequence in sequences], shape.depth + 1
     return RoundInput(
         shape,
@@ -232,4 +234,5 @@ def _round_input(sequences: list[OpenRequest], shape: Shape) -> RoundInput:
         generated=generated,
         pages=[sequence.pages for sequence in sequences],
         forced=[sequence.request.forced[done : done + path_length] for sequence, done in zip(sequences, generated)],
+        ngram_drafts=plan.ngram_drafts,
     )

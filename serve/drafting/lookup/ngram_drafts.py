@@ -8,6 +8,9 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...grammar.cursor import GrammarCursor
 from ...options import MAX_NGRAM, EngineOptions
 from .hit_rates import FORCED_BY_GRAMMAR, Evidence, HitRates, evidence_for
@@ -15,6 +18,13 @@ from .ngrams import Match, Ngrams, OwnIndex, SharedIndex
 
 LEAST_CHANCE = 0.03  # a draft ends once the probability that all of it is right has fallen below this
 GRADES = (0, 0.5, 1.5, 4)  # the boundaries between grades, in tokens that a draft is expected to get right
+
+
+class DraftArrays(NamedTuple):
+    """A round's n-gram drafts on the host. Both arrays are [B, K], and hold zeros after the end of a draft."""
+
+    tokens: NDArray[np.int64]
+    hit_rates: NDArray[np.float32]  # the probability that each token is right, given that those before it are
 
 
 class NgramDraft(NamedTuple):

@@ -6,13 +6,12 @@ import statistics
 from unittest import mock
 
 import pytest
-import torch
 from rigs import assert_same, engine, force_shapes, poison
 from tiny import make_head, random_prompts
 
 from drafthead.serve import SamplingParams
 from drafthead.serve.drafting.costs import CostModel
-from drafthead.serve.drafting.lookup.drafter import LookupDrafter, NgramBuffer
+from drafthead.serve.drafting.lookup.drafter import LookupDrafter
 from drafthead.serve.drafting.lookup.hit_rates import HitRates
 from drafthead.serve.drafting.lookup.ngram_drafts import NgramDraft
 from drafthead.serve.drafting.planner import DraftPlanner
@@ -126,15 +125,14 @@ def test_a_new_batch_size_costs_nothing_to_learn():
 
 @pytest.mark.parametrize(("requests", "rounds_with_lookup"), [(1, 48), (4, 12), (16, 3), (64, 3)])
 def test_a_batch_for_which_drafts_do_not_pay_seldom_looks_up_ngrams(requests, rounds_with_lookup):
-    buffer = NgramBuffer(requests, torch.device("cpu"))
-    planner = DraftPlanner(LookupDrafter(buffer), buffer, EngineOptions())
+    planner = DraftPlanner(LookupDrafter(), EngineOptions())
     planner.measure_costs(lambda rows, _: float(rows), lambda *_: 0.0)  # a draft costs as much as a token
     texts = [mock.Mock(tokens=[1, 2, 3], partition=b"", computed=2, observed=2) for _ in range(requests)]
     for text in texts:
         planner.add(text, None)
     plans = [planner.plan(texts, requests) for _ in range(48)]
     assert sum(plan.shape == PLAIN for plan in plans) >= 46
-    assert sum(bool(plan.ngram_drafts) for plan in plans) == rounds_with_lookup
+    assert sum(bool(plan.chains) for plan in plans) == rounds_with_lookup
 
 
 def test_a_wrong_measurement_is_corrected():
