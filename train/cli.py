@@ -12,17 +12,17 @@ from typing import Any
 import yaml
 
 from ..base.errors import UserError, run_command
+from ..base.flags import CommandParser
 from ..base.package import version
 from .recipe import Recipe, flags
 from .recipe_reader import load_recipe, shipped_recipes
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def build_parser() -> CommandParser:
+    parser = CommandParser(
         prog="train-head",
         description="Train a draft head for a target model, then export and evaluate it.",
         epilog=f"The shipped recipes are {', '.join(sorted(shipped_recipes()))}. --dry-run lists the keys.",
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     parser.add_argument(
@@ -110,4 +110,4 @@ def next_command(recipe: Recipe, head: Path, can_serve: bool) -> str:
 
 
 def main() -> None:
-    run_command(lambda: _run(build_parser().parse_intermixed_args()))
+    run_command(lambda: _run(build_parser().parse_command()))

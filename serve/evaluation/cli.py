@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import argparse
 from pathlib import Path
 
 from ...base.errors import UserError, run_command
+from ...base.flags import CommandParser
 from ...base.package import version
 from ..options import add_engine_flags, engine_arguments, integer_list
 from ..settings import add_flags, given_flags
 from .settings import EvalSettings
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def build_parser() -> CommandParser:
+    parser = CommandParser(
         prog="eval-head",
         description="Check that drafting leaves the greedy output unchanged, and measure what drafting gains. "
         "The exit status is 1 if the output changed or a minimum was missed.",
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     add_engine_flags(parser, head_help="Evaluate this head, a folder or a Hub name.")
@@ -43,7 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def run(argv: list[str] | None = None) -> int:
     """Run the command with these arguments, and return its exit status."""
-    args = build_parser().parse_intermixed_args(argv)
+    args = build_parser().parse_command(argv)
     arguments = engine_arguments(args, needs_model="server" not in args) | given_flags(args, EvalSettings)
     if args.wandb_text and not args.wandb:
         raise UserError("--wandb-text needs a project to send the text to. Add --wandb PROJECT.")

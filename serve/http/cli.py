@@ -1,6 +1,5 @@
 """The serve-head command: the steps from a command line to a running server."""
 
-import argparse
 import logging
 import math
 import socket
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...base.errors import UserError, run_command
+from ...base.flags import CommandParser
 from ...base.package import version
 from ..options import EngineOptions, add_engine_flags, engine_arguments
 from ..settings import add_flags, given_flags
@@ -36,11 +36,10 @@ class ServeCommand:
     speculative_config: dict[str, Any]  # Its method and dtype can be checked only once the models are open.
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> CommandParser:
     parser = VllmStyleParser(
         prog="serve-head",
         description="Serve a model and its draft head through an OpenAI-compatible API.",
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     add_engine_flags(
@@ -52,9 +51,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def parse_command(arguments: Sequence[str] | None = None) -> ServeCommand:
-    args, unknown = build_parser().parse_known_args(arguments)
+    parser = build_parser()
+    args, unknown = parser.parse_known_args(arguments)
     if unknown:
-        raise UserError(f"{unknown[0].split('=')[0]} is not supported. serve-head --help lists the options.")
+        raise UserError(parser.describe_unknown(unknown))
     speculative_config = apply_vllm_flags(args)
     engine = engine_arguments(args)
     target, head, draft_model = engine.pop("target"), engine.pop("head"), engine.pop("draft_model")

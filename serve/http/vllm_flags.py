@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...base.errors import UserError, suggest
+from ...base.flags import CommandParser
 from ...heads.kinds import KINDS
 from ..options import DTYPES, MAX_DEPTH, json_object
 
@@ -71,7 +72,7 @@ _HARMLESS_KEYS = ("attention_backend", "disable_padded_drafter_batch", "enforce_
 _BLOCK_METHODS = {"dflash", "dspark"}  # Some heads go by one of these names in vLLM, and by the other here.
 
 
-class VllmStyleParser(argparse.ArgumentParser):
+class VllmStyleParser(CommandParser):
     """A parser that also accepts vLLM's spellings: underscores in flags, and dotted keys of JSON objects."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
