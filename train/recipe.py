@@ -95,9 +95,9 @@ class HeadRecipe(Section):
     taps: list[NonNegativeInt] | None = None
     intermediate_size: PositiveInt | None = None
     num_kv_heads: PositiveInt | None = None
-    fc_norm: bool = True
+    fc_norm: bool = False
     norm_output: bool = False
-    norm_before_fc: bool = False
+    norm_before_fc: bool = True  # vLLM, SGLang and llama.cpp all run this norm, but llama.cpp has no fc_norm.
     norm_before_residual: bool = False
     medusa_depth: int = Field(default=4, ge=1, le=16)
     output_init: Literal["target", "random"] = "target"
@@ -120,6 +120,12 @@ class HeadRecipe(Section):
     def _with_defaults_of_its_kind(cls, values: Any) -> Any:
         kind = KINDS.get(str(values.get("type"))) if isinstance(values, dict) else None
         return {**kind.recipe_defaults, **values} if kind else values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_one_feature_norm(cls, values: Any) -> Any:
+        """The two norms of the features exclude each other, so a recipe that sets fc_norm has made its choice."""
+        return {"norm_before_fc": False, **values} if isinstance(values, dict) and "fc_norm" in values else values
 
 
 class DataRecipe(Section):

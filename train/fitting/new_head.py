@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...base.errors import UserError
 from ...base.models.architecture import FINAL, first_layer_config
@@ -73,7 +72,11 @@ def new_head(
         counts = TokenCounts.in_dataset(dataset, len(teacher.weight))
         head.token_ids.copy_(counts.commonest(len(head.token_ids)))
     head.to(teacher.device)
-    OBJECTIVES[config.head_type].initialise(head, recipe, teacher, _final_rms(teacher, dataset))
+    text = max(dataset[:16]["tokens"], key=len)[:256]
+    features, final = teacher.features(torch.tensor([text], device=teacher.device), config.taps or [FINAL])
+    final_rms = final[0].float().square().mean(0).sqrt()
+    OBJECTIVES[config.head_type].initialise(head, recipe, teacher, final_rms)
+    OBJECTIVES[config.head_type].adapt_to_features(head, features[0])
     return head
 
 
@@ -96,10 +99,3 @@ def _extend_vocabulary(head: Head, dataset: Any, recipe: HeadRecipe, teacher: Te
         assert head.token_ids is not None
         logger.info("%s With %d more, they cover %.1f%%.", covered, len(missing), 100 * counts.coverage(head.token_ids))
     return head
-
-
-def _final_rms(teacher: TeacherModel, dataset: Any) -> Tensor:
-    """Return the root mean square [H] of each channel of the target's final hidden state, measured on one text."""
-    text = max(dataset[:16]["tokens"], key=len)[:256]
-    _, final = teacher.features(torch.tensor([text], device=teacher.device), [FINAL])
-    return final[0].float().square().mean(0).sqrt()

@@ -17,6 +17,7 @@ from .layered import LayeredObjective
 from .objective import copy_target_output_rows, draft_vocab_size
 
 SPARE_CHANNELS = 8  # only two are used, but fused attention needs a head size that is a multiple of 8
+SMALLEST_CHANNEL_RMS = 0.005  # a channel that is idle on one text must not get a huge weight
 
 
 class AutoregressiveObjective(LayeredObjective):
@@ -72,6 +73,14 @@ class Eagle3Objective(AutoregressiveObjective):
             copy_target_output_rows(head, teacher)
             # Those rows expect inputs at the target's scale. Its few huge channels are left out.
             head.norm.weight.copy_(final_rms.clamp(max=final_rms.median()))
+
+    @staticmethod
+    def adapt_to_features(head: Eagle3Head, features: Tensor) -> None:
+        """Start the norm over all taps so that every channel has unit size. The deepest tap would drown the others."""
+        if head.input_norm is not None:
+            normed = F.rms_norm(features.float(), features.shape[-1:])[1:]  # the first token is an attention sink
+            channel_rms = normed.square().mean(0).sqrt()
+            head.input_norm.weight.copy_(1 / channel_rms.clamp(min=SMALLEST_CHANNEL_RMS))
 
     @staticmethod
     def activation_bytes(config: Eagle3Config, depth: int, itemsize: int) -> int:

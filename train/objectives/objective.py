@@ -64,6 +64,10 @@ class Objective(nn.Module, ABC):
         `final_rms` [H] is the root mean square of each channel of the target's final hidden state.
         """
 
+    @staticmethod
+    def adapt_to_features(head: Any, features: Tensor) -> None:
+        """Suit a new head's weights to the scale of its features [T, taps * H], measured on one text."""
+
     # Unrolling
 
     @staticmethod
