@@ -46,7 +46,7 @@ def rotary_table(parameters: dict[str, Any], head_dim: int, trained_length: int,
     """Return the float32 cosines and sines [length, 1, 2, D] that `kernels.reference.layers.rotate` takes."""
     check_rope(parameters)
     try:
-        frequencies, gain = _frequencies(parameters, head_dim, trained_length)
+        frequencies, gain = rotary_frequencies(parameters, head_dim, trained_length)
     except Exception as error:  # each type of scaling reads keys of its own, and fails in its own way
         raise UserError(
             f"the rotary settings {parameters} are not valid ({first_line(error)}). Restore them in config.json."
@@ -57,7 +57,7 @@ def rotary_table(parameters: dict[str, Any], head_dim: int, trained_length: int,
     return torch.stack((cos, sin), 1)[:, None]
 
 
-def _frequencies(parameters: dict[str, Any], head_dim: int, trained_length: int) -> tuple[Tensor, float]:
+def rotary_frequencies(parameters: dict[str, Any], head_dim: int, trained_length: int) -> tuple[Tensor, float]:
     """Return the frequencies, and the factor that scales the sines and cosines.
 
     A model's own rotary module computes the same, but importing it takes 100 MB of memory.

@@ -247,22 +247,27 @@ def prepare(config: DFlashConfig, tensors: Tensors, format: str, target: ExportT
         raise cannot_express(format, "a head that is not as wide as its target. Use --format vllm")
     is_plain_dflash = not isinstance(config, DSparkConfig) and not config.sample_from_anchor
     if not is_plain_dflash and not config.markov_rank:
-        config, tensors = _with_empty_markov_head(config, tensors)
+        config, tensors = with_empty_markov_head(config, tensors)
     tensors = published.write_draft_vocabulary(tensors, config.vocab_size)
     if config.draft_vocab_size in (None, config.vocab_size):  # the loaders then do not expect these two tensors
         tensors = {name: tensor for name, tensor in tensors.items() if name not in ("d2t", "t2d")}
     if format != "vllm":
         tensors = _without_copies_of_the_target(tensors, format, target)
+    note_other_window(config, format)
+    return config, tensors
+
+
+def note_other_window(config: DFlashConfig, format: str) -> None:
+    """Say so if the format's engine starts a sliding window at another row than the head was trained with."""
     if config.has_sliding_layers and config.window_from_anchor != (format == "speculators"):
         logger.warning(
             "note: %s counts a sliding window from another row of the block than this head does. Beyond %s tokens its "
             "drafts may differ a little. The output is unaffected.",
             format, config.sliding_window,
         )  # fmt: skip
-    return config, tensors
 
 
-def _with_empty_markov_head(config: DFlashConfig, tensors: Tensors) -> tuple[DSparkConfig, Tensors]:
+def with_empty_markov_head(config: DFlashConfig, tensors: Tensors) -> tuple[DSparkConfig, Tensors]:
     """Turn the head into a DSpark head whose Markov head is all zeros, and so changes no logit.
 
     Other engines draft from the anchor's row only for DSpark, and their DSpark always has a Markov head.

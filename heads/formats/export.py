@@ -20,7 +20,7 @@ from ...base.errors import UserError, first_line, suggest
 from ...base.files import atomic
 from ..fit import check_finite
 from ..modules import Head
-from . import dflash, eagle, medusa, speculators
+from . import dflash, eagle, llama_cpp, medusa, speculators
 from .card import FACTS_FILE, TAG, hub_name, own_commands, write_card
 from .checkpoint import load_head, stored_tensors, write_folder
 from .engines import serving_command, support_warning
@@ -45,7 +45,7 @@ WRITERS: dict[str, dict[str, Callable[..., ExportedHead]]] = {
         "dspark": speculators.write_block,
     },
 }
-FORMATS = (*WRITERS, "drafthead")
+FORMATS = (*WRITERS, "gguf", "drafthead")
 _HEAD_FILES = {"config.json", "model.safetensors", "README.md", FACTS_FILE}
 # A repository that holds only such files counts as empty.
 _BOILERPLATE = re.compile(r"\.git\w+|(LICEN[CS]E|NOTICE)(\.md|\.txt)?", re.I)
@@ -76,6 +76,7 @@ def export_head(
 ) -> str:
     """Write `head` to the new or empty folder `output`, and return the command that serves it there.
 
+    For the format "gguf", `output` is a new file, and `target` is the GGUF file that llama.cpp will serve.
     `push_to_hub` names a repository that receives the same files. A new repository is private. With `push_to_hub`,
     `output` may be None.
     """
@@ -83,6 +84,9 @@ def export_head(
     name, loaded = ("the head", head) if isinstance(head, Head) else (str(head), load_head(head))
     check_finite(name, loaded)
     given_target = os.path.expanduser(target) if target else None
+    if format == "gguf":
+        assert output is not None
+        return _export_gguf(loaded, name, given_target, Path(output).expanduser())
     if format == "drafthead":
         export = _in_our_format(loaded, name, given_target)
     else:
@@ -103,6 +107,11 @@ def export_head(
 def _check_arguments(format: str, output: str | Path | None, repo: str | None) -> None:
     if format not in FORMATS:
         raise UserError(f"format {format!r} is unknown. {suggest(format, FORMATS)}")
+    if format == "gguf":
+        if repo is not None or output is None:
+            raise UserError("--format gguf writes one file. Name it with --output HEAD.gguf, without --push-to-hub.")
+        _refuse_existing_file(Path(output).expanduser())
+        return
     if repo is not None:
         try:
             validate_repo_id(repo)
@@ -118,6 +127,23 @@ def _refuse_used_folder(output: str | Path | None) -> None:
         resolved = Path(os.path.realpath(Path(output).expanduser()))
         if resolved.exists() and (not resolved.is_dir() or any(resolved.iterdir())):
             raise UserError(f"{output} already exists. Choose another --output, or remove it.")
+
+
+def _refuse_existing_file(output: Path) -> None:
+    if output.is_dir():
+        raise UserError(f"{output} is a folder, and --format gguf writes one file. Try --output {output / 'head.gguf'}")
+    if output.exists():
+        raise UserError(f"{output} already exists. Choose another --output, or remove it.")
+
+
+def _export_gguf(head: Head, name: str, given_target: str | None, output: Path) -> str:
+    tensors = {key: tensor.cpu() for key, tensor in head.state_dict().items()}
+    converted = llama_cpp.convert(
+        name, head.config, tensors, given_target or _recorded_target(name, head.config.target)
+    )
+    with atomic(output) as partial:
+        llama_cpp.write(converted, partial)
+    return converted.command(str(output))
 
 
 def _in_our_format(head: Head, name: str, given_target: str | None) -> _Export:

@@ -58,6 +58,7 @@ def _metadata(config, tokenizer, architecture):
         "block_count": config.num_hidden_layers, "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads, "attention.head_count_kv": config.num_key_value_heads,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps, "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
         "rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": head_dim,
         "expert_count": getattr(config, "num_experts", None),
         "expert_used_count": getattr(config, "num_experts_per_tok", None),
@@ -95,7 +96,10 @@ def write_gguf(folder, path, kind="F32", kinds=None, metadata=None, more_tensors
     )
     for key, value in metadata.items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_count = type(value) is int and value >= 0  # llama.cpp takes these only as unsigned
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            )
     for name, values in (dict(_tensors(model, architecture)) | (more_tensors or {})).items():
         if values is None:
             continue
