@@ -13,6 +13,7 @@ from ..base.errors import UserError, suggest
 from ..base.migrations import migrate_head_config
 from ..base.models.architecture import FINAL
 from .kinds import KINDS
+from .rotary import ROPE_TYPES
 
 FORMAT_VERSION = 2
 
@@ -134,6 +135,28 @@ class LayeredConfig(HeadConfig):
         self._check_positive("intermediate_size", "num_q_heads", "num_kv_heads", "head_dim")
         if self.num_q_heads % self.num_kv_heads or self.head_dim % 2:
             raise UserError("num_q_heads must be a multiple of num_kv_heads, and head_dim must be even.")
+
+
+def layer_settings(target: Any) -> dict[str, Any]:
+    """Size a head's layers like the target's. If the target has no attention or MLP, as in Mamba, use common sizes."""
+    hidden_size = target.hidden_size
+    if num_q_heads := getattr(target, "num_attention_heads", None):
+        head_dim = getattr(target, "head_dim", None) or hidden_size // num_q_heads
+    else:
+        num_q_heads, head_dim = max(1, hidden_size // 64), 64
+    intermediate_size = getattr(target, "intermediate_size", None)
+    layer = {
+        "intermediate_size": intermediate_size if isinstance(intermediate_size, int) else 3 * hidden_size,
+        "num_q_heads": num_q_heads,
+        "num_kv_heads": getattr(target, "num_key_value_heads", None) or num_q_heads,
+        "head_dim": head_dim,
+        "rms_norm_eps": getattr(target, "rms_norm_eps", 1e-6),
+        "max_position_embeddings": getattr(target, "max_position_embeddings", 2048),
+    }
+    rope = getattr(target, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ROPE_TYPES:
+        layer["rope_parameters"] = {key: rope[key] for key in rope if key not in ("partial_rotary_factor", "type")}
+    return layer
 
 
 @functools.cache

@@ -7,8 +7,11 @@ from .params import SamplingParams
 
 if TYPE_CHECKING:
     from .engine import Engine
+    from .evaluation.forecast.run import forecast
     from .evaluation.report import Report
     from .evaluation.run import evaluate
 
-__all__ = ["Engine", "Report", "SamplingParams", "evaluate"]
-__getattr__ = lazy_exports(__name__, Engine="engine", Report="evaluation.report", evaluate="evaluation.run")
+__all__ = ["Engine", "Report", "SamplingParams", "evaluate", "forecast"]
+__getattr__ = lazy_exports(
+    __name__, Engine="engine", Report="evaluation.report", evaluate="evaluation.run", forecast="evaluation.forecast.run"
+)

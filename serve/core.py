@@ -21,6 +21,7 @@ from .params import SamplingParams
 from .request import Delta, Output, Request
 from .scheduling.intake import Intake
 from .scheduling.loop import EngineLoop
+from .shape import Shape
 from .startup import MakeDrafter, model_drafter, start_loop, swap_drafter
 
 
@@ -80,6 +81,15 @@ class EngineCore:
         scheduler = self._loop.scheduler
         kv_usage = 1 - scheduler.pool.available / scheduler.pool.num_pages
         return Load(len(scheduler.running), len(scheduler.waiting), kv_usage)
+
+    @property
+    def shapes(self) -> Sequence[Shape]:
+        """Return the shapes among which the engine chooses, smallest first."""
+        return self._loop.planner.shapes
+
+    def fix_shape(self, shape: Shape) -> None:
+        """Give all later rounds this one of `shapes`, so that it can be timed."""
+        self._loop.planner.fixed_shape = shape
 
     def add(self, request: Request) -> None:
         with self._lock:

@@ -63,6 +63,7 @@ class DraftPlanner:
         self.shapes = sorted({shape for family in self._families for shape in family}, key=lambda shape: shape.nodes)
         self.depth = max(shape.depth for shape in self.shapes)
         self.policies: list[Policy] = []  # one for weak n-gram drafts, and possibly another for good ones
+        self.fixed_shape: Shape | None = None  # if this is set, every round has it
         self._lookup = Lookup(options) if self.depth else None
         self._proposers: dict[PlannedRequest, NgramProposer] = {}
         self._paused_rounds = 0  # the number of plain rounds to run before the policy is asked again
@@ -99,13 +100,13 @@ class DraftPlanner:
         `padded` is the batch size including padding. Finding n-gram drafts takes time for every request. So when drafts
         do not pay, the batch runs about as many plain rounds as it has requests before looking for any again.
         """
-        if self._paused_rounds:
+        if self._paused_rounds and not self.fixed_shape:
             self._paused_rounds -= 1
             return self._complete(requests, padded, PLAIN, [], [], self.policies[0])
         proposers, depth = self._proposers, min(self.depth, MAX_ROWS // padded - 1)
         ngram_drafts = [proposers[request].propose(depth) if request in proposers else NO_DRAFT for request in requests]
-        if not self.policies:
-            return self._complete(requests, padded, self.shapes[0], ngram_drafts, [], None)
+        if self.fixed_shape or not self.policies:
+            return self._complete(requests, padded, self.fixed_shape or self.shapes[0], ngram_drafts, [], None)
         grades = [draft.grade for draft in ngram_drafts]
         policy = self.policies[-1 if sum(grades) >= GOOD_GRADE * len(grades) else 0]
         shape = policy.choose(grades, padded)

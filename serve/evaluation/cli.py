@@ -30,6 +30,12 @@ def build_parser() -> CommandParser:
     source.add_argument(
         "--prompt-ids", type=integer_list, metavar="A,B,C", help="Use these token ids as the only prompt, for a replay."
     )
+    parser.add_argument(
+        "--forecast",
+        action="store_true",
+        help="Predict in under a minute, without a head, what lookup and a head would gain on these prompts. "
+        "--batch-sizes gives the number of concurrent requests.",
+    )
     add_flags(parser, EvalSettings)
     parser.add_argument("--json", metavar="FILE", help="Save the report as JSON.")
     parser.add_argument("--html", metavar="FILE", help="Save the report as a web page.")
@@ -46,6 +52,8 @@ def run(argv: list[str] | None = None) -> int:
     arguments = engine_arguments(args, needs_model="server" not in args) | given_flags(args, EvalSettings)
     if args.wandb_text and not args.wandb:
         raise UserError("--wandb-text needs a project to send the text to. Add --wandb PROJECT.")
+    if args.forecast and (args.html or args.wandb):
+        raise UserError("a forecast has no web page, and is not logged to W&B. Save it with --json FILE.")
     if args.more_heads:
         arguments["head"] = [args.head, *args.more_heads]
     for path in map(Path, filter(None, (args.json, args.html))):
@@ -53,11 +61,18 @@ def run(argv: list[str] | None = None) -> int:
             raise UserError(f"{path} is a folder, or the file of prompts. Name another file for the report.")
         path.parent.mkdir(parents=True, exist_ok=True)
 
-    from .report import HeadComparison  # these are imported late, so that --help does not wait for torch
+    from .forecast.run import forecast  # these are imported late, so that --help does not wait for torch
+    from .report import HeadComparison
     from .run import evaluate
     from .tracking import log_in_new_run
 
     prompts = args.prompts if args.prompt_ids is None else [args.prompt_ids]
+    if args.forecast:
+        predicted = forecast(prompts=prompts, progress=True, **arguments)
+        print(predicted)
+        if args.json:
+            predicted.save_json(args.json)
+        return 0
     result = evaluate(prompts=prompts, progress=True, **arguments)
     print(result)
     if args.json:

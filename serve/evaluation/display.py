@@ -52,7 +52,7 @@ def report_text(report: Results) -> str:
         rows.append((f"Batch {batch['batch_size']}", f"{rates}  {batch['speedup']:.2f}x"))
     if settings := report.setup.settings:
         rows.append(("Settings", "; ".join(f"{name} {value}" for name, value in settings.items())))
-    return "\n".join([*_aligned(rows), *_findings(report), report.verdict])
+    return "\n".join([*aligned(rows), *_findings(report), report.verdict])
 
 
 def report_page(report: Results) -> str:
@@ -81,7 +81,7 @@ def report_page(report: Results) -> str:
 
 
 def comparison_text(reports: Sequence[Results], differences: Sequence[Difference | None], verdict: str) -> str:
-    table = _aligned(_table_of_heads(reports, differences))
+    table = aligned(_table_of_heads(reports, differences))
     return "\n".join([f"Prompts: {reports[0].setup.prompt_source}", *table, *_findings_by_head(reports), verdict])
 
 
@@ -117,7 +117,7 @@ def _render(reports: Sequence[Results], **parts: Any) -> str:
     )
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

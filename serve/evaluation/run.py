@@ -45,7 +45,7 @@ def evaluate(  # type: ignore[misc]
     heads = list(head) if isinstance(head, list | tuple) else [head]
     job = EvalJob.prepare(heads, prompts, draft_model, max_tokens=max_tokens, reference=reference, **options)
     reports: dict[int, Report] = {}
-    with _each_note_once():
+    with each_note_once():
         if job.settings.server is not None:
             from .remote import evaluate_server  # imported late, because everything else works without httpx
 
@@ -173,7 +173,7 @@ def _release_kv_caches(models: Models) -> None:
 
 
 @contextmanager
-def _each_note_once() -> Iterator[None]:
+def each_note_once() -> Iterator[None]:
     """Drop repeated start-up messages, since an evaluation starts several engines on the same models."""
     seen: set[str] = set()
 

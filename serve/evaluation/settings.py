@@ -80,7 +80,8 @@ class EvalSettings:
         (),
         f"a list of integers from 1 to {MAX_BATCH_SIZE}",
         _are_batch_sizes,
-        help="Also measure the speed at these batch sizes.",
+        help="Also measure the speed at these batch sizes. A forecast is for these alone.",
+        aliases=["--concurrency"],
         type=integer_list,
         metavar="A,B,C",
     )
@@ -118,7 +119,9 @@ class EvalSettings:
     server_model: str | None = _shown(
         _text(None, help="Ask the server for this model, if it has several."), IN_REPORT, IN_REPLAY
     )
-    time_limit: Number | None = number(None, 0)  # seconds for the whole evaluation
+    time_limit: Number | None = number(
+        None, 0, help="Take only as many prompts as fit in this time.", metavar="SECONDS"
+    )
     progress: Switch = switch(False)  # whether to show progress bars
 
     def __post_init__(self) -> None:

@@ -29,6 +29,8 @@ class KVCache:
         lender, device = self._lender, self._device
         self.target: Tensor = lender.target if lender else target_shape.empty(num_slots, target_dtype, device)
         self.drafter = drafter_shape.empty(num_slots, drafter_dtype, device)
+        if lender:  # the lender's cached pages have no KV of this drafter, which must not find NaN there
+            self.drafter.zero_()
 
     def recurrence(self, rows: Rows, request_indices: Tensor) -> Recurrence | None:
         return self.state and Recurrence(self.state, rows, request_indices)

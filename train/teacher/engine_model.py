@@ -45,10 +45,10 @@ class EngineModel:
             trust_remote_code=recipe.trust_remote_code,
             generation_config="vllm",  # A head learns the raw distribution, so only the model's EOS tokens apply.
         )
-        self._models = Models(recipe.target, None, None, self._options)
-        self._hidden_size = self._models.target.hidden_size
-        self.exact = self._models.exact
-        self.has_quantized_inputs = self._models.precision.is_reduced
+        self.models = Models(recipe.target, None, None, self._options)
+        self._hidden_size = self.models.target.hidden_size
+        self.exact = self.models.exact
+        self.has_quantized_inputs = self.models.precision.is_reduced
 
     def generator(self, cache: FeatureCache | None = None) -> TextGenerator:
         """Start an engine that generates text, and puts the features of each finished text in `cache`."""
@@ -58,17 +58,17 @@ class EngineModel:
         if self.exact and drafting_may_pay:  # With exact kernels, n-gram drafts cannot change the text.
             options = replace(options, num_speculative_tokens="auto")
         if cache is None or not cache.store.room:
-            return EngineGenerator(EngineCore(self._models, options))
-        return EngineGenerator(EngineCore(self._models, options, keeping_features(cache.taps, cache.put)))
+            return EngineGenerator(EngineCore(self.models, options))
+        return EngineGenerator(EngineCore(self.models, options, keeping_features(cache.taps, cache.put)))
 
     def compute_features(self, texts: Sequence[Text], taps: Sequence[int]) -> list[Tensor]:
-        return [self._models.features(text[:-1], taps) for text in texts]
+        return [self.models.features(text[:-1], taps) for text in texts]
 
     def fill_cache(self, cache: FeatureCache, dataset: Any, advance: Callable[[int], Any]) -> None:
         """Prefill the texts that generation did not cache. The prefix cache runs a shared system prompt only once."""
         pool_tokens = PREFILL_TEXTS * self._max_length
         options = replace(self._options, block_size=PREFILL_PAGE_TOKENS, kv_cache_tokens=pool_tokens)
-        engine = functools.cache(lambda: EngineCore(self._models, options, keeping_features(cache.taps, cache.put)))
+        engine = functools.cache(lambda: EngineCore(self.models, options, keeping_features(cache.taps, cache.put)))
         bytes_per_token = len(cache.taps) * self._hidden_size * torch.float32.itemsize
         for rows in dataset.iter(PREFILL_TEXTS):
             texts = [text for text in rows["tokens"] if len(text) > 1 and text not in cache]

@@ -14,6 +14,7 @@ from typing import Any
 
 from ...base.errors import UnservableError, first_line
 from ...base.hardware import release_memory
+from ...serve.loading import Models
 from ..data.endpoint import endpoint_generator
 from ..data.generation import TextGenerator
 from ..data.shards import example_lengths
@@ -69,6 +70,11 @@ class Teacher:
     def replies_depend_on_batch(self) -> bool:
         """Whether a reply can change with the other prompts that are generated together with it."""
         return not self.plan.recipe.data.endpoint and (self._engine is None or not self._engine.exact)
+
+    @property
+    def engine_models(self) -> Models | None:
+        """Return the engine's copy of the target, or None if the engine cannot run it."""
+        return None if self._engine is None else self._engine.models
 
     @cached_property
     def cache(self) -> FeatureCache:
