@@ -73,6 +73,11 @@ class EngineCore:
         return self._open_loop
 
     @property
+    def head(self) -> Head | None:
+        """Return the head in use as it was loaded, before the engine made its own copy for the kernels."""
+        return self._models.head if self._models and self.head_config else None
+
+    @property
     def busy(self) -> bool:
         return self._loop.busy
 

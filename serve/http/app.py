@@ -233,6 +233,7 @@ class Server:
             "parent": None,
             "max_model_len": self.encoder.max_model_len,
             "chat": bool(self.engine.tokenizer.chat_template),
+            "head": heads.to_json() if (heads := self.worker.metrics.heads) else None,
         }
 
     def _check_engine(self) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import signal
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -65,8 +66,11 @@ def parse_command(arguments: Sequence[str] | None = None) -> ServeCommand:
 
 def serve(command: ServeCommand) -> int:
     """Load the models and serve requests until a signal or a failure of the engine. Return the exit status."""
+    from .rollback import HeadSwitch
+
     options = command.server
     watcher = HeadWatcher(command.head, command.engine) if options.watch else None
+    signal.signal(signal.SIGUSR2, lambda *_: _ask_to_go_back(watcher))
     with _bind(options.host, options.port) as listener:  # This comes first, so that a taken port is reported at once.
         worker = start_worker(command)
         http = _http_server(worker, options)
@@ -75,7 +79,7 @@ def serve(command: ServeCommand) -> int:
         host = f"[{options.host}]" if ":" in options.host else options.host
         logger.info("Serving %s at http://%s:%d", worker.metrics.model_name, host, listener.getsockname()[1])
         if watcher:
-            watcher.start(worker.engine.load_head)
+            watcher.start(HeadSwitch(worker.engine, worker.metrics, options.auto_rollback))
         try:
             http.run([listener])
         finally:
@@ -88,12 +92,21 @@ def serve(command: ServeCommand) -> int:
     return 0
 
 
+def _ask_to_go_back(watcher: HeadWatcher | None) -> None:
+    if watcher is None:
+        logger.warning("warning: there is no earlier head to go back to, since the server runs without --watch.")
+    else:
+        watcher.is_asked_to_go_back = True
+
+
 def start_worker(command: ServeCommand) -> "Worker":
     """Start the engine on its own thread. Everything that can be refused is checked before the weights load."""
+    from ...base.hardware import share_one_heap
     from ..core import EngineCore
     from ..loading import Models
     from .metrics import RetrainingAdvice
     from .recorder import Recorder, RecordStore
+    from .served_heads import HeadIdentity, ServedHeads
     from .worker import Worker
 
     options, store = command.server, None
@@ -109,9 +122,13 @@ def start_worker(command: ServeCommand) -> "Worker":
         return EngineCore(models, command.engine)
 
     model_name = next(iter(options.served_model_name), None)
+    share_one_heap()
     worker = Worker(load, model_name, math.inf if options.disable_log_stats else options.log_interval)
     if store is not None:
         worker.recorder = Recorder(store)
+    if (head := worker.engine.head) is not None:
+        worker.metrics.heads = ServedHeads(HeadIdentity.of(head, str(command.head)))
+        logger.info("Drafting with head %s.", worker.metrics.heads.current.id)
     worker.metrics.advice = RetrainingAdvice(
         target=worker.target_name,
         head=str(command.head),

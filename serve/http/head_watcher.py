@@ -1,4 +1,4 @@
-"""The watcher behind --watch, which loads a head again when its folder changes.
+"""The watcher behind --watch, which loads a head again when its folder changes, and has the new head judged.
 
 It polls, because file system events do not cross network mounts and do not follow a symbolic link to a new folder.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +15,7 @@ from ...base.errors import UserError, first_line
 from ..options import EngineOptions
 
 if TYPE_CHECKING:
-    from ...heads.modules import Head
+    from .rollback import HeadSwitch
 
 logger = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
@@ -32,13 +31,17 @@ class HeadWatcher:
         self._folder, self._options = Path(head).expanduser(), options
         self._seen = self._state()
         self._tried: FolderState | None = self._seen
+        self.is_asked_to_go_back = False  # A signal handler sets this, and the next poll acts on it.
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def start(self, swap_in: Callable[[Head], None]) -> None:
+    def start(self, switch: HeadSwitch) -> None:
         def watch() -> None:
             while not self._stopping.wait(POLL_SECONDS):
-                self.poll(swap_in)
+                # A thread that has used torch keeps an OpenMP pool for as long as it lives, which slows the engine's.
+                with ThreadPoolExecutor(1) as short_lived:
+                    if error := short_lived.submit(self.poll, switch).exception():
+                        logger.error("error: the head could not be changed", exc_info=error)
 
         self._thread = threading.Thread(target=watch, name="head watcher", daemon=True)
         self._thread.start()
@@ -49,17 +52,18 @@ class HeadWatcher:
         if self._thread is not None:
             self._thread.join()
 
-    def poll(self, swap_in: Callable[[Head], None]) -> None:
-        """Load the head if its files have stopped changing and have not been tried yet."""
+    def poll(self, switch: HeadSwitch) -> None:
+        """Roll back if that is due. Then load the head if its files have stopped changing and have not been tried."""
+        if self.is_asked_to_go_back:
+            self.is_asked_to_go_back = False
+            switch.go_back()
+        switch.review()
         previous, self._seen = self._seen, self._state()
-        if self._seen != previous or self._seen == self._tried:
-            return
-        self._tried = self._seen
-        # A thread that has used torch keeps an OpenMP pool for as long as it lives, which slows the engine's.
-        with ThreadPoolExecutor(1) as short_lived:
-            short_lived.submit(self._try_head, swap_in).result()
+        if self._seen == previous and self._seen != self._tried:
+            self._tried = self._seen
+            self._try_head(switch)
 
-    def _try_head(self, swap_in: Callable[[Head], None]) -> None:
+    def _try_head(self, switch: HeadSwitch) -> None:
         """Read the head while the engine goes on decoding, and swap it in.
 
         If its files changed meanwhile, what was read may be a mix of two heads. It is dropped, and so is any error,
@@ -70,8 +74,7 @@ class HeadWatcher:
         try:
             head = load_head(self._folder.absolute(), taps=self._options.taps, rope_theta=self._options.rope_theta)
             if self._state() == self._tried:
-                swap_in(head)
-                logger.info("Now drafting with the new head in %s.", self._folder)
+                switch.swap_in(head, str(self._folder))
                 return
         except BaseException as error:  # The server keeps running. A panic in a Rust library is not an Exception.
             if self._state() == self._tried:

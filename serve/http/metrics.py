@@ -16,6 +16,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from ...base.stats import Stats
 from ..core import EngineCore
 from ..request import Delta, Request
+from .served_heads import Counts, ServedHeads
 
 logger = logging.getLogger(__name__)
 LABELS = ["model_name", "engine"]
@@ -101,6 +102,8 @@ class Metrics:
             "vllm:request_success", "Finished requests.", [*LABELS, "finished_reason"], registry=self.registry
         )
         self.advice: RetrainingAdvice | str = "Train it on your traffic with train-head --data."
+        self.heads: ServedHeads | None = None  # This is set once the head has been identified, if there is one.
+        self.rollbacks, self._finished_requests = 0, 0
         # This holds the times of each open request's first and latest token.
         self._token_times: dict[Request, tuple[float, float]] = {}
         self._logged_at, self._stats_at_log = time.monotonic(), Stats()
@@ -108,6 +111,10 @@ class Metrics:
         self.refresh()
         self.registry.register(self)  # type: ignore[arg-type]
         ProcessCollector(registry=self.registry)
+
+    @property
+    def totals(self) -> Counts:
+        return Counts.of(self.stats, self._finished_requests)
 
     def observe(self, delta: Delta) -> None:
         request, now, values = delta.request, time.monotonic(), dict[str, float]()
@@ -120,6 +127,7 @@ class Metrics:
             values["inter_token_latency_seconds"] = now - latest
         if delta.finish_reason:
             self._finished.labels(*self._labels, delta.finish_reason).inc()
+            self._finished_requests += 1
             values["e2e_request_latency_seconds"] = now - request.arrived_at
             values["request_prompt_tokens"] = len(request.prompt)
             values["request_generation_tokens"] = delta.generated
@@ -204,6 +212,11 @@ class Metrics:
         for position, count in enumerate(stats.accepted_by_position):
             family.add_metric([*self._labels, str(position)], count)
         yield family
+        if (heads := self.heads) is not None:
+            yield from heads.metrics(dict(zip(LABELS, self._labels)), self.totals)
+            family = CounterMetricFamily("drafthead:head_rollbacks", "Returns to the previous head.", labels=LABELS)
+            family.add_metric(self._labels, self.rollbacks)
+            yield family
 
 
 def _implied_acceptance_rate(acceptance_length: float) -> float:

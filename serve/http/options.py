@@ -93,6 +93,7 @@ class ServerOptions:
         help="Delete the oldest records when the folder grows past this size. (default: as last set, or 1G)",
     )  # fmt: skip
     watch: Switch = switch(False, help="Load the head again whenever its folder changes.")
+    auto_rollback: Switch = switch(True, help="Go back to the previous head if a new one does clearly worse.")
 
     enable_auto_tool_choice: Switch = switch(
         False, help="Offer tools even to a model whose chat template has no support for them."

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ...base.hardware import share_one_heap, trim_heap
+from ...base.hardware import trim_heap
 from ..core import EngineCore
 from ..openai.errors import ApiError
 from ..request import Delta, Output, Request
@@ -101,7 +101,6 @@ class Worker:
         self._owners: dict[Request, tuple[Job, int]] = {}  # Only the engine's thread touches this.
         self._idle_seconds = min(log_interval, IDLE_SECONDS)
         loaded: Future[None] = Future()
-        share_one_heap()
         self._thread = threading.Thread(target=self._main, args=(load, model_name, log_interval, loaded), daemon=True)
         self._thread.start()
         loaded.result()
@@ -149,20 +148,23 @@ class Worker:
             return
         loaded.set_result(None)
         try:
-            last_step = None  # the time of the last step, until the heap has been trimmed
-            while self._read_inbox():
-                if self.engine.busy:
-                    self._send(self.engine.step())
-                    last_step = time.monotonic()
-                elif last_step is not None and time.monotonic() - last_step >= IDLE_SECONDS:
-                    trim_heap()  # Otherwise the process would stay as large as it was at the height of a burst.
-                    last_step = None
-                self.metrics.refresh()
+            self._run()
         except BaseException as error:  # A panic in a Rust library is not an Exception.
             self.failure = f"the engine failed ({type(error).__name__}), and the server is stopping. See its log."
             for job in self._open_jobs.copy():
                 _call_in(job.loop, job.fail, ApiError(500, self.failure))
             logger.exception("the engine failed")
+
+    def _run(self) -> None:
+        last_step = None  # the time of the last step, until the heap has been trimmed
+        while self._read_inbox():
+            if self.engine.busy:
+                self._send(self.engine.step())
+                last_step = time.monotonic()
+            elif last_step is not None and time.monotonic() - last_step >= IDLE_SECONDS:
+                trim_heap()  # Otherwise the process would stay as large as it was at the height of a burst.
+                last_step = None
+            self.metrics.refresh()
 
     def _read_inbox(self) -> bool:
         """Handle every message in the inbox, waiting for one only if the engine is idle. Return False to stop."""

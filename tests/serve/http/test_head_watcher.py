@@ -1,6 +1,7 @@
 """With --watch, a changed head is loaded once its files are complete, and a broken one is never used."""
 
 import shutil
+from unittest import mock
 
 import pytest
 from rigs import engine
@@ -26,7 +27,7 @@ def test_a_head_is_swapped_in_once_its_files_are_complete_and_stop_changing(targ
 
     def polled(count):
         for _ in range(count):
-            watcher.poll(served.load_head)
+            watcher.poll(mock.Mock(swap_in=lambda head, _: served.load_head(head)))
         return served.head_config.acceptance_length - 2
 
     weights = (tmp_path / "v2/model.safetensors").read_bytes()
@@ -65,7 +66,7 @@ def test_a_head_that_changes_while_it_is_read_is_dropped_and_read_again(tmp_path
 
     monkeypatch.setattr(checkpoint, "load_head", read_during_a_copy)
     for _ in range(5):
-        watcher.poll(swapped.append)
+        watcher.poll(mock.Mock(swap_in=lambda head, _: swapped.append(head)))
     assert [(head.config.acceptance_length, head.config.rope_parameters["rope_theta"]) for head in swapped] == [
         (3, 500)
     ]
