@@ -58,7 +58,8 @@ def migrate_run(run: dict[str, Any], has_schedule: bool) -> dict[str, Any]:
 def migrate_report(saved: dict[str, Any], name: str) -> dict[str, Any]:
     """Return a parsed report in the current format. `name` stands for the file in error messages.
 
-    Version 1 has no "format_version". Its first release also lacks the keys that are filled in here.
+    Version 1 has no "format_version". Its first release also lacks the keys that are filled in here. Reports of both
+    versions may lack the gain and the diagnosis.
     """
     version = saved.get("format_version", 1)
     if version not in range(1, REPORT_VERSION + 1):
@@ -70,4 +71,7 @@ def migrate_report(saved: dict[str, Any], name: str) -> dict[str, Any]:
         absent = ("acceptance", "engine_acceptance", "server", "prompt_source", "cut_short", "learning")
         replies = [dict.fromkeys(("id", "acceptance_length", "seconds")) | reply for reply in saved["replies"]]
         saved = dict.fromkeys(absent) | {"acceptance_only": False, "warnings": []} | saved | {"replies": replies}
-    return saved | {"format_version": REPORT_VERSION}
+    rates = saved["tokens_per_second"]
+    gain = rates["speculative"] / rates["lookup"] if "lookup" in rates else None
+    added: dict[str, Any] = {"gain": gain, "gain_interval": None, "diagnosis": None, "advice": []}
+    return added | saved | {"format_version": REPORT_VERSION}

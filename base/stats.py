@@ -5,11 +5,15 @@ A round verifies some draft tokens, and emits those that the target accepts plus
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 STANDARD_DEPTH = 3  # heads are judged by their acceptance length with a chain of this many drafts
+STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571)  # for a 95% interval, at 1 to 5 degrees of freedom
 
 
 @dataclass
@@ -59,6 +63,59 @@ class Stats:
 
     def copy(self) -> Stats:
         return self.since(Stats())
+
+
+@dataclass
+class HeldOutStats(Stats):
+    """The rounds of several examples."""
+
+    margin: float | None = None  # half the width of the acceptance length's 95% interval, which needs two examples
+
+
+class Ratio(NamedTuple):
+    """A ratio of two sums over samples, such as accepted drafts per round over prompts, with its 95% interval."""
+
+    value: float  # 0 if there are no samples
+    margin: float | None  # half the width of the interval, which needs at least two samples
+    samples: int
+    total: float  # the sum of the denominators
+
+    @staticmethod
+    def of(pairs: Sequence[tuple[float, float]]) -> Ratio:
+        """Estimate it from each sample's numerator and denominator."""
+        numerators, total = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
+        if not total:
+            return Ratio(0.0, None, 0, 0)
+        return Ratio(numerators / total, margin_of_mean(ratio_residuals(pairs)), len(pairs), total)
+
+    @property
+    def low(self) -> float:
+        return -math.inf if self.margin is None else self.value - self.margin
+
+    @property
+    def high(self) -> float:
+        return math.inf if self.margin is None else self.value + self.margin
+
+
+def ratio_residuals(pairs: Sequence[tuple[float, float]]) -> list[float]:
+    """Return each sample's residual. A ratio of two sums varies as the mean of these does.
+
+    For example, two prompts accept 10 drafts in 10 rounds and 10 drafts in 30. That is 0.5 drafts per round, which
+    predicts 5 and 15 drafts. With 20 rounds per prompt on average, the residuals are 5 / 20 and -5 / 20.
+    """
+    mean_numerator, mean_denominator = map(statistics.fmean, zip(*pairs))
+    ratio = mean_numerator / mean_denominator
+    return [(numerator - ratio * denominator) / mean_denominator for numerator, denominator in pairs]
+
+
+def margin_of_mean(values: Sequence[float]) -> float | None:
+    """Return half the width of the 95% interval of the values' mean, or None if there are fewer than two."""
+    freedom = len(values) - 1
+    if freedom < 1:
+        return None
+    series = 1.96 + 2.4 / freedom + 3 / freedom**2  # beyond the table, this is within 0.5% of Student's t
+    t = STUDENT_T[freedom - 1] if freedom <= len(STUDENT_T) else series
+    return t * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def teacher_forced_rounds(

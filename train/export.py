@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +14,13 @@ from torch import Tensor
 from ..heads.config import HeadConfig, LayeredConfig
 from ..heads.formats.checkpoint import assemble, save_head
 from ..heads.modules import build_head
-from ..serve.evaluation import CurvePoint, LearningCurve, Report, evaluate
+from ..serve.evaluation import Advice, LearningCurve, Report, TrainingRecord, evaluate
+from .advice import FEW_STEPS, Learning
 from .data.batches import Batches
 from .data.examples import PROMPT, REPLY
 from .fitting.held_out import measure_acceptance
 from .fitting.probe import PROBE_TOKENS, make_probe
-from .objectives import build_objective
+from .objectives import OBJECTIVES, build_objective
 from .planning.plan import HELD_OUT_PROMPTS, Plan
 from .progress import stage
 from .ranks import on_main
@@ -29,9 +29,6 @@ from .teacher.transformers_model import TeacherModel
 from .tracking import Tracker
 
 logger = logging.getLogger(__name__)
-OVERFITTING_RATIO = 1.3  # A head overfits if it gains this many times more on training rows than on held-out rows.
-STILL_RISING = 0.02  # Acceptance is still rising if it gains this share in the second half of the run.
-NOISE = 0.05  # A smaller difference in acceptance length means nothing.
 
 
 class TrainedHead(NamedTuple):
@@ -98,13 +95,23 @@ def _training_facts(plan: Plan, batches: Batches, progress: Progress) -> dict[st
     return {
         "Text": text,
         "Examples": f"{len(batches.training)}, with {batches.training_tokens} tokens in all",
-        "Held-out examples": str(len(batches.held_out)) if batches.has_held_out else "none",
+        **_training_record(plan, batches, progress).to_facts(),
         "Steps": f"{progress.step}, with {train.batch_size} examples each; weights from step {progress.best_step}",
         "Start": "random weights" if plan.warm_start is None else "another head",
         "Optimizer": "Muon and AdamW" if recipe.uses_muon else "AdamW",
         "Loss": train.loss,
         "Seed": str(recipe.seed),
     }
+
+
+def _training_record(plan: Plan, batches: Batches, progress: Progress) -> TrainingRecord:
+    """Return what a later evaluation needs to know of this run for its diagnosis."""
+    depth = OBJECTIVES[plan.head_config.head_type].trained_depth(plan.head_config, plan.recipe.train)
+    until_best = [point for point in progress.curve if point.step <= progress.best_step]
+    if not batches.has_held_out or len(until_best) < 2:
+        return TrainingRecord(len(batches.held_out) * batches.has_held_out)
+    learning = Learning(until_best, batches.steps_per_epoch, len(batches.held_out), progress.best_margin)
+    return TrainingRecord(len(batches.held_out), until_best[-1].training, learning.is_overfitted, depth)
 
 
 def write_report(plan: Plan, schedule: Schedule, trained: TrainedHead, folder: RunFolder, tracker: Tracker) -> Report:
@@ -115,12 +122,12 @@ def write_report(plan: Plan, schedule: Schedule, trained: TrainedHead, folder: R
     else:
         with stage("Evaluating", phase="evaluation"):
             report = _evaluate(plan, schedule, trained.batches, folder.head)
-    learning, warning = learning_curve(progress.curve), _training_warning(plan, trained)
+    learning, warning = _learning_curve(plan, trained), _training_warning(plan, trained)
     if warning:
         learning = learning and replace(learning, verdict=_advice_after_warning(trained))
         report = replace(report, findings=replace(report.findings, warnings=[warning, *report.findings.warnings]))
         logger.warning("warning: %s", warning)
-    report = replace(report, learning=learning)
+    report = replace(report, learning=learning, advice=_advice_beside_curve(plan, report))
     tracker.log_report(progress.step, report)
     tracker.upload(folder.head)
     report.save_html(folder.path / "report.html")
@@ -142,6 +149,8 @@ def _training_warning(plan: Plan, trained: TrainedHead) -> str | None:
 def _advice_after_warning(trained: TrainedHead) -> str:
     if not trained.batches.has_held_out:
         return "More data would help most: no row could be held out."
+    if trained.progress.step < FEW_STEPS:
+        return "This run is too small to tell what would help: no step was better than the head that it began with."
     return (
         "More data or a lower train.learning_rate may help: no step was better than the head that the run began with."
     )
@@ -182,26 +191,15 @@ def _held_out_prompts(batches: Batches) -> list[list[int]]:
     return [list(prompt) for prompt in dict.fromkeys(map(tuple, prompts))]
 
 
-def learning_curve(points: Sequence[CurvePoint]) -> LearningCurve | None:
-    return LearningCurve(list(points), _advice(points)) if len(points) > 1 else None
+def _learning_curve(plan: Plan, trained: TrainedHead) -> LearningCurve | None:
+    progress, batches = trained.progress, trained.batches
+    if len(progress.curve) < 2:
+        return None
+    learning = Learning(progress.curve, batches.steps_per_epoch, len(batches.held_out), progress.best_margin)
+    return LearningCurve(list(progress.curve), learning.verdict(plan.recipe))
 
 
-def _advice(points: Sequence[CurvePoint]) -> str:
-    """Say whether more data or more steps would help.
-
-    Gains count from step 0, because training and held-out rows may differ from the start, as they do in a warm start.
-    """
-    first, last = points[0], points[-1]
-    halfway = min(points[:-1], key=lambda point: abs(point.step - last.step / 2))
-    held_out_gain, training_gain = last.held_out - first.held_out, last.training - first.training
-    if training_gain > max(OVERFITTING_RATIO * held_out_gain, held_out_gain + NOISE):
-        return (
-            f"More data would help most: the acceptance length is {last.training:.2f} on rows that the head trained "
-            f"on, and {last.held_out:.2f} on held-out rows."
-        )
-    change = f"from {halfway.held_out:.2f} at step {halfway.step} to {last.held_out:.2f} at step {last.step}"
-    if last.held_out > halfway.held_out * (1 + STILL_RISING):
-        return f"More steps would help: held-out acceptance was still rising, {change}."
-    if last.held_out < 1 + NOISE:
-        return f"More steps would help: the head has hardly begun to learn, and held-out acceptance went {change}."
-    return f"That is enough: held-out acceptance has levelled off, and went {change}."
+def _advice_beside_curve(plan: Plan, report: Report) -> list[Advice]:
+    """Leave out what the learning curve says. Held-out rows are like the training text, whatever they accept."""
+    left_out = {"overfitting"} if plan.recipe.eval.prompts else {"overfitting", "prompts"}
+    return [advice for advice in report.advice if advice.cause not in left_out]

@@ -8,18 +8,31 @@ from typing import TYPE_CHECKING
 from ...base.package import lazy_exports
 
 if TYPE_CHECKING:
+    from .diagnosis import TrainingRecord
     from .prompts import load_prompts
     from .report import Report
-    from .results import CurvePoint, LearningCurve
+    from .results import Advice, CurvePoint, LearningCurve
     from .run import evaluate
     from .tracking import report_media, start_wandb_run
 
-__all__ = ["CurvePoint", "LearningCurve", "Report", "evaluate", "load_prompts", "report_media", "start_wandb_run"]
+__all__ = [
+    "Advice",
+    "CurvePoint",
+    "LearningCurve",
+    "Report",
+    "TrainingRecord",
+    "evaluate",
+    "load_prompts",
+    "report_media",
+    "start_wandb_run",
+]
 __getattr__ = lazy_exports(
     __name__,
+    Advice="results",
     CurvePoint="results",
     LearningCurve="results",
     Report="report",
+    TrainingRecord="diagnosis",
     evaluate="run",
     load_prompts="prompts",
     report_media="tracking",

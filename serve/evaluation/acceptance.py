@@ -24,6 +24,7 @@ from ..drafting.models.heads import serve_head
 from ..drafting.models.on_known_text import KnownTextDrafter
 from ..loading import Models
 from ..options import MAX_DEPTH, EngineOptions
+from .diagnosis import CountedRound, rounds_of
 from .estimate import Acceptance, PromptAcceptance
 from .job import EvalJob
 from .modes import Decoded
@@ -38,6 +39,7 @@ class FixedShapeRun(NamedTuple):
     problems: list[str]
     shape: str
     num_prompts: int  # including those that could not run
+    rounds: list[CountedRound]
 
     @property
     def length(self) -> float | None:
@@ -139,6 +141,12 @@ def _summarize(exchanges: list[Exchange[Decoded]], depth: int, shape: str) -> Fi
         problems=[exchange.problem for exchange in exchanges if exchange.problem],
         shape=shape,
         num_prompts=len(exchanges),
+        rounds=[
+            each
+            for exchange in exchanges
+            for turn, reply in exchange.turns
+            for each in rounds_of(turn, reply.output, depth)
+        ],
     )
 
 

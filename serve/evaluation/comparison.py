@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from ..loading import Models
 from ..params import SamplingParams
+from .gain import with_gain
 from .job import EvalJob
 from .modes import Decoded, DecodingModes, StressCase
 from .prompts import PromptTurn
@@ -73,6 +74,7 @@ class _Timer:
         self.replies: list[Reply] = []  # the caller adds one for each turn, once it knows the status
         self._rounds: dict[str | None, Counter[int]] = defaultdict(Counter)  # by category
         self._tokens, self._seconds = dict.fromkeys(modes.engines, 0), dict.fromkeys(modes.engines, 0.0)
+        self._seconds_by_prompt: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def decode(self, turn: PromptTurn, params: SamplingParams, forced: Sequence[int] = ()) -> tuple[Decoded, Decoded]:
         """Return the speculative reply and the plain one."""
@@ -82,6 +84,7 @@ class _Timer:
             (decoded[name],), seconds = self.modes.run(self.modes.engines[name], [turn.tokens], params, [forced])
             self._tokens[name] += len(decoded[name].output.token_ids)
             self._seconds[name] += seconds
+            self._seconds_by_prompt[turn.prompt][name] += seconds
         self._rounds[turn.category] += decoded["speculative"].rounds
         return decoded["speculative"], decoded["plain"]
 
@@ -91,9 +94,10 @@ class _Timer:
             rates |= {mode: tokens / self._seconds[mode] for mode, tokens in self._tokens.items()}
             speedup = rates["speculative"] / rates["plain"]
         depth = self.modes.engines["speculative"].stats.max_depth
-        return Performance.from_rounds(
+        performance = Performance.from_rounds(
             self._rounds, depth, replies=self.replies, tokens_per_second=rates, speedup=speedup, batch_sweep=batch_sweep
         )
+        return with_gain(performance, list(self._seconds_by_prompt.values()))
 
 
 class _ComparedTurn(NamedTuple):

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any, NamedTuple
 
 import jinja2
 
 from .estimate import Difference, counted
-from .results import MINIMUMS, LearningCurve, Results
+from .results import MINIMUMS, OTHER_ROUNDING, OTHER_WEIGHTS, SAME_WEIGHTS, LearningCurve, Results, RoundGroup
 
 MODE_LABELS = {
     "transformers": "transformers",
@@ -21,6 +22,12 @@ MODE_LABELS = {
     "lookup": "lookup alone",
     "speculative": "speculative",
     "server": "the server",
+}
+TARGET_LABELS = {
+    SAME_WEIGHTS: "unchanged",
+    OTHER_ROUNDING: "changed: the same weights, but quantized differently",
+    OTHER_WEIGHTS: "changed: other weights",
+    None: "unknown, since the head or the target has no fingerprint",
 }
 SHOWN_DIVERGENCES = 10  # in the terminal
 SHOWN_CHARACTERS = 120  # of each question in the table that compares heads
@@ -45,14 +52,15 @@ def report_text(report: Results) -> str:
         rows.append(("Learning curve", report.learning.verdict))
     rows += _summary(report)
     rows += [(f"Speed, {bar.label}", bar.text) for bar in _speeds(report)]
-    if len(categories := _categories(report)) > 1:
-        rows += [(f"Acceptance, {bar.label!r:.30}", bar.text) for bar in categories]
+    rows += [(f"Acceptance, context {bar.label}", bar.text) for bar in _contexts(report)]
+    rows += [(f"Acceptance, {bar.label!r:.30}", bar.text) for bar in _kinds(report)]
+    rows += _causes(report)
     for batch in report.performance.batch_sweep:
         rates = f"{batch['plain']:.1f} tok/s plain, {batch['speculative']:.1f} speculative"
         rows.append((f"Batch {batch['batch_size']}", f"{rates}  {batch['speedup']:.2f}x"))
     if settings := report.setup.settings:
         rows.append(("Settings", "; ".join(f"{name} {value}" for name, value in settings.items())))
-    return "\n".join([*aligned(rows), *_findings(report), report.verdict])
+    return "\n".join([*aligned(rows), *_findings(report), *_advice(report), report.verdict])
 
 
 def report_page(report: Results) -> str:
@@ -65,12 +73,14 @@ def report_page(report: Results) -> str:
         verdict=report.verdict,
         warnings=report.findings.warnings,
         headlines=_headlines(report),
-        summary=_summary(report),
+        advice=report.advice,
+        summary=_summary(report) + _causes(report),
         chart=report.learning and _chart(report.learning),
         plots={
             "Speed at batch 1": _speeds(report),
             "Rounds that accepted at least": positions,
-            "Acceptance length by category": _categories(report),
+            "Acceptance length by tokens of context": _contexts(report),
+            "Acceptance length by kind of row": _kinds(report),
             "Speed-up by batch size": batches,
         },
         problems=report.findings.problems,
@@ -82,7 +92,8 @@ def report_page(report: Results) -> str:
 
 def comparison_text(reports: Sequence[Results], differences: Sequence[Difference | None], verdict: str) -> str:
     table = aligned(_table_of_heads(reports, differences))
-    return "\n".join([f"Prompts: {reports[0].setup.prompt_source}", *table, *_findings_by_head(reports), verdict])
+    lines = _findings_by_head(reports) + [f"{each.setup.head}: {line}" for each in reports for line in _advice(each)]
+    return "\n".join([f"Prompts: {reports[0].setup.prompt_source}", *table, *lines, verdict])
 
 
 def comparison_page(reports: Sequence[Results], differences: Sequence[Difference | None], verdict: str) -> str:
@@ -95,6 +106,7 @@ def comparison_page(reports: Sequence[Results], differences: Sequence[Difference
         reports,
         subtitle=f"{len(reports)} heads on {reports[0].setup.prompt_source}",
         verdict=verdict,
+        advice=[replace(item, text=f"{each.setup.head}: {item.text}") for each in reports for item in each.advice],
         plots={"Acceptance length": lengths, "Speed-up": speedups},
         tables={
             "Heads": _table_of_heads(reports, differences),
@@ -131,12 +143,47 @@ def _by_position(report: Results) -> list[float]:
     return report.acceptance.by_position if report.acceptance else report.performance.acceptance_by_position
 
 
-def _categories(report: Results) -> list[Bar]:
+def _group_bars(groups: Sequence[RoundGroup]) -> list[Bar]:
+    return [Bar(each.name, each.mean, f"{each.mean:.2f}  ({counted(each.num_prompts, 'prompt')})") for each in groups]
+
+
+def _contexts(report: Results) -> list[Bar]:
+    return _group_bars(report.diagnosis.by_context) if report.diagnosis else []
+
+
+def _kinds(report: Results) -> list[Bar]:
+    if report.diagnosis:
+        return _group_bars(report.diagnosis.by_kind)
     if report.acceptance:
         lengths = report.acceptance.by_category
     else:
         lengths = {name: item["mean_acceptance_length"] for name, item in report.performance.by_category.items()}
     return [Bar(name, length, f"{length:.2f}") for name, length in lengths.items()]
+
+
+def _causes(report: Results) -> list[tuple[str, str]]:
+    """Return the rows of the diagnosis that describe the head."""
+    found = report.diagnosis
+    if found is None or found.misses is None:
+        return []
+    if found.draft_vocab_size is None:
+        vocabulary = "none, since the head can draft every token"
+    else:
+        share = found.vocabulary_miss_share or 0
+        vocabulary = f"{share:.0%} of {found.misses}  (the draft vocabulary has {found.draft_vocab_size} tokens)"
+    lengths = {"training rows": found.training_length, "held-out rows": found.held_out_length}
+    in_training = ", ".join(f"{length:.2f} on {rows}" for rows, length in lengths.items() if length is not None)
+    if found.training_length is not None and found.held_out_length is not None:
+        in_training += f"  (a gap of {found.training_length - found.held_out_length:+.2f})"
+    return [
+        ("Misses due to the vocabulary", vocabulary),
+        ("Acceptance in training", in_training or "not recorded"),
+        ("Target since training", TARGET_LABELS[found.target_weights]),
+    ]
+
+
+def _advice(report: Results) -> list[str]:
+    return [f"advice: {advice.text}" for advice in report.advice]
 
 
 def _headlines(report: Results) -> list[Headline]:
@@ -155,6 +202,12 @@ def _headlines(report: Results) -> list[Headline]:
         per_round = f"{performance.mean_acceptance_length:.2f} tokens per round"
         basis = f"over plain decoding, at batch 1; {prompts}, {tokens}; {shape}; {per_round}"
         lines.append(Headline("Speed-up", f"{performance.speedup:.2f}x", basis))
+    if performance.gain is not None:
+        interval = performance.gain_interval
+        spread = "95% interval {:.2f} to {:.2f}".format(*interval) if interval else "no interval"
+        lines.append(
+            Headline("Gain over lookup", f"{performance.gain:.2f}x", f"over lookup alone, at batch 1; {spread}")
+        )
     return lines
 
 
@@ -215,7 +268,7 @@ def _chart(curve: LearningCurve) -> dict[str, Any]:
 
 def _table_of_heads(reports: Sequence[Results], differences: Sequence[Difference | None]) -> list[Sequence[str]]:
     """Return a header row and one row per head, without the columns that are empty for every head."""
-    rows = [["Head", "Acceptance (95%)", "Against the first (95%)", "Speed-up", "Identical", "Shape"]]
+    rows = [["Head", "Acceptance (95%)", "Against the first (95%)", "Speed-up", "Over lookup", "Identical", "Shape"]]
     for report, difference in zip(reports, differences):
         interval, speedup = report.acceptance and report.acceptance.interval, report.performance.speedup
         rows.append([
@@ -223,6 +276,7 @@ def _table_of_heads(reports: Sequence[Results], differences: Sequence[Difference
             f"{_length(report):.2f}" + (" ({:.2f} to {:.2f})".format(*interval) if interval else ""),
             str(difference or UNKNOWN),
             UNKNOWN if speedup is None else f"{speedup:.2f}x",
+            UNKNOWN if report.performance.gain is None else f"{report.performance.gain:.2f}x",
             f"{report.agreement.identical} of {report.agreement.num_prompts}" if report.is_compared else UNKNOWN,
             report.acceptance.shape if report.acceptance else "teacher-forced" if report.setup.teacher_forced else "",
         ])  # fmt: skip

@@ -5,14 +5,12 @@ The rounds of one reply resemble each other, so the sampling unit is the prompt 
 
 from __future__ import annotations
 
-import math
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571)  # for a 95% interval, at 1 to 5 degrees of freedom
+from ...base.stats import margin_of_mean, ratio_residuals
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Acceptance:
     @staticmethod
     def over(prompts: Sequence[PromptAcceptance], accepted_by_position: Sequence[int], shape: str) -> Acceptance:
         """Summarize these prompts. `accepted_by_position[i]` counts the rounds that accepted at least i + 1 drafts."""
-        mean, margin = _length(prompts), _margin(_residuals(prompts))
+        mean, margin = _length(prompts), margin_of_mean(_residuals(prompts))
         rounds = sum(prompt.rounds for prompt in prompts)
         interval = None if margin is None else [max(mean - margin, 1.0), mean + margin]
         by_position = [count / rounds for count in accepted_by_position]
@@ -89,7 +87,7 @@ def paired_difference(one: Acceptance, baseline: Acceptance) -> Difference | Non
         return None
     ours, theirs = ([prompt for prompt in each.prompts if prompt.prompt in shared] for each in (one, baseline))
     mean = _length(ours) - _length(theirs)
-    margin = _margin([first - second for first, second in zip(_residuals(ours), _residuals(theirs))])
+    margin = margin_of_mean([first - second for first, second in zip(_residuals(ours), _residuals(theirs))])
     return Difference(mean, None if margin is None else [mean - margin, mean + margin])
 
 
@@ -103,21 +101,4 @@ def _length(prompts: Sequence[PromptAcceptance]) -> float:
 
 
 def _residuals(prompts: Sequence[PromptAcceptance]) -> list[float]:
-    """Return each prompt's residual. The acceptance length is a ratio of two sums, and varies as their mean does.
-
-    For example, two prompts accept 10 drafts in 10 rounds and 10 drafts in 30. That is 0.5 drafts per round, which
-    predicts 5 and 15 drafts. With 20 rounds per prompt on average, the residuals are 5 / 20 and -5 / 20.
-    """
-    drafts_per_round = _length(prompts) - 1
-    rounds_per_prompt = statistics.fmean(prompt.rounds for prompt in prompts)
-    return [(prompt.accepted - drafts_per_round * prompt.rounds) / rounds_per_prompt for prompt in prompts]
-
-
-def _margin(residuals: Sequence[float]) -> float | None:
-    """Return half the width of the 95% interval of the residuals' mean, or None if there are fewer than two."""
-    freedom = len(residuals) - 1
-    if freedom < 1:
-        return None
-    series = 1.96 + 2.4 / freedom + 3 / freedom**2  # beyond the table, this is within 0.5% of Student's t
-    t = STUDENT_T[freedom - 1] if freedom <= len(STUDENT_T) else series
-    return t * statistics.stdev(residuals) / math.sqrt(len(residuals))
+    return ratio_residuals([(prompt.accepted, prompt.rounds) for prompt in prompts])

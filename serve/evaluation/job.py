@@ -20,7 +20,9 @@ from ..options import EngineOptions
 from ..params import SamplingParams
 from ..scheduling.intake import Intake
 from ..targets.precision import Precision
+from .gain import check_gain
 from .prompts import PromptSource, describe_source, load_prompts, template_kwargs_of_run
+from .results import Performance
 from .settings import IN_REPLAY, IN_REPORT, EvalSettings
 from .time_limit import TimeLimit
 
@@ -43,6 +45,7 @@ class EvalJob:
     prompt_source: str
     reference: ModelSource | None  # None if the reference is the target itself
     limit: TimeLimit
+    has_own_prompts: bool  # False for the built-in ones
 
     @staticmethod
     def prepare(heads: list[Any], prompts: PromptSource, draft_model: Name | None, **keywords: Any) -> EvalJob:
@@ -56,6 +59,8 @@ class EvalJob:
         given_settings = {name: value for name, value in keywords.items() if name in own_names and value is not None}
         options, settings = EngineOptions(**given_options), EvalSettings(**given_settings).with_environment()
         settings.refuse_conflicts(len(heads))
+        if settings.min_gain is not None:
+            _check_gain_is_measured(options, draft_model is not None or all(head is not None for head in heads))
         limit = TimeLimit(settings.time_limit)
 
         template_kwargs = settings.chat_template_kwargs
@@ -69,7 +74,9 @@ class EvalJob:
         )
         source = settings.prompt_source or describe_source(prompts, len(dialogues))
         reference = None if settings.reference is None else open_model(settings.reference, options.trust_remote_code)
-        return EvalJob(settings, options, given_options, draft_model, dialogues, source, reference, limit)
+        return EvalJob(
+            settings, options, given_options, draft_model, dialogues, source, reference, limit, prompts is not None
+        )
 
     def with_settings(self, **changes: Any) -> EvalJob:
         return replace(self, settings=replace(self.settings, **changes))
@@ -103,14 +110,19 @@ class EvalJob:
     def progress_bar(self, title: str, items: Iterable[Any] | None, total: int | None = None) -> Any:
         return tqdm(items, title, total, unit="prompt", disable=not self.settings.progress)
 
-    def check_minimums(self, acceptance_length: float | None, speedup: float | None) -> dict[str, dict[str, Any]]:
+    def check_minimums(
+        self, acceptance_length: float | None, performance: Performance | None
+    ) -> dict[str, dict[str, Any]]:
         """Return a check for each minimum that the user set. A figure that was not measured fails its check."""
+        performance = performance or Performance()
         checks = {}
-        for name, value in (("min_acceptance", acceptance_length), ("min_speedup", speedup)):
+        for name, value in (("min_acceptance", acceptance_length), ("min_speedup", performance.speedup)):
             if (minimum := getattr(self.settings, name)) is not None:
                 found = "not measured" if value is None else f"{value:.3f}"
                 is_met = value is not None and bool(value >= minimum)
                 checks[name] = {"passed": is_met, "summary": f"{found}, and the minimum is {minimum:g}"}
+        if self.settings.min_gain is not None:
+            checks["min_gain"] = check_gain(performance, float(self.settings.min_gain))
         return checks
 
     def settings_for_report(self, models: Models) -> dict[str, Any]:
@@ -152,6 +164,16 @@ class EvalJob:
             elif value is not None:
                 words += [f"--{flag}", ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)]
         return shlex.join(words)
+
+
+def _check_gain_is_measured(options: EngineOptions, has_drafter: bool) -> None:
+    if not has_drafter:
+        raise UserError("min_gain compares a head with lookup alone. Name a head, or gate lookup with min_speedup.")
+    if not options.lookup or options.num_speculative_tokens == 0:
+        setting = "num_speculative_tokens is 0" if options.lookup else "lookup is off"
+        raise UserError(
+            f"min_gain compares a head with lookup alone, but {setting}. Leave that out, or gate with min_speedup."
+        )
 
 
 def dtype_name(dtype: object) -> str:

@@ -13,7 +13,20 @@ from ...base.migrations import REPORT_VERSION, migrate_report
 from ...base.stats import Stats
 from . import display
 from .estimate import Acceptance, Difference, PromptAcceptance, paired_difference
-from .results import FLAT_SECTIONS, CurvePoint, Divergence, Findings, LearningCurve, Performance, Reply, Results, Setup
+from .results import (
+    FLAT_SECTIONS,
+    Advice,
+    CurvePoint,
+    Diagnosis,
+    Divergence,
+    Findings,
+    LearningCurve,
+    Performance,
+    Reply,
+    Results,
+    RoundGroup,
+    Setup,
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Report(Results):
             ) from error
 
     def to_json(self) -> dict[str, Any]:
-        saved: dict[str, Any] = {"format_version": REPORT_VERSION, "passed": self.passed}
+        saved: dict[str, Any] = {"format_version": REPORT_VERSION, "passed": self.passed, "verdict": self.verdict}
         for name, section in asdict(self).items():
             saved |= section if name in FLAT_SECTIONS else {name: section}
         return saved
@@ -135,7 +148,18 @@ def _parse_report(saved: dict[str, Any]) -> Report:
         acceptance=_parse_acceptance(saved["acceptance"]),
         engine_acceptance=_parse_acceptance(saved["engine_acceptance"]),
         learning=curve and LearningCurve([CurvePoint(**point) for point in curve["points"]], curve["verdict"]),
+        diagnosis=_parse_diagnosis(saved["diagnosis"]),
+        advice=[Advice(**item) for item in saved["advice"]],
     )
+
+
+def _parse_diagnosis(saved: dict[str, Any] | None) -> Diagnosis | None:
+    if saved is None:
+        return None
+    groups: dict[str, Any] = {
+        name: [RoundGroup(**group) for group in saved[name]] for name in ("by_context", "by_kind")
+    }
+    return Diagnosis(**saved | groups)
 
 
 def _parse_acceptance(saved: dict[str, Any] | None) -> Acceptance | None:

@@ -14,7 +14,9 @@ from ...base.stats import Stats
 from .estimate import Acceptance
 
 IDENTICAL, NEAR_TIE, MISMATCH, NOT_COMPARED = "identical", "near-tie", "mismatch", "not compared"
-MINIMUMS = {"min_acceptance": "Minimum acceptance", "min_speedup": "Minimum speed-up"}  # the checks that users set
+SAME_WEIGHTS, OTHER_ROUNDING, OTHER_WEIGHTS = "same", "other rounding", "other weights"
+# These are the checks that users set.
+MINIMUMS = {"min_acceptance": "Minimum acceptance", "min_speedup": "Minimum speed-up", "min_gain": "Minimum gain"}
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,8 @@ class Performance:
     tokens_per_second: dict[str, float] = field(default_factory=dict)  # by decoding mode, at batch 1, with the prefill
     speedup: float | None = None  # over the engine's plain decoding
     batch_sweep: list[dict[str, float]] = field(default_factory=list)
+    gain: float | None = None  # the speed with the head or draft model, over the speed with lookup alone
+    gain_interval: list[float] | None = None  # the two ends of its 95% interval, which needs at least two prompts
 
     @staticmethod
     def from_rounds(rounds: Mapping[str | None, Counter[int]], depth: int, **others: Any) -> Performance:
@@ -137,7 +141,39 @@ class CurvePoint:
 @dataclass(frozen=True)
 class LearningCurve:
     points: list[CurvePoint]
-    verdict: str  # one sentence that says whether more data or more steps would help
+    verdict: str  # whether more data or more steps would help, if the run was large enough to tell
+
+
+@dataclass(frozen=True)
+class RoundGroup:
+    """The acceptance length of the rounds in one band of context lengths, or of one kind of row."""
+
+    name: str
+    mean: float
+    interval: list[float] | None
+    num_prompts: int
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Where the drafts of the headline acceptance were rejected, and how the head fared in training."""
+
+    by_context: list[RoundGroup]
+    by_kind: list[RoundGroup]
+    # The rest describes a head, and is None where it is not known.
+    draft_vocab_size: int | None = None  # None also if the head can draft every token
+    misses: int | None = None  # the rounds in which the target rejected a draft
+    vocabulary_miss_share: float | None = None  # the share of those whose right token the head cannot draft
+    training_length: float | None = None  # the acceptance length on rows that the head trained on
+    held_out_length: float | None = None
+    target_weights: str | None = None  # SAME_WEIGHTS, OTHER_ROUNDING or OTHER_WEIGHTS, compared with training
+
+
+@dataclass(frozen=True)
+class Advice:
+    cause: str  # the name of the rule in advice.py that gave it
+    text: str
 
 
 # The fields of these sections are also attributes of the report itself, and top-level keys of its JSON.
@@ -161,6 +197,8 @@ class Results:
     findings: Findings = field(default_factory=Findings)
     engine_acceptance: Acceptance | None = None  # for a server: what our engine accepts at the same depth
     learning: LearningCurve | None = None  # only train-head has one
+    diagnosis: Diagnosis | None = None  # only our own engine gives one
+    advice: list[Advice] = field(default_factory=list)
 
     def __getattr__(self, name: str) -> Any:
         if name not in SECTION_OF_FIELD:
@@ -182,20 +220,32 @@ class Results:
 
     @property
     def verdict(self) -> str:
-        """Return the outcome as one sentence."""
+        """Return the outcome, and the head's gain over lookup alone if the output is unchanged."""
         setup, failed = self.setup, self.findings.failed_checks
         missed = [MINIMUMS[name].lower() for name in failed if name in MINIMUMS]
         has_problems = self.findings.problems and not setup.teacher_forced  # there, the one problem is the refusal
         has_fault = self.agreement.mismatches or has_problems or len(failed) > len(missed)
         if missed and not has_fault:
-            return f"FAILED: below the {' and the '.join(missed)}."
+            gain = self._gain_in_words if "min_gain" in failed else ""
+            return f"FAILED: below the {' and the '.join(missed)}.{gain}"
         if setup.teacher_forced:
             return "Not compared: the engine cannot run this target. Acceptance is teacher-forced."
         if setup.acceptance_only:
             return "Not compared: only acceptance was measured." if self.passed else "FAILED: not every prompt ran."
         if not self.passed:
             return "FAILED: the output is not proven unchanged."
-        return "Passed: the output is unchanged" + (", near-ties aside." if self.agreement.near_ties else ".")
+        exceptions = ", near-ties aside" if self.agreement.near_ties else ""
+        return f"Passed: the output is unchanged{exceptions}.{self._gain_in_words}"
+
+    @property
+    def _gain_in_words(self) -> str:
+        gain, interval = self.performance.gain, self.performance.gain_interval
+        if gain is None:
+            return ""
+        drafter = "head" if self.setup.head else "draft model"
+        is_clear = interval is not None and not interval[0] <= 1 <= interval[1]
+        doubt = "" if is_clear else ", but these prompts do not tell the two apart"
+        return f" The {drafter} gives {gain:.2f}x the speed of lookup alone{doubt}."
 
     def metrics(self) -> dict[str, float]:
         """Return the figures that were measured, under the names that W&B and metrics.jsonl use.
@@ -204,7 +254,7 @@ class Results:
         """
         acceptance, performance, names = self.acceptance, self.performance, []
         if not self.setup.teacher_forced:
-            names += ["passed", "speedup"]
+            names += ["passed", "speedup", "gain"]
         if self.is_compared:
             names += ["num_prompts", "identical", "near_ties", "mismatches", "injections", "largest_gap"]
         values = {name: getattr(self, name) for name in names}

@@ -5,16 +5,21 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 from ...base.errors import UnservableError, first_line
 from ...base.hardware import release_memory
+from ...base.stats import STANDARD_DEPTH
 from ...heads.modules import Head
 from .. import startup
 from ..loading import Models, Name
-from .acceptance import describe_shape, measure_acceptance, teacher_forced_acceptance
+from ..options import EngineOptions
+from .acceptance import FixedShapeRun, describe_shape, measure_acceptance, teacher_forced_acceptance
+from .advice import Observations, advise
 from .comparison import compare_modes
+from .diagnosis import diagnose
 from .job import EvalJob
 from .prompts import PromptSource
 from .reference import Answers, ask_reference
@@ -111,10 +116,11 @@ def _full_report(job: EvalJob, head: OpenedHead, answers: Answers) -> Report:
         settings=job.settings_for_report(models) | engine_settings,
         cut_short=counts if compared < asked else None,
     )
-    minimums = job.check_minimums(measured.length, comparison.performance.speedup)
+    minimums = job.check_minimums(measured.length, comparison.performance)
     problems = list(dict.fromkeys(comparison.findings.problems + measured.problems))  # both steps may find the same
     findings = Findings(comparison.findings.checks | minimums, problems, _warnings(models))
-    return Report(setup, measured.acceptance, comparison.agreement, comparison.performance, findings)
+    report = Report(setup, measured.acceptance, comparison.agreement, comparison.performance, findings)
+    return _diagnosed(report, job, head, measured)
 
 
 def _acceptance_report(job: EvalJob, head: OpenedHead) -> Report:
@@ -125,7 +131,33 @@ def _acceptance_report(job: EvalJob, head: OpenedHead) -> Report:
     minimums = job.check_minimums(measured.length, None)
     problems = measured.problems or ([] if measured.acceptance else ["nothing was measured."])
     findings = Findings(minimums, problems, _warnings(head.models))
-    return Report(setup, measured.acceptance, performance=measured.performance, findings=findings)
+    report = Report(setup, measured.acceptance, performance=measured.performance, findings=findings)
+    return _diagnosed(report, job, head, measured)
+
+
+def _diagnosed(report: Report, job: EvalJob, head: OpenedHead, measured: FixedShapeRun) -> Report:
+    """Add the diagnosis, and for a head the advice that follows from it."""
+    models = head.models
+    if not measured.rounds:
+        return report
+    report = replace(report, diagnosis=diagnose(measured.rounds, models.head, models.source.fingerprint))
+    if models.head is None:
+        return report
+    depth = min(STANDARD_DEPTH, models.head.config.max_depth or STANDARD_DEPTH)
+    standard_shape = describe_shape(EngineOptions(num_speculative_tokens=depth, lookup=False), has_draft_model=True)
+    seen = Observations(
+        rounds=measured.rounds,
+        head=models.head,
+        head_name="HEAD" if isinstance(head.given, Head) else str(head.given),
+        target=models.source.name,
+        target_fingerprint=models.source.fingerprint,
+        quantization=job.options.quantization,
+        fails_self_check=models.head_warning is not None,
+        is_standard_shape=measured.shape == standard_shape,
+        has_own_prompts=job.has_own_prompts,
+        performance=report.performance,
+    )
+    return replace(report, advice=advise(seen))
 
 
 def _teacher_forced_report(job: EvalJob, head: OpenedHead, answers: Answers, cause: str) -> Report:

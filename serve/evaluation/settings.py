@@ -16,8 +16,8 @@ from ..settings import Integer, Integers, Number, Switch, check_fields, is_withi
 MAX_BATCH_SIZE = 4096
 # Each mode, and what it cannot be combined with.
 CONFLICTS = {
-    "acceptance_only": ("min_speedup", "reference", "stress", "batch_sizes", "server"),
-    "server": ("min_speedup", "stress", "batch_sizes", "time_limit", "several heads"),
+    "acceptance_only": ("min_speedup", "min_gain", "reference", "stress", "batch_sizes", "server"),
+    "server": ("min_speedup", "min_gain", "stress", "batch_sizes", "time_limit", "several heads"),
     "time_limit": ("stress", "batch_sizes", "several heads"),
 }
 IN_REPORT, IN_REPLAY = "report", "replay"
@@ -87,6 +87,9 @@ class EvalSettings:
     )
     min_acceptance: Number | None = number(None, 1, 100, help="Fail if the acceptance length is below F.")
     min_speedup: Number | None = number(None, 0, 100, help="Fail if the speed-up is below F.")
+    min_gain: Number | None = number(
+        None, 0, 100, help="Fail if the speed with the head is below F times the speed with lookup alone."
+    )
 
     # How to compare the output
     reference: str | Path | None = _shown(
@@ -131,7 +134,8 @@ class EvalSettings:
 
     def refuse_conflicts(self, num_heads: int) -> None:
         asked = {"acceptance_only": self.acceptance_only, "stress": self.stress, "batch_sizes": len(self.batch_sizes)}
-        asked |= {name: vars(self)[name] is not None for name in ("min_speedup", "reference", "server", "time_limit")}
+        optional = ("min_speedup", "min_gain", "reference", "server", "time_limit")
+        asked |= {name: vars(self)[name] is not None for name in optional}
         asked["several heads"] = num_heads > 1
         for mode, others in CONFLICTS.items():
             for other in others:

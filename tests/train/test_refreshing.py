@@ -16,10 +16,8 @@ from tiny import VOCAB, make_head, quick_recipe
 
 from drafthead.heads import load_head
 from drafthead.heads.formats.checkpoint import save_head
-from drafthead.serve.evaluation import CurvePoint
 from drafthead.train import progress, recipe_reader, train
 from drafthead.train.data.shards import open_corpus
-from drafthead.train.export import learning_curve
 from drafthead.train.fitting.vocabulary import TokenCounts, with_more_tokens
 from drafthead.train.planning.dry_run import describe
 from drafthead.train.planning.plan import make_plan
@@ -106,20 +104,6 @@ def test_the_report_is_on_held_out_rows_and_has_a_curve(refreshed):
     card = (result.head_path / "README.md").read_text()
     assert "12, with 4 examples each" in card
     assert "mine.jsonl" not in card and str(result.head_path.parents[1]) not in card
-
-
-@pytest.mark.parametrize(
-    ("held_out", "training", "advice"),
-    [
-        ((1, 1.4, 1.45), (1, 1.6, 2.0), "More data"),
-        ((1, 1.3, 1.45), (1, 1.32, 1.5), "More steps"),
-        ((1, 1.44, 1.45), (1, 1.45, 1.5), "enough"),
-        ((1.5, 2.0, 2.01), (1.9, 2.4, 2.42), "enough"),  # The two sets of rows differed from the start.
-        ((1, 1, 1), (1, 1, 1.01), "More steps"),
-    ],
-)
-def test_the_curves_advice(held_out, training, advice):
-    assert advice in learning_curve(list(map(CurvePoint, (0, 50, 100), held_out, training))).verdict
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from tiny import make_target, quick_recipe
 from training_runs import after_step, metrics, weights
 
 from drafthead.base.models.source import ModelSource
-from drafthead.base.stats import Stats
+from drafthead.base.stats import HeldOutStats
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.serve import SamplingParams
 from drafthead.train import train
@@ -35,7 +35,7 @@ def test_each_head_type_learns_and_exports(trained, tmp_path, kind):
 
 def test_the_best_held_out_step_is_exported(target, tmp_path, monkeypatch):
     accepted, seen = iter([3, 1, 1, 1, 3, 2, 2]), {}
-    monkeypatch.setattr(Trainer, "acceptance", lambda _: Stats(Counter({next(accepted): 1}), max_depth=3))
+    monkeypatch.setattr(Trainer, "acceptance", lambda _: HeldOutStats(Counter({next(accepted): 1}), max_depth=3))
     after_step(monkeypatch, 4, lambda trainer: seen.update(trainer.weights()))
     head = load_head(train(**quick_recipe(target, tmp_path)).head_path)
     torch.testing.assert_close(head.state_dict(), seen, atol=0, rtol=0)

@@ -8,7 +8,7 @@ import torch
 from tiny import make_head, quick_recipe
 from training_runs import train_until, weights
 
-from drafthead.base.stats import Stats
+from drafthead.base.stats import HeldOutStats
 from drafthead.heads import UserError, load_head
 from drafthead.heads.formats.checkpoint import save_head
 from drafthead.train import export, train
@@ -32,8 +32,8 @@ def test_training_that_only_harms_keeps_the_starting_weights_across_a_resume(tar
 
 def test_new_draft_tokens_are_dropped_if_the_head_was_better_without_them(target, tmp_path, monkeypatch):
     save_head(make_head(draft_vocab_size=20), tmp_path / "start")
-    monkeypatch.setattr(Trainer, "acceptance", lambda _: Stats(Counter({1: 1}), max_depth=3))
-    monkeypatch.setattr(export, "measure_acceptance", lambda *_: Stats(Counter({2: 1}), max_depth=3))
+    monkeypatch.setattr(Trainer, "acceptance", lambda _: HeldOutStats(Counter({1: 1}), max_depth=3))
+    monkeypatch.setattr(export, "measure_acceptance", lambda *_: HeldOutStats(Counter({2: 1}), max_depth=3))
     head = load_head(train(**warm_recipe(target, tmp_path / "run", tmp_path / "start")).head_path)
     torch.testing.assert_close(head.state_dict(), load_head(tmp_path / "start").state_dict(), atol=0, rtol=0)
     assert head.config.acceptance_length == 3

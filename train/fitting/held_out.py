@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...base.stats import STANDARD_DEPTH, Stats, teacher_forced_rounds
+from ...base.stats import STANDARD_DEPTH, HeldOutStats, Ratio, Stats, teacher_forced_rounds
 from ..data.batches import Batches, TrainBatch
 from ..data.examples import REPLY
 from ..objectives import Objective
@@ -26,22 +26,24 @@ def measure_acceptance(
     batches: Batches,
     indices: np.ndarray | None = None,
     choices: Choices | None = None,
-) -> Stats:
+) -> HeldOutStats:
     """Measure the teacher-forced acceptance of a greedy chain, by default on the held-out examples.
 
     `model` is `objective` as accelerate wrapped it. The target's choices cost more to compute than the drafts, so
     pass the same `choices` to every call and they are computed only once.
     """
     depth = min(STANDARD_DEPTH, objective.max_depth or STANDARD_DEPTH)
-    stats, choices = Stats(max_depth=depth), {} if choices is None else choices
+    examples, choices = [], {} if choices is None else choices
     for group in batches.by_length(batches.held_out if indices is None else indices):
         batch, key = batches.load(group), tuple(group)
         if key not in choices:
             choices[key] = _target_choices(batch, objective.teacher)
         chains = model(batch, depth=depth).permute(1, 2, 0)  # [B, T, depth]
         for example in zip(batch.tokens.tolist(), batch.marks.tolist(), choices[key].tolist(), chains.tolist()):
-            stats.rounds_by_accepted += _example_rounds(*example)
-    return stats
+            examples.append(Stats(_example_rounds(*example)))
+    rounds = sum((example.rounds_by_accepted for example in examples), Counter[int]())
+    drafts = Ratio.of([(example.accepted_tokens, example.rounds) for example in examples])
+    return HeldOutStats(rounds, max_depth=depth, margin=drafts.margin)
 
 
 def _target_choices(batch: TrainBatch, teacher: TeacherModel) -> Tensor:

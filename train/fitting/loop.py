@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ...base.errors import UserError, first_line, is_out_of_memory
-from ...base.stats import Stats
+from ...base.stats import HeldOutStats
 from ...serve.evaluation import CurvePoint
 from ..data.batches import Batches, TrainBatch
 from ..objectives import Objective
@@ -193,14 +193,14 @@ class Trainer:
         vote = torch.tensor(float(condition), device=self.accelerator.device)
         return bool(sum_over_ranks(self.accelerator, vote))
 
-    def acceptance(self) -> Stats:
+    def acceptance(self) -> HeldOutStats:
         return self._acceptance_on(self.batches.held_out)
 
-    def training_acceptance(self) -> Stats:
+    def training_acceptance(self) -> HeldOutStats:
         """Measure acceptance on as many training examples as there are held-out ones."""
         return self._acceptance_on(self.batches.training[: len(self.batches.held_out)])
 
-    def _acceptance_on(self, indices: np.ndarray) -> Stats:
+    def _acceptance_on(self, indices: np.ndarray) -> HeldOutStats:
         def draft(batch: TrainBatch, depth: int) -> Tensor:
             with self._autocast():
                 return self.model(batch, depth=depth)

@@ -19,7 +19,7 @@ from torch import Tensor
 from ...base.errors import UserError, first_line, is_out_of_memory
 from ...base.files import commit, partial_path, read_json, read_tensors, remove, write_json
 from ...base.migrations import migrate_run
-from ...base.stats import Stats
+from ...base.stats import HeldOutStats, Stats
 from ...serve.evaluation import CurvePoint
 from ..ranks import on_main
 from ..recipe import Recipe
@@ -59,13 +59,14 @@ class Progress:
     best_step: int = 0
     best_rounds: list[int] = field(default_factory=list)  # held-out rounds at the best step, by drafts accepted
     curve: list[CurvePoint] = field(default_factory=list)
+    best_margin: float | None = None  # of the 95% interval at the best step; earlier releases did not store it
 
     @property
     def best_stats(self) -> Stats:
         return Stats(Counter(dict(enumerate(self.best_rounds))), max_depth=len(self.best_rounds) - 1)
 
-    def set_best(self, step: int, held_out: Stats) -> None:
-        self.best_step = step
+    def set_best(self, step: int, held_out: HeldOutStats) -> None:
+        self.best_step, self.best_margin = step, held_out.margin
         self.best_rounds = [held_out.rounds_by_accepted[count] for count in range(held_out.max_depth + 1)]
 
 
@@ -212,7 +213,9 @@ class RunFolder:
         try:
             saved = _read_versioned(folder / "progress.json")
             curve = [CurvePoint(**point) for point in saved.get("curve", ())]
-            progress = Progress(saved["step"], saved["best_step"], saved["best_rounds"], curve)
+            progress = Progress(
+                saved["step"], saved["best_step"], saved["best_rounds"], curve, saved.get("best_margin")
+            )
             best_weights = read_tensors(best) if progress.best_step or best.exists() else None
             with accelerator.register_load_state_pre_hook(_load_weights):
                 accelerator.load_state(str(folder))

@@ -92,7 +92,7 @@ def test_text_stays_text_in_the_page(report, tmp_path, browser_page):
         page.goto((tmp_path / "report.html").as_uri())
         assert page.locator("script, img").count() == 0
         assert page.inner_text("h1") == page.locator("article span.head").first.inner_text() == MARKUP
-        assert page.locator("figure").count() == 5
+        assert page.locator("figure").count() == 6
         assert page.inner_text(".chart p") == MARKUP
         held_out, training = (page.locator(f".line{line} circle").last.bounding_box() for line in (0, 1))
         assert held_out["x"] == training["x"]

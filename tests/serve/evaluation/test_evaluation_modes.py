@@ -76,11 +76,12 @@ def test_the_headline_is_a_chain_of_three_without_lookup(target, head, tmp_path)
 
     curve = LearningCurve([CurvePoint(0, 1.0, 1.0), CurvePoint(9, 1.2, 1.6)], "More data would help.")
     report = replace(report, learning=curve)
-    first, second, third, *_ = str(report).splitlines()
+    first, second, third, fourth, *_ = str(report).splitlines()
     assert f"{report.acceptance.mean:.2f}  (95% interval" in first
     assert "3 prompts" in first
     assert f"{report.speedup:.2f}x" in second
-    assert third.endswith("More data would help.")
+    assert f"{report.gain:.2f}x" in third
+    assert fourth.endswith("More data would help.")
     report.save_json(tmp_path / "report.json")
     assert Report.load(str(tmp_path / "report.json")) == report
 
