@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -111,7 +112,8 @@ def _training_record(plan: Plan, batches: Batches, progress: Progress) -> Traini
     if not batches.has_held_out or len(until_best) < 2:
         return TrainingRecord(len(batches.held_out) * batches.has_held_out)
     learning = Learning(until_best, batches.steps_per_epoch, len(batches.held_out), progress.best_margin)
-    return TrainingRecord(len(batches.held_out), until_best[-1].training, learning.is_overfitted, depth)
+    long_example = int(np.percentile(batches.lengths[batches.training], 90))
+    return TrainingRecord(len(batches.held_out), until_best[-1].training, learning.is_overfitted, depth, long_example)
 
 
 def write_report(plan: Plan, schedule: Schedule, trained: TrainedHead, folder: RunFolder, tracker: Tracker) -> Report:
@@ -201,5 +203,5 @@ def _learning_curve(plan: Plan, trained: TrainedHead) -> LearningCurve | None:
 
 def _advice_beside_curve(plan: Plan, report: Report) -> list[Advice]:
     """Leave out what the learning curve says. Held-out rows are like the training text, whatever they accept."""
-    left_out = {"overfitting"} if plan.recipe.eval.prompts else {"overfitting", "prompts"}
+    left_out = {"overfitting", "untrained"} | (set() if plan.recipe.eval.prompts else {"prompts"})
     return [advice for advice in report.advice if advice.cause not in left_out]

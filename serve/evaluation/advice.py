@@ -14,6 +14,7 @@ from functools import cached_property
 from ...base.stats import Ratio
 from ...heads.config import LayeredConfig
 from ...heads.modules import Head
+from ..options import EngineOptions
 from .diagnosis import (
     CountedRound,
     TrainingRecord,
@@ -32,6 +33,7 @@ LEAST_DIFFERENCE = 0.1  # ...and at least this many fewer per round
 HARDLY_ANY = 0.1  # a head has learned almost nothing if it gets less than this share of its drafts right
 MANY_MISSES, MOST_MISSES = 0.2, 0.5  # as shares of the misses that the draft vocabulary causes
 VOCABULARY_GROWTH = 4
+DEFAULT_MAX_LENGTH = 2048  # of a training example
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Observations:
     head_name: str
     target: str
     target_fingerprint: str | None
-    quantization: str | None
+    options: EngineOptions
     fails_self_check: bool
     is_standard_shape: bool  # whether the drafts were those with which the head's held-out figure was measured
     has_own_prompts: bool  # False for the built-in ones
@@ -86,7 +88,8 @@ class Observations:
     def warm_start(self, *settings: str) -> str:
         """Return the command that trains this head further, on the user's own file."""
         words = ["train-head", "--target", self.target, "--data", "FILE", "--output", "NEW"]
-        words += ["--quantization", self.quantization] if self.quantization else []
+        words += ["--quantization", self.options.quantization] if self.options.quantization else []
+        words += ["trust_remote_code=true"] if self.options.trust_remote_code else []
         return shlex.join([*words, f"head.init_from={self.head_name}", *settings])
 
 
@@ -187,11 +190,14 @@ def _unfamiliar_prompts(seen: Observations) -> str | None:
 
 def _long_contexts(seen: Observations) -> str | None:
     edges = sorted({band_start(each.context) for each in seen.alike})
+    longest = 2 * edges[-1]
     for edge in reversed(edges[1:]):
+        if (seen.record.long_example or 0) > edge:  # many training rows were that long
+            continue
         short = rate(each for each in seen.alike if each.context < edge)
         long = rate(each for each in seen.alike if each.context >= edge)
         if _is_clearly_below(long, short):
-            command = seen.warm_start(f"data.max_length={2 * edges[-1]}")
+            command = seen.warm_start(*[f"data.max_length={longest}"] if longest > DEFAULT_MAX_LENGTH else [])
             return (
                 f"The acceptance length falls from {1 + short.value:.2f} to {1 + long.value:.2f} beyond {edge} tokens "
                 f"of context. Train the head on rows that long: {command}"

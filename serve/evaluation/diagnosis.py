@@ -87,6 +87,7 @@ class TrainingRecord:
     training_length: float | None = None
     is_overfitted: bool = False  # beyond chance; False also if the run was too small to tell
     trained_depth: int | None = None
+    long_example: int | None = None  # the length in tokens that a tenth of the training examples exceed
 
     def to_facts(self) -> dict[str, str]:
         facts = {
@@ -94,6 +95,7 @@ class TrainingRecord:
             "Acceptance length on training examples": self.training_length and f"{self.training_length:.2f}",
             "Overfitted": "yes" if self.is_overfitted else None,
             "Draft positions trained": self.trained_depth,
+            "Tokens per example, 90th percentile": self.long_example,
         }
         return {label: str(value) for label, value in facts.items() if value}
 
@@ -108,6 +110,7 @@ class TrainingRecord:
             number("Acceptance length on training examples") or None,
             facts.get("Overfitted") == "yes",
             int(number("Draft positions trained")) or None,
+            int(number("Tokens per example, 90th percentile")) or None,
         )
 
 

@@ -151,7 +151,7 @@ def _diagnosed(report: Report, job: EvalJob, head: OpenedHead, measured: FixedSh
         head_name="HEAD" if isinstance(head.given, Head) else str(head.given),
         target=models.source.name,
         target_fingerprint=models.source.fingerprint,
-        quantization=job.options.quantization,
+        options=job.options,
         fails_self_check=models.head_warning is not None,
         is_standard_shape=measured.shape == standard_shape,
         has_own_prompts=job.has_own_prompts,

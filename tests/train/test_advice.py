@@ -1,0 +1,43 @@
+"""What the learning curve advises, and that a run too small to tell gets no advice that may be wrong."""
+
+import pytest
+
+from drafthead.serve.evaluation import CurvePoint
+from drafthead.train.advice import Learning
+from drafthead.train.recipe import Recipe
+
+OVERFITTING = (1, 1.4, 1.45), (1, 1.6, 2.0)
+RISING = (1, 1.3, 1.45), (1, 1.32, 1.5)
+LEVEL = (1, 1.44, 1.45), (1, 1.45, 1.5)
+WARM = {"head": {"init_from": "runs/a/head"}}
+TOO_SMALL = "too small to tell"
+
+
+def verdict(curve, steps=400, steps_per_epoch=100, held_out_examples=32, margin=0.1, **recipe):
+    points = list(map(CurvePoint, (0, steps // 2, steps), *curve))
+    return Learning(points, steps_per_epoch, held_out_examples, margin).verdict(Recipe(target="t", **recipe))
+
+
+@pytest.mark.parametrize(
+    ("curve", "run", "words"),
+    [
+        (OVERFITTING, {}, "a larger --num-samples."),
+        (OVERFITTING, {"data": {"path": "log.jsonl"}}, "more rows in --data."),
+        (OVERFITTING, {"data": {"path": "log.jsonl", "num_samples": 9}}, "raise --num-samples"),
+        (OVERFITTING, {"steps": 4, "steps_per_epoch": 1}, "a new head needs hundreds"),
+        (OVERFITTING, {"steps": 4, "steps_per_epoch": 1} | WARM, TOO_SMALL),
+        (OVERFITTING, {"held_out_examples": 3}, TOO_SMALL),
+        (OVERFITTING, {"margin": 0.5}, TOO_SMALL),
+        (OVERFITTING, {"margin": None}, TOO_SMALL),  # Earlier releases did not store it.
+        (OVERFITTING, {"steps_per_epoch": 1000, "margin": 0.05}, "More steps"),  # It has not used up its data.
+        (RISING, {}, "--max-steps 800"),
+        (RISING, {"time": 60}, "a longer --time"),
+        (RISING, {"margin": 0.4}, TOO_SMALL),
+        (LEVEL, {}, "enough"),
+        (LEVEL, {"steps": 60, "steps_per_epoch": 20}, TOO_SMALL),
+        (((1.5, 2.0, 2.01), (1.9, 2.4, 2.42)), WARM, "enough"),  # The two sets of rows differed from the start.
+        (((1, 1, 1), (1, 1, 1.01)), {}, "almost nothing"),
+    ],
+)
+def test_the_curves_advice(curve, run, words):
+    assert words in verdict(curve, **run)
