@@ -20,7 +20,7 @@ import torch
 from .cpu.build import BuildError
 from .cpu.calls import taking_over_threads
 from .interface import Kernels
-from .reference import attention, layers, matmul, recurrence, sampling, trees
+from .reference import attention, experts, layers, matmul, recurrence, sampling, trees
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def _operations(*modules: ModuleType) -> dict[str, Any]:
 
 
 def reference_kernels() -> Kernels:
-    operations = _operations(attention, layers, matmul, recurrence, sampling, trees)
+    operations = _operations(attention, experts, layers, matmul, recurrence, sampling, trees)
     return Kernels("reference", exact=False, capturable=False, **operations)
 
 
@@ -45,10 +45,10 @@ def triton_kernels() -> Kernels:
 
 def c_kernels() -> Kernels:
     """Return the C kernels, or raise `BuildError` if they cannot be compiled."""
-    from .cpu import build, decoding, layers, matmul
+    from .cpu import build, decoding, experts, layers, matmul
 
     build.library()
-    operations = _operations(decoding, layers, matmul)
+    operations = _operations(decoding, experts, layers, matmul)
     return Kernels("C", exact=True, capturable=True, rounds_inputs=True, **operations)
 
 

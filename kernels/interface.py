@@ -13,6 +13,7 @@ from .records import (
     Candidates,
     DraftStep,
     ExpertLinear,
+    ExpertPairs,
     Layer,
     Linear,
     NgramDrafts,
@@ -45,11 +46,15 @@ class Kernels:
     sample: Callable[[Tensor, Sampling, Tensor], Tensor]
     log_normalizer: Callable[[Tensor], Tensor]
     follow_matches: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-    # Only targets outside the Llama family use the next six.
+    # Only targets outside the Llama family use the next ten.
     activate: Callable[[str, Tensor], Tensor]
     row_sum: Callable[[Tensor], Tensor]
     pack_experts: Callable[..., ExpertLinear]
-    weighted_sum: Callable[[Tensor, Tensor], Tensor]
+    choose_experts: Callable[[Tensor, int, bool], tuple[Tensor, Tensor]]
+    sort_pairs: Callable[[Tensor, int], ExpertPairs]
+    weighted_sum: Callable[..., Tensor]
+    delta_gates: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     convolve: Callable[[Tensor, Tensor, Tensor, Lines], Tensor]
     delta_rule: Callable[[Tensor, Tensor, Tensor, Tensor, Lines], Tensor]
     # Whether activations are always float32, and a matmul rounds its inputs to suit bfloat16 or `Quantized` weights.

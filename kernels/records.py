@@ -55,11 +55,24 @@ class Linear(Protocol):
         """Return the weights [T, inputs] of `outputs` [T]. An embedding is a `Linear` that is read in this way."""
 
 
+@dataclass(frozen=True)
+class ExpertPairs:
+    """A layer's pairs, sorted by expert. Pair t * top_k + j is token t together with the j-th expert that it chose."""
+
+    order: Tensor  # [T * top_k] expert e has the pairs order[starts[e]:starts[e + 1]]
+    starts: Tensor  # [E + 1]
+    top_k: int
+
+    @property
+    def tokens(self) -> int:
+        return self.order.shape[0] // self.top_k
+
+
 class ExpertLinear(Protocol):
     """One linear layer for each of E experts. Only the chosen experts' weights are read."""
 
-    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """Map [T, 1 or top_k, inputs] to [T, top_k, outputs] through the experts in `chosen` [T, top_k]."""
+    def __call__(self, x: Tensor, pairs: ExpertPairs, gated: bool = False) -> Tensor:
+        """Map [T, 1 or top_k, inputs] to [T, top_k, outputs]. With `gated`, `swiglu` then halves the outputs."""
 
     def unpack(self) -> tuple[Tensor, Tensor | None]:
         """Return the weights [E, outputs, inputs] that the layer multiplies by, and the biases [E, outputs]."""

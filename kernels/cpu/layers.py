@@ -15,7 +15,7 @@ from .matmul import FORMATS, PanelLinear
 from .panels import GROUP
 
 VALUES_PER_TASK = 8192
-CHANNELS_PER_TASK = 512
+CHANNELS_PER_TASK, STEPS_PER_TASK = 512, 32
 
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -153,8 +153,10 @@ def _rows_struct(rows: Rows) -> Struct:
 
 def convolve(x: Tensor, weight: Tensor, histories: Tensor, lines: Lines) -> Tensor:
     out = x.new_empty(x.shape)
-    tasks = len(lines.rows) * -(-x.shape[1] // CHANNELS_PER_TASK)
-    launch("convolve", tasks, CHANNELS_PER_TASK, _lines_struct(lines), x, weight, *weight.shape, histories, out)
+    span = max(STEPS_PER_TASK, len(weight) - 1)
+    spans = -(-lines.rows.shape[1] // span) if lines.commits else 1
+    tasks = len(lines.rows) * -(-x.shape[1] // CHANNELS_PER_TASK) * spans
+    launch("convolve", tasks, CHANNELS_PER_TASK, span, _lines_struct(lines), x, weight, *weight.shape, histories, out)
     return out
 
 
@@ -163,6 +165,21 @@ def delta_rule(qkv: Tensor, decay: Tensor, rate: Tensor, memories: Tensor, lines
     out = qkv.new_empty(qkv.shape[0], heads, value_size)
     tasks, sizes = len(lines.rows) * heads, (heads, key_size, value_size)
     launch("delta_rule", tasks, _lines_struct(lines), qkv, qkv.shape[1], decay, rate, memories, *sizes, out)
+    return out
+
+
+def delta_gates(
+    step_logits: Tensor, rate_logits: Tensor, log_decay: Tensor, step_bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    rows, heads = step_logits.shape
+    decay, rate = (step_logits.new_empty(rows, heads) for _ in range(2))
+    launch("delta_gates", rows, step_logits, rate_logits, log_decay, step_bias, heads, decay, rate)
+    return decay, rate
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    launch("gated_norm", x.shape[0], x, gate, weight, float(eps), x.shape[1], out)
     return out
 
 

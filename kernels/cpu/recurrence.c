@@ -1,4 +1,4 @@
-// The two stateful parts of a gated delta net. Prefill, trees and commits all take the same steps in the same order.
+// The parts of a gated delta net. Prefill, trees and commits all take the same steps in the same order.
 
 // This mirrors `Lines` in kernels/rows.py.
 typedef struct {
@@ -18,24 +18,29 @@ INLINE floats input_at(const Lines *lines, i64 line, i64 step, const float *x, c
 }
 
 // Computes out = silu(sum over j of weight[j] * the input `width - 1 - j` steps back). A task covers `per_task`
-// channels of one line, and `per_task` must be a multiple of LANES.
-void convolve(i64 task, i64 per_task, const Lines *lines, const float *x, const float *weight, i64 width, i64 channels,
-              float *histories, float *out) {
-    i64 line = task % lines->count, first = task / lines->count * per_task, length = lines->lengths[line];
+// channels, a multiple of LANES, in `span` steps of one line. Only the first `width - 1` steps read the history, so
+// with spans of at least that length, the task that has the first span can update it.
+void convolve(i64 task, i64 per_task, i64 span, const Lines *lines, const float *x, const float *weight, i64 width,
+              i64 channels, float *histories, float *out) {
+    i64 blocks = (channels + per_task - 1) / per_task, line = task % lines->count, length = lines->lengths[line];
+    i64 first = task / lines->count % blocks * per_task, last = MIN(channels, first + per_task);
+    i64 start = lines->commits ? task / lines->count / blocks * span : length - 1;
     float *past = histories + (lines->request_indices[line] + 1) * (width - 1) * channels;
-    for (i64 at = first; at < MIN(channels, first + per_task); at += LANES) {
-        i64 left = channels - at;
-        for (i64 step = lines->commits ? 0 : length - 1; step < length; step++) {
+    for (i64 step = start; step < MIN(length, start + span); step++)
+        for (i64 at = first; at < last; at += LANES) {
             floats sum = {0};
             for (i64 j = 0; j < width; j++) {
                 floats input = input_at(lines, line, step + 1 - width + j, x, past, channels, at);
-                sum = multiply_add(input, load(weight + j * channels + at, left, 0), sum);
+                sum = multiply_add(input, load(weight + j * channels + at, channels - at, 0), sum);
             }
-            store(out + row_at(lines, line, step) * channels + at, left, silu(sum));
+            store(out + row_at(lines, line, step) * channels + at, channels - at, silu(sum));
         }
-        for (i64 step = 1 - width; lines->commits && step < 0; step++)
-            store(past + step * channels + at, left, input_at(lines, line, length + step, x, past, channels, at));
-    }
+    if (!lines->commits || start) return;
+    for (i64 step = 1 - width; step < 0; step++)
+        for (i64 at = first; at < last; at += LANES) {
+            floats kept = input_at(lines, line, length + step, x, past, channels, at);
+            store(past + step * channels + at, channels - at, kept);
+        }
 }
 
 static void unit_vector(const float *x, i64 size, float *out) {
@@ -74,5 +79,29 @@ void delta_rule(i64 task, const Lines *lines, const float *qkv, i64 channels, co
         const float *value = qkv + row * channels + 2 * key_width + head * value_size;
         float *result = lines->commits || step == length - 1 ? out + at * value_size : unwanted;
         delta_step(memory, query, query + key_width, value, decay[at], rate[at], key_size, value_size, result);
+    }
+}
+
+// Computes decay = exp(log_decay * softplus(step_logits + step_bias)) and rate = sigmoid(rate_logits) for one row.
+void delta_gates(i64 row, const float *step_logits, const float *rate_logits, const float *log_decay,
+                 const float *step_bias, i64 heads, float *decay, float *rate) {
+    for (i64 head = 0; head < heads; head += LANES) {
+        i64 at = row * heads + head, left = heads - head;
+        floats steps = activated(SOFTPLUS, load(step_logits + at, left, 0) + load(step_bias + head, left, 0));
+        store(decay + at, left, exponential(load(log_decay + head, left, 0) * steps));
+        store(rate + at, left, sigmoid(load(rate_logits + at, left, 0)));
+    }
+}
+
+// Computes out = x / sqrt(mean(x^2) + eps) * weight * silu(gate) for one row.
+void gated_norm(i64 row, const float *x, const float *gate, const float *weight, const float *eps, i64 width,
+                float *out) {
+    x += row * width, gate += row * width, out += row * width;
+    floats squares = {0};
+    for (i64 at = 0; at < width; at += LANES) squares += load(x + at, width - at, 0) * load(x + at, width - at, 0);
+    float scale = 1 / sqrtf(sum_of(squares) / width + *eps);
+    for (i64 at = 0, left = width; at < width; at += LANES, left -= LANES) {
+        floats normed = load(x + at, left, 0) * scale * load(weight + at, left, 0);
+        store(out + at, left, normed * silu(load(gate + at, left, 0)));
     }
 }

@@ -1,4 +1,4 @@
-"""The two stateful parts of a gated delta net, in Triton.
+"""The parts of a gated delta net, in Triton.
 
 Prefill, trees and commits all run the same compiled kernel, and take the same steps in the same order.
 """
@@ -31,22 +31,26 @@ def input_at(
 def convolve_kernel(
     rows: tl.tensor, lengths: tl.tensor, request_indices: tl.tensor, prefix: tl.tensor, longest: tl.tensor,
     commits: tl.tensor, x: tl.tensor, weight: tl.tensor, histories: tl.tensor, out: tl.tensor,
-    WIDTH: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, CHANNELS: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Compute out = silu(sum over j of weight[j] * the input WIDTH - 1 - j steps back)."""
-    line = tl.program_id(0)
+    """Compute out = silu(sum over j of weight[j] * the input WIDTH - 1 - j steps back), for SPAN steps of a line.
+
+    Only the first WIDTH - 1 steps read the history. They all lie in the first span, whose program can thus update it.
+    """
+    span, line = tl.program_id(0), tl.program_id(2)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live, has_past = channel < CHANNELS, tl.load(prefix + line) > 0
     length = tl.load(lengths + line).to(tl.int32)
     first_row = rows + line * longest + length - 1
     history_end = histories + (tl.load(request_indices + line) + 1) * (WIDTH - 1) * CHANNELS + channel
-    for step in range(tl.where(commits != 0, 0, length - 1), length):
+    start = tl.where(commits != 0, span * SPAN, length - 1)
+    for step in range(start, tl.minimum(start + SPAN, length)):
         total = tl.zeros((BLOCK,), tl.float32)
         for j in tl.static_range(WIDTH):
             value = input_at(step + 1 - WIDTH + j, first_row, x, history_end, channel, has_past, CHANNELS)
             total += value * tl.load(weight + j * CHANNELS + channel, mask=live, other=0.0).to(tl.float32)
         tl.store(out + tl.load(first_row - step) * CHANNELS + channel, total * tl.sigmoid(total), mask=live)
-    if commits != 0:
+    if (commits != 0) & (span == 0):
         for j in tl.static_range(WIDTH - 1):
             kept = input_at(length + 1 - WIDTH + j, first_row, x, history_end, channel, has_past, CHANNELS)
             tl.debug_barrier()  # every thread has read what this overwrites
@@ -95,9 +99,10 @@ def _line_arguments(lines: Lines) -> tuple[Tensor | int, ...]:
 
 def convolve(x: Tensor, weight: Tensor, histories: Tensor, lines: Lines) -> Tensor:
     x, (width, channels) = x.contiguous(), weight.shape
-    out = torch.empty_like(x)
-    convolve_kernel[(len(lines.rows), triton.cdiv(channels, 256))](
-        *_line_arguments(lines), x, weight, histories, out, width, channels, 256, enable_fp_fusion=False
+    out, span = torch.empty_like(x), max(width - 1, 1)
+    spans = triton.cdiv(lines.rows.shape[1], span) if lines.commits else 1
+    convolve_kernel[(spans, triton.cdiv(channels, 256), len(lines.rows))](
+        *_line_arguments(lines), x, weight, histories, out, width, channels, span, 256, enable_fp_fusion=False
     )
     return out
 
@@ -110,4 +115,55 @@ def delta_rule(qkv: Tensor, decay: Tensor, rate: Tensor, memories: Tensor, lines
         qkv.shape[1], heads, key_size, value_size, key_size**-0.5, triton.next_power_of_2(key_size), VALUES_PER_PROGRAM,
         enable_fp_fusion=False,
     )  # fmt: skip
+    return out
+
+
+@triton.jit
+def delta_gates_kernel(
+    step_logits: tl.tensor, rate_logits: tl.tensor, log_decay: tl.tensor, step_bias: tl.tensor, decay: tl.tensor,
+    rate: tl.tensor, HEADS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Compute decay = exp(log_decay * softplus(step_logits + step_bias)) and rate = sigmoid(rate_logits)."""
+    head = tl.arange(0, BLOCK)
+    at, live = tl.program_id(0).to(tl.int64) * HEADS + head, head < HEADS
+    logit = tl.load(step_logits + at, mask=live, other=0.0).to(tl.float32)
+    logit += tl.load(step_bias + head, mask=live, other=0.0).to(tl.float32)
+    # log(1 + tail) loses a small tail to rounding, and its Taylor series does not.
+    tail = tl.exp(-tl.abs(logit))
+    step = tl.maximum(logit, 0.0) + tl.where(tail < 0.01, tail * (1 - tail * (0.5 - tail / 3)), tl.log(1 + tail))
+    tl.store(decay + at, tl.exp(tl.load(log_decay + head, mask=live, other=0.0) * step), mask=live)
+    tl.store(rate + at, tl.sigmoid(tl.load(rate_logits + at, mask=live, other=0.0).to(tl.float32)), mask=live)
+
+
+def delta_gates(
+    step_logits: Tensor, rate_logits: Tensor, log_decay: Tensor, step_bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    rows, heads = step_logits.shape
+    decay, rate = (log_decay.new_empty(rows, heads) for _ in range(2))
+    delta_gates_kernel[(rows,)](
+        step_logits.contiguous(), rate_logits.contiguous(), log_decay, step_bias, decay, rate, heads,
+        triton.next_power_of_2(heads), num_warps=1,
+    )  # fmt: skip
+    return decay, rate
+
+
+@triton.jit
+def gated_norm_kernel(
+    x: tl.tensor, gate: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Compute out = x / sqrt(mean(x ** 2) + eps) * weight * silu(gate)."""
+    column = tl.arange(0, BLOCK)
+    at, live = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    value = tl.load(x + at, mask=live, other=0.0).to(tl.float32)
+    normed = value * tl.rsqrt(tl.sum(value * value, 0) / WIDTH + eps) * tl.load(weight + column, mask=live, other=0.0)
+    own_gate = tl.load(gate + at, mask=live, other=0.0).to(tl.float32)
+    tl.store(out + at, normed * own_gate * tl.sigmoid(own_gate), mask=live)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, (rows, width) = x.new_empty(x.shape), x.shape
+    gated_norm_kernel[(rows,)](
+        x.contiguous(), gate.contiguous(), weight, out, eps, width, triton.next_power_of_2(width), num_warps=1
+    )
     return out

@@ -1,4 +1,4 @@
-"""Linear layers and mixtures of experts in PyTorch."""
+"""Linear layers in PyTorch."""
 
 from __future__ import annotations
 
@@ -39,29 +39,3 @@ def pack_linear(
     """
     weight = dequantized(weight)
     return TorchLinear(weight, bias, torch.promote_types(weight.dtype, torch.float32) if logits else weight.dtype)
-
-
-@dataclass(frozen=True)
-class TorchExperts:
-    weight: Tensor
-    bias: Tensor | None
-
-    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
-        inputs, y = x.expand(*chosen.shape, -1), x.new_empty(*chosen.shape, self.weight.shape[1])
-        for expert in chosen.unique().tolist():
-            own = chosen == expert
-            y[own] = F.linear(inputs[own], self.weight[expert], None if self.bias is None else self.bias[expert])
-        return y
-
-    def unpack(self) -> tuple[Tensor, Tensor | None]:
-        return self.weight, self.bias
-
-
-def pack_experts(weight: Weight, bias: Tensor | None = None) -> TorchExperts:
-    """Return a layer that computes y[t, j] = x[t, j] @ weight[chosen[t, j]].T + bias[chosen[t, j]]."""
-    return TorchExperts(dequantized(weight), bias)
-
-
-def weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
-    """Combine the experts' `outputs` [T, top_k, H] with their `weights` [T, top_k] into [T, H]."""
-    return (outputs * weights[:, :, None]).sum(1).to(outputs.dtype)

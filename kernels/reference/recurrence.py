@@ -1,4 +1,4 @@
-"""The two stateful parts of a gated delta net, in PyTorch. `Lines` says which rows get a result."""
+"""The parts of a gated delta net, in PyTorch. `Lines` says which rows get a result."""
 
 from __future__ import annotations
 
@@ -63,3 +63,20 @@ def delta_rule(qkv: Tensor, decay: Tensor, rate: Tensor, memories: Tensor, lines
         if lines.commits:
             memories[index] = memory
     return out
+
+
+def delta_gates(
+    step_logits: Tensor, rate_logits: Tensor, log_decay: Tensor, step_bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the delta rule's decay and rate [T, value heads], in the dtype of `log_decay` [value heads].
+
+    `log_decay` is the logarithm of each head's decay in a step of size 1.
+    """
+    steps = F.softplus(step_logits.to(log_decay.dtype) + step_bias)
+    return (log_decay * steps).exp(), rate_logits.to(log_decay.dtype).sigmoid()
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Return rms_norm(x) * weight * silu(gate), for `x` and `gate` [rows, width]. `weight` may have a wider dtype."""
+    normed = torch.rms_norm(x.to(weight.dtype), weight.shape, weight, eps)
+    return (normed * F.silu(gate.to(weight.dtype))).to(x.dtype)

@@ -172,11 +172,18 @@ class _CheckInputs:
         chosen = self._integers([[node, node + 1] for node in range(nodes)]) % len(weights)
         x, shares = self._matmul_inputs(nodes, 2, weights.shape[2]), self._random(nodes, 2)
 
-        def multiply(kernels: Kernels) -> Tensor:
-            return (experts if kernels is self.target.kernels else kernels.pack_experts(weights, biases))(x, chosen)
+        def multiply(kernels: Kernels) -> list[Tensor]:
+            layer = experts if kernels is self.target.kernels else kernels.pack_experts(weights, biases)
+            pairs = kernels.sort_pairs(chosen, len(weights))
+            can_gate = weights.shape[1] % 2 == 0
+            return [pairs.order, pairs.starts, layer(x, pairs), layer(x, pairs, gated=can_gate)]
 
-        yield "experts", multiply
-        yield "weighted_sum", lambda kernels: kernels.weighted_sum(x, shares)
+        yield "sort_pairs or experts", multiply
+        yield "weighted_sum", lambda kernels: [kernels.weighted_sum(x, shares, added) for added in (None, x[:, 0])]
+        # The logits differ by more than rounding does, so that both kernels must choose the same experts.
+        ranks, top_k = self._random(nodes, len(weights)).argsort(1), min(2, len(weights))
+        logits = (ranks.clamp(max=64) / -4).to(self.target.dtype)
+        yield "choose_experts", lambda kernels: [kernels.choose_experts(logits, top_k, flag) for flag in (False, True)]
 
     def _recurrence_calls(self, shape: RecurrentShape) -> Iterator[tuple[str, KernelCall]]:
         nodes, state = len(PARENTS), self._random_state(shape._replace(layers=1))
@@ -193,6 +200,10 @@ class _CheckInputs:
             return results
 
         yield "convolve or delta_rule", walk
+        logits, log_decay = self._random(2, nodes, shape.heads), -decay[0]
+        yield "delta_gates", lambda kernels: kernels.delta_gates(logits[0], logits[1], log_decay, rate[0])
+        values, scale = self._random(2, nodes, shape.value_size), self._random(shape.value_size, dtype=torch.float32)
+        yield "gated_norm", lambda kernels: kernels.gated_norm(values[0], values[1], scale, EPS)
 
     def _random_state(self, shape: RecurrentShape) -> RecurrentState:
         empty = shape.empty(1, self.target.dtype, self.target.device)

@@ -105,21 +105,82 @@ def test_matmul_in_8_bits(ours, dtype, kind):
 @in_every_dtype
 @pytest.mark.parametrize(("kind", "rows"), [("plain", 1), ("plain", 40), ("int8", 5), ("blocks", 5)])
 def test_experts(ours, dtype, kind, rows):
-    weight, bias = WEIGHTS[kind](torch.randn(6, 37, 80).to(dtype) / 9), torch.randn(6, 37).to(dtype)
+    weight, bias = WEIGHTS[kind](torch.randn(6, 38, 80).to(dtype) / 9), torch.randn(6, 38).to(dtype)
     # The last expert is never chosen.
     chosen, shares = torch.rand(rows, 5).topk(3).indices, torch.rand(rows, 3).to(dtype)
-    for x in (torch.randn(rows, 1, 80).to(dtype), torch.randn(rows, 3, 80).to(dtype)):
-        found = ours.pack_experts(weight, bias)(x, chosen)
-        close(found, reference.pack_experts(in_float64(weight), bias.double())(x.double(), chosen))
-    close(ours.weighted_sum(found, shares), reference.weighted_sum(found.double(), shares.double()))
+    pairs = ours.sort_pairs(chosen, 6)
+    for sharing, gated in ((1, False), (3, False), (1, True)):
+        x = torch.randn(rows, sharing, 80).to(dtype)
+        found = ours.pack_experts(weight, bias)(x, pairs, gated)
+        expected = (
+            torch.einsum("tki,tkoi->tko", x.double().expand(-1, 3, -1), in_float64(weight)[chosen]) + bias[chosen]
+        )
+        close(found, torch.nn.functional.silu(expected[..., :19]) * expected[..., 19:] if gated else expected)
+    expected, residual = torch.einsum("tko,tk->to", found.double(), shares.double()), found[:, 0]
+    close(ours.weighted_sum(found, shares), expected)
+    close(ours.weighted_sum(found, shares, residual), expected + residual)
 
 
 @where_bits_are_promised
-def test_experts_have_the_same_bits_for_any_row_count(ours, dtype):
+@pytest.mark.parametrize("gated", [False, True])
+def test_experts_have_the_same_bits_for_any_row_count(ours, dtype, gated):
     experts, x = ours.pack_experts(torch.randn(5, 70, 96).to(dtype)), torch.randn(90, 1, 96).to(dtype)
-    chosen = torch.rand(90, 5).topk(2).indices
-    whole = experts(x, chosen)
-    assert all(torch.equal(experts(x[:rows], chosen[:rows]), whole[:rows]) for rows in (1, 2, 7, 33))
+    logits = torch.randn(90, 5).to(dtype)
+
+    def run(rows):
+        weights, chosen = ours.choose_experts(logits[:rows], 2, True)
+        return ours.weighted_sum(experts(x[:rows], ours.sort_pairs(chosen, 5), gated), weights)
+
+    whole = run(90)
+    assert all(torch.equal(run(rows), whole[:rows]) for rows in (1, 2, 7, 33))
+
+
+@in_every_dtype
+@pytest.mark.parametrize(("count", "top_k", "renormalize"), [(6, 3, True), (130, 10, False), (1, 1, True)])
+def test_choose_experts(ours, dtype, count, top_k, renormalize):
+    logits = (torch.randn(4, count) * 8).round().div(4).to(dtype)  # with many ties
+    weights, chosen = ours.choose_experts(logits, top_k, renormalize)
+    expected_weights, expected = reference.choose_experts(logits.double(), top_k, renormalize)
+    assert torch.equal(chosen, expected)
+    close(weights, expected_weights)
+
+
+@compiled
+def test_broken_logits_choose_experts_that_exist_and_give_nan(ours):
+    weights, chosen = ours.choose_experts(torch.tensor([[0, torch.nan, 1], [torch.inf, 0, 1]]), 2, True)
+    assert weights.isnan().all()
+    assert set(chosen.flatten().tolist()) <= {0, 1, 2}
+
+
+@compiled
+@pytest.mark.parametrize("tokens", [1, 400])
+def test_sort_pairs(ours, tokens):
+    chosen = torch.rand(tokens, 5).topk(3).indices + 1  # the first and the last expert are never chosen
+    found, expected = ours.sort_pairs(chosen, 7), reference.sort_pairs(chosen, 7)
+    assert torch.equal(found.order, expected.order)
+    assert torch.equal(found.starts, expected.starts)
+
+
+@in_every_dtype
+def test_a_delta_nets_gates_and_norm(ours, dtype):
+    steps, rates = (torch.linspace(-30, 30, 5 * 21).view(5, 21).to(dtype), torch.randn(5, 21).to(dtype))
+    log_decay, bias = -16 * torch.rand(21), torch.randn(21)
+    expected = reference.delta_gates(steps, rates, log_decay.double(), bias.double())
+    for found, wanted in zip(ours.delta_gates(steps, rates, log_decay, bias), expected, strict=True):
+        close(found, wanted)
+    close(ours.gated_norm(steps, rates, bias, 0.1), reference.gated_norm(steps.double(), rates, bias.double(), 0.1))
+
+
+@compiled
+def test_a_prefill_convolves_in_parallel_with_the_bits_of_single_steps(ours):
+    x, weight, table = torch.randn(38, 20), torch.randn(4, 20), torch.zeros(2, 12, dtype=torch.long)
+    histories = torch.randn(2, 3, 20)
+    stepped = histories.clone()
+    whole = ours.convolve(x, weight, histories, Lines.of(CausalRows.build(table, [3, 5], [36, 2], 4), torch.arange(2)))
+    for row, request in enumerate([0] * 36 + [1] * 2):
+        line = Lines.of(chain(table[:1], torch.tensor([3]), 1), torch.tensor([request]))
+        assert torch.equal(whole[row], ours.convolve(x[row, None], weight, stepped, line)[0])
+    assert torch.equal(histories, stepped)
 
 
 class DeltaNet:

@@ -131,7 +131,7 @@ def test_quantized_experts(kernels):
     weight, chosen = random_quantized("Q5_K", 4 * 10, 256).as_stack(4), torch.randint(4, (9, 2))
     x = torch.randn(9, 1, 256)
     expected = torch.einsum("ti,tkoi->tko", in_eight_bits(x[:, 0]), weight.dequantize().double()[chosen])
-    assert_product(kernels.pack_experts(weight)(x, chosen), expected)
+    assert_product(kernels.pack_experts(weight)(x, kernels.sort_pairs(chosen, 4)), expected)
 
 
 @in_16_bit_caches

@@ -162,10 +162,14 @@ def launch_family_kernels():
             kernels.plan_attention(rows)(empty(8, 16, size), empty(64, 2, 2, size), scoring)
     values, scales = empty(8, 768, 2048, dtype=torch.float8_e4m3fn), empty(8, 768, 16, dtype=torch.float32)
     for weight in (empty(8, 768, 2048), EightBit(values, scales, 128, torch.bfloat16)):
-        outputs = kernels.pack_experts(weight)(empty(8, 1, 2048), table.view(8, 8))
+        for gated in (False, True):
+            outputs = kernels.pack_experts(weight)(empty(8, 1, 2048), kernels.sort_pairs(table.view(8, 8), 8), gated)
+    kernels.choose_experts(empty(8, 128), 8, True)
     kernels.pack_linear(EightBit(values[0], scales[0], 128, torch.bfloat16))(empty(8, 2048))
     kernels.row_sum(kernels.activate("gelu_tanh", kernels.weighted_sum(outputs, empty(8, 8))))
     gates, state = empty(8, 32, dtype=torch.float32), RecurrentShape(1, 4, 8192, 32, 128, 128)
+    kernels.delta_gates(empty(8, 32), empty(8, 32), gates[0], gates[0])
+    kernels.gated_norm(empty(256, 128), empty(256, 128), empty(128, dtype=torch.float32), 1e-6)
     histories, memories = (each[0] for each in state.empty(2, torch.bfloat16, META))
     for rows in (tree, causal):
         lines = Lines.of(rows, table[0, :1])

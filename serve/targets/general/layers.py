@@ -139,7 +139,7 @@ class PackedExperts:
 
     def __init__(self, module: Any, kernels: Kernels, take: Callable[[Matrix], Weight]) -> None:
         """Pack the module's weights. `take` must move a weight out of the module and onto the device."""
-        self.kernels, packed = kernels, []
+        self.kernels, self.count, packed = kernels, len(module.down_proj), []
         for name in expert_projections(module):
             weight = take(Matrix(getattr(module, name), module.is_transposed))
             bias = getattr(module, f"{name}_bias").data.to(weight.device) if module.has_bias else None
@@ -151,9 +151,10 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     """Run the chosen experts, as an implementation of transformers' `ExpertsInterface`. The family does the routing."""
     packed: PackedExperts = module.packed
     chosen = top_k_index.long()
-    projected = packed.up(hidden_states[:, None], chosen).flatten(0, 1)
+    pairs = packed.kernels.sort_pairs(chosen, packed.count)
+    projected = packed.up(hidden_states[:, None], pairs).flatten(0, 1)
     activated = module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
-    outputs = packed.down(activated.unflatten(0, chosen.shape), chosen)
+    outputs = packed.down(activated.unflatten(0, chosen.shape), pairs)
     if getattr(module, "has_post_expert_norm", False):
         outputs = module._apply_post_expert_norm(outputs.flatten(0, 1), chosen.flatten()).view(outputs.shape)
     return packed.kernels.weighted_sum(outputs, top_k_weights)
