@@ -31,7 +31,7 @@ from .execution.kernel_check import check_target
 from .model_defaults import ModelDefaults
 from .options import MAX_DEPTH, EngineOptions
 from .targets.families import check_supported, context_limit, is_fused
-from .targets.general.target import GeneralTarget
+from .targets.general.target import FusionError, GeneralTarget
 from .targets.llama import LlamaTarget
 from .targets.precision import Precision, check_kv_cache_dtype
 from .targets.protocol import Target, run_from_start
@@ -148,8 +148,12 @@ class Models:
     def _load(self) -> tuple[Target, Target | None]:
         """Return the target and the draft model, loading them if needed, on kernels that passed the start-up check."""
         while self._loaded is None:
-            with torch.no_grad(), activated(self.device):
-                self._loaded = self._load_checked()
+            try:
+                with torch.no_grad(), activated(self.device):
+                    self._loaded = self._load_checked()
+            except FusionError as error:
+                logger.warning("warning: %s. Loading it again without that, which runs slower.", str(error))
+                self._may_fuse = False
             if self._loaded is None:
                 release_memory()
             trim_heap()
@@ -189,7 +193,7 @@ class Models:
         positions = self.max_model_len + MAX_DEPTH + 1  # drafts may run past the limit before they are cut
         try:
             if not (self._may_fuse and is_fused(source.config)):
-                return GeneralTarget.load(source, kernels, precision, device, positions)
+                return GeneralTarget.load(source, kernels, precision, device, positions, self._may_fuse)
             tensors = source.weights(self.dtype, device)
             loader = WeightLoader(source.name, source.config, tensors, kernels, precision, device)
             return LlamaTarget(source.config, loader.load(), kernels, precision, positions)

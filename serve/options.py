@@ -122,7 +122,9 @@ class EngineOptions:
         metavar="FORMAT",
     )
     model_impl: str = choice(
-        "auto", ("auto", "transformers"), help="transformers runs even a Llama model through transformers' modules."
+        "auto",
+        ("auto", "transformers"),
+        help="transformers runs any model through transformers' modules, unfused.",
     )
     chat_template: str | None = setting(
         None,

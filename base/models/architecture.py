@@ -83,6 +83,18 @@ def matrices(decoder: nn.Module) -> Iterator[Matrix]:
             yield from (Matrix(getattr(module, name), module.is_transposed) for name in expert_projections(module))
 
 
+def vocabulary_matrices(model: Any) -> list[Matrix]:
+    """Return the embedding and the output layer, or only one of them if they are tied."""
+    weights = dict.fromkeys(module.weight for module in (model.get_input_embeddings(), model.get_output_embeddings()))
+    return [Matrix(weight, False) for weight in weights]
+
+
+def all_matrices(model: Any) -> list[Matrix]:
+    """Return each matrix of the text decoder and of the vocabulary layers once."""
+    found = [*matrices(text_decoder(model)), *vocabulary_matrices(model)]
+    return list({matrix.parameter: matrix for matrix in found}.values())
+
+
 @torch.no_grad()
 def run_for_features(model: Any, tokens: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """Run `tokens` [B, T] through the model, without computing the logits of any position except the last.

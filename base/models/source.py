@@ -8,7 +8,7 @@ import os
 import shlex
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from ..data.chat import tokenizer_fingerprint
 from ..errors import UnavailableError, UserError, first_line
 from ..files import TensorOnDisk, find_folder, open_safetensors, read_json, read_tensors
 from .adapter import Adapter, is_adapter
-from .architecture import Matrix, auto_class, is_vocabulary_layer, matrices, text_decoder
+from .architecture import Matrix, all_matrices, auto_class, is_vocabulary_layer, vocabulary_matrices
+from .deferred import defer_matrices
 from .overrides import GENERATION_FILE, Overrides
 from .state_dicts import check_all_used, read_shards, without_values
 from .stored_weights import (
@@ -281,36 +282,49 @@ class ModelSource:
             return None
         return f"{self.name} is rounded to {self.rounding}, but only a CPU's C kernels run it faster or in less memory."
 
-    def quantize_matrices(self, model: Any) -> Iterator[tuple[Matrix, Weight]]:
-        """Yield each matrix of a model from `load_unrounded` that the engine runs quantized, with its record.
+    def matrix_quantizer(self, model: Any) -> Callable[[Iterable[Matrix]], dict[int, Weight]]:
+        """Return a function that takes some of the model's matrices, and finds those that the engine runs quantized.
 
-        A matrix that is rounded at load is also overwritten with its rounded values.
+        It returns their records by the ids of their parameters. A matrix that is rounded at load is also overwritten
+        with its rounded values.
         """
         dtype = model.get_input_embeddings().weight.dtype
         finder = MatrixFinder(() if self.rounding else self._stored_weights.quantized_matrices(dtype))
-        if not (self.rounding or finder.by_first_row):
-            return
-        vocabulary = {module.weight for module in (model.get_input_embeddings(), model.get_output_embeddings())}
-        in_layers = [matrix for matrix in matrices(text_decoder(model)) if matrix.parameter not in vocabulary]
-        for matrix in [*in_layers, *(Matrix(parameter, False) for parameter in vocabulary)]:
+        vocabulary = {matrix.parameter for matrix in vocabulary_matrices(model)}
+
+        def record_of(matrix: Matrix) -> Weight:
             if matrix.parameter.is_meta:
                 raise UserError(f"{self.name} does not fit on the GPUs, so it cannot be rounded. Drop quantization.")
-            record: Weight
-            if self.rounding:
-                record = round_weight(matrix.weight, self.rounding, matrix.parameter in vocabulary)
-            else:
-                record = finder.as_stored(matrix.weight)
-            if not isinstance(record, Tensor):
-                if self.rounding:
-                    matrix.weight.copy_(dequantized(record))
-                yield matrix, record
+            if not self.rounding:
+                return finder.as_stored(matrix.weight)
+            record = round_weight(matrix.weight, self.rounding, matrix.parameter in vocabulary)
+            matrix.weight.copy_(dequantized(record))
+            return record
+
+        def quantize(given: Iterable[Matrix]) -> dict[int, Weight]:
+            distinct = {id(matrix.parameter): matrix for matrix in given}
+            records = {key: record_of(matrix) for key, matrix in distinct.items()}
+            return {key: record for key, record in records.items() if not isinstance(record, Tensor)}
+
+        return quantize
 
     def load_transformers(self, dtype: torch.dtype, **options: Any) -> Any:
         """Load the frozen transformers model, with the weights' values as the engine runs them."""
         model = self.load_unrounded(dtype, **options)
-        for _ in self.quantize_matrices(model) if self.rounding else ():
-            pass
+        if self.rounding:
+            quantize = self.matrix_quantizer(model)
+            for matrix in all_matrices(model):
+                quantize([matrix])
         return model
+
+    def load_deferred(self, dtype: torch.dtype) -> Any:
+        """Load the model as `load_unrounded` does, but with `DeferredTensor`s for matrices if the format allows it."""
+        if self.adapter is not None or not self._stored_weights.can_defer:
+            return self.load_unrounded(dtype)
+        self._cache_file_contents()
+        state_dict = defer_matrices(self._state_dict(dtype))
+        model = self._from_pretrained(type(self.skeleton), None, state_dict=state_dict, dtype=dtype)
+        return model.eval().requires_grad_(False)
 
     def load_unrounded(self, dtype: torch.dtype, **options: Any) -> Any:
         """Load the frozen transformers model, dequantized and with any adapter merged in, but not yet rounded."""

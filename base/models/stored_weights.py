@@ -6,6 +6,7 @@ This file has the formats of safetensors folders. gguf/source.py has that of GGU
 from __future__ import annotations
 
 import copy
+import hashlib
 import inspect
 import logging
 from collections import defaultdict
@@ -44,6 +45,8 @@ class StoredMatrix(NamedTuple):
 
 class StoredWeights:
     """A checkpoint in floating point. Each quantized format is a subclass."""
+
+    can_defer = True  # whether `state_dict` is all that transformers needs, so that it may leave the tensors unread
 
     def __init__(self, name: str, tensors: Mapping[str, TensorOnDisk], settings: Settings) -> None:
         self.name, self.tensors, self.settings = name, tensors, settings
@@ -194,6 +197,8 @@ def _block_size(name: str, settings: Settings) -> tuple[int, int]:
 class ThirdPartyWeights(StoredWeights):
     """A checkpoint in any other quantized format. transformers reads it, and dequantizes it if it can."""
 
+    can_defer = False
+
     def readers(self, dtype: torch.dtype) -> None:
         return None
 
@@ -320,4 +325,4 @@ def _in_order_of(wanted: Tensor, stored: Part) -> Part | None:
 
 
 def _row_key(row: Tensor) -> bytes:
-    return (row.float() + 0.0).numpy().tobytes()  # adding zero turns -0 into 0
+    return hashlib.sha256((row.float() + 0.0).numpy().tobytes()).digest()  # adding zero turns -0 into 0

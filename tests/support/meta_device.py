@@ -5,6 +5,7 @@ that each launch would compile. Run it as a script, without TRITON_INTERPRET, an
 
     meta_device.py count          counts graphs, memory and launches at Llama-3.1-8B's shape, and runs every drafter
     meta_device.py families       runs rounds and prefill for every tested family outside the fused decoder
+    meta_device.py routes         counts the launches of a plain round for a dense model, a MoE and a hybrid
     meta_device.py compile ARCH   compiles the kernel variants that rounds and prefill launch
 """
 
@@ -128,8 +129,8 @@ def meta_target(family="llama", dtype=torch.bfloat16, **sizes):
     return LlamaTarget(config, weights, triton_kernels(), Precision.of(dtype), config.max_position_embeddings + 17)
 
 
-def general_target(family, quantization=None):
-    model = random_model(family_config(family), dtype=torch.bfloat16).requires_grad_(False)
+def general_target(family, quantization=None, **changes):
+    model = random_model(family_config(family, **changes), dtype=torch.bfloat16).requires_grad_(False)
     rounded = matrices(text_decoder(model)) if quantization else ()
     quantized = {id(matrix.parameter): round_rows(matrix.weight, quantization) for matrix in rounded}
     return GeneralTarget(family, model, quantized, triton_kernels(), Precision.of(torch.bfloat16), META, 256)
@@ -144,6 +145,23 @@ def run_family(family, quantization=None):
 def every_family():
     emulate_gpu("sm_89")
     return {family: run_family(family) for family in FAMILIES} | {"fp8": run_family("qwen3_moe", "fp8")}
+
+
+def launches_by_route():
+    """Count the launches of a plain round with a head, at the depths of Qwen3-8B, Qwen3-30B-A3B and Qwen3.5-9B."""
+    emulate_gpu("sm_90")
+    hybrid_layers = (["linear_attention"] * 3 + ["full_attention"]) * 8
+    targets = {
+        "dense": meta_target("qwen3", **SHAPE | {"num_hidden_layers": 36}),
+        "MoE": general_target("qwen3_moe", num_hidden_layers=48),
+        "hybrid": general_target("qwen3_5_text", num_hidden_layers=32, layer_types=hybrid_layers),
+    }
+    executors = {name: meta_executor(target, make_head()) for name, target in targets.items()}
+    return {
+        f"{name}, batch {batch}": run_round(executor, Layout(batch, PLAIN, True))
+        for name, executor in executors.items()
+        for batch in (1, 32)
+    }
 
 
 def launch_family_kernels():
@@ -323,5 +341,5 @@ def adds_bias_separately():
 
 if __name__ == "__main__":
     with torch.no_grad():
-        job = {"count": count, "families": every_family, "compile": compile_variants}[sys.argv[1]]
-        print(json.dumps(job(*sys.argv[2:])))
+        jobs = {"count": count, "families": every_family, "routes": launches_by_route, "compile": compile_variants}
+        print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))

@@ -37,6 +37,8 @@ _LAYER_NAMES = {
 class GgufWeights(StoredWeights):
     """The tensors of a GGUF file. Matrices in one of `SCHEMES` stay quantized."""
 
+    can_defer = False
+
     def __init__(self, file: GgufFile, head_dim: int) -> None:
         self.file, self.head_dim = file, head_dim
 

@@ -24,7 +24,7 @@ from ....kernels.rows import CausalRows, Rows
 from ..protocol import Target
 from ..recurrence import Recurrence
 
-# The check runs a prefix of this many tokens, and then a tree with these parents and these paths from root to leaf.
+# The check runs a prefix of this many tokens, and then a tree with these parents and these paths, the longest first.
 PREFIX = 6
 PARENTS, PATHS = [0, 0, 0, 2, 1, 3], ([0, 2, 3, 5], [0, 1, 4])
 ROWS = PREFIX + len(PARENTS)
@@ -82,15 +82,14 @@ class Expected:
 
     @staticmethod
     def record(model: Any, layers: nn.ModuleList, vocab_size: int) -> Expected:
+        """Run all paths in one batch, so that each layer runs only once."""
         tokens = (torch.arange(ROWS) * 37 + 301) % vocab_size
-        by_row: dict[int, tuple[Tensor, Tensor]] = {}
-        for path in PATHS:
-            rows = [*range(PREFIX), *(PREFIX + node for node in path)]
-            with _streams_of(layers) as streams:
-                logits = model(tokens[None, rows], use_cache=False).logits[0]
-            by_row |= zip(rows, zip(torch.stack(streams, 1), logits))
-        streams_by_row, logits_by_row = zip(*(by_row[row] for row in range(ROWS)))
-        return Expected(tokens, torch.stack(streams_by_row, 1), torch.stack(logits_by_row))
+        padded_paths = [path + path[-1:] * (len(PATHS[0]) - len(path)) for path in PATHS]
+        rows = torch.tensor([[*range(PREFIX), *(PREFIX + node for node in path)] for path in padded_paths])
+        with _streams_of(layers) as streams:
+            logits = model(tokens[rows], use_cache=False).logits.flatten(0, 1)
+        first_places = [rows.flatten().tolist().index(row) for row in range(ROWS)]
+        return Expected(tokens, torch.stack(streams)[:, first_places], logits[first_places])
 
 
 def first_difference(target: Target, layers: nn.ModuleList, expected: Expected) -> str | None:

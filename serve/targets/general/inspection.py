@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -28,6 +31,35 @@ def choose_implementation(decoder: nn.Module, kind: str, name: str) -> None:
     for module in decoder.modules():
         if hasattr(config := getattr(module, "config", None), f"_{kind}_implementation"):
             setattr(config, f"_{kind}_implementation", name)
+
+
+@contextmanager
+def without_kernel_packages(model: nn.Module) -> Iterator[None]:
+    """Make the model run its own PyTorch code, even if packages such as causal-conv1d or FLA are installed.
+
+    Those packages need a GPU, whereas the unmodified model runs on the CPU. transformers binds them when it imports a
+    family, and before release 5.27 it does not check the device.
+    """
+    source_files = {sys.modules.get(type(module).__module__) for module in model.modules()} - {None}
+    with ExitStack() as restoring:
+        for source_file in source_files:
+            for name, value in list(vars(source_file).items()):
+                if in_pytorch := _pytorch_version_of(value):
+                    restoring.callback(setattr, source_file, name, value)
+                    setattr(source_file, name, in_pytorch)
+        yield
+
+
+def _pytorch_version_of(value: Any) -> Any:
+    """Return the function that transformers' `use_kernel_func_from_hub_with_fallback` wrapped in `value`, or None."""
+    # If Hugging Face's `kernels` package is installed, it wraps the function once more, in a module.
+    function = type(value).forward if isinstance(value, nn.Module) else value
+    if not inspect.isfunction(function) or not function.__closure__:
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__))
+    if "torch_function" in cells:
+        return cells["torch_function"].cell_contents
+    return _pytorch_version_of(cells["func"].cell_contents) if "func" in cells else None
 
 
 class ModelTrace(TorchFunctionMode):

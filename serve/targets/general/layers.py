@@ -54,6 +54,11 @@ class ForwardPass:
     taps: Sequence[int]
     calls_made: int = 0
     streams: dict[int, Tensor] = field(default_factory=dict)  # the residual stream at each tap
+    rotations: dict[Tensor, tuple[Tensor, Rows]] = field(default_factory=dict)  # see `FusedAttention`
+
+    def next_call(self) -> AttentionCall:
+        self.calls_made += 1
+        return self.calls[self.calls_made - 1]
 
 
 current_pass: ContextVar[ForwardPass] = ContextVar("current_pass")
@@ -74,8 +79,7 @@ def paged_attention(
     The other arguments are ignored, because `ModelTrace` has already turned them into each call's `Scoring`.
     """
     forward = current_pass.get()
-    call = forward.calls[forward.calls_made]
-    forward.calls_made += 1
+    call = forward.next_call()
     num_q_heads, head_size, scoring = call.shape
     value_size = values.shape[3]
     cache = forward.kv[call.kv_layer].flatten(2).unflatten(2, (-1, head_size))
@@ -107,16 +111,16 @@ class DeltaNet:
         """Wrap `module`, which must already be on its device. `layer` is its index among the delta nets."""
         self.module, self.layer, self.kernels = module, layer, kernels
         self.filter = module.conv1d.weight.data[:, 0].T.contiguous()
-        self.wide = torch.promote_types(self.filter.dtype, torch.float32)
-        self.log_decay = -module.A_log.data.to(self.wide).exp()  # for a step size of 1
+        wide = torch.promote_types(self.filter.dtype, torch.float32)
+        self.log_decay = -module.A_log.data.to(wide).exp()  # for a step size of 1
+        self.step_bias = module.dt_bias.data.to(wide)
 
     def __call__(self, hidden_states: Tensor, **_: Any) -> Tensor:
         """Map hidden states [T, 1, H] to the layer's output, of the same shape."""
         module, kernels, recurrence = self.module, self.kernels, current_pass.get().recurrence
         assert recurrence is not None
         qkv, gate, rate_logits, step_logits = self._project(hidden_states)
-        decay = (self.log_decay * F.softplus(step_logits.to(self.wide) + module.dt_bias)).exp()
-        rate = rate_logits.sigmoid().to(self.wide)
+        decay, rate = kernels.delta_gates(step_logits, rate_logits, self.log_decay, self.step_bias)
         histories, memories = (tensor[self.layer] for tensor in recurrence.state)
         convolved = recurrence.walk(functools.partial(kernels.convolve, qkv, self.filter, histories))
         recalled = recurrence.walk(functools.partial(kernels.delta_rule, convolved, decay, rate, memories))
@@ -145,19 +149,29 @@ class PackedExperts:
             bias = getattr(module, f"{name}_bias").data.to(weight.device) if module.has_bias else None
             packed.append(kernels.pack_experts(weight, bias))
         self.up, self.down = packed
+        has_usual_gate = module.has_gate and module._apply_gate.__name__ == "_default_apply_gate"
+        self.is_swiglu = has_usual_gate and is_silu(module.act_fn)
 
 
-def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def is_silu(activation: Any) -> bool:
+    return type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
+def run_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, residual: Tensor | None = None
+) -> Tensor:
     """Run the chosen experts, as an implementation of transformers' `ExpertsInterface`. The family does the routing."""
     packed: PackedExperts = module.packed
     chosen = top_k_index.long()
     pairs = packed.kernels.sort_pairs(chosen, packed.count)
-    projected = packed.up(hidden_states[:, None], pairs).flatten(0, 1)
-    activated = module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
-    outputs = packed.down(activated.unflatten(0, chosen.shape), pairs)
+    activated = packed.up(hidden_states[:, None], pairs, gated=packed.is_swiglu)
+    if not packed.is_swiglu:
+        activate = module._apply_gate if module.has_gate else module.act_fn
+        activated = activate(activated.flatten(0, 1)).unflatten(0, chosen.shape)
+    outputs = packed.down(activated, pairs)
     if getattr(module, "has_post_expert_norm", False):
         outputs = module._apply_post_expert_norm(outputs.flatten(0, 1), chosen.flatten()).view(outputs.shape)
-    return packed.kernels.weighted_sum(outputs, top_k_weights)
+    return packed.kernels.weighted_sum(outputs, top_k_weights, residual)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 The family's code runs on T sequences of one token, each with its own position. Tokens interact only in attention and
 gated delta nets, which layers.py replaces. Experts, norms and linear layers run on the kernels too (layers.py and
-routing.py). No family is known by name: inspection.py finds out what the model does, and check.py verifies each load.
+routing.py). No family has to be known by name: inspection.py finds out what the model does, and check.py verifies each
+load. fusions.py has faster replacements for the modules of a few common families.
 """
 
 from __future__ import annotations
@@ -18,24 +19,31 @@ import torch
 from torch import Tensor, nn
 
 from ....base.errors import UnservableError, UserError, first_line, is_out_of_memory
-from ....base.models.architecture import FINAL, Matrix, decoder_layers, is_experts, measure_output_scaling, text_decoder
+from ....base.hardware import trim_heap
+from ....base.models.architecture import (
+    FINAL,
+    all_matrices,
+    decoder_layers,
+    matrices,
+    measure_output_scaling,
+    text_decoder,
+)
+from ....base.models.deferred import UnreadLayers
 from ....base.models.source import ModelSource
 from ....base.models.weights import Weight
 from ....kernels.interface import Kernels
-from ....kernels.records import Linear
 from ....kernels.rows import CausalRows, Rows
 from ..families import context_limit
 from ..precision import Precision
 from ..protocol import Parts, run_from_start
 from ..recurrence import Recurrence
 from .check import Expected, HostReads, InexactOperations, first_difference, stream_in, stream_out
-from .inspection import ModelTrace, Unsupported, as_rms_norm, choose_implementation
+from .fusions import FusedAttention
+from .inspection import ModelTrace, Unsupported, choose_implementation, without_kernel_packages
 from .layers import (
     DeltaNet,
     ForwardPass,
-    KernelNorm,
     OutputLayer,
-    PackedExperts,
     current_pass,
     is_delta_net,
     kv_shape_for,
@@ -43,20 +51,40 @@ from .layers import (
     recurrent_shape_of,
     run_experts,
 )
+from .packing import Packer
 from .routing import Routing
 
 logger = logging.getLogger(__name__)
 
 
+class FusionError(UnservableError):
+    """The model fails its check with the modules of fusions.py, and may pass without them."""
+
+
 class GeneralTarget:
     @staticmethod
     def load(
-        source: ModelSource, kernels: Kernels, precision: Precision, device: torch.device, max_positions: int
+        source: ModelSource,
+        kernels: Kernels,
+        precision: Precision,
+        device: torch.device,
+        max_positions: int,
+        fuses: bool = True,
     ) -> GeneralTarget:
-        model = source.load_unrounded(precision.weights)
-        quantized = {id(matrix.parameter): record for matrix, record in source.quantize_matrices(model)}
+        """Load the model a layer at a time, if its format allows that."""
+        model = source.load_deferred(precision.weights)
+        unread, quantize = UnreadLayers(model), source.matrix_quantizer(model)
+        pending = {matrix.parameter for matrix in matrices(decoder_layers(text_decoder(model)) or nn.ModuleList())}
+        quantized = quantize(matrix for matrix in all_matrices(model) if matrix.parameter not in pending)
+
+        def read_layer(layer: nn.Module) -> None:
+            unread.read(layer)
+            quantized.update(quantize(matrix for matrix in matrices(layer) if matrix.parameter in pending))
+            pending.difference_update(layer.parameters())
+
         with _refusing(source.name):
-            return GeneralTarget(source.name, model, quantized, kernels, precision, device, max_positions)
+            settings = (kernels, precision, device, max_positions)
+            return GeneralTarget(source.name, model, quantized, *settings, fuses, read_layer)
 
     def __init__(
         self,
@@ -67,42 +95,42 @@ class GeneralTarget:
         precision: Precision,
         device: torch.device,
         max_positions: int,
+        fuses: bool = True,
+        read_layer: Callable[[nn.Module], None] = lambda layer: None,
     ) -> None:
         """Convert `model`, which must be on the CPU, in place.
 
-        `quantized` holds the quantized records of some of its parameters, by the parameters' ids.
+        `quantized` holds the quantized records of some of its parameters, by the parameters' ids. A layer's matrices
+        and records need not be there until `read_layer` has been called for it.
         """
         self.name, self.kernels, self.device, self.max_positions = name, kernels, device, max_positions
-        self.decoder, self._quantized = text_decoder(model), quantized
+        self.decoder = text_decoder(model)
         layers, output = decoder_layers(self.decoder), model.get_output_embeddings()
         assert layers is not None
         self.layers, self.num_layers = layers, len(layers)
         self.vocab_size, self.precision, self.dtype = len(output.weight), precision, precision.activations
         self._last_position = context_limit(self.decoder.config)[0] - 1
 
-        choose_implementation(self.decoder, "attn", "eager")
-        choose_implementation(self.decoder, "experts", "eager")
-        self._expected = Expected.record(model, layers, self.vocab_size)
-        self._input_scale, logit_scale, cap = measure_output_scaling(model, self.decoder)
-        trace = ModelTrace(self.decoder, layers, device)
-        if not trace.calls:
-            raise Unsupported("no layer uses transformers' attention interface")
-        self.calls, self.kv_shape = trace.calls, kv_shape_for(trace.calls)
+        # Neither the scaling nor the trace depends on the values of the layers' matrices.
+        with without_kernel_packages(model):
+            choose_implementation(self.decoder, "attn", "eager")
+            choose_implementation(self.decoder, "experts", "eager")
+            self._input_scale, logit_scale, cap = measure_output_scaling(model, self.decoder)
+            trace = ModelTrace(self.decoder, layers, device)
+            if not trace.calls:
+                raise Unsupported("no layer uses transformers' attention interface")
+            packer = Packer(trace, quantized, kernels, precision, device, fuses and not _share_weights(layers))
+            self._expected = self._record_and_convert(model, packer, read_layer)
+        self.calls, self.kv_shape, self._is_fused = trace.calls, kv_shape_for(trace.calls), bool(packer.fusions)
 
-        self._replace_norms(trace)
-        linears = self._pack_linears(trace)
-        experts = self._pack_experts()
         embedding = self.decoder.get_input_embeddings()
         self.hidden_size = embedding.weight.shape[1]
-        output_linear = self._pack_vocabulary_layers(embedding, output, linears)
-        self._keep_emptied_parameters(linears)
-        self.decoder.to(device)
-        if self.dtype != precision.weights:
-            nn.Module.to(self.decoder, self.dtype)
-        self._replace_token_mixers()
+        output_linear = packer.pack_vocabulary_layers(embedding, output)
+        packer.convert(self.decoder)
+        self._hook_into_transformers()
         self._add_taps()
-        self._routing = Routing(kernels, linears, self.dtype)
-        packed = linears.get(id(embedding.weight))
+        self._routing = Routing(kernels, packer.linears, self.dtype)
+        packed = packer.linears.get(id(embedding.weight))
         self.embed: Callable[[Tensor], Tensor] = (
             functools.partial(torch.index_select, embedding.weight.data, 0) if packed is None else packed.look_up
         )
@@ -110,67 +138,34 @@ class GeneralTarget:
         # The start-up check needs one example of each kind of attention. Layers that differ only in sinks count as one.
         attentions = {(call.shape[:2], replace(call.shape.scoring, sinks=None)): call.shape for call in self.calls}
         self.parts = Parts(
-            linears=[*self._linear_of_size.values(), output_linear],
+            linears=[*packer.linear_of_size.values(), output_linear],
             attentions=list(attentions.values()),
-            experts=[experts[0].up, experts[0].down] if experts else [],
+            experts=[packer.experts[0].up, packer.experts[0].down] if packer.experts else [],
+            qk_norm=next((each.qk_norm for each in packer.fusions if isinstance(each, FusedAttention)), None),
         )
 
-    def _take(self, matrix: Matrix) -> Weight:
-        """Move a weight out of the model and onto the device, so that no matrix is in memory twice for long."""
-        weight = self._quantized.pop(id(matrix.parameter), matrix.weight).to(self.device)
-        matrix.parameter.data = matrix.parameter.new_empty(0, dtype=self.dtype)
-        return weight
+    def _record_and_convert(self, model: Any, packer: Packer, read_layer: Callable[[nn.Module], None]) -> Expected:
+        """Run the unmodified model once, for `check`. Read each layer just before it runs, and convert it after."""
 
-    def _pack_linears(self, trace: ModelTrace) -> dict[int, Linear]:
-        """Pack the decoder's linear layers, and return them by the ids of their parameters."""
-        self._linear_of_size, linears = dict[torch.Size, Linear](), {}
-        for key, (matrix, bias) in trace.linears.items():
-            if matrix.parameter.dtype == self.precision.weights:  # some routers stay in float32
-                weight = self._take(matrix)
-                linears[key] = self.kernels.pack_linear(weight, _data(bias, self.device))
-                self._linear_of_size[weight.shape] = linears[key]
-        return linears
+        def convert(layer: nn.Module, *_: Any) -> None:
+            packer.convert(layer)
+            trim_heap()
 
-    def _pack_vocabulary_layers(self, embedding: Any, output: Any, linears: dict[int, Linear]) -> Linear:
-        """Pack and return the output layer. A quantized embedding is packed too, and added to `linears`."""
-        is_tied, is_quantized = embedding.weight is output.weight, id(embedding.weight) in self._quantized
-        stays_in_use = is_tied and not is_quantized
-        weight = output.weight.data.to(self.device) if stays_in_use else self._take(Matrix(output.weight, False))
-        if stays_in_use and isinstance(weight, Tensor):
-            output.weight.data = weight  # so that a GPU holds only one copy
-        output_linear = self.kernels.pack_linear(weight, _data(output.bias, self.device), logits=True)
-        if is_quantized:
-            own = None if is_tied else self.kernels.pack_linear(self._take(Matrix(embedding.weight, False)))
-            linears[id(embedding.weight)] = own or output_linear
-        return output_linear
+        choose_implementation(self.decoder, "attn", "eager")
+        is_sharing = _share_weights(self.layers)
+        with contextlib.ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: read_layer(layer)))
+                if not is_sharing:
+                    hooks.enter_context(layer.register_forward_hook(convert))
+            return Expected.record(model, self.layers, self.vocab_size)
 
-    def _keep_emptied_parameters(self, linears: dict[int, Linear]) -> None:
-        """Make the packed parameters plain attributes, so that `to` keeps the ids by which `Routing` finds them."""
-        for module in self.decoder.modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                if id(parameter) in linears:
-                    delattr(module, name)
-                    vars(module)[name] = parameter
-
-    def _pack_experts(self) -> list[PackedExperts]:
+    def _hook_into_transformers(self) -> None:
+        from transformers import AttentionInterface
         from transformers.integrations.moe import ExpertsInterface
 
         ExpertsInterface.register("drafthead", run_experts)
         choose_implementation(self.decoder, "experts", "drafthead")
-        modules = [module for module in self.decoder.modules() if is_experts(module)]
-        for module in modules:
-            module.packed = PackedExperts(module, self.kernels, self._take)
-        return [module.packed for module in modules]
-
-    def _replace_norms(self, trace: ModelTrace) -> None:
-        for module, width in trace.norm_widths.items():
-            if found := as_rms_norm(module, width, self.precision.weights):
-                weight, eps = found
-                module.forward = KernelNorm(self.kernels, weight.to(self.device), eps)
-
-    def _replace_token_mixers(self) -> None:
-        from transformers import AttentionInterface
-
         AttentionInterface.register("drafthead", paged_attention)  # no mask function has that name, so no mask is built
         choose_implementation(self.decoder, "attn", "drafthead")
         nets = [module for module in self.decoder.modules() if is_delta_net(module)]
@@ -206,9 +201,14 @@ class GeneralTarget:
         return hidden, torch.cat([forward.streams[tap] for tap in taps], -1) if taps else None
 
     def check(self) -> str | None:
-        with _refusing(self.name):
-            if difference := first_difference(self, self.layers, self._expected):
-                raise UnservableError.because(self.name, difference)
+        try:
+            with _refusing(self.name):
+                if difference := first_difference(self, self.layers, self._expected):
+                    raise UnservableError.because(self.name, difference)
+        except UnservableError as error:
+            if not self._is_fused:
+                raise
+            raise FusionError(f"{self.name} differs from transformers' own model when its modules are fused") from error
         if not self.kernels.exact:
             return None
         tokens = self._expected.tokens[:2].to(self.device)
@@ -233,8 +233,9 @@ def _refusing(name: str) -> Iterator[None]:
         raise UnservableError.because(name, f"{cause}.") from error
 
 
-def _data(parameter: Tensor | None, device: torch.device) -> Tensor | None:
-    return None if parameter is None else parameter.data.to(device)
+def _share_weights(layers: nn.ModuleList) -> bool:
+    parameters = [parameter for layer in layers for parameter in layer.parameters()]
+    return len(set(parameters)) < len(parameters)
 
 
 def _tap_input(tap: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
