@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
 from ...base.errors import UserError
 from ..grammar.cursor import GrammarCursor
 from ..options import EngineOptions
-from ..shape import MAX_ROWS, PLAIN, Shape
+from ..shape import PLAIN, Shape
 from .costs import CostModel, Timer
-from .lookup.ngram_drafts import NO_DRAFT, DraftArrays, Lookup, NgramDraft, NgramProposer
+from .lookup.ngram_drafts import DraftArrays, Lookup, NgramChains, Text
 from .policy import GOOD_GRADE, Outcome, Policy, shapes_allowed
 from .protocol import Drafter
 
 LONGEST_PAUSE = 15  # the most plain rounds that may pass without looking for n-gram drafts
+NO_TEXT = Text([], 0, None, 0)  # this stands for a request without a grammar while lookup is off
 
 
 class PlannedRequest(Protocol):
@@ -37,7 +36,7 @@ class DraftPlan(NamedTuple, Generic[T]):
     observed: bool  # whether the drafter's KV is up to date after the round
     padded: int
     ngram_drafts: DraftArrays | None
-    chains: list[NgramDraft]
+    chains: NgramChains | None  # None if no n-grams were looked up
     grades: list[int]
     policy: Policy | None  # the policy that chose the shape, if there was a choice
 
@@ -65,7 +64,8 @@ class DraftPlanner:
         self.policies: list[Policy] = []  # one for weak n-gram drafts, and possibly another for good ones
         self.fixed_shape: Shape | None = None  # if this is set, every round has it
         self._lookup = Lookup(options) if self.depth else None
-        self._proposers: dict[PlannedRequest, NgramProposer] = {}
+        self._texts: dict[PlannedRequest, Text] = {}
+        self._last_depth = 0
         self._paused_rounds = 0  # the number of plain rounds to run before the policy is asked again
 
     def measure_costs(self, time_round: Timer, time_drafting: Timer) -> None:
@@ -76,61 +76,66 @@ class DraftPlanner:
     def add(self, request: PlannedRequest, cursor: GrammarCursor | None) -> None:
         """Start drafting for a request, which so far holds only its prompt."""
         if self._lookup and (self.options.lookup or cursor):
-            self._proposers[request] = NgramProposer(self._lookup, request.tokens, request.partition, cursor)
+            self._texts[request] = self._lookup.open(request.tokens, request.partition, cursor)
 
     def inherit_lookup(self, earlier: DraftPlanner) -> None:
         """Take over an earlier planner's n-gram indexes and hit rates, and the n-gram state of its requests."""
         if earlier._lookup:
-            self._lookup, self._proposers = earlier._lookup, earlier._proposers
+            self._lookup, self._texts = earlier._lookup, earlier._texts
 
     def forget(self, request: PlannedRequest) -> None:
-        if proposer := self._proposers.pop(request, None):
-            proposer.learn()  # its last round has not been learned from yet
+        if self._lookup and request in self._texts:
+            self._lookup.close(self._texts.pop(request))
 
     def forget_replies(self) -> None:
-        if self._lookup and self._lookup.replies:
-            self._lookup.replies.clear()
+        if self._lookup:
+            self._lookup.forget_replies()
 
     def index(self, requests: Sequence[PlannedRequest]) -> None:
         """Index the tokens that these requests have so far. Call this while the device is busy."""
+        if self._lookup and self._texts:
+            self._lookup.index([self._texts[request] for request in requests if request in self._texts])
 
     def plan(self, requests: Sequence[T], padded: int) -> DraftPlan[T]:
-        """Choose the round's shape, and pass the n-gram drafts to the drafter.
+        """Choose the round's shape, and build n-gram drafts of that depth. `padded` also counts the batch's padding.
 
-        `padded` is the batch size including padding. Finding n-gram drafts takes time for every request. So when drafts
+        The choice depends on how good the drafts are, so they are first built as deep as in the last round. When drafts
         do not pay, the batch runs about as many plain rounds as it has requests before looking for any again.
         """
-        if self._paused_rounds and not self.fixed_shape:
+        if fixed := self.fixed_shape or (None if self.policies else self.shapes[0]):
+            return self._complete(requests, padded, fixed, self._draft(requests, fixed.depth), [], None)
+        if self._paused_rounds:
             self._paused_rounds -= 1
-            return self._complete(requests, padded, PLAIN, [], [], self.policies[0])
-        proposers, depth = self._proposers, min(self.depth, MAX_ROWS // padded - 1)
-        ngram_drafts = [proposers[request].propose(depth) if request in proposers else NO_DRAFT for request in requests]
-        if self.fixed_shape or not self.policies:
-            return self._complete(requests, padded, self.fixed_shape or self.shapes[0], ngram_drafts, [], None)
-        grades = [draft.grade for draft in ngram_drafts]
+            return self._complete(requests, padded, PLAIN, None, [], self.policies[0])
+        chains = self._draft(requests, max(self._last_depth, 1))
+        grades = chains.grades if chains else [0] * len(requests)
         policy = self.policies[-1 if sum(grades) >= GOOD_GRADE * len(grades) else 0]
         shape = policy.choose(grades, padded)
+        self._last_depth = shape.depth
+        if chains:
+            chains.extend(shape.depth)
         if shape == PLAIN == policy.best:
             self._paused_rounds = min(len(requests) - 1, LONGEST_PAUSE)
-        return self._complete(requests, padded, shape, ngram_drafts, grades, policy)
+        return self._complete(requests, padded, shape, chains, grades, policy)
+
+    def _draft(self, requests: Sequence[T], depth: int) -> NgramChains | None:
+        if not (self._lookup and self._texts and depth):
+            return None
+        return self._lookup.draft([self._texts.get(request, NO_TEXT) for request in requests], depth)
 
     def _complete(
         self,
         requests: Sequence[T],
         padded: int,
         shape: Shape,
-        ngram_drafts: list[NgramDraft],
+        chains: NgramChains | None,
         grades: list[int],
         policy: Policy | None,
     ) -> DraftPlan[T]:
-        size = (len(requests), shape.depth)
-        arrays = DraftArrays(np.zeros(size, np.int64), np.zeros(size, np.float32)) if shape.depth else None
-        for row, draft in enumerate(ngram_drafts if arrays else ()):
-            for array, values in zip(arrays or (), draft):
-                array[row, : len(values)] = values[: shape.depth]
+        arrays = chains.arrays(shape.depth) if chains and shape.depth else None
         observed = self.drafter.keeps_up(shape)
         catch_up = self._missed(requests) if observed else []
-        return DraftPlan(shape, catch_up, observed, padded, arrays, ngram_drafts, grades, policy)
+        return DraftPlan(shape, catch_up, observed, padded, arrays, chains, grades, policy)
 
     def _missed(self, requests: Sequence[T]) -> list[tuple[T, int, int]]:
         """Return the tokens of the rounds that the drafter skipped, in chunks."""
@@ -148,12 +153,13 @@ class DraftPlanner:
         """Learn from each request's accepted drafts and the target's samples, and say where the drafts came from."""
         if plan.policy:
             plan.policy.costs.record(plan.padded, plan.shape, seconds)
+        hits = self._lookup.review(plan.chains, samples) if self._lookup and plan.chains else [0] * len(paths)
         if not plan.shape.depth:
             return [Attribution(False, 0, False)] * len(paths)
-        hits = [draft.count_hits(sampled) for draft, sampled in zip(plan.chains, samples)]
         if plan.policy:
             plan.policy.record(plan.shape, plan.grades, list(map(Outcome, paths, hits)))
         model_ran = bool(plan.shape.steps) and self.drafter.branches
-        return [
-            Attribution(model_ran or bool(draft.tokens), count, model_ran) for draft, count in zip(plan.chains, hits)
-        ]
+        if plan.ngram_drafts is None:
+            return [Attribution(model_ran, 0, model_ran)] * len(paths)
+        first_hit_rates = plan.ngram_drafts.hit_rates[:, 0].tolist()
+        return [Attribution(model_ran or rate > 0, count, model_ran) for rate, count in zip(first_hit_rates, hits)]

@@ -1,68 +1,57 @@
-"""How often a guessed token turns out to be right, learned separately for each kind of match."""
+"""How often a guessed token turns out to be right, learned separately for each kind of evidence."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from .ngrams import Match
+import numpy as np
+from numpy.typing import NDArray
+
+from .ngrams import CONTESTED, JUST_MISSED, NO_TOKEN, STATES, TOKEN_BITS, Integers
 
 PRIOR_WEIGHT = 4  # the prior counts as this many outcomes
 REMEMBERED = 256  # after this many outcomes, old ones start to fade
-
-
-class Evidence(NamedTuple):
-    """The kind of match that a guess rests on. There are a few hundred kinds.
-
-    It holds no text, so the requests of all partitions can share what is learned about it.
-    """
-
-    source: str  # own, shared or grammar
-    length: int  # the length of the n-gram that matched
-    support: int  # 1 if the token followed the n-gram once, 2 if up to three times, 3 if more often
-    majority: int  # 2 if no other token did, 1 if this one did more than half of the time, 0 otherwise
-    agreement: int  # 1 if the other index guesses the same token, -1 if another, 0 if none
-
-
-FORCED_BY_GRAMMAR = Evidence("grammar", 0, 0, 0, 0)
-
-
-def evidence_for(source: str, match: Match, other: Match | None) -> Evidence:
-    support = 1 if match.votes == 1 else 2 if match.votes <= 3 else 3
-    majority = 2 if match.votes == match.occurrences else int(2 * match.votes > match.occurrences)
-    agreement = 0 if other is None else 1 if other.token == match.token else -1
-    return Evidence(source, match.length, support, majority, agreement)
-
-
-@dataclass(slots=True)
-class _Rate:
-    right: float  # the share of outcomes that were hits
-    outcomes: int
+LOWEST = 1e-4  # a hit rate of 0 would mean that there is no guess
+SOURCES = 2  # the request's own text, and the replies of its partition
+RELATIONS = 3  # the other source guesses the same token, another token, or none
+_DIFFERENCES = np.array([0, NO_TOKEN >> 1])  # these tell the relations apart by the XOR of both tokens
 
 
 class HitRates:
-    def __init__(self) -> None:
-        self._rates: dict[Evidence, _Rate] = {}
+    """The evidence for a guess is its source, its relation to the other source's guess, and its kind of match.
 
-    def of(self, evidence: Evidence) -> float:
-        """Return the probability that a guess with this evidence is right."""
-        if evidence not in self._rates:
-            self._rates[evidence] = _Rate(_prior(evidence), PRIOR_WEIGHT)
-        return self._rates[evidence].right
+    Evidence holds no text, so the requests of all partitions can share what is learned about it.
+    """
 
-    def record(self, evidence: Evidence, was_right: bool) -> None:
-        """Update the hit rate for this kind of match. `of` must have been called for it before."""
-        rate = self._rates[evidence]
-        rate.outcomes = min(rate.outcomes + 1, REMEMBERED)
-        rate.right += (was_right - rate.right) / rate.outcomes
+    def __init__(self, lengths: Sequence[int]) -> None:
+        """Prepare for n-grams of these lengths, longest first."""
+        by_kind = [_prior(length, state) for length in lengths for state in range(STATES)]
+        # Two more kinds follow those of the table's matches.
+        self.no_guess = len(by_kind) << TOKEN_BITS | NO_TOKEN
+        self.forced = len(by_kind) + 1 << TOKEN_BITS  # add the token that a grammar forces to this
+        by_kind += [0.0, 1.0]
+        self.rates = np.array(by_kind * SOURCES * RELATIONS)
+        self._outcomes = np.full(len(self.rates), PRIOR_WEIGHT)
+        self._starts = np.arange(0, len(self.rates), len(by_kind)).reshape(SOURCES, RELATIONS)
+
+    def evidence(self, matches: Integers, tokens: Integers) -> Integers:
+        """Return the indices into `rates` for both sources' `matches` [2, B], whose tokens are `tokens`."""
+        relations = _DIFFERENCES.searchsorted(tokens[0] ^ tokens[1])
+        return (matches >> TOKEN_BITS) + self._starts.take(relations, 1)
+
+    def record(self, evidence: Integers, was_right: NDArray[np.bool_]) -> None:
+        """Update the hit rates with the outcomes of these guesses."""
+        tries = np.bincount(evidence).take(evidence)  # how many of the guesses share each one's evidence
+        hits = np.bincount(evidence, was_right).take(evidence)
+        outcomes = self._outcomes[evidence] = np.minimum(self._outcomes.take(evidence) + tries, REMEMBERED)
+        rates = self.rates.take(evidence)
+        self.rates[evidence] = np.maximum(rates + (hits - tries * rates) / np.maximum(outcomes, tries), LOWEST)
 
 
-def _prior(evidence: Evidence) -> float:
-    """Return the hit rate to start from: 0.2 for a match of one token, 0.43 for two and 0.79 for eight.
+def _prior(length: int, state: int) -> float:
+    """Return the hit rate to start from: 0.2 for a match of one token, 0.43 for two and 0.73 for six.
 
     It is lower if other tokens have followed the n-gram too.
     """
-    if evidence == FORCED_BY_GRAMMAR:
-        return 1.0
-    by_length = (evidence.length - 0.5) / (evidence.length + 1.5)
-    return by_length * (evidence.majority + 2) / 4
+    by_length = (length - 0.5) / (length + 1.5)
+    return by_length * (0.5 if state >= JUST_MISSED else 0.75 if state >= CONTESTED else 1)

@@ -1,23 +1,27 @@
-"""Drafting a request's next tokens on the host, from n-gram matches and from the tokens that its grammar forces."""
+"""Drafting a batch's next tokens on the host, from n-gram matches and from the tokens that grammars force."""
 
 from __future__ import annotations
 
-import bisect
-import itertools
-import operator
+import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...grammar.cursor import GrammarCursor
-from ...options import MAX_NGRAM, EngineOptions
-from .hit_rates import FORCED_BY_GRAMMAR, Evidence, HitRates, evidence_for
-from .ngrams import Match, Ngrams, OwnIndex, SharedIndex
+from ...options import MAX_DEPTH, EngineOptions
+from .hit_rates import SOURCES, HitRates
+from .ngrams import NO_TOKEN, Integers, NgramTable, Places, Region, Span
 
 LEAST_CHANCE = 0.03  # a draft ends once the probability that all of it is right has fallen below this
-GRADES = (0, 0.5, 1.5, 4)  # the boundaries between grades, in tokens that a draft is expected to get right
+GRADES = np.array([0, 0.5, 1.5, 4])  # the boundaries between grades, in tokens that a draft is expected to get right
+GRADED_DEPTH, ASSUMED_HIT_RATE = 8, 0.85  # a draft that could go on is graded as if it did, this far and this well
+INDEXED_PER_ROUND = 2048  # a long prompt is indexed over several rounds, so that it stalls no other request
+SHARED_SLOTS = 2**20
+SLOTS_PER_NGRAM = 4  # a request's own region has at least this many, so that few of its n-grams collide
+LEAST_OWN_SLOTS = 2**13
 
 
 class DraftArrays(NamedTuple):
@@ -27,120 +31,177 @@ class DraftArrays(NamedTuple):
     hit_rates: NDArray[np.float32]  # the probability that each token is right, given that those before it are
 
 
-class NgramDraft(NamedTuple):
-    """A chain of guessed tokens.
+@dataclass(eq=False, slots=True)
+class Text:
+    """A request as lookup sees it. Its owner may append to `tokens`, and may shorten them just before closing it."""
 
-    A token that the request's grammar forces joins the chain in place of an n-gram match, and has a hit rate of its
-    own. With lookup turned off, the chain holds only such forced tokens.
-    """
-
-    tokens: Sequence[int]
-    hit_rates: Sequence[float]  # the probability that each token is right, given that those before it are
-
-    @property
-    def grade(self) -> int:
-        """Return how many of GRADES the expected number of right tokens exceeds.
-
-        Hit rates of 0.8 and 0.5 give an expected 0.8 + 0.4 tokens, which is grade 2.
-        """
-        return bisect.bisect_left(GRADES, sum(itertools.accumulate(self.hit_rates, operator.mul)))
-
-    def count_hits(self, tokens: Sequence[int]) -> int:
-        """Return how many of the first `tokens` the draft got right."""
-        count = 0
-        for guess, token in zip(self.tokens, tokens):
-            if guess != token:
-                break
-            count += 1
-        return count
-
-
-NO_DRAFT = NgramDraft([], [])
-
-
-class Guess(NamedTuple):
-    """One source's guess at one token."""
-
-    hit_rate: float
-    token: int
-    evidence: Evidence
+    tokens: list[int]
+    salt: int  # a hash of its partition, which only the holders of its cache salt know
+    cursor: GrammarCursor | None
+    shared: int  # the tokens before this are in the shared region, or belong to the prompt, which is never shared
+    indexed: int = 1  # the tokens before this are in its own region
+    region: Region | None = None
 
 
 class Lookup:
-    """The state that all requests share. `ngrams` is None if lookup is off, and then only grammars give drafts."""
+    """Indexes each request's text in a region of its own, and all replies in a shared region of fixed size.
+
+    The same text has a different hash in each partition of the shared region, so one partition never finds another's
+    replies. `table` is None if lookup is off, and then only grammars give drafts.
+    """
 
     def __init__(self, options: EngineOptions) -> None:
-        self.hit_rates = HitRates()
-        self.ngrams = Ngrams(options.prompt_lookup_min, options.prompt_lookup_max) if options.lookup else None
-        self.replies = SharedIndex(self.ngrams) if self.ngrams and options.shared_lookup else None
+        self.table = table = (
+            NgramTable(options.prompt_lookup_min, options.prompt_lookup_max) if options.lookup else None
+        )
+        self.hit_rates = HitRates(table.lengths if table else ())
+        self._shares = bool(options.shared_lookup)
+        self._replies = table.allocate(SHARED_SLOTS if self._shares else 2) if table else Region(0, 0)
+        self._last_tokens: list[Span] = []  # the ends of closed replies, which the next call of `index` shares
+
+    def open(self, prompt: list[int], partition: bytes, cursor: GrammarCursor | None) -> Text:
+        """Start following a list of tokens, which so far holds only the prompt."""
+        salt = int.from_bytes(hashlib.blake2b(partition, digest_size=8).digest(), signed=True)
+        return Text(prompt, salt, cursor, shared=len(prompt))
+
+    def close(self, text: Text) -> None:
+        if self.table and text.region:
+            self.table.free(text.region)
+            self._last_tokens += self._unshared([text])
+            text.region = None
+
+    def forget_replies(self) -> None:
+        self._last_tokens.clear()
+        if self.table:
+            self.table.clear(self._replies)
+
+    def index(self, texts: Sequence[Text]) -> None:
+        """Index the tokens that the texts have gained. Drafts do not need this to be up to date."""
+        if self.table is None:
+            return
+        behind = [text for text in texts if text.indexed < len(text.tokens) or text.region is None]
+        regions = [self._with_room(self.table, text) for text in behind]  # this may move the other regions
+        spans, self._last_tokens = self._last_tokens + self._unshared(behind), []
+        for text, region in zip(behind, regions):
+            start, text.indexed = text.indexed, min(len(text.tokens), text.indexed + INDEXED_PER_ROUND)
+            spans.append(Span(text.tokens, start, text.indexed, region.address(0)))
+        if spans:
+            self.table.add(spans)
+
+    def _with_room(self, table: NgramTable, text: Text) -> Region:
+        """Return the text's region, after making it large enough for all its tokens."""
+        wanted = len(text.tokens) * len(table.lengths) * SLOTS_PER_NGRAM
+        if text.region is None:
+            text.region = table.allocate(max(1 << wanted.bit_length(), LEAST_OWN_SLOTS))
+        elif text.region.size < wanted:
+            text.region = table.doubled(text.region)
+        return text.region
+
+    def _unshared(self, texts: Sequence[Text]) -> list[Span]:
+        """Return the parts of the replies that the shared region lacks, and count them as shared."""
+        spans = []
+        for text in texts:
+            if self._shares and text.shared < len(text.tokens):
+                # The shared region was allocated first, so it never moves and the span may wait.
+                spans.append(Span(text.tokens, text.shared, len(text.tokens), self._replies.address(text.salt)))
+                text.shared = len(text.tokens)
+        return spans
+
+    def draft(self, texts: Sequence[Text], depth: int) -> NgramChains:
+        """Return the texts' drafts of up to `depth` tokens. A text that has never been indexed is indexed first."""
+        places = None
+        if self.table:
+            if new := [text for text in texts if text.region is None]:
+                self.index(new)
+            _, shift, offset = self._replies.address(0)
+            both = [(*text.region.address(0), text.salt, shift, offset) for text in texts if text.region]
+            places = self.table.places(np.array(both).reshape(len(texts), 1, SOURCES, 3).T)
+        chains = NgramChains(self, texts, places)
+        chains.extend(depth)
+        return chains
+
+    def review(self, chains: NgramChains, following: Sequence[Sequence[int]]) -> list[int]:
+        """Learn from the tokens that followed each text, and return how many of them its draft got right."""
+        depth = chains.depth
+        if not depth:
+            return [0] * len(following)
+        padding = [-1] * depth
+        actual = np.array([[*tokens, *padding][:depth] for tokens in following]).T
+        has_guess = chains.hit_rates[:depth] > 0
+        is_right = np.logical_and.accumulate((chains.tokens[:depth] == actual) & has_guess)
+        is_judged = has_guess & (actual >= 0)
+        is_judged[1:] &= is_right[:-1]  # the guesses after a miss assumed a token that did not come
+        guesses = chains.guesses[:depth]
+        judged = is_judged[:, None] & (guesses != NO_TOKEN)
+        self.hit_rates.record(chains.evidence[:depth][judged], (guesses == actual[:, None])[judged])
+        return is_right.sum(0).tolist()
 
 
-class NgramProposer:
-    """Makes one request's n-gram drafts. It reads the request's `tokens` as they grow, and learns from them.
+class NgramChains:
+    """One chain of guessed tokens per request. They grow together, by one array operation at a time.
 
-    A draft is built token by token, so its source can change along the way. In `{"name": "Ada", "age":`, the grammar
+    A chain is built token by token, so its source can change along the way. In `{"name": "Ada", "age":`, the grammar
     forces `name`, the prompt has `Ada`, and earlier replies show that the model puts a space after a colon.
     """
 
-    def __init__(self, lookup: Lookup, tokens: list[int], partition: bytes, cursor: GrammarCursor | None) -> None:
-        self._lookup, self._tokens, self._cursor = lookup, tokens, cursor
-        self._partition = int.from_bytes(partition[:8], signed=True)
-        self._own = OwnIndex(tokens, lookup.ngrams) if lookup.ngrams else None
-        self._learned = len(tokens)  # this skips the prompt, which is never shared with other requests
-        self._guesses: list[list[Guess]] = []  # the guesses at each token of the last draft, best first
+    def __init__(self, lookup: Lookup, texts: Sequence[Text], places: Places | None) -> None:
+        self._table, self._rates, self._places = lookup.table, lookup.hit_rates, places
+        self._cursors = [(row, text.cursor) for row, text in enumerate(texts) if text.cursor]
+        longest = self._table.longest if self._table else 0
+        self._texts = np.zeros((longest + MAX_DEPTH, len(texts)), np.int64)  # each text's end, and then its chain
+        if table := self._table:
+            self._texts.T[:, :longest] = [table.context(text.tokens, end := len(text.tokens), end) for text in texts]
+        self.depth = 0  # the length of the longest chain; the following arrays are filled this far
+        self.tokens = self._texts[longest:]
+        self.hit_rates = np.zeros((MAX_DEPTH, len(texts)), np.float32)  # 0 after the end of a chain
+        self.guesses, self.evidence = np.empty((2, MAX_DEPTH, SOURCES, len(texts)), np.int64)
+        self._rows = np.arange(len(texts))
+        self._chances = np.ones(len(texts))  # the probability that all of a chain is right
+        self._is_growing = np.ones(len(texts), np.bool_)
 
-    def propose(self, depth: int) -> NgramDraft:
-        """Return a draft of up to `depth` tokens."""
-        self.learn()
-        if self._own:
-            self._own.catch_up()
-        recent = self._tokens[-MAX_NGRAM:]
-        drafts: list[int] = []
-        hit_rates = []
-        chance = 1.0  # the probability that every token so far is right
-        while len(drafts) < depth and chance >= LEAST_CHANCE and (guesses := self._guess(recent, drafts)):
-            best = guesses[0]
-            self._guesses.append(guesses)
-            recent.append(best.token)
-            drafts.append(best.token)
-            hit_rates.append(best.hit_rate)
-            chance *= best.hit_rate
-        return NgramDraft(drafts, hit_rates)
+    def extend(self, depth: int) -> None:
+        """Grow the chains to `depth` tokens. Call this before the texts or the index change."""
+        while self.depth < depth and np.count_nonzero(self._is_growing):
+            at, matches = self.depth, self._matches()
+            guesses = np.bitwise_and(matches, NO_TOKEN, out=self.guesses[at])
+            evidence = self.evidence[at] = self._rates.evidence(matches, guesses)
+            rates = self._rates.rates[evidence]
+            chosen = rates.argmax(0), self._rows
+            self.tokens[at] = guesses[chosen]
+            best = self.hit_rates[at] = rates[chosen] * self._is_growing
+            self._chances *= best
+            self._is_growing = self._chances >= LEAST_CHANCE
+            self.depth += 1
 
-    def learn(self) -> None:
-        """Score the last draft's guesses against the tokens that came since, and add those to the shared index."""
-        lookup, tokens = self._lookup, self._tokens
-        for guesses, token in zip(self._guesses, tokens[self._learned :]):
-            for guess in guesses:
-                lookup.hit_rates.record(guess.evidence, guess.token == token)
-            if guesses[0].token != token:
-                break  # the later guesses assumed a token that did not come
-        if lookup.ngrams and lookup.replies:
-            for end in range(self._learned, len(tokens)):
-                lookup.replies.add(self._partition, lookup.ngrams.hashes(tokens, end), tokens[end])
-        self._learned, self._guesses = len(tokens), []
+    def _matches(self) -> Integers:
+        """Return both sources' matches [2, B] for the next token. A grammar may replace them or rule them out."""
+        at, no_guess = self.depth, self._rates.no_guess
+        if self._table and self._places:
+            matches = self._table.match(self._texts[at : at + self._table.longest], self._places)
+        else:
+            matches = np.full((SOURCES, len(self._chances)), no_guess)
+        for row, cursor in self._cursors:
+            if not self._is_growing[row]:
+                continue
+            path = tuple(self.tokens[:at, row].tolist())
+            if (forced := cursor.forced(path)) is not None:
+                matches[:, row] = self._rates.forced + forced, no_guess
+                continue
+            for source, match in enumerate(matches[:, row].tolist()):
+                if match != no_guess and not cursor.allows(path, match & NO_TOKEN):
+                    matches[source, row] = no_guess
+        return matches
 
-    def _guess(self, recent: list[int], drafts: list[int]) -> list[Guess]:
-        """Return the guesses at the token after `recent`, highest hit rate first. `recent` ends with `drafts`."""
-        hit_rates = self._lookup.hit_rates
-        own, shared = self._matches(recent)
-        if self._cursor:
-            path = tuple(drafts)
-            if (forced := self._cursor.forced(path)) is not None:
-                return [Guess(hit_rates.of(FORCED_BY_GRAMMAR), forced, FORCED_BY_GRAMMAR)]
-            own = own if own and self._cursor.allows(path, own.token) else None
-            shared = shared if shared and self._cursor.allows(path, shared.token) else None
-        guesses = []
-        for source, match, other in (("own", own, shared), ("shared", shared, own)):
-            if match:
-                evidence = evidence_for(source, match, other)
-                guesses.append(Guess(hit_rates.of(evidence), match.token, evidence))
-        return sorted(guesses, reverse=True)
+    @property
+    def grades(self) -> list[int]:
+        """Return for each chain how many of GRADES its expected number of right tokens exceeds.
 
-    def _matches(self, recent: list[int]) -> tuple[Match | None, Match | None]:
-        """Return the match in the request's own text, and the match in the replies of its partition."""
-        ngrams, replies = self._lookup.ngrams, self._lookup.replies
-        if ngrams is None or self._own is None:
-            return None, None
-        hashes = ngrams.hashes(recent, len(recent))
-        return self._own.match(recent, hashes), replies.match(self._partition, hashes) if replies else None
+        Hit rates of 0.8 and 0.5 in a chain that has ended give an expected 0.8 + 0.4 tokens, which is grade 2.
+        """
+        unbuilt = sum(ASSUMED_HIT_RATE**step for step in range(1, GRADED_DEPTH - self.depth + 1))
+        expected = self.hit_rates[: self.depth].cumprod(0).sum(0) + self._chances * unbuilt
+        return GRADES.searchsorted(expected).tolist()
+
+    def arrays(self, depth: int) -> DraftArrays:
+        hit_rates = self.hit_rates[:depth].T
+        return DraftArrays(self.tokens[:depth].T * (hit_rates > 0), hit_rates)

@@ -1,104 +1,178 @@
-"""Two indexes of the tokens that followed each n-gram: one of a request's own text, and one of all replies."""
+"""A hash table of the token that follows each n-gram. Each read or write of it serves a whole batch.
+
+A slot is one int64. Its upper half holds 32 bits of the n-gram's hash, and its lower half holds a *match*:
+
+    match = (rank * STATES + state) << TOKEN_BITS | token
+
+The rank is 0 for the longest n-gram, so the smallest of several matches is that of the longest. The state says how
+regularly the token has followed the n-gram. In shapes, L is the number of n-gram lengths.
+"""
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-LONGEST_MATCH = 8  # longer matches share this length's hit rate
-INDEXED_PER_ROUND = 1024  # a long prompt is indexed over several rounds, so that it stalls no other request
-SHARED_SLOTS = 2**19  # 41 bytes each
-FOLLOWERS = 8  # how many of the latest tokens that followed a shared n-gram are kept
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+TOKEN_BITS = 21
+NO_TOKEN = (1 << TOKEN_BITS) - 1  # this is also the mask that takes the token out of a match
+LEAST_SPARE_SLOTS = 2**18
+MOST_VOTES = 6
+# A state is the stored token's votes, plus one of these.
+UNCONTESTED, CONTESTED, JUST_MISSED = 0, 8, 16  # no other token has followed; one has; one did the last time
+STATES = 24
+# These are the events that a write can meet in a slot.
+OTHER_NGRAM, OTHER_TOKEN, SAME_TOKEN = range(3)
 
 
-class Match(NamedTuple):
-    token: int  # the token that followed the n-gram
-    length: int  # the n-gram's length
-    votes: int = 1  # how often that token followed it
-    occurrences: int = 1  # how often the n-gram occurred
+def _next_state(event: int, state: int) -> tuple[int, bool]:
+    """Return a slot's state after a write, and whether the written n-gram and token replace the stored ones.
+
+    The stored token gains two votes when it follows again, and loses one to any other token or to a colliding n-gram.
+    It is replaced when it has none left. So a frequent follower outlasts rare ones, and a common n-gram rare ones.
+    """
+    votes, history = state % 8, state - state % 8
+    if event == SAME_TOKEN:
+        return min(votes + 2, MOST_VOTES) + min(history, CONTESTED), False
+    if votes > 1:
+        return votes - 1 + (JUST_MISSED if event == OTHER_TOKEN else history), False
+    return 1 + (CONTESTED if event == OTHER_TOKEN else UNCONTESTED), True
 
 
-class Ngrams:
-    """The n-gram lengths that are looked up, longest first."""
+@dataclass(eq=False, slots=True)
+class Region:
+    """A range of the table's slots. Its size is a power of two."""
+
+    start: int
+    size: int
+
+    def address(self, salt: int) -> tuple[int, int, int]:
+        """Return the salt, and the shift and the offset that turn a signed hash into a slot of the region."""
+        return salt, 65 - self.size.bit_length(), self.start + self.size // 2
+
+
+class Span(NamedTuple):
+    """The tokens from `start` to `end`, each of which is to be stored as the follower of the n-grams before it."""
+
+    tokens: list[int]
+    start: int
+    end: int
+    address: tuple[int, int, int]
+
+
+class Places(NamedTuple):
+    """The addresses of the regions that a batch reads or writes. Each array is [..., L, B]."""
+
+    salts: Integers
+    shifts: Integers
+    offsets: Integers
+
+
+class NgramTable:
+    """Holds all regions in one array, so that one lookup reads those of all requests.
+
+    N-grams are found only in the region and with the salt that they were stored with.
+    """
 
     def __init__(self, shortest: int, longest: int) -> None:
         self.longest, self.lengths = longest, range(longest, shortest - 1, -1)
-        self._suffixes = [slice(-length, None) for length in self.lengths]
+        self.kinds = len(self.lengths) * STATES  # a match's kind is its rank and state together
+        self.no_match = self.kinds << TOKEN_BITS | NO_TOKEN
+        # An n-gram's hash is the sum of its tokens, each times a random factor, and one more random number.
+        random = np.random.default_rng(0).integers(-(2**63), 2**63, (len(self.lengths), longest + 1)) | 1
+        is_in_ngram = np.arange(longest) >= np.arange(len(self.lengths))[:, None]
+        self._factors, self._constants = random[:, 1:] * is_in_ngram, random[:, :1].copy()
+        self._first_kinds = np.arange(0, self.kinds, STATES)[:, None]
+        changes = [[_next_state(event, state) for state in range(STATES)] for event in range(3)]
+        self._next_states, self._replaces = np.array(changes).reshape(-1, 2).T.copy()
+        self.slots: Integers = np.zeros(0, np.int64)
+        self._regions: dict[Region, None] = {}  # in the order of their starts
+        self._end = 0  # no region reaches past this slot
+        self._used = 0  # the sum of their sizes
 
-    def hashes(self, tokens: Sequence[int], end: int) -> list[int]:
-        """Return one hash per length, of the n-grams that end just before position `end`."""
-        tail = tuple(tokens[max(0, end - self.longest) : end])
-        return [hash(tail[suffix]) for suffix in self._suffixes]
+    def allocate(self, size: int) -> Region:
+        self._used += size
+        if self._end + size > len(self.slots):
+            self._compact()
+        region = Region(self._end, size)
+        self._regions[region], self._end = None, self._end + size
+        self.clear(region)
+        return region
 
+    def doubled(self, region: Region) -> Region:
+        """Replace a region by one of twice the size. Each slot is copied to both that its n-gram may now have."""
+        larger = self.allocate(2 * region.size)
+        self._view(larger)[:] = self._view(region).repeat(2)
+        self.free(region)
+        return larger
 
-class OwnIndex:
-    """The n-grams of one request. Each token is indexed once, so a round's cost does not grow with the context."""
+    def clear(self, region: Region) -> None:
+        self._view(region)[:] = 0
 
-    def __init__(self, tokens: list[int], ngrams: Ngrams) -> None:
-        """Index `tokens`, a list that the caller may append to but not otherwise change."""
-        self._tokens, self._ngrams = tokens, ngrams
-        self._followers: dict[int, int] = {}  # maps an n-gram's hash to the position after its latest occurrence
-        self._indexed = ngrams.lengths[-1] - 1  # the n-grams that end at or before this position are indexed
+    def free(self, region: Region) -> None:
+        del self._regions[region]
+        self._used -= region.size
+        if len(self.slots) > 4 * (self._used + LEAST_SPARE_SLOTS):
+            self._compact()
 
-    def catch_up(self) -> None:
-        for end in range(self._indexed + 1, min(len(self._tokens), self._indexed + 1 + INDEXED_PER_ROUND)):
-            for key in self._ngrams.hashes(self._tokens, end):
-                self._followers[key] = end
-            self._indexed = end
+    def _view(self, region: Region) -> Integers:
+        return self.slots[region.start : region.start + region.size]
 
-    def match(self, recent: Sequence[int], hashes: list[int]) -> Match | None:
-        """Find the token after the latest occurrence of the longest n-gram that `recent` ends with."""
-        tokens, after = self._tokens, next(filter(None, map(self._followers.get, hashes)), 0)
-        length, limit = 0, min(after, len(recent), LONGEST_MATCH)
-        while length < limit and tokens[after - 1 - length] == recent[-1 - length]:
-            length += 1
-        return Match(tokens[after], length) if length else None
+    def _compact(self) -> None:
+        """Close the gaps between the regions, and resize the array if it is too small or much too large."""
+        size = self._used + max(self._used // 2, LEAST_SPARE_SLOTS)
+        slots = self.slots if size <= len(self.slots) <= 2 * size else np.empty(size + size // 4, np.int64)
+        self._end = 0
+        for region in self._regions:
+            slots[self._end : self._end + region.size] = self._view(region)
+            region.start, self._end = self._end, self._end + region.size
+        self.slots = slots
 
+    def context(self, tokens: list[int], start: int, end: int) -> list[int]:
+        """Return the tokens from `longest` before `start` up to `end`, padded where that is before the text."""
+        first = start - self.longest
+        return tokens[first:end] if first >= 0 else [NO_TOKEN] * -first + tokens[:end]
 
-class SharedIndex:
-    """The n-grams of all replies, in a hash table of fixed size, so that neither memory nor a round's cost grows.
+    def places(self, addresses: Integers) -> Places:
+        """Expand `addresses` [3, ..., 1, B] to one entry per length, since operations on equal shapes are faster."""
+        salts, shifts, offsets = addresses.repeat(len(self.lengths), -2)
+        return Places(salts + self._constants, shifts, offsets)
 
-    A slot holds one n-gram and the latest tokens that followed it. When another n-gram collides with it, one of those
-    followers is removed, and the new n-gram takes the slot once none is left. Common n-grams therefore outlast rare
-    ones.
+    def match(self, recent: Integers, places: Places) -> Integers:
+        """Return the match [..., B] of the longest known n-gram that `recent` [longest, B] ends with, or `no_match`."""
+        slots, checks = self._locate(recent, places)
+        matches = self.slots[slots] ^ checks  # another n-gram's slot leaves bits in the upper half
+        return np.minimum.reduce(matches.view(np.uint64), axis=-2, initial=self.no_match).view(np.int64)
 
-    An n-gram's key is its hash mixed with `partition`, which is 64 bits that only the holders of a cache salt know. The
-    same text has a different key in each partition, so one partition never finds another's text.
-    """
+    def add(self, spans: Sequence[Span]) -> None:
+        """Store the spans' n-grams. Where several of them share a slot, only the last counts."""
+        joined: list[int] = []
+        for tokens, start, end, _ in spans:
+            joined += self.context(tokens, start, end)
+        counts = [span.end - span.start for span in spans]
+        contexts_before = np.arange(0, len(spans) * self.longest, self.longest).repeat(counts)
+        firsts = contexts_before + np.arange(len(contexts_before))
+        windows = np.array(joined).take(firsts + np.arange(self.longest + 1)[:, None])
+        followers = windows[-1]
+        addresses = np.array([span.address for span in spans]).T.repeat(counts, 1)
+        slots, checks = self._locate(windows[:-1], self.places(addresses[:, None]))
 
-    def __init__(self, ngrams: Ngrams, slots: int = SHARED_SLOTS) -> None:
-        self._lengths, self._slots = ngrams.lengths, slots
-        self._keys = array("q", [0]) * slots
-        self._followers = array("i", [0]) * (slots * FOLLOWERS)  # each slot's followers, latest first
-        self._counts = bytearray(slots)  # how many followers each slot has
+        stored = self.slots.take(slots)
+        is_same_ngram = (stored ^ checks) >> 32 == 0
+        events = is_same_ngram * (OTHER_TOKEN + (stored & NO_TOKEN == followers))
+        states = (stored.astype(np.uint32) >> TOKEN_BITS) % STATES
+        changes = events * STATES + states
+        new_states = self._next_states.take(changes)
+        replaced = checks | (self._first_kinds + new_states) << TOKEN_BITS | followers
+        kept = stored + ((new_states - states) << TOKEN_BITS)
+        self.slots.put(slots, np.where(self._replaces.take(changes), replaced, kept))
 
-    def clear(self) -> None:
-        self._counts = bytearray(self._slots)
-
-    def add(self, partition: int, hashes: list[int], token: int) -> None:
-        """Record that `token` followed the n-grams with these hashes."""
-        keys, followers, counts = self._keys, self._followers, self._counts
-        for ngram in hashes:
-            key = ngram ^ partition
-            slot = key % self._slots
-            first, count = slot * FOLLOWERS, counts[slot]
-            if keys[slot] == key:
-                followers[first + 1 : first + FOLLOWERS] = followers[first : first + FOLLOWERS - 1]
-                followers[first], counts[slot] = token, min(count + 1, FOLLOWERS)
-            elif count > 1:
-                counts[slot] = count - 1
-            else:
-                keys[slot], followers[first], counts[slot] = key, token, 1
-
-    def match(self, partition: int, hashes: list[int]) -> Match | None:
-        """Find the most common follower of the longest known n-gram. A tie goes to the latest follower."""
-        for length, ngram in zip(self._lengths, hashes):
-            key = ngram ^ partition
-            slot = key % self._slots
-            if self._keys[slot] == key and (count := self._counts[slot]):
-                followers = self._followers[slot * FOLLOWERS : slot * FOLLOWERS + count].tolist()
-                is_unanimous = followers.count(followers[0]) == count
-                token = followers[0] if is_unanimous else max(followers, key=followers.count)
-                return Match(token, min(length, LONGEST_MATCH), followers.count(token), count)
-        return None
+    def _locate(self, ngrams: Integers, places: Places) -> tuple[Integers, Integers]:
+        """Return the slots [..., L, B] of all suffixes of `ngrams` [longest, B], and the upper halves to expect."""
+        hashes = self._factors.dot(ngrams) + places.salts
+        return (hashes >> places.shifts) + places.offsets, hashes << 32

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...drafting.lookup.ngram_drafts import Lookup, NgramProposer
+from ...drafting.lookup.ngram_drafts import Lookup
 from ...drafting.policy import CHAINS
 from ...grammar.cursor import GrammarCursor
 from ...options import EngineOptions
@@ -31,14 +31,16 @@ class LookupReplay:
         if request and request.grammar:
             params = request.params
             cursor = GrammarCursor(request.grammar, request.stop_ids, params.min_tokens, bool(params.ignore_eos))
-        proposer = NgramProposer(self._lookup, tokens, b"", cursor)
+        lookup = self._lookup
+        text = lookup.open(tokens, b"", cursor)
         for at, token in enumerate(reply):
             if cursor:
                 cursor.budget.seconds = MASK_SECONDS
-            draft = proposer.propose(self._depth)
-            found.append((draft.grade, draft.count_hits(reply[at : at + self._depth])))
+            chains = lookup.draft([text], self._depth)
+            found.append((chains.grades[0], lookup.review(chains, [reply[at : at + self._depth]])[0]))
+            lookup.index([text])
             tokens.append(token)
             if cursor:
                 cursor.advance([token])
-        proposer.learn()
+        lookup.close(text)
         return found

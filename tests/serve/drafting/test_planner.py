@@ -13,7 +13,7 @@ from drafthead.serve import SamplingParams
 from drafthead.serve.drafting.costs import CostModel
 from drafthead.serve.drafting.lookup.drafter import LookupDrafter
 from drafthead.serve.drafting.lookup.hit_rates import HitRates
-from drafthead.serve.drafting.lookup.ngram_drafts import NgramDraft
+from drafthead.serve.drafting.lookup.ngram_drafts import Lookup
 from drafthead.serve.drafting.planner import DraftPlanner
 from drafthead.serve.drafting.policy import Outcome, Policy, shapes_allowed
 from drafthead.serve.options import EngineOptions
@@ -28,13 +28,20 @@ def test_an_ngram_draft_continues_below_the_heads_last_step(target, steps):
     expected = engine(target, num_speculative_tokens=0).generate(prompts, params)
     texts = [prompt + result.token_ids + [0] * 8 for prompt, result in zip(prompts, expected)]
 
-    def scripted_proposer(lookup, tokens, partition, cursor):
-        text = next(text for text in texts if text[: len(tokens)] == tokens)
-        return mock.Mock(propose=lambda depth: NgramDraft(text[len(tokens) :][:depth], [0.8] * depth))
+    build = Lookup.draft
+
+    def scripted_drafts(lookup, open_texts, depth):
+        chains = build(lookup, open_texts, 0)
+        chains.depth, chains.hit_rates[:] = 8, 0.8
+        for row, each in enumerate(open_texts):
+            text = next(text for text in texts if text[: len(each.tokens)] == each.tokens)
+            chains.tokens[:8, row] = text[len(each.tokens) :][:8]
+        chains.guesses[:] = chains.evidence[:] = 0
+        return chains
 
     fast = poison(engine(target, make_head(), lookup=True))
     force_shapes(fast, [Shape(5, 7 if steps else 5, 5 - steps)])
-    with mock.patch("drafthead.serve.drafting.planner.NgramProposer", scripted_proposer):
+    with mock.patch.object(Lookup, "draft", scripted_drafts):
         assert_same(fast.generate(prompts, params), expected)
     assert fast.stats.mean_acceptance_length == 6
 
@@ -133,6 +140,20 @@ def test_a_batch_for_which_drafts_do_not_pay_seldom_looks_up_ngrams(requests, ro
     plans = [planner.plan(texts, requests) for _ in range(48)]
     assert sum(plan.shape == PLAIN for plan in plans) >= 46
     assert sum(bool(plan.chains) for plan in plans) == rounds_with_lookup
+
+
+@pytest.mark.parametrize(("row_cost", "depth"), [(1.0, 0), (0.0, 11)])
+def test_ngram_drafts_are_built_only_as_deep_as_the_round_can_use(row_cost, depth):
+    """A round without drafts still looks one token ahead, in order to learn when drafts start to pay."""
+    planner = DraftPlanner(LookupDrafter(), EngineOptions())
+    planner.measure_costs(lambda rows, _: 1 + row_cost * (rows - 1), lambda *_: 0.0)
+    hit_rates = planner._lookup.hit_rates.rates
+    hit_rates[hit_rates > 0] = 0.99
+    text = mock.Mock(tokens=[1, 2, 3] * 9, partition=b"", computed=2, observed=2)
+    planner.add(text, None)
+    plan = planner.plan([text], 1)
+    assert (plan.shape.depth, plan.chains.depth) == (depth, max(depth, 1))
+    assert not depth or plan.ngram_drafts.tokens.tolist() == [([1, 2, 3] * 4)[:depth]]
 
 
 def test_a_wrong_measurement_is_corrected():
