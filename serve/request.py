@@ -27,6 +27,7 @@ class Request:
     grammar: Grammar | None = None
     arrived_at: float = field(default_factory=time.monotonic)
     new_stop_rule: Callable[[], StopRule] | None = None  # for stops that depend on the reply's parts, such as reasoning
+    origin: str | None = None  # the settings in the client's body, as a RowRequest's JSON, for the recorder
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ def render_prompt(
         raise UserError('a conversation is a list of messages such as {"role": "user", "content": "Hello"}.')
     control = control_tokens(dialect)
     try:
-        offered = [control.escape(_standard_tool(tool)) for tool in tools or () if dialect.accepts_tools(tool_choice)]
+        offered = [control.escape(standard_tool(tool)) for tool in tools or () if dialect.accepts_tools(tool_choice)]
         escaped = [control.escape_message(_standard_message(message)) for message in messages]
         options = {name: control.escape(value) for name, value in options.items()}
         template_tools = offered if offered and dialect.shows.tools else None
@@ -229,7 +229,7 @@ def _standard_calls(calls: Any) -> list[Json]:
     return standard
 
 
-def _standard_tool(tool: Any) -> Any:
+def standard_tool(tool: Any) -> Any:
     """Bring a tool into OpenAI's form. It gets a description and parameters, because some templates need both.
 
     A Python function is described from its signature and docstring. A tool without a name is left as it is.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ from ..errors import UserError
 from .call_forms import function_of
 from .chat import REASONING_EFFORTS, check_template_kwargs, effort_options, with_openai_keys
 from .folders import DEFAULT_SPLIT
-from .logs import LOG_COLUMNS, BatchJoin, find_placeholder, unwrap
+from .logs import LOG_COLUMNS, BatchJoin, FlatRow, find_placeholder, unwrap
 from .messages import Message, add_turn, is_tool_definition, role_of, text_of
 from .readers import read_rows
 from .records import Record, RecordsHeader, check_no_selection, read_records, records_folder
+from .row_requests import ALL_FIELDS, MAX_CHOICES, REQUEST_COLUMNS, RowRequest, request_fields, tool_choice_of
 from .rows import (
     Dropped,
     Fields,
@@ -36,9 +37,9 @@ PROMPT_COLUMNS = (*MESSAGE_COLUMNS, "turns", *TEXT_COLUMNS)
 REPLY_COLUMNS = ("completion", "output", "response", "answer")
 ID_COLUMNS = ("custom_id", "id", "question_id", "request_id", "prompt_id", "task_id", "conversation_id", "uid", "uuid")
 OTHER_COLUMNS = (
-    *REPLY_COLUMNS, *ID_COLUMNS, *LOG_COLUMNS,
+    *REPLY_COLUMNS, *ID_COLUMNS, *LOG_COLUMNS, *REQUEST_COLUMNS,
     "input", "context", "instances", "system", "tools", "functions", "category", "chat_template_kwargs",
-    "tool_choice", "reasoning_effort",
+    "reasoning_effort",
 )  # fmt: skip
 
 
@@ -58,12 +59,28 @@ class Dialogue:
     recorded_in: RecordsHeader | None = None  # says which tokenizer the recorded tokens belong to
     tool_choice: str = "auto"  # auto, none or required
     reasoning_effort: str | None = None
+    request: RowRequest | None = None  # is None if the row says nothing about how its reply is generated
+    context: int = 0  # Replies among this many first messages are part of the prompt, and are not generated again.
+    where: str = field(default="the prompt", compare=False)  # names the row in errors
 
     @classmethod
-    def of_record(cls, record: Record, header: RecordsHeader) -> Dialogue:
+    def of_tokens(cls, prompt: list[int], request: RowRequest | None = None) -> Dialogue:
+        return cls([{"role": "user", "content": ""}, None], token_ids=prompt, request=request)
+
+    @classmethod
+    def of_record(cls, record: Record, header: RecordsHeader, ignored: Collection[str] = ()) -> Dialogue:
         prompt, reply = list(record.tokens[: record.reply_start]), list(record.tokens[record.reply_start :])
-        messages: list[Message | None] = [{"role": "user", "content": ""}, None]
-        return cls(messages, token_ids=prompt, reply_ids=reply, id=record.id, recorded_in=header)
+        request = RowRequest.from_json(record.request).without(ignored) if record.request else None
+        where = f"record {record.id}"
+        return replace(cls.of_tokens(prompt, request), reply_ids=reply, id=record.id, recorded_in=header, where=where)
+
+    @property
+    def kind(self) -> str:
+        """Return the row's own category, or else a word for its kind of request."""
+        request = self.request or RowRequest({})
+        if self.category or request.has_schema:
+            return self.category or "schema"
+        return "tools" if self.tools or "tools" in request.fields else "chat" if request.is_chat else "completion"
 
     def with_template_defaults(self, defaults: Mapping[str, Any] | None) -> Dialogue:
         """Fill in template options from `defaults`, wherever the row does not set them itself."""
@@ -82,13 +99,17 @@ def read_dialogues(
     split: str = DEFAULT_SPLIT,
     subset: str | None = None,
     stream: bool = False,
+    ignored: Collection[str] = (),
 ) -> Iterator[tuple[str, Dialogue]]:
-    """Return each dialogue with where it was found. Rows keep their order, and a server's records come newest first."""
+    """Return each dialogue with where it was found. Rows keep their order, and a server's records come newest first.
+
+    The fields that `ignored` names are left out of each row's request.
+    """
     if folder := records_folder(name):
         check_no_selection(folder, column, split, subset)
         header = RecordsHeader.read(folder)
         records = sorted(read_records(folder, dropped), key=lambda found: found[1].time, reverse=True)
-        return ((where, Dialogue.of_record(record, header)) for where, record in records)
+        return ((where, Dialogue.of_record(record, header, ignored)) for where, record in records)
     path_roots = [] if column is None else [column_key(column).partition(".")[0]]
     columns = list(dict.fromkeys([*_prompt_columns(column), *path_roots]))
 
@@ -96,23 +117,25 @@ def read_dialogues(
         return read_rows(name, columns, part, subset, other_columns=OTHER_COLUMNS, stream=stream)
 
     unsliced = "+".join(dict.fromkeys(re.sub(r"\[.*?\]", "", split).split("+")))
-    return to_dialogues(BatchJoin(lambda: rows_of(unsliced), dropped).joined(rows_of(split)), dropped, column)
+    return to_dialogues(BatchJoin(lambda: rows_of(unsliced), dropped).joined(rows_of(split)), dropped, column, ignored)
 
 
-def to_dialogues(rows: Iterable[Row], dropped: Dropped, column: str | None = None) -> Iterator[tuple[str, Dialogue]]:
+def to_dialogues(
+    rows: Iterable[Row], dropped: Dropped, column: str | None = None, ignored: Collection[str] = ()
+) -> Iterator[tuple[str, Dialogue]]:
     recognised = False
     for where, row in rows:
         stored, columns = _row_fields(row, column)
         fields = {name: none_if_nan(value) for name, value in stored.items()}
         try:
-            if isinstance(row, Mapping):
-                fields, columns = unwrap(fields, columns, column)
-            if not columns and not recognised:
+            flat = unwrap(fields, columns, column) if isinstance(row, Mapping) else FlatRow(fields, columns)
+            if not flat.columns and not recognised:
                 raise UserError(
                     f"{where}: no column is named {' or '.join(_prompt_columns(column))}; the row has "
                     f"{', '.join(fields)[:200] or 'none'}. Give the prompt's column (data.column, or --column)."
                 )
-            yield where, _without_placeholders(_dialogue(fields, columns), where, dropped)
+            for dialogue in _dialogues(flat, ignored):
+                yield where, _without_placeholders(replace(dialogue, where=where), where, dropped)
         except Unusable as reason:
             dropped.note(reason, where)
         except RecursionError:
@@ -127,6 +150,42 @@ def _row_fields(row: Any, column: str | None) -> tuple[Fields, list[str]]:
         return {name: row}, [name]
     fields = lowercase_keys(row)
     return fields, [name for name in _prompt_columns(column) if name in fields]
+
+
+def _dialogues(row: FlatRow, ignored: Collection[str]) -> Iterator[Dialogue]:
+    """Yield a dialogue for each reply that the row asks for: n replies to each of a completion's prompts."""
+    fields = {name: value for name, value in row.fields.items() if name in row.columns or name not in ignored}
+    prompts = fields.get("prompt") if row.body and row.columns == ["prompt"] else None
+    each_prompt = [fields]
+    if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
+        # The logged reply is the first choice, which answers the first prompt.
+        each_prompt = [fields | {"prompt": prompts[0]}, *({"prompt": prompt} for prompt in prompts[1:])]
+    if ALL_FIELDS in ignored:
+        yield _dialogue(each_prompt[0], row.columns)
+        return
+    for prompt_fields in each_prompt:
+        dialogue = _as_asked(_dialogue(prompt_fields, row.columns), row._replace(fields=prompt_fields), ignored)
+        yield dialogue
+        if dialogue.request and type(n := dialogue.request.fields.get("n")) is int and n <= MAX_CHOICES:
+            for choice in range(1, n):
+                request = replace(dialogue.request, choice=choice)
+                yield replace(dialogue, messages=[*dialogue.messages[:-1], None], request=request)
+
+
+def _as_asked(dialogue: Dialogue, row: FlatRow, ignored: Collection[str]) -> Dialogue:
+    """Add the row's request. A request gets one reply, so the earlier replies in it are only context."""
+    fields = request_fields(row.fields, row.body, dialogue.tools, ignored)
+    is_completion, messages, continued = bool(row.body and row.body.is_completion), dialogue.messages, None
+    if not fields and row.body is None:
+        return dialogue
+    if fields.get("continue_final_message") is True:
+        messages = [*filter(None, messages), None]
+        continued = (messages[-2] or {})["content"]
+    has_chat = not is_completion and not dialogue.token_ids
+    request = RowRequest(fields, has_chat, continued) if fields or is_completion else None
+    earlier = messages[:-1]
+    has_replies = None not in earlier and any(message and message["role"] == "assistant" for message in earlier)
+    return replace(dialogue, messages=messages, request=request, context=len(earlier) if has_replies else 0)
 
 
 def _dialogue(fields: Fields, columns: list[str]) -> Dialogue:
@@ -168,7 +227,7 @@ def _arrange(fields: Fields, columns: list[str], tools: list[Any] | None) -> Dia
     if not turns:
         raise Unusable("with no prompt")
     if isinstance(value, list) and all(type(item) is int for item in value):
-        return Dialogue([{"role": "user", "content": ""}, None], token_ids=value)
+        return Dialogue.of_tokens(value)
     if column == "instruction" and isinstance(value, str):
         fields = _first_instance(fields) | fields
         task_input = text_of(fields.get("input") or fields.get("context"))
@@ -263,12 +322,11 @@ def _has_padded_tools(tools: Any) -> bool:
 
 def _tool_choice(fields: Fields) -> str:
     """Return the row's `tool_choice`. Naming one tool gives the same prompt as "required"."""
-    choice = from_json_text(fields.get("tool_choice"))
+    choice = tool_choice_of(fields)
     if isinstance(choice, Mapping):
         allowed = choice.get("allowed_tools")
         mode = allowed.get("mode") if isinstance(allowed, Mapping) else choice.get("type")
-        # Anthropic's API says "any" for any tool, and "tool" for a named one.
-        choice = "required" if choice.get("function") or mode in ("any", "tool") else mode
+        choice = "required" if choice.get("function") else mode
     return _one_of(("none", "required"), choice) or "auto"
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ..errors import UserError
 from .messages import is_content_part, role_of
+from .row_requests import REPLY_FIELDS, LoggedBody
 from .rows import Dropped, Fields, Row, Unusable, column_key, from_json_text, lowercase_keys
 
 # These names are used by, in order, LiteLLM's spend logs, Helicone, Portkey, a batch's input file, and Langfuse.
@@ -23,13 +24,16 @@ _STATUS_COLUMNS = ("status", "status_code", "response_status", "response_status_
 _ERROR_COLUMNS = ("error", "error_str")
 _TRACE_COLUMNS = ("trace_id", "traceid")
 _LITELLM_COLUMNS = {"call_type", "starttime"}
+_PARAMETER_COLUMNS = ("model_parameters", "modelparameters")  # LiteLLM and Langfuse log the settings there.
 # A log is read with these columns, besides the one that holds the prompt.
 LOG_COLUMNS = (
     *_RESPONSE_COLUMNS, *_STATUS_COLUMNS, *_ERROR_COLUMNS, *_LITELLM_COLUMNS,
-    "is_success", "proxy_server_request", "model_parameters",
+    "is_success", "proxy_server_request", *_PARAMETER_COLUMNS,
 )  # fmt: skip
 _PROMPT_NAMES = ("messages", "prompt")  # in a request's body
-_CONTEXT_NAMES = ("tools", "functions", "tool_choice", "system", "chat_template_kwargs", "reasoning_effort")
+_CONTEXT_NAMES = (
+    "tools", "functions", "tool_choice", "function_call", "system", "chat_template_kwargs", "reasoning_effort",
+)  # fmt: skip
 _REPLY_NAMES = (
     "content", "refusal", "tool_calls", "function_call", "reasoning_content", "reasoning", "thinking",
     "additional_kwargs",
@@ -56,30 +60,52 @@ def is_log_header(names: Collection[str]) -> bool:
     return has_request and any(name in names for name in (*_RESPONSE_COLUMNS, "custom_id"))
 
 
-def unwrap(fields: Fields, columns: list[str], column: str | None) -> tuple[Fields, list[str]]:
-    """Flatten a nested row. Return its fields, and the names of the fields that may hold its prompt.
+class FlatRow(NamedTuple):
+    fields: Fields
+    columns: list[str]  # the names of the fields that may hold the prompt
+    body: LoggedBody | None = None  # is None unless the row is a logged request
+
+
+def unwrap(fields: Fields, columns: list[str], column: str | None) -> FlatRow:
+    """Flatten a nested row. A plain row is returned unchanged.
 
     {"request": {"messages": M, "tools": T}, "response": {"choices": [{"message": R}]}}
-    becomes {"messages": M, "tools": T, "response": [R]}, ["messages"]. A plain row is returned unchanged.
+    gets the fields {"messages": M, "tools": T, "response": [R]}, and the columns ["messages"].
     """
     if column is not None:
         if not _is_nested(fields, columns, column_key(column)):
-            return fields, columns
+            return FlatRow(fields, columns)
         _check_succeeded(fields)
-        request, prompt_name = _at_path(fields, column_key(column))
+        request, prompt_name, is_body = _at_path(fields, column_key(column))
         plain = fields | request  # The reply and the system text may be next to the prompt, or at the top level.
     elif _is_log(fields, columns):
         _check_succeeded(fields)
         request, prompt_name = _logged_request(fields, columns)
+        request, is_body = _parameters(fields) | request, True
         plain = {name: value for name, value in fields.items() if name not in _RESPONSE_COLUMNS}
         plain |= {name: request[name] for name in (prompt_name, *_CONTEXT_NAMES) if name in request}
     else:
-        return fields, columns
+        return FlatRow(fields, columns)
     response = _response(fields)
     if column is None or isinstance(response, Mapping):
         plain = {name: value for name, value in plain.items() if name == prompt_name or name not in _RESPONSE_COLUMNS}
         plain.setdefault("response", _reply(response))
-    return plain, [prompt_name]
+    return FlatRow(plain, [prompt_name], _logged_body(fields, request, prompt_name) if is_body else None)
+
+
+def _parameters(fields: Fields) -> Fields:
+    parameters = _as_object(next(filter(None, map(fields.get, _PARAMETER_COLUMNS)), None))
+    return _as_object(parameters.get("extra_body")) | parameters
+
+
+def _logged_body(fields: Fields, request: Fields, prompt_name: str) -> LoggedBody:
+    """Tell a text completion from an application's own object, which may also have a `prompt`."""
+    has_api_fields = any(request.get(name) is not None for name in ("model", *REPLY_FIELDS))
+    was_sent = has_api_fields or "completions" in str(fields.get("url")) or _has_api_response(fields)
+    # A log's own `prompt` or `input` column may hold a user's message that an application went on to wrap in a chat.
+    is_column = request.get("prompt") in (fields.get("prompt"), fields.get("input"))
+    is_completion = prompt_name == "prompt" and was_sent and not is_column
+    return LoggedBody(request, is_completion, has_only_api_fields=is_completion or prompt_name == "messages")
 
 
 def _as_object(value: Any) -> Fields:
@@ -153,7 +179,7 @@ def _logged_request(fields: Fields, columns: list[str]) -> tuple[Fields, str]:
                 return found
         for name in columns:
             if from_json_text(fields[name]) not in (None, "", [], {}):
-                return _as_object(fields.get("model_parameters")) | {name: fields[name]}, name
+                return {name: fields[name]}, name
         if is_trace and isinstance(from_json_text(fields.get("input")), str):
             return {"prompt": fields["input"]}, "prompt"
     raise Unusable("with no chat or completion request", "if the prompt is there, give its path in data.column")
@@ -168,8 +194,6 @@ def _as_request(value: Any) -> tuple[Fields, str] | None:
     name = next((name for name in _PROMPT_NAMES if body.get(name)), None)
     if name is None:
         return None
-    if name == "prompt" and isinstance(body[name], list) and isinstance(body[name][0], str | list):
-        body[name] = body[name][0]  # The first choice answers the first of several prompts.
     return _as_object(body.get("extra_body")) | body, name
 
 
@@ -198,8 +222,11 @@ def _is_nested(fields: Fields, columns: list[str], path: str) -> bool:
     return holds_request or _is_log(fields, columns)
 
 
-def _at_path(fields: Fields, path: str) -> tuple[Fields, str]:
-    """Return the object that holds the prompt, and the prompt's key. A number indexes a list: messages.-1.content."""
+def _at_path(fields: Fields, path: str) -> tuple[Fields, str, bool]:
+    """Return the object that holds the prompt, the prompt's key, and whether the object is a request's body.
+
+    A number indexes a list, as in messages.-1.content.
+    """
     *steps, name = [path] if path in fields else path.split(".")
     holder = fields
     for step in steps:
@@ -207,8 +234,8 @@ def _at_path(fields: Fields, path: str) -> tuple[Fields, str]:
     if holder.get(name) is None:
         raise Unusable(f"with nothing at {path}", f"there is {', '.join(holder)}" if holder else "")
     if isinstance(from_json_text(holder[name]), Mapping) and (request := _as_request(holder[name])):
-        return request
-    return holder, name
+        return *request, True
+    return holder, name, holder is not fields and name in _PROMPT_NAMES and "model" in holder
 
 
 def _members(value: Any) -> Fields:

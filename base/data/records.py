@@ -5,7 +5,9 @@
 
 A segment has one line per finished request:
 
-    {"id": "9f8e", "time": 1798280100.25, "tokens": [1, 50, 2], "reply_start": 1}
+    {"id": "9f8e", "time": 1798280100.25, "tokens": [1, 50, 2], "reply_start": 1, "request": {"fields": {"seed": 7}}}
+
+`request` is a `RowRequest`. Lines that earlier releases wrote lack it, and those releases ignore it.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from pathlib import Path
 from ..errors import UserError
 from ..files import read_json, write_json
 from .folders import DEFAULT_SPLIT
+from .row_requests import RowRequest
 from .rows import Dropped
 
 FORMAT, FORMAT_VERSION = "drafthead-records", 1
@@ -33,9 +36,12 @@ class Record:
     time: float  # when the reply ended, in Unix seconds
     tokens: Sequence[int]  # the prompt followed by the reply, including any final EOS
     reply_start: int
+    request: str | None = None  # a RowRequest, kept as JSON since that takes less memory
 
     def to_line(self) -> bytes:
         fields = {"id": self.id, "time": self.time, "tokens": list(self.tokens), "reply_start": self.reply_start}
+        if self.request:
+            fields["request"] = json.loads(self.request)
         return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
     @classmethod
@@ -43,7 +49,9 @@ class Record:
         """Parse a line of a segment, or return None if it is damaged."""
         try:
             fields = json.loads(line)
-            record = cls(str(fields["id"]), float(fields["time"]), array("I", fields["tokens"]), fields["reply_start"])
+            tokens = array("I", fields["tokens"])
+            request = RowRequest.from_json(json.dumps(fields["request"])).to_json() if "request" in fields else None
+            record = cls(str(fields["id"]), float(fields["time"]), tokens, fields["reply_start"], request)
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
             return None
         return record if type(record.reply_start) is int and 0 < record.reply_start < len(record.tokens) else None

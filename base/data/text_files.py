@@ -84,11 +84,12 @@ def table_rows(path: Path, lines: Iterator[str], columns: Collection[str]) -> It
     while True:
         where = f"{path}, line {header.line + reader.line_num + 1}"
         try:
-            cells = [cell.strip() for cell in next(reader)]
+            stored = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
             raise UserError(f"{where}: the row is not valid CSV ({error}). Check its quotes and its size.") from None
+        cells = [cell.strip() for cell in stored]
         if any(cells[len(header.names) :]):
             raise UserError(
                 f"{where}: the row has more cells than the header. Quote text that contains {header.delimiter!r}."
@@ -97,7 +98,8 @@ def table_rows(path: Path, lines: Iterator[str], columns: Collection[str]) -> It
             _check_not_a_fence(where, cells[0])
         repeats_header = [column_key(cell) for cell in cells] == header.names
         if any(cells) and not repeats_header:
-            yield where, dict(zip(header.names, cells))
+            exact = {name: cell for name, cell in zip(header.names, stored) if name == "stop"}  # It may be "\n".
+            yield where, dict(zip(header.names, cells)) | exact
 
 
 def _find_header(path: Path, lines: Iterator[str], columns: Collection[str]) -> _Header:

@@ -25,6 +25,9 @@ class Turns:
     def __init__(self, tokenizer: Any, dialogue: Dialogue) -> None:
         self.tokenizer, self.dialogue = tokenizer, dialogue
         self.tools, self.token_ids = dialogue.tools, dialogue.token_ids
+        self._is_completion = dialogue.request is not None and not dialogue.request.is_chat
+        self._has_template = bool(tokenizer.chat_template) and not self._is_completion
+        self._asked = dialogue.request.fields if dialogue.request else {}
         self.history: list[Message] = []
         self._rest = list(dialogue.messages)
         self._advance()
@@ -41,18 +44,23 @@ class Turns:
     @property
     def can_call_tools(self) -> bool:
         """Return whether a tool call is a reply that this model could give here."""
-        if not self.tokenizer.chat_template:
+        if not self._has_template:
             return False
         dialect = default_dialect(self.tokenizer)
         return dialect.shows.calls or dialect.offers_tools or dialect.accepts_tools(self.dialogue.tool_choice)
 
     def render(self, *more: Message) -> str:
         """Render the history, followed by `more` as finished turns. Without `more`, add the generation prompt."""
-        return self.render_messages([*self.history, *more], add_generation_prompt=not more)
+        continues = bool(self._asked.get("continue_final_message"))
+        opens_turn = not more and self._asked.get("add_generation_prompt", not continues)
+        options = {"continue_final_message": True} if continues and not more else {}
+        return self.render_messages([*self.history, *more], opens_turn, **options)
 
-    def render_messages(self, messages: list[Message], add_generation_prompt: bool, moves_dropped: bool = True) -> str:
+    def render_messages(
+        self, messages: list[Message], add_generation_prompt: bool, moves_dropped: bool = True, **options: Any
+    ) -> str:
         """Render any messages with this dialogue's tools and template options."""
-        if not self.tokenizer.chat_template:
+        if not self._has_template:
             return "".join(message["content"] for message in messages)
         return render_prompt(
             default_dialect(self.tokenizer),
@@ -60,7 +68,7 @@ class Turns:
             tools=self.tools,
             tool_choice=self.dialogue.tool_choice,
             add_generation_prompt=add_generation_prompt,
-            options=effort_options(self.dialogue.reasoning_effort) | self.dialogue.template_kwargs,
+            options=effort_options(self.dialogue.reasoning_effort) | self.dialogue.template_kwargs | options,
             moves_dropped=moves_dropped,
         )
 
@@ -79,15 +87,15 @@ class Turns:
             self.dialogue.recorded_in.check_tokenizer(tokenizer_fingerprint(self.tokenizer))
         if self.token_ids:
             return self.token_ids
-        if not self.tokenizer.chat_template:
+        if not self._has_template and not self._is_completion:
             return encode_document(self.tokenizer, self.render())
-        return encode(self.tokenizer, self.prompt_text(), add_special_tokens=False)
+        return encode(self.tokenizer, self.prompt_text(), self._asked.get("add_special_tokens", self._is_completion))
 
     def is_rendered(self) -> bool:
         """Return whether the prompt came as one string that starts the way the template's output does."""
         text, bos = (self.dialogue.bare_prompt or "").lstrip(), self.tokenizer.bos_token or ""
         has_bos = bool(bos) and text.startswith(bos)
-        if not self.tokenizer.chat_template or not (has_bos or _MARKER.match(text)):
+        if not self._has_template or not (has_bos or _MARKER.match(text)):
             return False
         template_start = self._around_a_prompt()[0]
         marker = _MARKER.search(template_start.removeprefix(bos)) or _MARKER.search(template_start)
@@ -121,7 +129,7 @@ class Turns:
         """Move on after a generated reply. It enters the history as it would if a client of the server sent it back."""
         if not self.shows_new_reply:
             self.answer()
-        elif self.tokenizer.chat_template:
+        elif self._has_template:
             self.answer(generated_message(default_dialect(self.tokenizer), self.prompt_text(), tokens, self.schemas))
         else:
             self.answer({"role": "assistant", "content": self.tokenizer.decode(tokens, skip_special_tokens=True)})
@@ -134,7 +142,8 @@ class Turns:
     def _advance(self) -> None:
         while self._rest and (message := self._rest[0]) is not None:
             # An assistant's greeting that comes before any question counts as context, and not as a reply.
-            if message["role"] == "assistant" and any(earlier["role"] == "user" for earlier in self.history):
+            is_reply = message["role"] == "assistant" and len(self.history) >= self.dialogue.context
+            if is_reply and any(earlier["role"] == "user" for earlier in self.history):
                 return
             self.history.append(message)
             del self._rest[0]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 from pathlib import Path
+from typing import Any
 
 from ...base.errors import UserError, run_command
 from ...base.flags import CommandParser
@@ -30,6 +33,7 @@ def build_parser() -> CommandParser:
     source.add_argument(
         "--prompt-ids", type=integer_list, metavar="A,B,C", help="Use these token ids as the only prompt, for a replay."
     )
+    parser.add_argument("--prompt-request", metavar="JSON", help="Give --prompt-ids these settings, for a replay.")
     parser.add_argument(
         "--forecast",
         action="store_true",
@@ -66,7 +70,7 @@ def run(argv: list[str] | None = None) -> int:
     from .run import evaluate
     from .tracking import log_in_new_run
 
-    prompts = args.prompts if args.prompt_ids is None else [args.prompt_ids]
+    prompts = _prompts(args)
     if args.forecast:
         predicted = forecast(prompts=prompts, progress=True, **arguments)
         print(predicted)
@@ -83,6 +87,18 @@ def run(argv: list[str] | None = None) -> int:
         for report in result.reports if isinstance(result, HeadComparison) else [result]:
             log_in_new_run(args.wandb, report, args.wandb_text)
     return int(result.is_failure)
+
+
+def _prompts(args: argparse.Namespace) -> Any:
+    if args.prompt_request is None:
+        return args.prompts if args.prompt_ids is None else [args.prompt_ids]
+    from ...base.data.conversations import Dialogue
+    from ...base.data.row_requests import RowRequest
+
+    if args.prompt_ids:
+        with contextlib.suppress(ValueError):
+            return [Dialogue.of_tokens(args.prompt_ids, RowRequest.from_json(args.prompt_request))]
+    raise UserError("--prompt-request goes with --prompt-ids. Give both as a report's replay command has them.")
 
 
 def main() -> None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tqdm import tqdm
 
 from ..loading import Models
-from ..params import SamplingParams
+from ..request import Request
 from .gain import with_gain
 from .job import EvalJob
 from .modes import Decoded, DecodingModes, StressCase
@@ -29,8 +28,8 @@ class Comparison(NamedTuple):
 
 def compare_modes(job: EvalJob, models: Models, answers: Answers, head_argument: str | None) -> Comparison:
     """Compare and time the prompts that the reference answered. `head_argument` names the head in replay commands."""
-    settings, prompts = job.settings, [turn.tokens for turn, _ in answers.turns]
-    modes = _start_modes(job, models, prompts, answers.params)
+    settings, requests = job.settings, [turn.request for turn, _ in answers.turns]
+    modes = _start_modes(job, models, requests)
     judge = Judge(models.source.tokenizer, settings, functools.partial(job.replay_command, models, head_argument))
 
     timer, cases, identical_to_plain = _Timer(modes), [], 0
@@ -41,27 +40,27 @@ def compare_modes(job: EvalJob, models: Models, answers: Answers, head_argument:
     agreement, problems = judge.conclude(answers, identical_to_plain)
 
     checks, batch_sweep = {}, []
-    if prompts:
-        checks["sampling"] = modes.sampling_check(prompts)
+    if requests:
+        checks["sampling"] = modes.sampling_check(requests)
         if settings.stress:
             checks["stress"] = modes.stress_check(cases)
         is_shown = settings.progress and len(settings.batch_sizes)
         for size in tqdm(settings.batch_sizes, "Sweeping batch sizes", disable=not is_shown):
-            batch_sweep.append(modes.time_batch(prompts, int(size), job.measured_params(0)))
-    if settings.temperature:  # the greedy replies proved the output, but the sampled ones are those to time
-        timer = _Timer(modes)
-        problems += _time_sampled_replies(job, timer, answers)
+            batch_sweep.append(modes.time_batch(requests, int(size)))
+    if any(turn.is_sampled for turn, _ in answers.turns):  # the greedy replies proved the output, but time the samples
+        statuses, timer = [reply.status for reply in timer.replies], _Timer(modes)
+        problems += _time_sampled_replies(job, timer, answers, statuses)
     return Comparison(agreement, timer.performance(answers, batch_sweep), Findings(checks, problems), modes.exact)
 
 
-def _start_modes(job: EvalJob, models: Models, prompts: list[list[int]], greedy: SamplingParams) -> DecodingModes:
+def _start_modes(job: EvalJob, models: Models, requests: list[Request]) -> DecodingModes:
     """Start the engines and warm them up. They exist side by side, so each gets only the KV cache that it needs."""
     options, batch_size = job.options, max([4, *job.settings.batch_sizes])
-    longest = max(map(len, prompts), default=0) + job.settings.max_tokens + 1
+    longest = max((len(request.prompt) + request.max_tokens for request in requests), default=0) + 1
     cache_tokens = options.kv_cache_tokens or min(longest, models.max_model_len) * batch_size
     options = replace(options, kv_cache_tokens=cache_tokens, max_num_seqs=max(batch_size, options.max_num_seqs))
-    modes = DecodingModes(models, options, greedy)
-    modes.warm_up(prompts[:1])
+    modes = DecodingModes(models, options)
+    modes.warm_up(requests[:1])
     return modes
 
 
@@ -76,12 +75,12 @@ class _Timer:
         self._tokens, self._seconds = dict.fromkeys(modes.engines, 0), dict.fromkeys(modes.engines, 0.0)
         self._seconds_by_prompt: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
-    def decode(self, turn: PromptTurn, params: SamplingParams, forced: Sequence[int] = ()) -> tuple[Decoded, Decoded]:
+    def decode(self, turn: PromptTurn, request: Request) -> tuple[Decoded, Decoded]:
         """Return the speculative reply and the plain one."""
         names, decoded = list(self.modes.engines), {}
         first = len(self.replies) % len(names)  # the modes take turns at going first
         for name in names[first:] + names[:first]:
-            (decoded[name],), seconds = self.modes.run(self.modes.engines[name], [turn.tokens], params, [forced])
+            (decoded[name],), seconds = self.modes.run(self.modes.engines[name], [request])
             self._tokens[name] += len(decoded[name].output.token_ids)
             self._seconds[name] += seconds
             self._seconds_by_prompt[turn.prompt][name] += seconds
@@ -108,7 +107,7 @@ class _ComparedTurn(NamedTuple):
 def _compare_turn(timer: _Timer, judge: Judge, turn: PromptTurn, expected: ReferenceReply) -> _ComparedTurn:
     """Compare the speculative reply to one turn with the reference's, and with plain decoding's."""
     is_exact = timer.modes.exact
-    ours, plain = timer.decode(turn, timer.modes.greedy, expected.tokens if judge.injection else ())
+    ours, plain = timer.decode(turn, turn.greedy(expected.tokens if judge.injection else ()))
     tokens, differences = ours.output.token_ids, ours.overridden
     if not judge.injection and (position := first_difference(tokens, expected.tokens)) is not None:
         differences = {position: tokens[position]}
@@ -118,24 +117,27 @@ def _compare_turn(timer: _Timer, judge: Judge, turn: PromptTurn, expected: Refer
     equals_plain = ours.output == plain.output and ours.overridden == plain.overridden
     near_ties = expected.near_ties(judge.tolerance)
     if not equals_plain and (is_exact or not set(plain.overridden.items()) <= near_ties):
-        status = judge.reject(turn, f"differs from plain decoding. Replay: {judge.replay(turn.tokens)}")
+        status = judge.reject(turn, f"differs from plain decoding. Replay: {judge.replay(turn)}")
     timer.replies.append(ours.as_reply(turn, status))
 
     if is_exact and judge.injection:  # under stress, it may differ from the reference only where it did here
         near_ties &= set(differences.items())
-    return _ComparedTurn(equals_plain, StressCase(turn.tokens, expected.tokens, near_ties))
+    return _ComparedTurn(equals_plain, StressCase(turn.greedy(expected.tokens), near_ties))
 
 
-def _time_sampled_replies(job: EvalJob, timer: _Timer, answers: Answers) -> list[str]:
-    """Time every turn at the user's temperature, and return any problems, such as drafts that change a sample."""
+def _time_sampled_replies(job: EvalJob, timer: _Timer, answers: Answers, statuses: list[str]) -> list[str]:
+    """Time every turn at its own temperature, and return any problems, such as drafts that change a sample.
+
+    `statuses` has the result of each turn's comparison, which still holds for a turn that is not sampled.
+    """
     problems = []
     for exchange in job.progress_bar("Timing", answers.exchanges):
-        params = replace(job.measured_params(exchange.number), max_tokens=answers.params.max_tokens)
         for turn, _ in exchange.turns:
-            ours, plain = timer.decode(turn, params)
-            timer.replies.append(ours.as_reply(turn, NOT_COMPARED))
+            ours, plain = timer.decode(turn, turn.request)
+            status = NOT_COMPARED if turn.is_sampled else statuses[len(timer.replies)]
+            timer.replies.append(ours.as_reply(turn, status))
             if ours.output.error:
                 problems.append(f"{turn} is truncated: {ours.output.error}")
             elif timer.modes.exact and ours.output != plain.output:
-                problems.append(f"{turn} differs from plain decoding at temperature {params.temperature}.")
+                problems.append(f"{turn} differs from plain decoding at temperature {turn.request.params.temperature}.")
     return problems

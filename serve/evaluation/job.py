@@ -18,10 +18,19 @@ from ...base.models.source import ModelSource
 from ..loading import Models, Name
 from ..options import EngineOptions
 from ..params import SamplingParams
+from ..request import Request
 from ..scheduling.intake import Intake
 from ..targets.precision import Precision
 from .gain import check_gain
-from .prompts import PromptSource, describe_source, load_prompts, template_kwargs_of_run
+from .prompts import (
+    PromptSource,
+    PromptTurn,
+    check_requests,
+    count_own_fields,
+    describe_source,
+    load_prompts,
+    template_kwargs_of_run,
+)
 from .results import Performance
 from .settings import IN_REPLAY, IN_REPORT, EvalSettings
 from .time_limit import TimeLimit
@@ -70,6 +79,7 @@ class EvalJob:
             settings.num_prompts,
             split=settings.split,
             subset=settings.subset,
+            ignore_fields=settings.ignore_fields,
             chat_template_kwargs=template_kwargs_of_run(heads[0]) if template_kwargs is None else template_kwargs,
         )
         source = settings.prompt_source or describe_source(prompts, len(dialogues))
@@ -95,13 +105,16 @@ class EvalJob:
         return SamplingParams(temperature=0, max_tokens=self.settings.max_tokens)
 
     def measured_params(self, prompt_number: int) -> SamplingParams:
-        """Return the parameters with which acceptance and speed are measured.
+        """Return the parameters with which acceptance and speed are measured, wherever a row has none of its own.
 
         A prompt's seed is its number, so that every decoding mode and every head samples the same reply.
         """
-        if not self.settings.temperature:
-            return self.greedy
         return replace(self.greedy, temperature=self.settings.temperature, seed=prompt_number)
+
+    def check_requests(self, models: Models) -> list[tuple[str, Request]]:
+        """Refuse the rows that this target cannot honour, before any slow step."""
+        has_requests = any(dialogue.request for dialogue in self.prompts)
+        return check_requests(self.prompts, self.intake(models)) if has_requests else []
 
     def intake(self, models: Models) -> Intake:
         """Return what makes the engine's requests, for steps that run without an engine."""
@@ -136,13 +149,15 @@ class EvalJob:
         if precision.kv_cache != precision.weights:
             listed["kv_cache_dtype"] = dtype_name(precision.kv_cache)
         listed |= self.settings.shown(IN_REPORT)
+        if counts := count_own_fields(self.prompts):
+            listed["rows_with_own"] = ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
         request = self.intake(models).new_request([0], replace(self.greedy, max_tokens=1))
         if self.settings.temperature:
             listed |= {name: getattr(request.params, name) for name in ("top_p", "top_k", "min_p")}
         listed["repetition_penalty"] = request.params.repetition_penalty
         return listed | {"eos_token_ids": sorted(request.stop_ids)}
 
-    def replay_command(self, models: Models, head: str | None, prompt: list[int]) -> str:
+    def replay_command(self, models: Models, head: str | None, turn: PromptTurn) -> str:
         """Return the eval-head command that repeats the comparison for this one prompt."""
         values = {
             "target": models.source.name,
@@ -150,7 +165,8 @@ class EvalJob:
             **self.settings.shown(IN_REPLAY),
             **self.given_options,
             "dtype": dtype_name(models.dtype),
-            "prompt_ids": prompt,
+            "prompt_ids": turn.tokens,
+            "prompt_request": turn.own and turn.own.to_json(),
         }
         if head is None:  # these describe a head, and are refused without one
             values |= {"taps": None, "rope_theta": None}

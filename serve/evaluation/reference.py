@@ -9,20 +9,18 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...base.data.conversations import Dialogue
 from ...base.hardware import exceeds, release_memory, without_cudnn_attention
 from ...base.models.source import ModelSource
 from ..loading import Models
-from ..params import SamplingParams
 from ..request import Request
-from ..scheduling.intake import Intake
+from ..transformers_replies import generate_replies
 from .job import EvalJob
 from .prompts import Exchange, PromptTurn
 from .results import IDENTICAL, MISMATCH, NEAR_TIE, Agreement, Divergence
@@ -64,10 +62,9 @@ class ReferenceReply:
 
 @dataclass(frozen=True)
 class Answers:
-    """Everything that the reference generated, and the parameters with which it did."""
+    """Everything that the reference generated."""
 
     exchanges: list[Exchange[ReferenceReply]]
-    params: SamplingParams
 
     @property
     def turns(self) -> list[tuple[PromptTurn, ReferenceReply]]:
@@ -88,13 +85,22 @@ def ask_reference(job: EvalJob, models: Models) -> Answers:
         return len(reference.reply(intake.new_request([0], replace(job.greedy, max_tokens=tokens))).tokens)
 
     generate(1)  # the first call is slow, and must not count in the reference's speed
-    max_tokens = job.limit.tokens_to_compare(settings.max_tokens, generate)
-    max_turns = settings.max_turns if max_tokens == settings.max_tokens else 1  # no turn can follow a shortened reply
+    own_limits = [row.request.fields.get("max_tokens", 0) for row in job.prompts if row.request]
+    asked = max([settings.max_tokens, *own_limits])
+    affordable = job.limit.tokens_to_compare(asked, generate)
+    longest = affordable if affordable < asked else None
+    max_turns = settings.max_turns if affordable >= settings.max_tokens else 1  # no turn can follow a shortened reply
+    exchanges = []
     with job.progress_bar("Asking transformers", job.limit.prompts_to_compare(job.prompts), len(job.prompts)) as bar:
-        answers = reference.answer(bar, max_turns, intake, replace(job.greedy, max_tokens=max_tokens))
+        for number, dialogue in enumerate(bar, 1):
+            exchange = Exchange[ReferenceReply](number, dialogue, intake, max_turns)
+            while exchange.next_request(job.measured_params(number), longest):
+                reply = reference.reply(exchange.asked.greedy(), has_own_settings=dialogue.request is not None)
+                exchange.answer(reply, reply.tokens)
+            exchanges.append(exchange)
     del reference.model
     release_memory()
-    return answers
+    return Answers(exchanges)
 
 
 def load_where_it_fits(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
@@ -120,29 +126,21 @@ class Reference:
         }
         self.model.generation_config = GenerationConfig()  # or transformers would fill in what was just left out
 
-    def answer(
-        self, prompts: Iterable[Dialogue], max_turns: int | None, intake: Intake, params: SamplingParams
-    ) -> Answers:
-        exchanges = []
-        for number, dialogue in enumerate(prompts, 1):
-            exchange = Exchange[ReferenceReply](number, dialogue, intake, max_turns)
-            while request := exchange.next_request(params):
-                reply = self.reply(request)
-                exchange.answer(reply, reply.tokens)
-            exchanges.append(exchange)
-        return Answers(exchanges, params)
-
-    def reply(self, request: Request) -> ReferenceReply:
-        ids = torch.tensor([request.prompt], device=self.model.device)
-        config, penalties = self._config(request), _penalties(self._settings, len(request.prompt))
+    def reply(self, request: Request, has_own_settings: bool = False) -> ReferenceReply:
+        """Answer a greedy request. transformers cannot express most of a row's own settings, so we apply those."""
         started = time.perf_counter()
         with without_cudnn_attention():
-            result = self.model.generate(
-                ids, config, penalties, attention_mask=torch.ones_like(ids), tokenizer=self._tokenizer
-            )
-        tokens = result.sequences[0, ids.shape[1] :].tolist()
+            if has_own_settings:
+                (tokens,), scores = generate_replies(self.model, self._tokenizer, [request], keep_scores=True)
+            else:
+                ids = torch.tensor([request.prompt], device=self.model.device)
+                config, penalties = self._config(request), _penalties(self._settings, len(request.prompt))
+                result = self.model.generate(
+                    ids, config, penalties, attention_mask=torch.ones_like(ids), tokenizer=self._tokenizer
+                )
+                tokens, scores = result.sequences[0, ids.shape[1] :].tolist(), result.scores
         seconds = time.perf_counter() - started
-        logprobs = torch.cat(result.scores).log_softmax(-1)
+        logprobs = torch.cat(list(scores)[: len(tokens)]).log_softmax(-1)
         top_logprobs, top_ids = logprobs.topk(min(KEPT_LOGPROBS, logprobs.shape[1]))
         return ReferenceReply(tokens, top_logprobs.cpu(), top_ids.int().cpu(), seconds)
 
@@ -178,7 +176,7 @@ def _penalties(settings: Mapping[str, Any], prompt_length: int) -> Any:
 class Judge:
     """Compares the greedy replies of the engine or a server with the reference's, and keeps the tally."""
 
-    def __init__(self, tokenizer: Any, settings: EvalSettings, replay: Callable[[list[int]], str]) -> None:
+    def __init__(self, tokenizer: Any, settings: EvalSettings, replay: Callable[[PromptTurn], str]) -> None:
         """`replay` returns the command that evaluates one prompt again."""
         assert settings.tolerance is not None
         self.tokenizer, self.replay = tokenizer, replay
@@ -195,10 +193,11 @@ class Judge:
         differences: dict[int, int],
         length: int,
         error: str | None = None,
+        can_inject: bool = True,
     ) -> str:
         """Return the status of a reply of `length` tokens. `differences` maps positions to its unexpected tokens."""
         found = [self._divergence(turn, expected, position, token) for position, token in differences.items()]
-        is_compared_whole = self.injection or not found
+        is_compared_whole = (self.injection and can_inject) or not found
         self._divergences += found
         self._compared_tokens += length if is_compared_whole else min(differences) + 1
         if error or (is_compared_whole and length != len(expected.tokens)):
@@ -252,7 +251,7 @@ class Judge:
             probability=math.exp(logprob),
             gap=gap if gap < LARGEST_GAP else LARGEST_GAP,
             near_tie=gap <= self.tolerance,
-            replay=self.replay(turn.tokens),
+            replay=self.replay(turn),
         )
 
 

@@ -13,13 +13,13 @@ from ...base.errors import UnservableError, UserError, first_line
 from ...heads.formats.checkpoint import recorded_target
 from ...heads.modules import Head
 from ..loading import Models, Name
-from ..params import SamplingParams
+from ..remote_replies import check_server
 from ..scheduling.detokenizer import Detokenizer
 from ..targets.precision import Precision
 from .acceptance import deepest_draft, measure_acceptance
 from .estimate import Acceptance, PromptAcceptance, paired_difference
 from .job import TOLERANCES, EvalJob, dtype_name
-from .prompts import PromptTurn
+from .prompts import PromptTurn, copy_of
 from .reference import Answers, Judge, ask_reference, first_difference
 from .report import Report
 from .results import NOT_COMPARED, Findings, Performance, Setup
@@ -43,6 +43,7 @@ def evaluate_server(job: EvalJob, target: Name | None, head: Name | Head | None)
     with Endpoint(url, served_name, models.source.tokenizer, models.source.eos_token_ids) as endpoint:
         client = ServerClient(endpoint, models)
         client.warm_up()  # before the slow reference, in case the server refuses our requests
+        check_server(endpoint, job.check_requests(models))
         answers = ask_reference(job, models)
         client.start_counting()
         timed = _compare_turns(job, client, judge, answers)
@@ -55,6 +56,11 @@ def evaluate_server(job: EvalJob, target: Name | None, head: Name | Head | None)
         warnings.append("if the server computes in 16 bits, give its --dtype, so that its rounding is tolerated.")
     if is_llama_cpp and agreement.mismatches and not models.source.uses_schemes:
         warnings.append("if the server runs a quantized GGUF file, give that file as --target.")
+    if agreement.mismatches and not client.is_ours and any(turn.request.grammar for turn, _ in answers.turns):
+        warnings.append(
+            "the reference follows drafthead's masks, and this server's grammars may allow other white space or other "
+            "tokens for the same text. To compare without them, add --ignore-fields response_format,structured_outputs."
+        )
     ours = None
     if acceptance and models.has_draft_model:
         ours, warning = _compare_acceptance(job, models, acceptance, counts.chain_depth)
@@ -88,24 +94,24 @@ def _server_dtype(job: EvalJob, models: Models) -> torch.dtype:
 
 def _compare_turns(job: EvalJob, client: ServerClient, judge: Judge, answers: Answers) -> list[TimedTurn]:
     """Time the server's reply to each turn, and have the judge compare its greedy reply with the reference's."""
-    timed, copies, is_sampled = [], Counter[tuple[int, ...]](), bool(job.settings.temperature)
+    timed, copies = [], Counter[tuple[int, ...]]()
     for exchange in job.progress_bar("Asking the server", answers.exchanges):
         for turn, expected in exchange.turns:
             copies[tuple(turn.tokens)] += 1
-            max_tokens = max(len(expected.tokens), min(job.settings.max_tokens, client.context - len(turn.tokens)))
-            params = replace(job.measured_params(turn.prompt), max_tokens=max_tokens)
+            max_tokens = max(len(expected.tokens), min(turn.request.max_tokens, client.context - len(turn.tokens)))
+            request, can_inject = copy_of(turn.request, max_tokens=max_tokens), _can_inject(turn)
             try:
-                served = client.ask(turn.tokens, params, f"copy {copies[tuple(turn.tokens)]}", expected.tokens)
-                greedy = None if is_sampled else served.tokens
-                differences, length = _find_differences(client, turn, expected.tokens, greedy, judge.injection)
+                served = client.ask(turn, request, f"copy {copies[tuple(turn.tokens)]}", expected.tokens)
+                greedy, injection = None if turn.is_sampled else served.tokens, judge.injection and can_inject
+                differences, length = _find_differences(client, turn, expected.tokens, greedy, injection)
             except EndpointRefusal as refusal:
                 if refusal.status not in (400, 413, 422):  # these blame the request, such as one that is too long
                     raise
                 judge.reject(turn, f"could not run: {refusal}")
                 continue
-            status = judge.compare(turn, expected, differences, length)
+            status = judge.compare(turn, expected, differences, length, can_inject=can_inject)
             reply = turn.reply(
-                NOT_COMPARED if is_sampled else status,
+                NOT_COMPARED if turn.is_sampled else status,
                 pieces=_pieces(Detokenizer(judge.tokenizer, turn.tokens[-1]), served.tokens),
                 sources=["server"] * len(served.tokens),
                 acceptance_length=served.counts.length,
@@ -113,6 +119,13 @@ def _compare_turns(job: EvalJob, client: ServerClient, judge: Judge, answers: An
             )
             timed.append(TimedTurn(reply, served.counts))
     return timed
+
+
+def _can_inject(turn: PromptTurn) -> bool:
+    """Return whether part of a reply may join the prompt. Grammars, stops and some penalties tell the two apart."""
+    request, params = turn.request, turn.request.params
+    has_stops = params.stop_strings or request.new_stop_rule or params.min_tokens
+    return not (turn.own and (request.grammar or has_stops or params.presence_penalty or params.frequency_penalty))
 
 
 def _find_differences(
@@ -127,8 +140,9 @@ def _find_differences(
     while start < len(expected):
         rest = expected[start:]
         if start or tokens is None:
-            params = SamplingParams(temperature=0, max_tokens=len(rest))
-            tokens = client.ask(turn.tokens + expected[:start], params, "untimed", rest).tokens
+            request = copy_of(turn.request, temperature=0, max_tokens=len(rest))
+            request = replace(request, prompt=(*turn.tokens, *expected[:start]))
+            tokens = client.ask(turn, request, "untimed", rest).tokens
         at = first_difference(tokens, rest)
         if at is None:
             return differences, start + len(tokens)

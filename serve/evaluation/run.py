@@ -75,6 +75,8 @@ def _open_heads(job: EvalJob, target: Name | None, heads: list[Any]) -> list[lis
     by_target: dict[str, list[OpenedHead]] = {}
     for place, head in enumerate(heads):
         models = Models(target, head, job.draft_model, job.options, refuse_early=head is None)
+        if models.source.name not in by_target:
+            job.check_requests(models)
         if isinstance(head, Head) and len(heads) > 1:
             models.head_name = f"head {place + 1}"
         opened = OpenedHead(place, head, None if head is None else models.head_name, models)

@@ -9,13 +9,16 @@ from __future__ import annotations
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...base.endpoint import DraftTimings, Endpoint, EndpointRefusal, EndpointReply
 from ..loading import Models
 from ..params import SamplingParams
+from ..remote_replies import remote_reply
+from ..request import Request
+from .prompts import PromptTurn
 from .results import Reply
 
 OTHERS_SHARE = 0.05  # warn if the server generated more than this share of our tokens for other clients
@@ -119,6 +122,7 @@ class ServerClient:
         self._latest: DraftCounts | None = None  # stays None if the server has no counters
         self._others_tokens = 0  # that the server generated for other clients in the meantime
         self._gives_ids = True
+        self.is_ours = endpoint.card.get("owned_by") == "drafthead"
         self.counts_from_timings = False  # if so, the counts include the rounds without a draft
 
     def warm_up(self) -> None:
@@ -138,10 +142,14 @@ class ServerClient:
         is_rounded = counts and self._endpoint.is_llama_cpp and max(counts.totals.values()) > LLAMA_CPP_EXACT_COUNT
         self._latest = None if is_rounded else counts
 
-    def ask(self, prompt: list[int], params: SamplingParams, partition: str, expected: list[int]) -> ServerReply:
+    def ask(self, turn: PromptTurn, request: Request, partition: str, expected: list[int]) -> ServerReply:
         """Time one request. A server that returns only text is credited with the `expected` tokens if its text fits."""
         started = time.perf_counter()
-        reply = self._complete(prompt, params, partition)
+        if turn.own:
+            reply = remote_reply(self._endpoint, self._source.tokenizer, request, **self._salted(partition))
+        else:
+            reply = self._complete(request.prompt, request.params, partition)
+        self._gives_ids &= not reply.is_retokenized
         seconds, tokens = time.perf_counter() - started, reply.token_ids
         if reply.is_retokenized and reply.text == self._source.tokenizer.decode(expected, skip_special_tokens=True):
             tokens = expected
@@ -150,10 +158,13 @@ class ServerClient:
             counts, self.counts_from_timings = DraftCounts.from_timings(reply.timings), True
         return ServerReply(tokens, seconds, counts)
 
-    def _complete(self, prompt: list[int], params: SamplingParams, partition: str) -> EndpointReply:
+    def _salted(self, partition: str) -> dict[str, object]:
+        return {"cache_salt": f"{self._salt} {partition}"} if self._salt else {}
+
+    def _complete(self, prompt: Sequence[int], params: SamplingParams, partition: str) -> EndpointReply:
         """Send a request with the settings that transformers had, since the server's defaults may differ."""
         resolved = params.resolved(self._source.generation_config)
-        extra: dict[str, object] = {"cache_salt": f"{self._salt} {partition}"} if self._salt else {}
+        extra = self._salted(partition)
         if resolved.repetition_penalty != 1:
             extra["repetition_penalty"] = resolved.repetition_penalty
         penalties = {"presence_penalty": resolved.presence_penalty, "frequency_penalty": resolved.frequency_penalty}
@@ -162,9 +173,8 @@ class ServerClient:
             cutoffs = {"top_p": resolved.top_p, "top_k": resolved.top_k, "min_p": resolved.min_p}
             extra |= {name: value for name, value in cutoffs.items() if value}
         assert params.max_tokens is not None
-        reply = self._endpoint.complete(prompt, params.max_tokens, params.temperature or 0, params.seed, **extra)
-        self._gives_ids &= not reply.is_retokenized
-        return reply
+        seed = params.seed if params.temperature else None
+        return self._endpoint.complete(prompt, params.max_tokens, params.temperature or 0, seed, **extra)
 
     def _count_reply(self, length: int | None) -> DraftCounts:
         """Wait until the counters include the latest reply, whose `length` may be unknown, and return their change."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...base.errors import UserError
 from ..options import integer_list
-from ..settings import Integer, Integers, Number, Switch, check_fields, is_within, number, setting, switch
+from ..settings import Integer, Integers, Number, Strings, Switch, check_fields, is_within, number, setting, switch
 
 MAX_BATCH_SIZE = 4096
 # Each mode, and what it cannot be combined with.
@@ -61,16 +61,28 @@ class EvalSettings:
         type=_json_object,
         metavar="JSON",
     )
+    ignore_fields: Strings = setting(
+        (),
+        "a list of the names of fields",
+        lambda names: not isinstance(names, str) and all(isinstance(name, str) for name in names),
+        help="Leave these fields, or all, out of each row's request, such as temperature,max_tokens.",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        metavar="A,B",
+    )
     num_prompts: Integer | None = number(None, 1, whole=True, help="Use only the first N prompts.")
     max_turns: Integer | None = number(None, 1, whole=True, help="Use only the first N turns of each prompt.")
     prompt_source: str | None = _text(None)  # how the report describes the prompts
 
     # What to measure
     max_tokens: Integer = _shown(
-        number(128, 1, whole=True, help="Generate at most N tokens per reply."), IN_REPORT, IN_REPLAY
+        number(128, 1, whole=True, help="Generate at most N tokens per reply, unless a row has its own limit."),
+        IN_REPORT,
+        IN_REPLAY,
     )
     temperature: Number = _shown(
-        number(0.0, 0, 100, help="Measure acceptance and speed at this temperature. The comparison stays greedy."),
+        number(
+            0.0, 0, 100, help="Measure rows without sampling settings at this temperature. The comparison is greedy."
+        ),
         IN_REPORT,
     )
     acceptance_only: Switch = switch(

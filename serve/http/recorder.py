@@ -11,14 +11,18 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
 from ...base.data.records import HEADER, Record, RecordsHeader, records_folder, segments
+from ...base.data.row_requests import RowRequest
 from ...base.errors import UserError, first_line
 from ...base.files import atomic
 from ...base.models.source import ModelSource
+from ..params import DEFAULTS
 from ..request import Delta, Request
 
 logger = logging.getLogger(__name__)
@@ -34,13 +38,38 @@ SECONDS_BETWEEN_WARNINGS = 60
 CLOSING_SECONDS = 10
 
 
+class _Finished(NamedTuple):
+    """A record whose request still lacks the settings that the server filled in."""
+
+    record: Record
+    sampling: dict[str, Any]
+
+    @property
+    def size(self) -> int:
+        """Return its size in tokens. A token takes about as much memory as eight characters."""
+        return len(self.record.tokens) + len(self.record.request or "") // 8
+
+    def to_line(self) -> bytes:
+        asked = self.record.request
+        request = asked and RowRequest.from_json(asked).with_fields(self.sampling).to_json()
+        return replace(self.record, request=request).to_line()
+
+
+def _sampling_in_force(request: Request) -> dict[str, Any]:
+    """Return the settings that repeat the reply, whatever the defaults of whoever reads the record."""
+    settings = {name: getattr(request.params, name) for name in DEFAULTS}
+    if request.params.temperature:
+        return settings | {"seed": request.seed}
+    return {name: value for name, value in settings.items() if name not in ("top_p", "top_k", "min_p")}
+
+
 class Recorder:
     """A queue of finished requests and a thread that writes them, so that the engine never waits for the disk."""
 
     def __init__(self, store: RecordStore) -> None:
         self._store = store
         self._replies: dict[Request, list[int]] = {}
-        self._queue: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Finished | None] = queue.SimpleQueue()
         self._tokens_put = self._tokens_done = 0  # These need no lock, since only one thread changes each.
         self.lost, self._warned_at, self._loss_lock = 0, -math.inf, threading.Lock()
         self._thread = threading.Thread(target=self._main, name="recorder", daemon=True)
@@ -53,11 +82,13 @@ class Recorder:
         prompt, reply = delta.request.prompt, self._replies.pop(delta.request)
         if delta.finish_reason not in ("stop", "length") or not reply:
             return
-        if self._tokens_put - self._tokens_done + len(prompt) + len(reply) > MAX_QUEUED_TOKENS:
+        record = Record(secrets.token_hex(8), time.time(), (*prompt, *reply), len(prompt), delta.request.origin)
+        finished = _Finished(record, _sampling_in_force(delta.request))
+        if self._tokens_put - self._tokens_done + finished.size > MAX_QUEUED_TOKENS:
             self._lose(1, "the disk is too slow")
             return
-        self._tokens_put += len(prompt) + len(reply)
-        self._queue.put(Record(secrets.token_hex(8), time.time(), (*prompt, *reply), len(prompt)))
+        self._tokens_put += finished.size
+        self._queue.put(finished)
 
     def close(self) -> None:
         """Write the queued records, but give up after a while if the disk hangs."""
@@ -73,7 +104,7 @@ class Recorder:
                     self._store.append(b"".join(lines))
                 except (OSError, UserError) as error:
                     self._lose(len(lines), first_line(error))
-            self._tokens_done += sum(len(record.tokens) for record in records)
+            self._tokens_done += sum(record.size for record in records)
             if None in taken:  # `close` was called.
                 return
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import Field, ValidationError, field_validator
 
 from ...base.data.chat import effort_options
+from ...base.data.row_requests import COMPLETION_TOKENS, MAX_CHOICES
 from ...base.data.rows import without_nulls
 from ..chat.plan import Toolset
 from ..params import MAX_LOGPROBS, SamplingParams
@@ -16,7 +17,6 @@ from .chat_fields import AllowedToolsChoice, ChatMessage, NamedToolChoice, Respo
 from .errors import ApiError
 from .validation import Items, StrictModel
 
-MAX_CHOICES = 128  # This limits the number of prompts times n.
 MAX_MESSAGES = 10_000
 MAX_STOPS, MAX_STOP_CHARS = 16, 256
 MAX_IDS = 1024  # This limits logit_bias and stop_token_ids.
@@ -216,7 +216,7 @@ class ChatBody(GenerationBody, MessagesBody):
 
 
 class CompletionBody(GenerationBody):
-    default_max_tokens = 16  # This is OpenAI's default.
+    default_max_tokens = COMPLETION_TOKENS
 
     prompt: str | Items[int] | Items[str] | Items[Items[int]] = Field(union_mode="left_to_right")
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)

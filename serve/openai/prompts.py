@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import re
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ...base.data.chat import encode, render_prompt
 from ...base.data.dialect import Dialect
+from ...base.data.row_requests import MAX_CHOICES, REPLY_FIELDS, RowRequest
 from ...base.errors import UserError
 from ..chat.grammars import Spec, with_tool_named
 from ..chat.parser import ParserConfig, with_stops_on_content
@@ -20,7 +22,7 @@ from ..params import SamplingParams
 from ..request import Request
 from ..scheduling.detokenizer import Detokenizer
 from ..scheduling.intake import Intake
-from .bodies import MAX_CHOICES, MAX_TEXT_TOKENS, ChatBody, CompletionBody, GenerationBody, MessagesBody
+from .bodies import MAX_TEXT_TOKENS, ChatBody, CompletionBody, GenerationBody, MessagesBody
 from .errors import CONTEXT_OVERFLOW, ApiError
 from .validation import check_json_limits
 
@@ -52,7 +54,7 @@ class PromptEncoder:
         self.dialect = dialect
         self.intake, self.tokenizer, self.max_model_len = intake, intake.source.tokenizer, intake.max_model_len
         self.max_text_tokens = max(self.max_model_len, MAX_TEXT_TOKENS)
-        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
+        self._longest_token = _longest_token(self.tokenizer)
         # A client may set only template variables. apply_chat_template's own arguments could replace the template.
         self.reserved_template_names = {
             *inspect.signature(self.tokenizer.apply_chat_template).parameters,
@@ -113,10 +115,23 @@ class PromptEncoder:
                 raise ApiError(400, f"{message} Ask for fewer alternatives, or send fewer prompts.", "prompt_logprobs")
         return encoded
 
+    def with_tokens(self, body: ChatBody | CompletionBody, tokens: list[int], params: SamplingParams) -> EncodedBody:
+        """Encode a body whose prompt the caller has already rendered and tokenized."""
+        if isinstance(body, CompletionBody):
+            return EncodedBody(body, [tokens], params, [], None)
+        with _grammar_errors_named(body):
+            tools = body.toolset().for_model(self.dialect)
+            return self._planned(body, params, tools, self.tokenizer.decode(tokens), tokens)
+
     def _encode_chat(self, body: ChatBody, params: SamplingParams) -> EncodedBody:
-        tools, last = body.toolset().for_model(self.dialect), body.messages[-1]
+        tools = body.toolset().for_model(self.dialect)
         text = self.render(body, tools)
-        tokens = self._tokens(body, text)
+        return self._planned(body, params, tools, text, self._tokens(body, text))
+
+    def _planned(
+        self, body: ChatBody, params: SamplingParams, tools: Toolset, text: str, tokens: list[int]
+    ) -> EncodedBody:
+        last = body.messages[-1]
         continued = last.text if body.continue_final_message else None
         plan = plan_reply(self.dialect, text, continued, tools, params)
         echoes = [Echo(last.text, [])] if body.echo and last.role == "assistant" else []
@@ -160,9 +175,10 @@ class PromptEncoder:
         for tokens, first_choice in zip(encoded.prompts, first_choices):
             requests.append(first_choice)
             for choice in range(1, encoded.body.n):
-                seeded = replace(params, seed=_choice_seed(params.seed, choice))
+                seeded = replace(params, seed=choice_seed(params.seed, choice))
                 requests.append(self.intake.new_request(tokens, seeded))
-        return [with_stops_on_content(request, encoded.parser_config) for request in requests]
+        origin = _origin(encoded).to_json()
+        return [replace(with_stops_on_content(request, encoded.parser_config), origin=origin) for request in requests]
 
     def _first_choices(self, encoded: EncodedBody) -> tuple[SamplingParams, list[Request]]:
         """Return the settings with the strictest grammar that compiles, and one request per prompt."""
@@ -182,6 +198,21 @@ class PromptEncoder:
         return ApiError(400, message, code="context_length_exceeded")
 
 
+@functools.lru_cache(1)
+def _longest_token(tokenizer: Any) -> int:
+    return max(map(len, tokenizer.get_vocab()))
+
+
+def _origin(encoded: EncodedBody) -> RowRequest:
+    """Return the fields that decide the reply. Those that name the client, such as `user`, are never among them."""
+    body, limit = encoded.body, encoded.params.max_tokens
+    fields = body.model_dump(include={*REPLY_FIELDS, "tools", "parallel_tool_calls"}, by_alias=True, exclude_unset=True)
+    fields = {name: value for name, value in (fields | {"max_tokens": limit}).items() if value not in (None, [], {})}
+    if not isinstance(body, ChatBody):
+        return RowRequest(fields, is_chat=False)
+    return RowRequest(fields, continued=body.messages[-1].text if body.continue_final_message else None)
+
+
 @contextlib.contextmanager
 def _grammar_errors_named(body: GenerationBody, compiled: Spec | None = None) -> Iterator[None]:
     """Make a grammar's error name the field that the client sent. The engine always says structured_outputs."""
@@ -199,7 +230,7 @@ def _grammar_errors_named(body: GenerationBody, compiled: Spec | None = None) ->
         raise ApiError(400, message, sources[0]) from None
 
 
-def _choice_seed(seed: int | None, choice: int) -> int | None:
+def choice_seed(seed: int | None, choice: int) -> int | None:
     """Derive the seed of a choice after the first. Hashing keeps it apart from the choices of seed + 1."""
     if seed is None:
         return seed

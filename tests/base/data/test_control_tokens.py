@@ -40,7 +40,6 @@ def prompts_everywhere(tokenizer, request):
     served = encoder_for(tokenizer).encode_body(validate(ChatBody, request), None).prompts[0]
     options = {key: request[key] for key in ("tools", "tool_choice")} | request["chat_template_kwargs"]
     turns = Turns(tokenizer, dialogue(request))
-    turns.answer()
     return served, encode_chat(tokenizer, request["messages"], **options), turns.prompt()
 
 

@@ -2,12 +2,14 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
 from drafthead.base.data.conversations import read_dialogues, to_dialogues
+from drafthead.base.data.row_requests import RowRequest
 from drafthead.base.data.rows import Dropped
 from drafthead.heads import UserError
 
@@ -22,7 +24,8 @@ LITELLM = {"call_type": "acompletion", "startTime": 1.5, "status": "success"}
 LOGS = {
     "pairs": ({"id": "r1", "request": REQUEST, "response": RESPONSE}, {"response": ERROR}),
     "litellm": (
-        LITELLM | {"id": "r1", "messages": ASKED, "model_parameters": {"tools": TOOLS}, "response": RESPONSE},
+        LITELLM
+        | {"id": "r1", "messages": ASKED, "model_parameters": {"tools": TOOLS, "temperature": 0}, "response": RESPONSE},
         {"status": "failure", "response": None},
     ),
     "litellm spend logs": (
@@ -70,7 +73,7 @@ def plain(**row):
     return next(to_dialogues([("here", row)], Dropped()))[1]
 
 
-EXPECTED = plain(messages=[*ASKED, ANSWER], tools=TOOLS)
+EXPECTED = plain(messages=[*ASKED, ANSWER], tools=TOOLS, temperature=0)
 
 
 @pytest.mark.parametrize("gateway", LOGS)
@@ -99,9 +102,10 @@ def test_other_calls_in_a_log_are_counted_and_completions_and_tool_calls_are_rea
     dialogues, dropped = read(save(tmp_path / "log.jsonl", rows))
     assert dropped == {"with no chat or completion request": 3}
     assert dialogues == [
-        plain(prompt="Once", completion=" upon"),
-        plain(messages=[*ASKED, calling], tools=TOOLS),
-        plain(messages=ASKED, tools=TOOLS),
+        replace(plain(prompt="Once", completion=" upon"), request=RowRequest({"max_tokens": 16}, is_chat=False)),
+        replace(plain(prompt="Twice"), request=RowRequest({"max_tokens": 16}, is_chat=False)),
+        plain(messages=[*ASKED, calling], tools=TOOLS, temperature=0),
+        plain(messages=ASKED, tools=TOOLS, temperature=0),
         plain(prompt="Hi", completion='{"mood": "glad"}'),
     ]
 
@@ -137,7 +141,7 @@ def batch_result(custom_id, status=200):
 
 
 def test_batch_files_are_joined_by_custom_id(tmp_path):
-    unanswered = plain(messages=ASKED, tools=TOOLS)
+    unanswered = plain(messages=ASKED, tools=TOOLS, temperature=0)
     requests = save(tmp_path / "requests.jsonl", [batch_request(name) for name in "abcde"])
     assert read(requests) == ([unanswered] * 5, {})
     results = save(tmp_path / "output.jsonl", [batch_result("d"), batch_result("z"), batch_result("a")])

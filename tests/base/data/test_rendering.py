@@ -1,6 +1,7 @@
 """The trainer, the evaluation, `Engine.chat` and the server all turn a conversation into the same prompt tokens."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pyarrow.parquet
@@ -109,7 +110,7 @@ def test_training_and_evaluation_see_the_servers_prompt_at_every_turn(style, tmp
         request = {"tools": TOOLS} | fields
         served = served_prompts(server, request)
         (tmp_path / "log.jsonl").write_text(f"{json.dumps(request)}\n{json.dumps({'request': request})}\n")
-        row, logged_row = load_prompts(tmp_path / "log.jsonl")
+        row, logged_row = (replace(each, context=0) for each in load_prompts(tmp_path / "log.jsonl"))
         assert prompts_of(encoder.turns(row)) == prompts_of(Turns(tokenizer, logged_row)) == served, name
 
         trained = [before for before, _ in reply_spans(encoder.with_given_replies(row))]
@@ -251,4 +252,4 @@ def test_nulls_and_whole_floats_in_json_reach_the_template(style, tmp_path):
     (tmp_path / "rows.jsonl").write_text(f"{json.dumps(request)}\n{json.dumps({'request': request})}\n")
     pyarrow.parquet.write_table(pyarrow.table({"request": [json.dumps(request)]}), tmp_path / "log.parquet")
     rows = [*load_prompts(tmp_path / "rows.jsonl"), *load_prompts(tmp_path / "log.parquet"), *load_prompts([request])]
-    assert [prompts_of(Turns(tokenizer, row)) for row in rows] == [served] * 4
+    assert [prompts_of(Turns(tokenizer, row)) for row in rows] == [served, served[1:], served[1:], served]

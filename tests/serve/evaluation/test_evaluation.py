@@ -7,6 +7,7 @@ import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -72,8 +73,10 @@ def test_the_stress_check_fails_unless_it_preempted(target, max_tokens, passed):
 
 
 def test_the_reference_is_gone_before_the_engine_loads(target, monkeypatch):
-    references, alive, answer, load = [], [], Reference.answer, WeightLoader.load
-    monkeypatch.setattr(Reference, "answer", lambda r, *a: references.append(weakref.ref(r.model)) or answer(r, *a))
+    references, alive, reply, load = [], [], Reference.reply, WeightLoader.load
+    monkeypatch.setattr(
+        Reference, "reply", lambda r, *a, **k: references.append(weakref.ref(r.model)) or reply(r, *a, **k)
+    )
     monkeypatch.setattr(WeightLoader, "load", lambda self: alive.append(references[0]() is not None) or load(self))
     assert evaluate(target, None, ["a"], 4, stress=True).passed
     assert alive == [False]
@@ -145,7 +148,9 @@ def test_the_self_checks_warning_is_in_the_report_of_its_own_head(trained, tmp_p
 def test_a_replay_command_repeats_every_kind_of_option(target):
     options = {"override_generation_config": {"suppress_tokens": [5]}, "lookup": False, "max_model_len": 64}
     job = EvalJob.prepare([None], PROMPTS, None, taps=[0, 1, 2], **options)
-    command = job.replay_command(Models(target, None, None, EngineOptions()), None, [7, 8])
+    command = job.replay_command(
+        Models(target, None, None, EngineOptions()), None, SimpleNamespace(tokens=[7, 8], own=None)
+    )
     parsed = vars(cli.build_parser().parse_intermixed_args(shlex.split(command)[1:]))
     assert options.items() <= parsed.items()
     assert "taps" not in parsed  # they would be refused without a head
@@ -218,8 +223,9 @@ def test_lookup_never_drafts_from_a_prompts_own_earlier_reply(target):
     """A prompt is repeated by the warm-up, when it is listed twice, and when a batch has to be filled."""
     hardly_repeating = SamplingParams(temperature=100, seed=0, max_tokens=40, ignore_eos=True)
     options = EngineOptions(device="cpu", num_speculative_tokens=4, max_num_seqs=1, kv_cache_tokens=256)
-    modes, prompts = DecodingModes(Models(target, None, None, options), options, hardly_repeating), [[5, 6, 7]]
+    modes = DecodingModes(Models(target, None, None, options), options)
     speculative = modes.engines["speculative"]
+    prompts = [speculative.intake.new_request([5, 6, 7], hardly_repeating)]
     modes.warm_up(prompts)
     modes.run(speculative, prompts)
     modes.run(speculative, prompts)
