@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import itertools
 import platform
 import statistics
 import sys
@@ -20,10 +19,10 @@ import torch
 from drafthead.base.data.turns import Turns
 from drafthead.base.hardware import describe
 from drafthead.serve import Engine
-from drafthead.serve.drafting.tree import Accepted
+from drafthead.serve.drafting.tree import Accepted, Tree
 from drafthead.serve.evaluation.prompts import load_prompts
 from drafthead.serve.execution.inputs import Layout
-from drafthead.serve.execution.runner import RoundTensors
+from drafthead.serve.execution.runner import RoundTensors, Stages
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.params import SamplingParams
@@ -99,12 +98,13 @@ def without_device(engine: Engine) -> None:
     """Replace the device's work by constants, so that only the host's is timed. Every round samples token 5."""
     executor = executor_of(engine)
 
-    def outputs(layout: Layout) -> RoundTensors:
+    def constant_round(layout: Layout, **_: object) -> Stages:
         path = torch.zeros(layout.requests, layout.shape.depth + 1, dtype=torch.long)
-        return RoundTensors(None, path, Accepted(path[:, 0], path, path, path + 5, path + 5))
+        outputs = RoundTensors(None, path, Accepted(path[:, 0], path, path, path + 5, path + 5))
+        return Stages(lambda: Tree(path, path), lambda: None, lambda: outputs)
 
     executor.runner.prefill = lambda *_: None
-    executor.prepare = executor.eager = functools.cache(lambda layout, **_: itertools.repeat(outputs(layout)).__next__)
+    executor.prepare = executor.eager = functools.cache(constant_round)
 
 
 def count_tokens(outputs: list[Output]) -> int:

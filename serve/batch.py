@@ -1,4 +1,4 @@
-"""A round's input, as tensors on the device. The legend of shapes is in kernels/rows.py."""
+"""The input of a round or of a prefill, as tensors on the device. The legend of shapes is in kernels/rows.py."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..kernels.records import NgramDrafts, Penalties, Sampling
+from ..kernels.rows import CausalRows
 from .shape import Shape
 
 
 @dataclass(frozen=True)
 class TreeMasks:
-    """The tokens that the grammars allow at each node, and the trees that these masks were computed for."""
+    """The tokens that the grammars allow at each node. The host writes them during the target's pass."""
 
     active: Tensor  # [B] whether the request has a grammar
     bits: Tensor  # [B, N, V / 32] int32
-    tokens: Tensor  # [B, N] negative for a node that has no mask, so that it matches no sample
-    parents: Tensor  # [B, N]
+    tokens: Tensor  # [B, N] the nodes' tokens; negative for a node that has no mask, so that it matches no sample
 
 
 @dataclass(frozen=True)
@@ -35,3 +35,11 @@ class DecodeBatch:
 
     def __len__(self) -> int:
         return self.roots.shape[0]
+
+
+@dataclass(frozen=True)
+class PrefillBatch:
+    rows: CausalRows  # a request that is padding may have no rows
+    tokens: Tensor  # [T]
+    next_tokens: Tensor  # [T]
+    request_indices: Tensor  # [B]

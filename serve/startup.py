@@ -17,7 +17,14 @@ from .drafting.planner import DraftPlanner
 from .drafting.protocol import Drafter
 from .execution.executor import Executor
 from .execution.runner import Runner
-from .execution.warm_up import all_layouts, check_graphs, measure_capacity, single_request_layouts, warm_up
+from .execution.warm_up import (
+    all_layouts,
+    capture_prefills,
+    check_graphs,
+    measure_capacity,
+    single_request_layouts,
+    warm_up,
+)
 from .loading import Models
 from .options import EngineOptions
 from .scheduling.loop import EngineLoop, OpenRequest
@@ -26,6 +33,7 @@ from .scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 CPU_PREFILL_BESIDE_REPLIES = 128  # tokens per step, which keep the cores busy and take about as long as ten rounds
+GPU_PREFILL_BESIDE_REPLIES = 512  # these keep the tensor cores busy, and take about as long as two or three rounds
 
 # An engine is given a function that makes its drafter, because the drafter is made again if the kernels are replaced.
 MakeDrafter = Callable[[Models, EngineOptions], Drafter]
@@ -126,9 +134,9 @@ def _bring_up(
     executor.allocate(pool.num_pages)
     for layout in all_layouts(executor) if executor.pads else single_request_layouts(executor):
         executor.prepare(layout)
-        if executor.pads and layout.shape.depth:
-            executor.prepare_preview(layout)
     check_graphs(executor)
+    if on_gpu:
+        capture_prefills(executor, options.max_num_batched_tokens, models.exact)
     with activated(models.device, models.exact):  # rounds are timed under the same settings as in a step
         planner.measure_costs(executor.time_round, executor.time_drafting)
     caches_prefixes = bool(options.enable_prefix_caching)
@@ -142,7 +150,7 @@ def _bring_up(
         options.max_num_seqs,
         options.max_num_batched_tokens,
         caches_prefixes,
-        None if on_gpu else CPU_PREFILL_BESIDE_REPLIES,
+        GPU_PREFILL_BESIDE_REPLIES if on_gpu else CPU_PREFILL_BESIDE_REPLIES,
     )
     return EngineLoop(scheduler, planner, executor, models.source.tokenizer), capacity
 

@@ -1,38 +1,38 @@
-"""The device as the engine's loop sees it. The executor takes records of plain numbers and returns such records."""
+"""The device as the engine's loop sees it. The executor launches work, and collects its results later."""
 
 from __future__ import annotations
 
 import functools
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...base.errors import first_line, is_out_of_memory
 from ...base.hardware import synchronize
-from ..batch import DecodeBatch, TreeMasks
+from ..batch import DecodeBatch
 from ..options import EngineOptions
 from ..shape import MAX_ROWS, Shape
 from .cache import KVCache
+from .device_queue import Task, download, queue_for
 from .graphs import Capture, capture_for
 from .inputs import InputBuffers, Layout, MaskBuffers, PenaltyTables, RequestSettings
-from .records import Admission, Logprobs, PrefillChunk, Preview, RoundInput, RoundResult
-from .runner import RoundTensors, Runner
+from .logprobs import round_logprobs
+from .prefill import Prefiller
+from .records import Admission, Logprobs, MakeMasks, PrefillChunk, RoundInput, RoundResult
+from .runner import RoundTensors, Runner, Stages
 
 logger = logging.getLogger(__name__)
 # A CPU replays rounds of up to 16 rows, or up to 32 if there are few requests. In larger rounds Python's overhead is
 # negligible, and each recording would hold on to its logits.
 CPU_REPLAY_ROWS, CPU_REPLAY_ROWS_OF_FEW, FEW_REQUESTS = 16, 32, 4
 CPU_REPLAY_AFTER = 12  # this many eager rounds of a layout lose about as much time as recording it takes
-LOGPROB_ROWS = 64  # the most rows whose logprobs are computed at once
 NAN_CHECK_INTERVAL = 16  # in rounds that have drafts
 TIMINGS = 2
-T = TypeVar("T")
 
 
 def padded_size(requests: int, max_requests: int) -> int:
@@ -41,8 +41,31 @@ def padded_size(requests: int, max_requests: int) -> int:
     return min(rounded, max_requests)
 
 
+class _Downloads(NamedTuple):
+    """A round's outputs. All except `tensors` are on the host."""
+
+    tensors: RoundTensors
+    counts: Tensor
+    path: Tensor
+    sampled: Tensor
+    drafts_hold_nan: Tensor | None  # None if this round was not checked
+
+
+class LaunchedRound(NamedTuple):
+    """A round that has not been collected. If it needs masks, only its first two stages have been submitted."""
+
+    settings: list[RequestSettings]
+    stages: Stages
+    whole: Task[_Downloads] | None = None
+    first_stages: tuple[Task[tuple[Tensor, Tensor]], Task[None]] | None = None
+
+
 class Executor:
-    """Runs prefill and rounds. Its cache starts with only the scratch page, which is enough for rounds of padding."""
+    """Runs prefill and rounds. Its cache starts with only the scratch page, which is enough for rounds of padding.
+
+    Only one round may be in flight. Until it has been collected or `queue` has been cleared, nothing else may be
+    launched or admitted.
+    """
 
     def __init__(self, runner: Runner, shapes: Sequence[Shape], options: EngineOptions) -> None:
         """Prepare for `shapes`, which are all the shapes that rounds will have, smallest first."""
@@ -57,13 +80,14 @@ class Executor:
         self.inputs = self._input_buffers(self.max_requests, max_pages)
         replays = runner.kernels.capturable and not options.enforce_eager
         self.capture: Capture | None = capture_for(self.device) if replays else None
-        self.graphs: dict[Layout, Callable[[], RoundTensors]] = {}
-        self.previews: dict[Layout, Callable[[], TreeMasks]] = {}
+        self.graphs: dict[Layout, Stages] = {}
+        self.queue = queue_for(self.device)
         self._settings: dict[int, RequestSettings] = {}
         self._batches: dict[Layout, DecodeBatch] = {}
-        self._eager_runs = Counter[tuple[Layout, bool]]()  # keyed by the layout and whether it is a preview
+        self._eager_runs = Counter[Layout]()
         self._drafted_rounds = 0
         self.cache = KVCache(runner.target, runner.drafter.kv_shape, self.spare_index + 1)
+        self.prefiller = Prefiller(runner, self.cache, self.spare_index, max_pages)
         self.allocate(0)
 
     def _input_buffers(self, requests: int, pages: int) -> InputBuffers:
@@ -78,7 +102,7 @@ class Executor:
     def allocate(self, num_pages: int) -> None:
         """Replace the KV cache with one of that many pages, besides the scratch page."""
         self.graphs.clear()
-        self.previews.clear()
+        self.prefiller.graphs.clear()
         self.cache.allocate((num_pages + 1) * self.page_size)
 
     def padded(self, requests: int) -> int:
@@ -93,86 +117,103 @@ class Executor:
         """Show the drafter a finished request, before its pages are released."""
         self.runner.drafter.finish(tokens, pages, count, self.cache.drafter)
 
+    def launch_prefill(self, chunks: Sequence[PrefillChunk], drafter_only: bool = False) -> Task[list[list[Logprobs]]]:
+        """Start writing the chunks' KV. The result is each chunk's logprobs at its scored positions."""
+        return self.queue.submit(self.prefiller.prepare(chunks, drafter_only))
+
     def prefill(self, chunks: Sequence[PrefillChunk], drafter_only: bool = False) -> list[list[Logprobs]]:
-        """Write the chunks' KV, and return each chunk's logprobs at its scored positions."""
-        hidden = self.runner.prefill(chunks, self.cache, drafter_only)
-        scores, first_row = [], 0
-        for chunk in chunks:
-            scores.append([] if hidden is None else self._score_chunk(chunk, hidden[first_row:]))
-            first_row += len(chunk.tokens) - 1
-        synchronize(self.device)  # so that its time does not count as the next round's
-        return scores
+        return self.launch_prefill(chunks, drafter_only).result()
 
-    def preview(self, round_input: RoundInput) -> Preview:
-        """Return the trees that `run_round` will verify for the requests that have a grammar."""
-        count = len(round_input.roots)
-        if not round_input.shape.depth:
-            return Preview([[root] for root in round_input.roots], [[0]] * count, 0.0)
-        layout = Layout(self.padded(count), round_input.shape, True)
-        draft = self.prepare_preview(layout, if_common=True)
-        started = time.perf_counter()
-        self.inputs.write(layout, round_input, [self._settings[index] for index in round_input.request_indices])
-        trees = draft()
-        return Preview(trees.tokens[:count].tolist(), trees.parents[:count].tolist(), time.perf_counter() - started)
-
-    def run_round(self, round_input: RoundInput) -> RoundResult:
+    def launch(self, round_input: RoundInput) -> LaunchedRound:
+        """Start a round after any prefill that has been launched. Nothing in `round_input` is read after this call."""
         settings = [self._settings[index] for index in round_input.request_indices]
         count = len(settings)
         # Padded rounds always run the penalty kernel. When it is idle, it costs less than a second set of graphs.
-        penalties = self.pads or any(own.has_penalties for own in settings)
+        penalties = self.pads or True in [own.has_penalties for own in settings]
         layout = Layout(self.padded(count), round_input.shape, penalties)
-        run = self.prepare(layout, if_common=True)
-        started = time.perf_counter()
+        stages = self.prepare(layout, if_common=True)
         self.inputs.write(layout, round_input, settings)
-        self.masks.write(round_input.masks)
-        tensors = run()
-        accepted = tensors.accepted
-        counts, nodes, sampled = accepted.counts.tolist()[:count], accepted.path.tolist(), accepted.sampled.tolist()
-        seconds = time.perf_counter() - started
+        if not round_input.needs_masks:
+            return LaunchedRound(settings, stages, whole=self.queue.submit(lambda: self._download(stages(), count)))
+
+        def draft() -> tuple[Tensor, Tensor]:
+            tree = stages.draft()
+            return download(tree.tokens), download(tree.parents)
+
+        return LaunchedRound(settings, stages, first_stages=(self.queue.submit(draft), self.queue.submit(stages.score)))
+
+    def collect(self, launched: LaunchedRound, make_masks: MakeMasks | None = None) -> RoundResult:
+        """Wait for a round. If it needs masks, `make_masks` is called as soon as its trees have been drafted."""
+        task, count, seconds, mask_seconds = launched.whole, len(launched.settings), 0.0, 0.0
+        if task is None:
+            assert make_masks is not None
+            task, seconds, mask_seconds = self._accept_with_masks(launched, make_masks)
+        outputs = task.result()
+        counts, nodes, sampled = outputs.counts.tolist()[:count], outputs.path.tolist(), outputs.sampled.tolist()
+        alternatives = [own.logprobs for own in launched.settings]
         return RoundResult(
-            paths=[tuple(path[1 : length + 1]) for path, length in zip(nodes, counts)],
+            paths=[tuple(path[1 : length + 1]) if length else () for path, length in zip(nodes, counts)],
             samples=[tokens[: length + 1] for tokens, length in zip(sampled, counts)],
-            logprobs=self._logprobs(tensors, counts, settings),
-            seconds=seconds,
-            broken_drafts=self._drafts_hold_nan(tensors, count),
+            logprobs=round_logprobs(self.runner, outputs.tensors, counts, alternatives),
+            seconds=seconds + mask_seconds + task.seconds,
+            mask_seconds=mask_seconds,
+            broken_drafts=bool(outputs.drafts_hold_nan),
         )
 
-    def prepare(self, layout: Layout, if_common: bool = False) -> Callable[[], RoundTensors]:
-        """Return a function that runs a round on the input buffers' contents. It is a replay where that is possible."""
-        return self.graphs.get(layout) or self._record(self.eager(layout), layout, self.graphs, if_common)
+    def _accept_with_masks(
+        self, launched: LaunchedRound, make_masks: MakeMasks
+    ) -> tuple[Task[_Downloads], float, float]:
+        """Compute the masks while the target's pass runs, and submit the last stage.
 
-    def prepare_preview(self, layout: Layout, if_common: bool = False) -> Callable[[], TreeMasks]:
-        """Return a function like that of `prepare`, which only drafts the round's trees."""
-        draft = functools.partial(self.runner.preview, self._batch(layout), self.cache)
-        return self.previews.get(layout) or self._record(draft, layout, self.previews, if_common)
+        Return that stage, the time that the first two took, and the time that the masks added to them.
+        """
+        assert launched.first_stages is not None
+        (drafting, scoring), count = launched.first_stages, len(launched.settings)
+        tokens, parents = (tensor.tolist()[:count] for tensor in drafting.result())
+        started = time.perf_counter()
+        self.masks.write(tokens, make_masks(tokens, parents))
+        masking = time.perf_counter() - started
+        accepting = self.queue.submit(lambda: self._download(launched.stages.accept(), count))
+        scoring.result()
+        added = max(0.0, masking - scoring.seconds) if self.queue.is_concurrent else masking
+        return accepting, drafting.seconds + scoring.seconds, added
 
-    def _record(
-        self, work: Callable[[], T], layout: Layout, replays: dict[Layout, Callable[[], T]], if_common: bool
-    ) -> Callable[[], T]:
-        """Record `work`, store its replay in `replays` and return the replay. Return `work` if it is not recorded.
+    def _download(self, tensors: RoundTensors, requests: int) -> _Downloads:
+        """Start copying a round's outputs. NaN in the drafts decides only a warning, so few rounds look for it."""
+        accepted, drafts, holds_nan = tensors.accepted, tensors.drafts, None
+        if drafts is not None and drafts.chances is not None:
+            self._drafted_rounds += 1
+            if self._drafted_rounds % NAN_CHECK_INTERVAL == 1:
+                holds_nan = download(drafts.chances[:requests].isnan().any())
+        counts, path, sampled = download(accepted.counts), download(accepted.path), download(accepted.sampled)
+        return _Downloads(tensors, counts, path, sampled, holds_nan)
+
+    def prepare(self, layout: Layout, if_common: bool = False) -> Stages:
+        """Return a round that runs on the input buffers' contents. It is recorded and replayed where that is possible.
 
         A CPU records only small layouts. With `if_common`, it also waits until a layout has come often enough to repay
         the recording.
         """
-        kind = (layout, replays is self.previews)
-        self._eager_runs[kind] += 1
-        is_due = not if_common or self._eager_runs[kind] > CPU_REPLAY_AFTER
+        if layout in self.graphs:
+            return self.graphs[layout]
+        self._eager_runs[layout] += 1
+        is_due = not if_common or self._eager_runs[layout] > CPU_REPLAY_AFTER
         most_rows = CPU_REPLAY_ROWS_OF_FEW if layout.requests <= FEW_REQUESTS else CPU_REPLAY_ROWS
         is_small = layout.requests * layout.shape.nodes <= most_rows
-        if self.capture is None or not (self.pads or (is_small and is_due)):
-            return work
+        capture, eager = self.capture, self.eager(layout)
+        if capture is None or not (self.pads or (is_small and is_due)):
+            return eager
         self.inputs.write_padding(layout)  # a capture may run the round for real
         try:
-            replays[layout] = self.capture(work)
+            self.graphs[layout] = Stages(capture(eager.draft), capture(eager.score), capture(eager.accept))
         except Exception as error:
             if self.device.type == "cpu" and is_out_of_memory(error):
                 raise
             self.stop_replaying(f"a graph could not be captured ({first_line(error)})")
-            return work
-        return replays[layout]
+        return self.graphs.get(layout, eager)
 
-    def eager(self, layout: Layout) -> Callable[[], RoundTensors]:
-        return functools.partial(self.runner.run_round, self._batch(layout), self.cache)
+    def eager(self, layout: Layout) -> Stages:
+        return self.runner.stages(self._batch(layout), self.cache)
 
     def _batch(self, layout: Layout) -> DecodeBatch:
         if layout not in self._batches:
@@ -183,7 +224,7 @@ class Executor:
         logger.warning("warning: %s. Running eagerly, which is slower.", cause)
         self.capture = None
         self.graphs.clear()
-        self.previews.clear()
+        self.prefiller.graphs.clear()
 
     def time_round(self, requests: int, shape: Shape) -> float:
         return self._time(lambda batch: self.runner.run_round(batch, self.cache), Layout(requests, shape, False))
@@ -212,47 +253,3 @@ class Executor:
             synchronize(self.device)
             times.append(time.perf_counter() - started)
         return min(times)
-
-    def _logprobs(
-        self, tensors: RoundTensors, counts: list[int], settings: list[RequestSettings]
-    ) -> list[list[Logprobs] | None]:
-        """Return the logprobs of each request's emitted tokens, or None for a request that did not ask for them."""
-        results: list[list[Logprobs] | None] = [None if own.logprobs is None else [] for own in settings]
-        wanted = [(row, at) for row, own in enumerate(results) if own is not None for at in range(counts[row] + 1)]
-        for first in range(0, len(wanted), LOGPROB_ROWS):
-            some = wanted[first : first + LOGPROB_ROWS]
-            cells = tuple(torch.tensor(some).T.to(self.device))
-            hidden, tokens = tensors.hidden[tensors.accepted.rows[cells]], tensors.accepted.emitted[cells]
-            scores = self._score(hidden, tokens, [settings[row].logprobs or 0 for row, _ in some])
-            for (row, _), logprobs in zip(some, scores):
-                own = results[row]
-                assert own is not None
-                own.append(logprobs)
-        return results
-
-    def _score_chunk(self, chunk: PrefillChunk, hidden: Tensor) -> list[Logprobs]:
-        """Score a chunk a few rows at a time, to limit the logits' memory. `hidden` starts with the chunk's rows."""
-        scores, end = [], chunk.scored.stop - chunk.start
-        for first in range(chunk.scored.start - chunk.start, end, LOGPROB_ROWS):
-            last = min(first + LOGPROB_ROWS, end)
-            next_tokens = torch.tensor(chunk.tokens[first + 1 : last + 1]).to(self.device)
-            states = hidden[first:last].clone()  # the copy is aligned, which the kernels were compiled to expect
-            scores += self._score(states, next_tokens, [chunk.alternatives] * (last - first))
-        return scores
-
-    def _score(self, hidden: Tensor, tokens: Tensor, alternatives: list[int]) -> list[Logprobs]:
-        """Return each row's logprob for its token, with as many of the likeliest tokens as `alternatives` asks for."""
-        scores, columns = [], [column.tolist() for column in self.runner.logprobs(hidden, tokens)]
-        for count, own, top, top_ids in zip(alternatives, *columns):
-            ranked = sorted(zip(top_ids, top), key=lambda pair: (-pair[1], pair[0]))
-            # An infinite logit makes its own logprob NaN, and those of all other tokens -inf.
-            scores.append(Logprobs(math.nan if math.isnan(top[0]) else own, dict(ranked[:count])))
-        return scores
-
-    def _drafts_hold_nan(self, tensors: RoundTensors, requests: int) -> bool:
-        """Check for NaN in only some rounds, since the answer decides nothing except a warning."""
-        if tensors.drafts is None or tensors.drafts.chances is None:
-            return False
-        self._drafted_rounds += 1
-        is_due = self._drafted_rounds % NAN_CHECK_INTERVAL == 1
-        return is_due and bool(tensors.drafts.chances[:requests].isnan().any())

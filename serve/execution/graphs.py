@@ -25,7 +25,8 @@ def capture_for(device: torch.device) -> Capture:
 class CudaCapture:
     """Captures CUDA graphs. A function's kernels must have been compiled before it is captured.
 
-    All graphs share one memory pool, which is safe because each result is read before the next replay.
+    All graphs share one memory pool. That is safe because nothing is replayed between the stages of a round, and a
+    round's results are read before the next replay.
     """
 
     def __init__(self, device: torch.device) -> None:

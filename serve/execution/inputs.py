@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,15 +17,16 @@ from ..grammar.masks import mask_size
 from ..options import MAX_DEPTH
 from ..params import SamplingParams
 from ..shape import MAX_ROWS, Shape
+from .device_queue import upload
 from .records import Admission, RoundInput
 
 NEVER_SAMPLED = -2  # a draft with this token is never accepted, not even by a failed sample, which is -1
 GREEDY_BELOW = 1e-5  # lower temperatures would overflow float32
 _NOTHING = np.zeros(0)
-_CHANGING = ("request_indices", "prefix", "roots", "min_tokens_left")
+_CHANGING = ("prefix", "roots", "min_tokens_left")
 _FRACTIONS = ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")
 # Each field is one int64 per request. A fraction is stored as the bits of a float64.
-_FIELDS = (*_CHANGING, "top_k", "seed", "active", "masked", *_FRACTIONS)
+_FIELDS = (*_CHANGING, "request_indices", "top_k", "seed", "active", "masked", *_FRACTIONS)
 
 
 class Layout(NamedTuple):
@@ -35,10 +37,11 @@ class Layout(NamedTuple):
     penalties: bool  # whether logits may be changed: by penalties, or by a grammar's masks
 
 
-class RequestSettings(NamedTuple):
-    """A request's settings, converted once into the form that all its rounds use."""
+@dataclass(frozen=True, eq=False)
+class RequestSettings:
+    """A request's settings, converted once into the form that all its rounds use. Each admission makes a new one."""
 
-    fields: tuple[int, ...]  # the values of the _FIELDS that never change
+    fields: tuple[int, ...]  # the values of the _FIELDS from top_k on
     min_tokens: int = 0
     has_penalties: bool = False
     logprobs: int | None = None
@@ -60,6 +63,9 @@ class InputBuffers:
 
     Rows after the round's requests are padding. They decode greedily on the scratch page, and their request index is
     `spare_index`.
+
+    The device is idle while these are written, so a round writes only what differs from the round before it. No round
+    may be in flight at that time, because on a CPU the host's buffers are the device's.
     """
 
     def __init__(
@@ -72,10 +78,18 @@ class InputBuffers:
         self._host = torch.zeros(self._ngram_start + 2 * room * MAX_DEPTH, dtype=torch.long)
         self._host_tables = torch.zeros(room, max_pages, dtype=torch.long)
         self._device, self._device_tables = self._host.to(device), self._host_tables.to(device)
-        self._by_request = self._host[: self._field_words].view(len(_FIELDS), room).numpy().T
-        self._forced, self._tables = self._host[self._field_words :].numpy(), self._host_tables.numpy()
+        by_field = self._host[: self._field_words].view(len(_FIELDS), room).numpy()
+        self._by_request, (self._prefixes, self._roots, self._min_tokens_left) = by_field.T, by_field[: len(_CHANGING)]
+        self._forced, self._tables = (
+            self._host[self._field_words : self._ngram_start].numpy(),
+            self._host_tables.numpy(),
+        )
         self._ngram_arrays = [part.numpy() for part in self._ngram_parts(self._host)]
-        self._padding = np.array([spare_index] + [0] * (len(_FIELDS) - 1))
+        self._padding = np.array([spare_index if name == "request_indices" else 0 for name in _FIELDS])
+        self._written: tuple[int, int, list[RequestSettings]] | None = None  # the arguments of `_write_requests`
+        self._page_counts: list[int] = []  # how many pages of each row's table have been written
+        self._min_tokens: list[int] = []  # empty if no request has any
+        self._holds_forced = True
         self._page_size, self._lookahead = page_size, lookahead
 
     def _ngram_parts(self, words: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,33 +98,56 @@ class InputBuffers:
         return tokens, hit_rates.view(torch.float32)
 
     def write(self, layout: Layout, round_input: RoundInput, settings: list[RequestSettings]) -> None:
-        count, path_length = len(settings), layout.shape.depth + 1
-        pages, forced = round_input.pages, round_input.forced
-        changing = zip(round_input.request_indices, round_input.prefixes, round_input.roots, round_input.generated)
-        if count:
-            self._by_request[:count] = [
-                (index, prefix, root, own.min_tokens - done, *own.fields)
-                for (index, prefix, root, done), own in zip(changing, settings)
-            ]
-        self._forced[: layout.requests * path_length] = -1
-        for row in range(count):
-            self._tables[row, : len(pages[row])] = pages[row]
-            if forced[row]:
-                self._forced[row * path_length : row * path_length + len(forced[row])] = forced[row]
-        if depth := layout.shape.depth:
+        count, depth = len(settings), layout.shape.depth
+        padding_pages = max(layout.shape.lookahead, self._lookahead) // self._page_size + 1
+        has_new_rows = self._written != (layout.requests, padding_pages, settings)
+        if has_new_rows:
+            self._write_requests(layout.requests, padding_pages, settings, round_input.request_indices)
+        self._prefixes[:count], self._roots[:count] = round_input.prefixes, round_input.roots
+        if self._min_tokens:
+            self._min_tokens_left[:count] = np.subtract(self._min_tokens, round_input.generated)
+        if self._holds_forced or round_input.forced:
+            self._write_forced(round_input.forced, depth + 1)
+        if depth:
             for buffer, drafts in zip(self._ngram_arrays, round_input.ngram_drafts or (_NOTHING, _NOTHING)):
                 buffer[: drafts.size], buffer[drafts.size : layout.requests * depth] = drafts.ravel(), 0
-        padding_pages = max(layout.shape.lookahead, self._lookahead) // self._page_size + 1
-        if count < layout.requests:
-            self._by_request[count : layout.requests] = self._padding
-            self._tables[count : layout.requests, :padding_pages] = 0
+        has_new_pages = self._write_new_pages(round_input.pages)
         if self._device is not self._host:
-            used = (slice(layout.requests), slice(max([padding_pages, *map(len, pages)])))
-            self._device.copy_(self._host)
-            self._device_tables[used].copy_(self._host_tables[used])
+            upload(self._device, self._host)
+            if has_new_rows or has_new_pages:
+                used = (slice(layout.requests), slice(max([padding_pages, *self._page_counts])))
+                upload(self._device_tables[used], self._host_tables[used])
+
+    def _write_requests(
+        self, rows: int, padding_pages: int, settings: list[RequestSettings], request_indices: Sequence[int]
+    ) -> None:
+        """Write what stays the same for as long as the same requests run, and the padding."""
+        count = len(settings)
+        self._by_request[:rows], self._tables[count:rows, :padding_pages] = self._padding, 0
+        if count:
+            fields = [(index, *own.fields) for index, own in zip(request_indices, settings)]
+            self._by_request[:count, len(_CHANGING) :] = fields
+        min_tokens = [own.min_tokens for own in settings]
+        self._min_tokens, self._page_counts = min_tokens if any(min_tokens) else [], [0] * count
+        self._written = rows, padding_pages, settings
+
+    def _write_forced(self, forced: Sequence[Sequence[int]], path_length: int) -> None:
+        self._forced[:], self._holds_forced = -1, bool(forced)
+        for row, tokens in enumerate(forced):
+            self._forced[row * path_length : row * path_length + len(tokens)] = tokens
+
+    def _write_new_pages(self, pages: Sequence[Sequence[int]]) -> bool:
+        """Extend the page tables, which only grow while a request runs. Return whether any of them grew."""
+        written, self._page_counts = self._page_counts, list(map(len, pages))
+        if written == self._page_counts:
+            return False
+        for row, (old, new) in enumerate(zip(written, self._page_counts)):
+            if old < new:
+                self._tables[row, old:new] = pages[row][old:]
+        return True
 
     def write_padding(self, layout: Layout) -> None:
-        self.write(layout, RoundInput(layout.shape, [], [], [], [], [], []), [])
+        self.write(layout, RoundInput(layout.shape, [], [], [], [], []), [])
 
     def batch(self, layout: Layout, tables: PenaltyTables, masks: MaskBuffers) -> DecodeBatch:
         """Return a batch whose tensors are views of the buffers on the device."""
@@ -136,36 +173,37 @@ class InputBuffers:
 
 
 class MaskBuffers:
-    """A round's grammar masks, and the trees that they were made for. Only requests with a grammar use their rows."""
+    """A round's grammar masks. Only the requests that have a grammar use their rows."""
 
     def __init__(self, vocab_size: int, device: torch.device) -> None:
-        self._host = torch.empty(MAX_ROWS, mask_size(vocab_size) // 4, dtype=torch.int32)
-        self._bytes, self._device = self._host.numpy().view(np.uint8), self._host.to(device)
-        self._trees = torch.zeros(2, MAX_ROWS, dtype=torch.long, device=device)
+        bits = torch.empty(MAX_ROWS, mask_size(vocab_size) // 4, dtype=torch.int32)
+        self._host = bits, torch.zeros(MAX_ROWS, dtype=torch.long)
+        self._bytes, self._tokens = bits.numpy().view(np.uint8), self._host[1].numpy()
+        self._device = [tensor.to(device) for tensor in self._host]
 
     def views(self, active: Tensor, nodes: int) -> TreeMasks:
         requests = len(active)
-        tokens, parents = self._trees[:, : requests * nodes].view(2, requests, nodes)
-        return TreeMasks(active, self._device[: requests * nodes].view(requests, nodes, -1), tokens, parents)
+        bits, tokens = (tensor[: requests * nodes] for tensor in self._device)
+        return TreeMasks(active, bits.view(requests, nodes, -1), tokens.view(requests, nodes))
 
-    def write(self, masks: Sequence[Sequence[bytes | None] | None]) -> None:
-        """Copy the masks to the device. Each request has None, or for each node a mask or None.
+    def write(self, tokens: list[list[int]], masks: Sequence[Sequence[bytes | None] | None]) -> None:
+        """Copy the masks for these trees to the device. Each request has None, or for each node a mask or None.
 
-        A node without a mask is taken out of the previewed tree, since its sample could break the grammar.
+        A node without a mask is taken out of its tree, since its sample could break the grammar.
         """
-        unmasked: list[int] = []
+        spans = []
         for request, own in enumerate(masks):
             if own is None:
                 continue
             first = request * len(own)
-            for row, mask in enumerate(own, first):
-                if mask is None:
-                    unmasked.append(row)
+            spans.append(slice(first, first + len(own)))
+            for row, (token, mask) in enumerate(zip(tokens[request], own), first):
                 self._bytes[row] = 0xFF if mask is None else np.frombuffer(mask, np.uint8)
-            if self._device is not self._host:
-                self._device[first : first + len(own)].copy_(self._host[first : first + len(own)])
-        if unmasked:
-            self._trees[0].index_fill_(0, torch.tensor(unmasked).to(self._trees.device), NEVER_SAMPLED)
+                self._tokens[row] = NEVER_SAMPLED if mask is None else token
+        for on_device, on_host in zip(self._device, self._host):
+            if spans and on_device is not on_host:
+                used = slice(spans[0].start, spans[-1].stop)
+                upload(on_device[used], on_host[used])
 
 
 def _zeros(rows: int, columns: int, dtype: type, device: torch.device) -> torch.Tensor:

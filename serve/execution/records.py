@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..drafting.lookup.ngram_drafts import DraftArrays
@@ -29,6 +29,10 @@ class PrefillChunk(NamedTuple):
     scored: range = range(0)  # the positions at which the next token's logprob is wanted
     alternatives: int = 0  # how many likely tokens to list at each of those positions
 
+    @property
+    def rows(self) -> int:
+        return len(self.tokens) - 1
+
 
 class RoundInput(NamedTuple):
     shape: Shape
@@ -37,17 +41,14 @@ class RoundInput(NamedTuple):
     roots: Sequence[int]
     generated: Sequence[int]  # the number of tokens in the reply so far
     pages: Sequence[Sequence[int]]
-    forced: Sequence[Sequence[int]]  # the next tokens to emit whatever is sampled; usually none
-    masks: Sequence[Sequence[bytes | None] | None] = ()  # a request with a grammar has one for each previewed node
+    forced: Sequence[Sequence[int]] = ()  # the next tokens to emit whatever is sampled; usually there are none
     ngram_drafts: DraftArrays | None = None
+    needs_masks: bool = False  # whether a request has a grammar
 
 
-class Preview(NamedTuple):
-    """The trees of the coming round."""
-
-    tokens: list[list[int]]
-    parents: list[list[int]]
-    seconds: float
+# It takes the tokens and the parents of each request's tree. For a request with a grammar it returns each node's mask,
+# or None for a node that must not be accepted. For any other request it returns None.
+MakeMasks = Callable[[list[list[int]], list[list[int]]], Sequence[Sequence[bytes | None] | None]]
 
 
 class Logprobs(NamedTuple):
@@ -59,5 +60,6 @@ class RoundResult(NamedTuple):
     paths: list[tuple[int, ...]]  # the accepted drafts, as nodes
     samples: list[list[int]]  # the target's samples at the root and at each accepted draft
     logprobs: list[list[Logprobs] | None]  # one per sample, if the request asked for them
-    seconds: float
+    seconds: float  # how long the device took, including any wait for masks
+    mask_seconds: float  # that wait
     broken_drafts: bool  # whether the drafter produced NaN

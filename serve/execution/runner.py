@@ -2,21 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...kernels.records import Penalties
-from ...kernels.rows import CausalRows, TreeRows
-from ..batch import DecodeBatch, TreeMasks
+from ...kernels.rows import TreeRows
+from ..batch import DecodeBatch, PrefillBatch, TreeMasks
 from ..drafting.protocol import Drafter, FinalTokens
 from ..drafting.tree import Accepted, Drafts, Tree
 from ..params import MAX_LOGPROBS
 from ..targets.protocol import Target
+from ..targets.recurrence import Recurrence
 from .cache import KVCache
-from .records import PrefillChunk
+
+
+class Drafted(NamedTuple):
+    """What a round's first stage passes on."""
+
+    drafts: Drafts | None
+    proposed: Tree
+    tree: Tree  # the proposed tree, with every token within the vocabulary
+
+
+class Scored(NamedTuple):
+    """What a round's second stage passes on."""
+
+    rows: TreeRows
+    recurrence: Recurrence | None
+    hidden: Tensor  # [B * N, H]
+    features: Tensor | None
+    logits: Tensor  # [B, N, V] with the penalties applied
 
 
 @dataclass(frozen=True)
@@ -28,48 +47,74 @@ class RoundTensors:
     accepted: Accepted
 
 
+@dataclass(frozen=True)
+class Stages:
+    """The three stages of a round, as functions that are called in order. Calling this object runs them all."""
+
+    draft: Callable[[], Tree]
+    score: Callable[[], None]
+    accept: Callable[[], RoundTensors]
+
+    def __call__(self) -> RoundTensors:
+        self.draft()
+        self.score()
+        return self.accept()
+
+
 class Runner:
     def __init__(self, target: Target, drafter: Drafter, page_size: int) -> None:
         self.target, self.drafter, self.kernels, self.page_size = target, drafter, target.kernels, page_size
 
     def run_round(self, batch: DecodeBatch, cache: KVCache) -> RoundTensors:
-        """Draft a tree, score it with the target, and keep the path that the target agrees with.
+        return self.stages(batch, cache)()
 
-        Nothing here reads a tensor on the host, so the whole round can be replayed.
+    def stages(self, batch: DecodeBatch, cache: KVCache) -> Stages:
+        """Return a round: draft a tree, score it with the target, and keep the path that the target agrees with.
+
+        No stage reads a tensor on the host, so each can be replayed. Only the last one needs grammar masks, so the host
+        can compute those from the first one's tree while the second one runs.
         """
+        # The last stage empties these, so that the graphs of other layouts can use the same memory.
+        drafted: list[Drafted] = []
+        scored: list[Scored] = []
+
+        def draft() -> Tree:
+            drafted[:] = [self.draft(batch, cache)]
+            return drafted[0].tree
+
+        def score() -> None:
+            scored[:] = [self.score(batch, drafted[0].tree, cache)]
+
+        return Stages(draft, score, lambda: self.accept(batch, drafted.pop(), scored.pop(), cache))
+
+    def draft(self, batch: DecodeBatch, cache: KVCache) -> Drafted:
         drafts = self.drafter.propose(batch, cache.drafter) if batch.shape.depth else None
         proposed = Tree.build(batch.roots, drafts)
-        if batch.masks and drafts:
-            proposed = _as_previewed(proposed, batch.masks)
-        tree = proposed.within(self.target.vocab_size) if drafts else proposed
+        return Drafted(drafts, proposed, proposed.within(self.target.vocab_size) if drafts else proposed)
 
+    def score(self, batch: DecodeBatch, tree: Tree, cache: KVCache) -> Scored:
         rows = self.kernels.place_tree(batch.tables, batch.prefix, tree.parents, 0, batch.shape.depth, self.page_size)
         recurrence = cache.recurrence(rows, batch.request_indices)
         hidden, features = self.target(tree.tokens.flatten(), rows, cache.target, self.drafter.taps, recurrence)
-        accepted = self._follow(batch, proposed, self._sample(batch, tree, rows, hidden))
+        logits = self.target.logits(hidden).view(*tree.tokens.shape, -1)
+        if batch.penalties:
+            self.kernels.penalize(logits, batch.penalties, tree.tokens, rows)
+        return Scored(rows, recurrence, hidden, features, logits)
+
+    def accept(self, batch: DecodeBatch, drafted: Drafted, scored: Scored, cache: KVCache) -> RoundTensors:
+        drafts, proposed, tree = drafted
+        rows, recurrence, hidden, features, logits = scored
+        if batch.masks:
+            self.kernels.mask_logits(logits, batch.masks.active, batch.masks.bits)
+            proposed = _without_unmasked_nodes(proposed, batch.masks) if drafts else proposed
+        sampled = self.kernels.sample(logits, batch.sampling, rows.positions.view(tree.tokens.shape) + 1)
+        accepted = self._follow(batch, proposed, sampled)
 
         cache.keep(rows, accepted, recurrence)
         if batch.penalties:
             _count_emitted(batch.penalties, accepted)
         self.drafter.observe(batch, tree, accepted, features, cache.drafter)
         return RoundTensors(drafts, hidden, accepted)
-
-    def preview(self, batch: DecodeBatch, cache: KVCache) -> TreeMasks:
-        """Draft without verifying, and store the trees in the batch's masks, so that the round can stay one graph."""
-        assert batch.masks is not None
-        tree = Tree.build(batch.roots, self.drafter.propose(batch, cache.drafter)).within(self.target.vocab_size)
-        batch.masks.tokens.copy_(tree.tokens)
-        batch.masks.parents.copy_(tree.parents)
-        return batch.masks
-
-    def _sample(self, batch: DecodeBatch, tree: Tree, rows: TreeRows, hidden: Tensor) -> Tensor:
-        """Sample the target's next token [B, N] at every node."""
-        logits = self.target.logits(hidden).view(*tree.tokens.shape, -1)
-        if batch.penalties:
-            self.kernels.penalize(logits, batch.penalties, tree.tokens, rows)
-        if batch.masks:
-            self.kernels.mask_logits(logits, batch.masks.active, batch.masks.bits)
-        return self.kernels.sample(logits, batch.sampling, rows.positions.view(tree.tokens.shape) + 1)
 
     def _follow(self, batch: DecodeBatch, tree: Tree, sampled: Tensor) -> Accepted:
         path, counts = self.kernels.follow_matches(tree.tokens, tree.parents, sampled, batch.forced)
@@ -89,41 +134,26 @@ class Runner:
         top_logits, top_ids = logits.topk(min(MAX_LOGPROBS, logits.shape[1]))
         return (logits.gather(1, tokens[:, None]) - normalizer)[:, 0], top_logits - normalizer, top_ids
 
-    def prefill(self, chunks: Sequence[PrefillChunk], cache: KVCache, drafter_only: bool = False) -> Tensor | None:
+    def prefill(self, batch: PrefillBatch, cache: KVCache, drafter_only: bool = False) -> Tensor | None:
         """Write the KV of tokens that are already known, and return the target's final states [T, H] if it ran.
 
         Nothing is sampled here. A prompt's last token becomes the root of its first round.
         """
-
-        def on_device(values: Sequence[int] | list[list[int]]) -> Tensor:
-            return torch.tensor(values, dtype=torch.long).to(self.target.device)
-
-        width = max(len(chunk.pages) for chunk in chunks)
-        tables = on_device([[*chunk.pages, *[0] * (width - len(chunk.pages))] for chunk in chunks])
-        starts, counts = [chunk.start for chunk in chunks], [len(chunk.tokens) - 1 for chunk in chunks]
-        rows = CausalRows.build(tables, starts, counts, self.page_size)
-        tokens = on_device([token for chunk in chunks for token in chunk.tokens[:-1]])
-        request_indices, hidden, features = on_device([chunk.request_index for chunk in chunks]), None, None
+        rows, hidden, features = batch.rows, None, None
         if not drafter_only:
-            recurrence = cache.recurrence(rows, request_indices)
-            hidden, features = self.target(tokens, rows, cache.target, self.drafter.taps, recurrence)
-        final = FinalTokens(
-            rows,
-            tokens,
-            next_tokens=on_device([token for chunk in chunks for token in chunk.tokens[1:]]),
-            features=features,
-            last=rows.starts[1:] - 1,
-            request_indices=request_indices,
-        )
+            recurrence = cache.recurrence(rows, batch.request_indices)
+            hidden, features = self.target(batch.tokens, rows, cache.target, self.drafter.taps, recurrence)
+        last_rows = rows.starts[1:] - 1
+        final = FinalTokens(rows, batch.tokens, batch.next_tokens, features, last_rows, batch.request_indices)
         self.drafter.prefill(final, cache.drafter)
         return hidden
 
 
-def _as_previewed(tree: Tree, masks: TreeMasks) -> Tree:
-    """Give each request that has a grammar the tree that its masks were made for, in case the drafter's differs."""
+def _without_unmasked_nodes(tree: Tree, masks: TreeMasks) -> Tree:
+    """In each request that has a grammar, make the nodes that got no mask match no sample."""
     # This views the low byte of each int64 flag, because a cast would launch a kernel.
     is_masked = masks.active.view(torch.bool)[::8, None]
-    return Tree(masks.tokens.where(is_masked, tree.tokens), masks.parents.where(is_masked, tree.parents))
+    return Tree(masks.tokens.where(is_masked, tree.tokens), tree.parents)
 
 
 def _count_emitted(penalties: Penalties, accepted: Accepted) -> None:

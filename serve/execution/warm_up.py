@@ -14,8 +14,10 @@ from ...base.hardware import free_memory, peak_memory
 from ..options import EngineOptions
 from ..params import SamplingParams
 from ..shape import MAX_ROWS
-from .executor import LOGPROB_ROWS, Executor, padded_size
+from .executor import Executor, padded_size
 from .inputs import Layout, RequestSettings
+from .logprobs import LOGPROB_ROWS
+from .prefill import PrefillLayout
 from .records import PrefillChunk, RoundInput
 from .runner import RoundTensors
 
@@ -24,6 +26,7 @@ FRAGMENTATION = 1.25  # an allocator holds more than its tensors' peak
 CPU_SHARE = 0.25  # the share of free memory for the KV cache on a CPU, where memory is only taken once it is written
 SMALLEST_POOL = 256
 USUAL_CPU_NODES = 8
+INEXACT_TOLERANCE = 0.05  # the relative error that padding may cause in an engine that does not promise equal bits
 
 
 def all_layouts(executor: Executor) -> list[Layout]:
@@ -42,10 +45,10 @@ def single_request_layouts(executor: Executor) -> list[Layout]:
 def warm_up(executor: Executor, prefill_tokens: int) -> int:
     """Launch every kernel variant that traffic can reach, on the scratch page. Return the working memory in bytes.
 
-    The graphs keep a memory pool as large as their largest round. Prefill and logprobs need memory besides that pool,
-    but never both at once.
+    The graphs keep a memory pool as large as their largest round or prefill. Eager prefill and logprobs need memory
+    besides that pool, but never both at once.
     """
-    runner, device = executor.runner, executor.device
+    runner, prefiller, device = executor.runner, executor.prefiller, executor.device
 
     def run_round(layout: Layout) -> None:
         executor.inputs.write_padding(layout)
@@ -54,17 +57,21 @@ def warm_up(executor: Executor, prefill_tokens: int) -> int:
     def prefill(tokens: int) -> None:
         longest = min(tokens, runner.target.max_positions)
         counts = [min(longest, tokens - done) for done in range(0, tokens, longest)]
-        pages = [0] * (longest // executor.page_size + 1)
-        executor.prefill([PrefillChunk(executor.spare_index, pages, 0, [0] * (count + 1)) for count in counts])
+        executor.prefill([prefiller.padding(count) for count in counts])
+
+    def padded_prefill(layout: PrefillLayout) -> None:
+        prefiller.padded_pass(layout)()
 
     def logprobs(rows: int) -> None:
         tokens = torch.zeros(rows, dtype=torch.long, device=device)
         runner.logprobs(runner.target.embed(tokens), tokens)
 
-    rounds = [functools.partial(run_round, layout) for layout in all_layouts(executor)]
+    captured = [functools.partial(run_round, layout) for layout in all_layouts(executor)]
+    if executor.pads:
+        captured += [functools.partial(padded_prefill, layout) for layout in prefiller.layouts(prefill_tokens)]
     others = [functools.partial(prefill, tokens) for tokens in _doublings(prefill_tokens)]
     others += [functools.partial(logprobs, rows) for rows in _doublings(LOGPROB_ROWS)]
-    peaks = [max(peak_memory(device, work) for work in group) for group in (rounds, others)]
+    peaks = [max(peak_memory(device, work) for work in group) for group in (captured, others)]
     return int(FRAGMENTATION * sum(peaks))
 
 
@@ -95,6 +102,35 @@ def measure_capacity(executor: Executor, options: EngineOptions, max_model_len: 
     return capacity
 
 
+def capture_prefills(executor: Executor, prefill_tokens: int, exact: bool) -> None:
+    """Capture the graphs of padded prefills, and drop them again unless they agree with eager, unpadded prefill.
+
+    This writes to the first pages, so it must run before any request.
+    """
+    prefiller, capture = executor.prefiller, executor.capture
+    if capture is None:
+        return
+    layout = Layout(1, executor.shapes[0], True)
+
+    def states_after_prefill(root: int) -> Tensor:
+        return _run_sample_round(executor, layout, executor.eager(layout), root)[0].float()
+
+    expected = states_after_prefill(root=2)
+    try:
+        for each in prefiller.layouts(prefill_tokens):
+            prefiller.graphs[each] = capture(prefiller.padded_pass(each))
+        states_after_prefill(root=1)
+        error = (states_after_prefill(root=2) - expected).norm()
+        if error <= (0 if exact else INEXACT_TOLERANCE * expected.norm()):
+            return
+        cause = "a prefill graph's result differs from eager execution's"
+    except Exception as failure:  # a driver can raise anything
+        cause = f"a prefill graph could not be captured or replayed ({first_line(failure)})"
+    logger.warning("warning: %s. Prefill runs eagerly, which is slower.", cause)
+    prefiller.graphs.clear()
+    executor.queue.clear()
+
+
 def check_graphs(executor: Executor) -> None:
     """Check that a replay on new inputs equals eager execution, and make the executor run eagerly if it does not.
 
@@ -121,7 +157,7 @@ def _run_sample_round(executor: Executor, layout: Layout, run: Callable[[], Roun
     root %= executor.runner.target.vocab_size
     pages = list(range(1, 1 + -(-(1 + executor.lookahead) // executor.page_size)))
     settings = RequestSettings.of(SamplingParams(temperature=0.7).resolved({}), seed=root)
-    executor.prefill([PrefillChunk(0, pages, 0, [0, root])])
-    executor.inputs.write(layout, RoundInput(layout.shape, [0], [1], [root], [0], [pages], [()]), [settings])
+    executor.prefill([PrefillChunk(0, pages, 0, [root, root])])
+    executor.inputs.write(layout, RoundInput(layout.shape, [0], [1], [root], [0], [pages]), [settings])
     tensors = run()
     return [tensors.hidden.nan_to_num(0), *(tensor.clone() for tensor in vars(tensors.accepted).values())]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -87,13 +87,21 @@ class GrammarCursor:
         self._options = {} if known is None or self.is_costly else {(): known}
 
     def allows(self, path: Path, token: int) -> bool:
-        """Return whether the reply can continue past `token` after `path`. Only such a token is worth drafting."""
-        options = self._options_after(path)
-        return options is not None and allows(options.mask, token) and token not in self._stop_ids
+        """Return whether the reply can continue past `token` after `path`. Only such a token is worth drafting.
+
+        The device is idle while drafts are chosen, so this computes no mask. The masks still have the last word.
+        """
+        if token in self._stop_ids or not allows(self._grammar.vocabulary.every_token, token):
+            return False
+        if path in self._options or self._position_after(path).progress is not None:
+            return self._mask_allows(path, token)
+        return self._ask(path, lambda matcher: matcher.accepts(token))
 
     def forced(self, path: Path) -> int | None:
         """Return the token that must follow `path`, or None if the grammar leaves a choice or there is no time."""
-        options = self._options_after(path)
+        if path not in self._options and not self._ask(path, Matcher.forces_text):
+            return None
+        options = self._options_after(path)  # The mask of forced text is quick to compute.
         return None if options is None else options.forced
 
     def error(self, path: Sequence[int]) -> str | None:
@@ -106,9 +114,31 @@ class GrammarCursor:
         paths: list[Path | None] = [()]
         for token, parent in zip(tokens[1:], parents[1:]):
             parent_path = paths[parent]
-            paths.append((*parent_path, token) if parent_path is not None and self.allows(parent_path, token) else None)
+            if parent_path is not None and token not in self._stop_ids and self._mask_allows(parent_path, token):
+                paths.append((*parent_path, token))
+            else:
+                paths.append(None)
         options = [None if path is None else self._options_after(path) for path in paths]
         return [None if each is None else each.mask for each in options]
+
+    def _mask_allows(self, path: Path, token: int) -> bool:
+        options = self._options_after(path)
+        return options is not None and allows(options.mask, token)
+
+    def _ask(self, path: Path, question: Callable[[Matcher], bool]) -> bool:
+        """Ask the matcher about the position after `path`. The answer is no if there is no time, or before a marker."""
+        position = self._position_after(path)
+        if position.progress is not None or not self.has_time:
+            return False
+        started = time.thread_time()
+        matcher = self._started_matcher(in_background=False)
+        self._move(matcher, len(self._final), position.parsed, in_background=False)
+        answer, seconds = question(matcher), time.thread_time() - started
+        self.budget.seconds -= seconds
+        self.expected_seconds = max(self.expected_seconds, seconds)
+        if matcher.error:
+            self.is_costly, self._matcher = True, None
+        return answer and not self.is_costly
 
     def _options_after(self, path: Path) -> Options | None:
         if path not in self._options and self.has_time:
@@ -147,20 +177,8 @@ class GrammarCursor:
 
     def _match(self, final: int, drafts: Path, in_background: bool) -> Options:
         """Return the matcher's options after that many final tokens followed by `drafts`."""
-        if self._matcher is None:
-            grammar = self._grammar
-            self._matcher = Matcher(grammar.vocabulary, grammar.text, FULL_LIMITS if self.is_costly else LOW_LIMITS)
-            self._consumed, self._ahead = 0, ()
-            for token in grammar.prefix:
-                self._matcher.consume(token, in_background)
-        matcher, started = self._matcher, time.thread_time()
-        wanted, shared = (*self._final[self._consumed : final], *drafts), 0
-        while shared < min(len(wanted), len(self._ahead)) and wanted[shared] == self._ahead[shared]:
-            shared += 1
-        matcher.rollback(len(self._ahead) - shared)
-        for token in wanted[shared:]:
-            matcher.consume(token, in_background)
-        self._consumed, self._ahead = final, drafts
+        matcher, started = self._started_matcher(in_background), time.thread_time()
+        self._move(matcher, final, drafts, in_background)
         options = matcher.options()
         if options.forced is not None and options.forced not in self._stop_ids:
             # llguidance reports a limit that it passed while it looked for forced text only at the next token.
@@ -170,6 +188,25 @@ class GrammarCursor:
         if self.expected_seconds > MASK_SECONDS:
             return Options(self._no_token, error=f"a mask took more than {MASK_SECONDS} seconds. Simplify it.")
         return options
+
+    def _started_matcher(self, in_background: bool) -> Matcher:
+        if self._matcher is None:
+            grammar = self._grammar
+            self._matcher = Matcher(grammar.vocabulary, grammar.text, FULL_LIMITS if self.is_costly else LOW_LIMITS)
+            self._consumed, self._ahead = 0, ()
+            for token in grammar.prefix:
+                self._matcher.consume(token, in_background)
+        return self._matcher
+
+    def _move(self, matcher: Matcher, final: int, drafts: Path, in_background: bool) -> None:
+        """Put the matcher after that many final tokens followed by `drafts`."""
+        wanted, shared = (*self._final[self._consumed : final], *drafts), 0
+        while shared < min(len(wanted), len(self._ahead)) and wanted[shared] == self._ahead[shared]:
+            shared += 1
+        matcher.rollback(len(self._ahead) - shared)
+        for token in wanted[shared:]:
+            matcher.consume(token, in_background)
+        self._consumed, self._ahead = final, drafts
 
     def _keep(self, path: Path, options: Options) -> None:
         """Apply the rules for stop tokens, and store the options."""

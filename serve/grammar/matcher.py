@@ -89,6 +89,14 @@ class Matcher:
         executor, idle = self._executor
         executor.consume_token_par([(inner, token), (idle, token)])
 
+    def accepts(self, token: int) -> bool:
+        """Return whether `consume` would take this token. This is much quicker than a mask."""
+        alias, inner = self._vocabulary.aliases.get(token), self._inner
+        return bool(inner.validate_tokens([token]) or (alias is not None and inner.validate_tokens([alias])))
+
+    def forces_text(self) -> bool:
+        return bool(self._inner.compute_ff_bytes())
+
     def rollback(self, count: int) -> None:
         self._inner.rollback(count)
 

@@ -14,23 +14,25 @@ WAIT_SECONDS = 0.005  # A step that has nothing else to do waits this long for a
 
 
 class MaskPacer:
-    """Gets each reply the mask for its next token. A reply sits out the rounds until it has that mask.
+    """Gets each reply the mask for its next token. A reply sits out the rounds while another thread computes that mask.
 
-    Most masks take under 0.1 ms, which a change of threads would double, so the engine's thread computes them. A reply
-    whose last mask was slow, or for which the step's budget has no time left, is handed to one of two other threads.
-    Heavy work has a thread to itself, and takes turns on it, shortest first.
+    Most masks take under 0.1 ms, which a change of threads would double, so the engine's thread computes them, during
+    the target's pass. A reply whose last mask was slow, or for which the step's budget has no time left, is handed to
+    one of two other threads. Heavy work has a thread to itself, and takes turns on it, shortest first.
     """
 
     def __init__(self) -> None:
-        self.round_seconds = 0.0  # the CPU time that the last round took, without its masks
-        self._budget = MaskBudget()
+        self.round_seconds = 0.0  # the time that the last round took, without its masks
+        self._budget, self._whole_budget = MaskBudget(), 0.0
+        self._reserved: dict[GrammarCursor, float] = {}  # the time set aside for the masks that `finish` computes
         self._light, self._heavy = ThreadPoolExecutor(1, "masks"), ThreadPoolExecutor(1, "heavy-masks")
         self._jobs: dict[GrammarCursor, Future[None]] = {}
         self._heavy_job: Future[None] | None = None
 
     def prepare(self, cursors: Collection[GrammarCursor]) -> set[GrammarCursor]:
-        """Start a step, and return the cursors that are not ready for a round."""
-        self._budget.seconds = max(BUDGET_SECONDS, BUDGET_ROUNDS * self.round_seconds)
+        """Start a step, and return the cursors that cannot take part in its round. The others need `finish`."""
+        self._budget.seconds = self._whole_budget = max(BUDGET_SECONDS, BUDGET_ROUNDS * self.round_seconds)
+        self._reserved = {}
         for cursor in [cursor for cursor, job in self._jobs.items() if job.done()]:
             self._jobs.pop(cursor).result()
         unready = set()
@@ -39,12 +41,26 @@ class MaskPacer:
             if cursor in self._jobs:
                 unready.add(cursor)
                 continue
-            if not cursor.is_ready and cursor.has_time:
-                cursor.prepare(in_background=False)
-            if not cursor.is_ready:
+            if cursor.is_ready:
+                continue
+            if cursor.has_time:
+                self._reserved[cursor] = cursor.expected_seconds
+                self._budget.seconds -= cursor.expected_seconds
+            else:
                 unready.add(cursor)
                 self._hand_over(cursor)
         return unready
+
+    def finish(self, cursor: GrammarCursor) -> bool:
+        """Compute the mask that `prepare` set time aside for, and return whether the reply now has its mask.
+
+        It has none if its matcher has just failed, or if masks were so much slower than expected that the step has
+        spent twice its budget.
+        """
+        self._budget.seconds += self._reserved.pop(cursor, 0.0)
+        if not cursor.is_ready and not cursor.is_costly and self._budget.seconds > -self._whole_budget:
+            cursor.prepare(in_background=False)
+        return cursor.is_ready
 
     def wait(self) -> None:
         """Wait until another thread has finished some work, but only briefly, since new requests may have come."""

@@ -1,17 +1,20 @@
-"""The engine's loop: schedule, prefill, run a round and return the deltas. Only one thread at a time may drive it."""
+"""The engine's loop, which keeps the device one round ahead of the host. Only one thread at a time may drive it."""
 
 from __future__ import annotations
 
 import logging
 import math
 import time
-from typing import Any
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from ...base.errors import first_line, is_out_of_memory
 from ...base.stats import Stats
 from ..drafting.planner import Attribution, DraftPlan, DraftPlanner
-from ..execution.executor import Executor
-from ..execution.records import Admission, PrefillChunk, RoundInput, RoundResult
+from ..execution.device_queue import Task
+from ..execution.executor import Executor, LaunchedRound
+from ..execution.records import Admission, Logprobs, PrefillChunk, RoundInput, RoundResult
 from ..grammar.pacing import MaskPacer
 from ..request import Delta, Request
 from ..shape import Shape
@@ -26,6 +29,36 @@ class OpenRequest(SequenceState):
         scored_positions = 0 if request.params.prompt_logprobs is None else len(request.prompt) - 1
         super().__init__(list(request.prompt), request.params.partition, range(scored_positions))
         self.request, self.reply = request, ReplyBuilder(request, tokenizer)
+        self.last_turn = 0  # the number of its last round, among those that had no room for all requests
+
+
+class _Round(NamedTuple):
+    sequences: list[OpenRequest]
+    plan: DraftPlan
+    launched: LaunchedRound
+
+
+@dataclass
+class _InFlight:
+    """The work that has been launched and not yet collected.
+
+    Its requests may be aborted, stopped or preempted in the meantime, and their results are then ignored. Their pages
+    and request indices are safe, because only `schedule` hands those out, and it never runs while work is in flight.
+    """
+
+    prefills: list[tuple[list[Chunk[OpenRequest]], Task[list[list[Logprobs]]]]] = field(default_factory=list)
+    prompt_only: list[OpenRequest] = field(default_factory=list)  # these end with their prefill
+    round: _Round | None = None
+
+
+class _Collected(NamedTuple):
+    """A round whose tokens have been committed, and whose deltas have not been made yet."""
+
+    sequences: list[OpenRequest]
+    plan: DraftPlan
+    result: RoundResult
+    unreported: deque[tuple[int, list[int]]]  # a request's row in the round, and its accepted tokens
+    attributions: list[Attribution]  # empty until the planner has reviewed the round
 
 
 class EngineLoop:
@@ -36,7 +69,11 @@ class EngineLoop:
         self.stats = Stats()
         self._pacer = MaskPacer()
         self.open: dict[Request, OpenRequest] = {}
+        self._in_flight: _InFlight | None = None
+        self._collected: _Collected | None = None  # this is None between steps
         self._deltas: list[Delta] = []  # if a step is interrupted, the next one returns these
+        self._at_work: list[OpenRequest] = []  # the requests that are suspected if memory runs out now
+        self._turns = 0
         self._warned_of_nan = False
 
     @property
@@ -47,6 +84,7 @@ class EngineLoop:
         sequence = self.open[request] = OpenRequest(request, self.tokenizer)
         self.scheduler.add(sequence)
         self.planner.add(sequence, sequence.reply.cursor)
+        self._let_waiting_requests_join()
 
     def abort(self, request: Request) -> list[Delta]:
         """End the request and return its last delta. Return an empty list if it has already ended."""
@@ -57,37 +95,37 @@ class EngineLoop:
         return [sequence.reply.cut_off("abort")]
 
     def step(self) -> list[Delta]:
-        """Prefill what the budget allows, then run a round for every request whose prompt and mask are done."""
-        schedule = self.scheduler.schedule()
-        self.stats.preemptions += schedule.preempted
-        in_progress = schedule.admitted
+        """Collect a round, launch the next one, and then make the collected round's deltas while the next one runs."""
         try:
-            for sequence in in_progress:
-                self._admit(sequence)
-            if in_progress := [chunk.sequence for chunk in schedule.prefill]:
-                self._prefill(schedule.prefill)
-            prefilled = [sequence for sequence in schedule.decode if sequence.request in self.open]
-            replying = self._with_masks(self._end_prompt_only(prefilled), may_wait=not schedule.prefill)
-            for first in range(0, len(replying), self.executor.max_requests):
-                in_progress = replying[first : first + self.executor.max_requests]
-                self._decode(in_progress)
+            if not self._in_flight:
+                self._launch()
+            if self._in_flight:
+                self._collect()
+                if self._must_report_first():
+                    self._report()
+                self._launch()
+                self._report()
+                self.planner.index(self.scheduler.running)
+            else:
+                self._pacer.wait()  # no request can run until another thread has computed its mask
         except BaseException as error:
-            self.preempt_all()  # the device's state may be half updated, so every request restarts from its tokens
+            try:
+                self._report()
+            finally:
+                self.preempt_all()  # the device's state may be half updated, so every request restarts from its tokens
             if not is_out_of_memory(error):
                 raise
-            self._fail_longest(in_progress, first_line(error))
-        deltas, self._deltas = self._deltas, []
+            self._fail_longest(self._at_work, first_line(error))
+        deltas, self._deltas, self._at_work = self._deltas, [], []
         return deltas
 
     def preempt_all(self) -> None:
-        for sequence in self.scheduler.running[::-1]:
-            self.scheduler.preempt(sequence)
-            self.stats.preemptions += 1
+        self.stats.preemptions += len(self.scheduler.running)
+        self._stop_running()
 
     def release_device(self) -> None:
         """Free all KV and graphs. The loop cannot step again until `take_over` has been called."""
-        for sequence in self.scheduler.running[::-1]:
-            self.scheduler.preempt(sequence)
+        self._stop_running()
         self.executor.allocate(0)
 
     def take_over(self, fresh: EngineLoop) -> None:
@@ -97,6 +135,100 @@ class EngineLoop:
         fresh.planner.inherit_lookup(self.planner)
         self.scheduler, self.planner, self.executor = fresh.scheduler, fresh.planner, fresh.executor
         self._warned_of_nan = False
+
+    def _launch(self) -> None:
+        """Launch what prefill the budget allows, and then a round of the requests that will be prefilled by then."""
+        schedule, work = self.scheduler.schedule(), _InFlight()
+        self.stats.preemptions += schedule.preempted
+        self._at_work = schedule.admitted
+        for sequence in schedule.admitted:
+            self._admit(sequence)
+        if schedule.prefill:
+            self._launch_prefill(work, schedule.prefill)
+        replying = [sequence for sequence in schedule.decode if sequence.reply.wants_tokens]
+        if len(replying) < len(schedule.decode):
+            work.prompt_only = [sequence for sequence in schedule.decode if not sequence.request.max_tokens]
+        if sequences := self._whose_turn(self._with_masks(replying)):
+            plan = self.planner.plan(sequences, self.executor.padded(len(sequences)))
+            for sequence, start, count in plan.catch_up:
+                self._launch_prefill(work, [Chunk(sequence, start, count)], drafter_only=True)
+            self._at_work = sequences
+            work.round = _Round(sequences, plan, self.executor.launch(_round_input(sequences, plan)))
+        if work.prefills or work.prompt_only or work.round:
+            self._in_flight = work
+
+    def _collect(self) -> None:
+        """Wait for the work in flight, and commit its KV and its tokens. The device idles from then until `_launch`."""
+        work, self._in_flight = self._in_flight, None
+        assert work is not None
+        for chunks, task in work.prefills:
+            self._at_work = [chunk.sequence for chunk in chunks]
+            self._commit_prefill(chunks, task.result())
+        for sequence in work.prompt_only:
+            if sequence.is_running:
+                self._deltas.append(sequence.reply.cut_off("length"))
+                self._finish(sequence)
+        if work.round is None:
+            return
+        sequences, plan, launched = work.round
+        self._at_work = sequences
+        result = self.executor.collect(launched, lambda tokens, parents: self._masks(sequences, tokens, parents))
+        unreported: deque[tuple[int, list[int]]] = deque()
+        self._collected = _Collected(sequences, plan, result, unreported, [])
+        commit_round, observed = self.scheduler.commit_round, plan.observed
+        for row, (sequence, samples, logprobs) in enumerate(zip(sequences, result.samples, result.logprobs)):
+            if sequence.request_index >= 0:  # this is `is_running`, without the cost of a call
+                tokens = sequence.reply.accept(samples, logprobs)
+                commit_round(sequence, tokens, observed)
+                unreported.append((row, tokens))
+
+    def _must_report_first(self) -> bool:
+        """Return whether the next schedule needs the pages or the places of requests that may have just ended."""
+        scheduler = self.scheduler
+        if scheduler.waiting and not all(sequence.reply.wants_tokens for sequence in scheduler.running):
+            return True
+        return scheduler.is_short_of_pages()
+
+    def _report(self) -> None:
+        """Make the collected round's deltas, and end the requests that it has finished."""
+        if self._collected is None:
+            return
+        sequences, plan, result, unreported, attributions = self._collected
+        if not attributions:
+            attributions += self.planner.review(plan, result.paths, result.samples, result.seconds)
+        while unreported:  # if this is interrupted, a second call goes on with the other requests
+            row, tokens = unreported.popleft()
+            sequence, attribution, drafted = sequences[row], attributions[row], len(result.paths[row])
+            delta = sequence.reply.describe(tokens, drafted, result.logprobs[row], attribution.by_lookup)
+            if past_the_stop := len(tokens) - len(delta.token_ids):
+                self.scheduler.cut_back(sequence, past_the_stop)
+            self.scheduler.publish(sequence)
+            self._deltas.append(delta)
+            self._count(delta, attribution, plan.shape)
+            if delta.finish_reason:
+                self._finish(sequence)
+        self._collected, self._pacer.round_seconds = None, result.seconds - result.mask_seconds
+        self.stats.max_depth = max(self.stats.max_depth, plan.shape.depth)
+        if result.broken_drafts and not self._warned_of_nan:
+            self._warned_of_nan = True
+            logger.warning("warning: the drafter produced NaN. Replies are unchanged but slower. Try bfloat16.")
+
+    def _let_waiting_requests_join(self) -> None:
+        """Take back a round that the device has not begun, so that a request need not wait for it to be admitted."""
+        work, scheduler = self._in_flight, self.scheduler
+        could_admit = scheduler.waiting and scheduler.free_indices
+        if work and could_admit and not work.prefills and self.executor.queue.withdraw_all():
+            self._in_flight = None
+
+    def _drop_work(self) -> None:
+        self._in_flight = None
+        self.executor.queue.clear()
+
+    def _stop_running(self) -> None:
+        self._drop_work()
+        self._collected = None
+        for sequence in self.scheduler.running[::-1]:
+            self.scheduler.preempt(sequence)
 
     def _fail_longest(self, suspects: list[OpenRequest], cause: str) -> None:
         """Fail the longest request after running out of memory. If the rest still do not fit, the next one follows."""
@@ -123,18 +255,14 @@ class EngineLoop:
             self.stats.prompt_tokens += len(request.prompt)
             self.stats.cached_tokens += sequence.computed
 
-    def _prefill(self, chunks: list[Chunk[OpenRequest]], drafter_only: bool = False) -> None:
-        records = []
-        for chunk in chunks:
-            sequence, end = chunk.sequence, chunk.start + chunk.count
-            tokens = sequence.tokens[chunk.start : end + 1]
-            scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
-            alternatives = sequence.request.params.prompt_logprobs or 0
-            records.append(
-                PrefillChunk(sequence.request_index, sequence.pages, chunk.start, tokens, scored, alternatives)
-            )
-        scores = self.executor.prefill(records, drafter_only)
+    def _launch_prefill(self, work: _InFlight, chunks: list[Chunk[OpenRequest]], drafter_only: bool = False) -> None:
+        self._at_work = [chunk.sequence for chunk in chunks]
+        work.prefills.append((chunks, self.executor.launch_prefill(list(map(_prefill_chunk, chunks)), drafter_only)))
+
+    def _commit_prefill(self, chunks: list[Chunk[OpenRequest]], scores: list[list[Logprobs]]) -> None:
         for chunk, logprobs in zip(chunks, scores):
+            if not chunk.sequence.is_running:
+                continue
             if any(math.isnan(entry.emitted) for entry in logprobs):
                 self._fail(chunk.sequence, NAN_LOGITS)
                 continue
@@ -142,62 +270,35 @@ class EngineLoop:
                 chunk.sequence.reply.score_prompt(chunk.sequence.unscored.start, logprobs)
             self.scheduler.commit_prefill(chunk)
 
-    def _end_prompt_only(self, prefilled: list[OpenRequest]) -> list[OpenRequest]:
-        """End the requests that asked for no tokens, and return the others."""
-        for sequence in prefilled:
-            if not sequence.request.max_tokens:
-                self._deltas.append(sequence.reply.cut_off("length"))
-                self._finish(sequence)
-        return [sequence for sequence in prefilled if sequence.request.max_tokens]
-
-    def _with_masks(self, sequences: list[OpenRequest], may_wait: bool) -> list[OpenRequest]:
+    def _with_masks(self, sequences: list[OpenRequest]) -> list[OpenRequest]:
         """Return the requests that can take part in a round. The others wait for a mask from another thread."""
         cursors = [sequence.reply.cursor for sequence in sequences if sequence.reply.cursor]
         if not cursors:
             return sequences
         unready = self._pacer.prepare(cursors)
-        if may_wait and len(unready) == len(sequences):
-            self._pacer.wait()
         return [sequence for sequence in sequences if sequence.reply.cursor not in unready]
 
-    def _decode(self, sequences: list[OpenRequest]) -> None:
-        padded = self.executor.padded(len(sequences))
-        plan = self.planner.plan(sequences, padded)
-        for sequence, start, count in plan.catch_up:
-            self._prefill([Chunk(sequence, start, count)], drafter_only=True)
+    def _whose_turn(self, sequences: list[OpenRequest]) -> list[OpenRequest]:
+        """Return as many of the requests as one round holds, preferring those that have waited longest."""
+        if len(sequences) <= self.executor.max_requests:
+            return sequences
+        chosen = sorted(sequences, key=lambda sequence: sequence.last_turn)[: self.executor.max_requests]
+        self._turns += 1
+        for sequence in chosen:
+            sequence.last_turn = self._turns
+        return chosen
 
-        result = self._run_round(sequences, plan)
-        self.planner.index(sequences)
-
-        attributions = self.planner.review(plan, result.paths, result.samples, result.seconds)
-        for sequence, samples, logprobs, attribution in zip(sequences, result.samples, result.logprobs, attributions):
-            delta = sequence.reply.take(samples, logprobs, attribution.by_lookup)
-            self.scheduler.commit_round(sequence, delta.token_ids, plan.observed)
-            self._deltas.append(delta)
-            self._count(delta, attribution, plan.shape)
-            if delta.finish_reason:
-                self._finish(sequence)
-        self.stats.max_depth = max(self.stats.max_depth, plan.shape.depth)
-        if result.broken_drafts and not self._warned_of_nan:
-            self._warned_of_nan = True
-            logger.warning("warning: the drafter produced NaN. Replies are unchanged but slower. Try bfloat16.")
-
-    def _run_round(self, sequences: list[OpenRequest], plan: DraftPlan) -> RoundResult:
-        """Run a round. If a request has a grammar, draft the trees first, so that each node can be given its mask."""
-        round_input, cursors = _round_input(sequences, plan), [sequence.reply.cursor for sequence in sequences]
-        if not any(cursors):
-            return self.executor.run_round(round_input)
-        preview = self.executor.preview(round_input)
-        started = time.perf_counter()
-        masks = [
-            cursor.tree_masks(tokens, parents) if cursor else None
-            for cursor, tokens, parents in zip(cursors, preview.tokens, preview.parents)
-        ]
-        preparation = preview.seconds + time.perf_counter() - started
-        cpu_started = time.thread_time()
-        result = self.executor.run_round(round_input._replace(masks=masks))
-        self._pacer.round_seconds = time.thread_time() - cpu_started
-        return result._replace(seconds=preparation + result.seconds)
+    def _masks(
+        self, sequences: list[OpenRequest], tokens: list[list[int]], parents: list[list[int]]
+    ) -> list[list[bytes | None] | None]:
+        """Return the masks of a round's trees. This runs during the target's pass."""
+        for sequence in sequences:
+            if sequence.is_running and sequence.reply.cursor and not self._pacer.finish(sequence.reply.cursor):
+                # Its root gets no mask after all. The round changes its state on the device, so it has to restart.
+                self.scheduler.preempt(sequence)
+                self.stats.preemptions += 1
+        cursors = [sequence.reply.cursor if sequence.is_running else None for sequence in sequences]
+        return [cursor.tree_masks(*tree) if cursor else None for cursor, *tree in zip(cursors, tokens, parents)]
 
     def _count(self, delta: Delta, attribution: Attribution, shape: Shape) -> None:
         stats, accepted = self.stats, delta.accepted
@@ -212,27 +313,44 @@ class EngineLoop:
             stats.model_hits += accepted > 0
 
     def _finish(self, sequence: OpenRequest) -> None:
-        self.executor.finish(sequence.tokens, sequence.pages, sequence.computed)
-        self._close(sequence)
+        try:
+            self.executor.finish(sequence.tokens, sequence.pages, sequence.computed)
+        finally:
+            self._close(sequence)
 
     def _close(self, sequence: OpenRequest) -> None:
+        was_running = sequence.is_running
         self.scheduler.remove(sequence)
         self.planner.forget(sequence)
         if sequence.reply.cursor:
             self._pacer.forget(sequence.reply.cursor)
         del self.open[sequence.request]
+        if self._in_flight and not self.scheduler.running:
+            self._drop_work()
+        elif was_running:
+            self._let_waiting_requests_join()
+
+
+def _prefill_chunk(chunk: Chunk[OpenRequest]) -> PrefillChunk:
+    sequence, end = chunk.sequence, chunk.start + chunk.count
+    tokens = sequence.tokens[chunk.start : end + 1]
+    scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
+    alternatives = sequence.request.params.prompt_logprobs or 0
+    return PrefillChunk(sequence.request_index, sequence.pages, chunk.start, tokens, scored, alternatives)
 
 
 def _round_input(sequences: list[OpenRequest], plan: DraftPlan) -> RoundInput:
-    shape = plan.shape
-    generated, path_length = [sequence.reply.generated for sequence in sequences], shape.depth + 1
+    generated, path_length = [sequence.reply.accepted for sequence in sequences], plan.shape.depth + 1
+    forced = [sequence.request.forced for sequence in sequences]
+    cursors = [sequence.reply.cursor for sequence in sequences]
     return RoundInput(
-        shape,
+        plan.shape,
         request_indices=[sequence.request_index for sequence in sequences],
-        prefixes=[sequence.computed for sequence in sequences],
+        prefixes=[len(sequence.tokens) - 1 for sequence in sequences],  # a prefill in flight is not committed yet
         roots=[sequence.tokens[-1] for sequence in sequences],
         generated=generated,
         pages=[sequence.pages for sequence in sequences],
-        forced=[sequence.request.forced[done : done + path_length] for sequence, done in zip(sequences, generated)],
+        forced=[tokens[done : done + path_length] for tokens, done in zip(forced, generated)] if any(forced) else (),
         ngram_drafts=plan.ngram_drafts,
+        needs_masks=any(cursors),
     )

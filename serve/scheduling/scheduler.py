@@ -27,6 +27,10 @@ class SequenceState:
     keys: list[bytes] = field(default_factory=list)
 
     @property
+    def is_running(self) -> bool:
+        return self.request_index >= 0
+
+    @property
     def unprefilled(self) -> int:
         return len(self.tokens) - 1 - self.computed
 
@@ -93,10 +97,19 @@ class Scheduler(Generic[S]):
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
+    def is_short_of_pages(self) -> bool:
+        """Return whether `schedule` would have to preempt a request."""
+        most_per_round = self.lookahead // self.page_size + 1
+        if self.pool.available >= most_per_round * len(self.running):
+            return False
+        return sum(self._missing(sequence) for sequence in self.running) > self.pool.available
+
     def schedule(self) -> StepWork[S]:
         preempted = self._grow_running()
         admitted: list[S] = []
-        unprefilled = [sequence.unprefilled for sequence in self.running]
+        unprefilled = [len(sequence.tokens) - 1 - sequence.computed for sequence in self.running]
+        if not any(unprefilled) and not (self.waiting and self.free_indices):  # this is the usual step
+            return StepWork([], [], self.running.copy(), preempted)
         pending, budget = sum(unprefilled), self.prefill_budget if all(unprefilled) else self.budget_beside_replies
         while self.waiting and self.free_indices and pending < budget and not preempted:
             sequence = next(iter(self.waiting))
@@ -119,17 +132,22 @@ class Scheduler(Generic[S]):
         sequence.observed = chunk.start + chunk.count
         sequence.computed = max(sequence.computed, sequence.observed)
         sequence.unscored = range(max(sequence.unscored.start, sequence.computed), sequence.unscored.stop)
-        self._publish(sequence)
+        self.publish(sequence)
 
     def commit_round(self, sequence: S, tokens: Iterable[int], observed: bool) -> None:
-        """Append a round's tokens. `observed` says whether the drafter's KV kept up."""
+        """Append a round's tokens. `observed` says whether the drafter's KV kept up. `publish` should follow."""
         sequence.tokens += tokens
         sequence.computed = len(sequence.tokens) - 1
         if observed:
             sequence.observed = sequence.computed
-        self._publish(sequence)
 
-    def _publish(self, sequence: S) -> None:
+    def cut_back(self, sequence: S, count: int) -> None:
+        """Remove the last `count` tokens of an unpublished round, because the reply ended before them."""
+        del sequence.tokens[-count:]
+        sequence.computed = len(sequence.tokens) - 1
+        sequence.observed = min(sequence.observed, sequence.computed)
+
+    def publish(self, sequence: S) -> None:
         """Offer the prefix cache the pages whose target and drafter KV are both final."""
         while self.prefix_caching and sequence.published < sequence.observed // self.page_size:
             self.pool.publish(sequence.pages[sequence.published], self._key(sequence, sequence.published))
@@ -152,8 +170,8 @@ class Scheduler(Generic[S]):
 
     def _grow_running(self) -> int:
         """Give the running sequences the pages that they need, and return how many had to be preempted for that."""
-        before = len(self.running)
-        for sequence in [sequence for sequence in self.running if self._missing(sequence) > 0]:
+        before, size, beyond = len(self.running), self.page_size, self.lookahead - 1
+        for sequence in [each for each in self.running if len(each.tokens) + beyond > len(each.pages) * size]:
             while sequence.request_index >= 0 and self._missing(sequence) > self.pool.available:
                 self.preempt(self.running[-1])
             if sequence.request_index >= 0:

@@ -26,7 +26,7 @@ def plain(target):
     return engine(target, dtype="float32")
 
 
-@pytest.mark.parametrize("stage", ["prefill", "run_round"])
+@pytest.mark.parametrize("stage", ["launch_prefill", "launch"])
 def test_a_failed_allocation_fails_its_request_alone(target, plain, stage):
     prompts, long = random_prompts(3, 2, 9), [7] * 100
     fast = engine(target, make_head(), dtype="float32", num_speculative_tokens=2)
@@ -34,8 +34,9 @@ def test_a_failed_allocation_fails_its_request_alone(target, plain, stage):
     real = getattr(executor, stage)
 
     def short_of_memory(work, *more):
-        result = real(work, *more)  # it runs first, so that the state is left half updated
-        if max(map(len, work.pages if stage == "run_round" else [chunk.pages for chunk in work])) > 20:
+        result = real(work, *more)
+        executor.queue.submit(lambda: None).result()  # the work runs first, so that the state is left half updated
+        if max(map(len, work.pages if stage == "launch" else [chunk.pages for chunk in work])) > 20:
             raise RuntimeError(REFUSED)
         return result
 
@@ -53,8 +54,8 @@ def test_a_stream_may_be_closed_in_the_middle_of_a_step(target, plain):
     fast, prompts = engine(target, dtype="float32"), random_prompts(3)
     stream = fast.stream("x", SamplingParams(max_tokens=200, ignore_eos=True))
     next(stream)
-    run_round = executor_of(fast).run_round
-    executor_of(fast).run_round = lambda work: stream.close() or run_round(work)
+    launch = executor_of(fast).launch
+    executor_of(fast).launch = lambda work: stream.close() or launch(work)
     assert fast.generate(prompts, GREEDY) == plain.generate(prompts, GREEDY)
     assert not fast.busy
     assert fast.load.kv_usage == 0

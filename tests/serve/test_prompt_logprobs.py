@@ -10,7 +10,7 @@ from tiny import make_head, random_prompts
 from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError
 from drafthead.serve import SamplingParams
-from drafthead.serve.execution.executor import LOGPROB_ROWS
+from drafthead.serve.execution.logprobs import LOGPROB_ROWS
 
 SCORED = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, prompt_logprobs=2)
 

@@ -39,8 +39,8 @@ from drafthead.kernels.rows import CausalRows, Lines
 from drafthead.serve import SamplingParams, startup
 from drafthead.serve.execution import executor as executor_module
 from drafthead.serve.execution import warm_up
-from drafthead.serve.execution.inputs import Layout, RequestSettings
-from drafthead.serve.execution.records import PrefillChunk, RoundInput
+from drafthead.serve.execution.inputs import Layout
+from drafthead.serve.execution.records import Admission, PrefillChunk, RoundInput
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.shape import PLAIN, Shape
@@ -138,7 +138,7 @@ def general_target(family, quantization=None, **changes):
 
 def run_family(family, quantization=None):
     executor = meta_executor(general_target(family, quantization), make_head())
-    executor.prefill([PrefillChunk(0, [0, 0], 0, [0] * 21)])
+    run_prefill(executor)
     return all(run_round(executor, Layout(2, shape, True)) for shape in (PLAIN, Shape(3, 5, 2)))
 
 
@@ -231,22 +231,25 @@ def run_round(executor, layout):
     return counter.launches + len(launches) - before
 
 
+def run_prefill(executor):
+    """Run an eager prefill, and then the padded ones as they are captured, which may use no tensor on the host."""
+    executor.prefill([PrefillChunk(0, [0, 0], 0, [0] * 21)])
+    for layout in executor.prefiller.layouts(16):
+        run = executor.prefiller.padded_pass(layout)
+        with LaunchCounter(strict=True):
+            run()
+
+
 def traffic(executor, rounds):
     """Run random rounds, prefills and logprobs, as far as they can go without reading a result."""
-    rng, settings = random.Random(0), RequestSettings.of(SamplingParams().resolved({}), 0)
+    rng = random.Random(0)
+    executor.admit(Admission(0, SamplingParams().resolved({}), 0, frozenset(), [0], []))
     for _ in range(rounds):
         count = rng.choice([1, 2, 3, rng.randint(1, executor.max_requests)])
         padded, pages = executor.padded(count), [0] * rng.choice([3, 100, 8000])
         shape = rng.choice([shape for shape in executor.shapes if shape.nodes * padded <= 512])
-        layout, zeros = Layout(padded, shape, True), [0] * count
-        executor.inputs.write(
-            layout, RoundInput(shape, *[zeros] * 4, [pages] * count, [()] * count), [settings] * count
-        )
-        if shape.depth:
-            preview = executor.prepare_preview(layout)
-            with LaunchCounter(strict=True):
-                preview()
-        executor.graphs[layout]()
+        zeros = [0] * count
+        executor.launch(RoundInput(shape, *[zeros] * 4, [pages] * count, needs_masks=rng.random() < 0.5))
         lengths = [rng.randint(1, rng.choice([3, 40, 680])) for _ in range(rng.randint(1, 3))]
         executor.prefill([PrefillChunk(0, pages + [0] * 50, rng.randrange(40), [0] * (n + 1)) for n in lengths])
         tokens = torch.zeros(rng.randint(1, 64), dtype=torch.long, device=META)
@@ -261,7 +264,7 @@ def every_drafter():
         executor = meta_executor(target, **drafter)
         for shape in (PLAIN, Shape(3, 3, 0 if drafter else 3), *([Shape(5, 7, 2), Shape(3, 3, 3)] if drafter else [])):
             rounds += bool(run_round(executor, Layout(2, shape, True)))
-        executor.prefill([PrefillChunk(0, [0, 0], 0, [0] * 21)])
+        run_prefill(executor)
     return rounds
 
 
@@ -287,6 +290,8 @@ def count():
         serving.allocate(64)
         for layout in warm_up.all_layouts(serving):
             serving.prepare(layout)
+        for layout in serving.prefiller.layouts(2048):
+            serving.prefiller.graphs[layout] = serving.prefiller.padded_pass(layout)
         traffic(serving, 40)
         figures |= {"graphs": len(serving.graphs), "variants": compiled, "under traffic": len(variants) - compiled}
         widest = meta_executor(shallow, head, num_speculative_tokens=8, tree_nodes=128)

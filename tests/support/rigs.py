@@ -64,8 +64,8 @@ def preempt_every(engine, steps):
 def record_rounds(engine):
     """Return a list that receives the `RoundInput` of every round from here on."""
     executor, rounds = executor_of(engine), []
-    run_round = executor.run_round
-    executor.run_round = lambda round_input: rounds.append(round_input) or run_round(round_input)
+    launch = executor.launch
+    executor.launch = lambda round_input: rounds.append(round_input) or launch(round_input)
     return rounds
 
 

@@ -4,7 +4,7 @@ import json
 import threading
 
 import pytest
-from rigs import Oracle, engine, record_rounds
+from rigs import Oracle, engine
 from tiny import EOS, make_head, make_target, make_tokenizer
 
 from drafthead.heads import UserError
@@ -147,9 +147,8 @@ def test_drafts_that_get_no_mask_in_time_are_not_accepted(folder, plain, monkeyp
     fast = engine(folder, dtype="float32", drafter=oracle, num_speculative_tokens=4)
     monkeypatch.setattr(pacing, "BUDGET_SECONDS", 0)
     monkeypatch.setattr(pacing, "BUDGET_ROUNDS", 0)
-    rounds = record_rounds(fast)
     assert fast.generate([[5]] * 3, params) == expected
-    assert {mask for each in rounds for masks in each.masks for mask in masks[1:]} == {None}
+    assert (fast.stats.drafts, fast.stats.accepted_tokens) == (fast.stats.rounds, 0)
 
 
 def test_a_mask_has_a_time_limit(plain, monkeypatch):

@@ -23,6 +23,7 @@ def step(scheduler, emitted=(9,)):
         scheduler.commit_prefill(chunk)
     for sequence in plan.decode:
         scheduler.commit_round(sequence, emitted, observed=True)
+        scheduler.publish(sequence)
     return plan
 
 
