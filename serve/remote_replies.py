@@ -6,7 +6,7 @@ grammar that our server would enforce.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,27 +18,36 @@ from .scheduling.reply import ReplyBuilder
 _PROBE_WORD, _PROBE_TOKENS = "zq7", 24
 
 
-def check_server(endpoint: Endpoint, requests: Iterable[tuple[str, Request]]) -> None:
-    """Refuse a server that would not honour these requests, each of which comes with the name of its row.
+class ServerCheck:
+    """Refuses the requests that a server would not honour.
 
     Servers may ignore a field that they do not know, so each kind of constraint is tried on a reply that it dictates.
     """
-    tried: set[str] = set()
-    for where, request in requests:
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._tried: set[str] = set()
+
+    def check(self, where: str, request: Request) -> None:
+        """Raise `UserError` unless the server takes this request. `where` names its row."""
+        endpoint = self._endpoint
         try:
             if endpoint.is_llama_cpp and request.params.min_tokens:
                 raise UserError("llama.cpp has no min_tokens.")
-            for name in _constraint(endpoint, request.params.structured_outputs).keys() - tried:
-                tried.add(name)
-                word = {"json": {"type": "string", "enum": [_PROBE_WORD]}}
-                probe = _constraint(endpoint, {"choice": [_PROBE_WORD]} if name == "structured_outputs" else word)
-                if _PROBE_WORD not in endpoint.complete(request.prompt, _PROBE_TOKENS, **probe).text:
-                    raise UserError(f"{endpoint.url} ignores {name} on its route for completions.")
+            for name in _constraint(endpoint, request.params.structured_outputs).keys() - self._tried:
+                self._try(name, request.prompt)
         except UserError as error:
             raise UserError(
                 f"{where} cannot be honoured: {error}\nUse serve-head as the server, or leave the row's field out with "
                 "--ignore-fields for eval-head, or data.ignore_fields for train-head."
             ) from None
+
+    def _try(self, name: str, prompt: Sequence[int]) -> None:
+        as_json = {"json": {"type": "string", "enum": [_PROBE_WORD]}}
+        probe = _constraint(self._endpoint, {"choice": [_PROBE_WORD]} if name == "structured_outputs" else as_json)
+        if _PROBE_WORD not in self._endpoint.complete(prompt, _PROBE_TOKENS, **probe).text:
+            raise UserError(f"{self._endpoint.url} ignores {name} on its route for completions.")
+        self._tried.add(name)
 
 
 def remote_reply(endpoint: Endpoint, tokenizer: Any, request: Request, **others: Any) -> EndpointReply:

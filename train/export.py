@@ -18,7 +18,6 @@ from ..heads.modules import build_head
 from ..serve.evaluation import Advice, LearningCurve, Report, TrainingRecord, evaluate
 from .advice import FEW_STEPS, Learning
 from .data.batches import Batches
-from .data.examples import PROMPT, REPLY
 from .fitting.held_out import measure_acceptance
 from .fitting.probe import PROBE_TOKENS, make_probe
 from .objectives import OBJECTIVES, build_objective
@@ -165,7 +164,7 @@ def _evaluate(plan: Plan, schedule: Schedule, batches: Batches, head: Path) -> R
         time_limit = max(1.0, schedule.evaluation_seconds if deadline is None else deadline - time.monotonic())
     prompts: Any = recipe.eval.prompts
     prompt_source = None
-    if recipe.data.path and not prompts and (held_out := _held_out_prompts(batches)):
+    if recipe.data.path and not prompts and (held_out := batches.held_out_prompts()):
         prompts = held_out[: recipe.eval.num_prompts or (None if time_limit else HELD_OUT_PROMPTS)]
         rows = "row" if len(prompts) == 1 else "rows"
         prompt_source = f"{len(prompts)} held-out {rows} of {Path(recipe.data.path).name}"
@@ -176,21 +175,11 @@ def _evaluate(plan: Plan, schedule: Schedule, batches: Batches, head: Path) -> R
         recipe.eval.max_tokens,
         num_prompts=recipe.eval.num_prompts,
         chat_template_kwargs=recipe.data.chat_template_kwargs,
+        ignore_fields=recipe.data.ignore_fields,
         prompt_source=prompt_source,
         time_limit=time_limit,
         **recipe.model_dump(include={"dtype", "quantization", "trust_remote_code"}),
     )
-
-
-def _held_out_prompts(batches: Batches) -> list[list[int]]:
-    """Return each held-out example up to its last reply, or the first half of a plain text."""
-    if not batches.has_held_out:
-        return []
-    rows, prompts = batches.dataset[batches.held_out.tolist()], []
-    for tokens, marks in zip(rows["tokens"], rows["marks"]):
-        reply_starts = [at for at in range(1, len(marks)) if marks[at] == REPLY != marks[at - 1]]
-        prompts.append(tokens[: reply_starts[-1] if reply_starts and PROMPT in marks else len(tokens) // 2])
-    return [list(prompt) for prompt in dict.fromkeys(map(tuple, prompts))]
 
 
 def _learning_curve(plan: Plan, trained: TrainedHead) -> LearningCurve | None:

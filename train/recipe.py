@@ -142,6 +142,7 @@ class DataRecipe(Section):
     subset: Annotated[str | None, Affects.TEXT] = None
     column: Annotated[str | None, Affects.TEXT] = None
     chat_template_kwargs: Annotated[dict[str, JsonValue], Affects.TEXT] = {}
+    ignore_fields: Annotated[list[str], Affects.TEXT] = []
     num_samples: Annotated[
         PositiveInt | None,
         Affects.TEXT,

@@ -13,7 +13,7 @@ from ...base.errors import UnservableError, UserError, first_line
 from ...heads.formats.checkpoint import recorded_target
 from ...heads.modules import Head
 from ..loading import Models, Name
-from ..remote_replies import check_server
+from ..remote_replies import ServerCheck
 from ..scheduling.detokenizer import Detokenizer
 from ..targets.precision import Precision
 from .acceptance import deepest_draft, measure_acceptance
@@ -43,7 +43,9 @@ def evaluate_server(job: EvalJob, target: Name | None, head: Name | Head | None)
     with Endpoint(url, served_name, models.source.tokenizer, models.source.eos_token_ids) as endpoint:
         client = ServerClient(endpoint, models)
         client.warm_up()  # before the slow reference, in case the server refuses our requests
-        check_server(endpoint, job.check_requests(models))
+        server_check = ServerCheck(endpoint)
+        for where, request in job.check_requests(models):
+            server_check.check(where, request)
         answers = ask_reference(job, models)
         client.start_counting()
         timed = _compare_turns(job, client, judge, answers)

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ...base.data.conversations import Dialogue
+from ...base.data.row_requests import RowRequest
 from ...base.errors import UserError
 from ..teacher.features import FeatureSource, group_by_length
-from .examples import IGNORED
+from .examples import IGNORED, PROMPT, REPLY
 from .shards import example_lengths, usable_examples
 from .split import split_by_conversation, split_by_position
 
@@ -75,6 +77,19 @@ class Batches:
         examples, batch_order = self._epoch(epoch)
         first = batch_order[step_in_epoch] * self.batch_size
         return examples[first : first + self.batch_size].tolist()
+
+    def held_out_prompts(self) -> list[Dialogue]:
+        """Return each held-out example up to its last reply, with its row's request. A plain text gives its half."""
+        prompts = {}
+        for index in self.held_out.tolist() if self.has_held_out else ():
+            row = self.dataset[index]
+            tokens, marks = row["tokens"], row["marks"]
+            reply_starts = [at for at in range(1, len(marks)) if marks[at] == REPLY != marks[at - 1]]
+            prompt = tokens[: reply_starts[-1] if reply_starts and PROMPT in marks else len(tokens) // 2]
+            request = RowRequest.from_json(row["request"]) if row.get("request") else None
+            unseeded = request and request.with_fields({"seed": None}).to_json()  # A repeated request counts once.
+            prompts[tuple(prompt), unseeded] = Dialogue.of_tokens(prompt, request)
+        return list(prompts.values())
 
     def by_length(self, indices: np.ndarray) -> Iterator[list[int]]:
         return group_by_length(indices, self.lengths)

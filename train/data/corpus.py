@@ -9,6 +9,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 from ...base.data.chat import encode
 from ...base.data.conversations import Dialogue, read_dialogues
 from ...base.data.records import records_folder
+from ...base.data.row_requests import ALL_FIELDS
 from ...base.data.rows import Dropped, Unusable
 from ...base.endpoint import server_root
 from ...base.errors import UserError
@@ -27,7 +29,7 @@ from ..state.privacy import make_private_folder, restrict_contents
 from ..state.resuming import StoredRun
 from ..state.run_folder import TEXT_RULES, RunFolder
 from .examples import Encoder, Example
-from .generation import Journal, TextGenerator
+from .generation import Journal, OwnRequests, TextGenerator
 from .recorded import RecordedRows, checked_header
 from .replies import Note
 from .row_digest import RowDigest
@@ -35,6 +37,7 @@ from .shards import FORMAT_VERSION, open_corpus, save_shard
 
 logger = logging.getLogger(__name__)
 SELF_PROMPTED_SAMPLES = 8192
+_RULES_WITHOUT_REQUESTS = 3
 # These parts of the identity describe the target. Every release has computed them in the same way.
 _TARGET_IDENTITY = ("tokenizer", "chat_template", "target", "target_config", "generator")
 
@@ -61,6 +64,9 @@ class Corpus:
         self.generates = self.data.regenerate and records is None  # whether the target has to generate the replies
 
         run = RunFolder(recipe.folder).stored_run()
+        # A run that began before rows' own requests were read goes on without them, so that its text stays the same.
+        self._rules = _RULES_WITHOUT_REQUESTS if run and run.text_rules <= _RULES_WITHOUT_REQUESTS else TEXT_RULES
+        self.ignored_fields = [ALL_FIELDS] if self._rules == _RULES_WITHOUT_REQUESTS else self.data.ignore_fields
         if run and run.text_rules == 1 and self._continues(run) and (size := self._finished_size(run)):
             # The first release read rows in another way, so its text cannot be checked against them.
             self._rows, self.size = RowDigest(self.encoder), size
@@ -85,7 +91,7 @@ class Corpus:
 
     def _has_older_rendering(self, run: StoredRun) -> bool:
         """Return whether the run's key differs from ours only because an earlier release made its text."""
-        if run.text_rules == TEXT_RULES:
+        if run.text_rules >= _RULES_WITHOUT_REQUESTS:
             return False
         identity = self._identity(self._rows)
         if run.text_rules == 2 and (self.data.path is None or _key(identity) == run.data_key):
@@ -119,7 +125,7 @@ class Corpus:
 
     @property
     def text_rules(self) -> int:
-        return self._older_run.text_rules if self._older_run else TEXT_RULES
+        return self._older_run.text_rules if self._older_run else self._rules
 
     # The rows
 
@@ -128,6 +134,8 @@ class Corpus:
         if self.data.path is not None:
             with stage("Checking data", self.data.num_samples, "row") as progress:
                 for dialogue in dialogues:
+                    if dialogue.recorded_in:  # Other rows were checked as they were read.
+                        self.encoder.check_request(dialogue)
                     rows.add(dialogue)
                     progress.update()
         return rows
@@ -138,7 +146,10 @@ class Corpus:
         with contextlib.suppress(UserError, LookupError, TypeError, ValueError):  # The run may have other text.
             if run and _read_manifest(self._cache / run.data_key).get("records") == header.id:
                 self._recorded = RecordedRows.of_stored_text(header, open_corpus(self._cache / run.data_key), count)
-                if _key(self._identity(self._check_rows(self._recorded.dialogues()))) == run.data_key:
+                if (
+                    _key(self._identity(self._check_rows(self._recorded.dialogues(self.ignored_fields))))
+                    == run.data_key
+                ):
                     logger.info(
                         "Continuing with the %d records that this run started with.", len(self._recorded.records)
                     )
@@ -149,7 +160,7 @@ class Corpus:
     def agree(self, from_main: Callable[[Callable[[], Any]], Any]) -> None:
         """Take the first rank's records, because each rank has read the server's folder at a different moment."""
         if self._recorded is not None and (agreed := from_main(lambda: self._recorded)) is not self._recorded:
-            self._recorded, self._rows = agreed, self._check_rows(agreed.dialogues())
+            self._recorded, self._rows = agreed, self._check_rows(agreed.dialogues(self.ignored_fields))
             self.size = self._size(self._rows)
             vars(self).pop("key", None)
 
@@ -159,7 +170,7 @@ class Corpus:
     def dialogues(self, dropped: Dropped) -> Iterator[Dialogue]:
         """Yield the user's usable rows, up to data.num_samples, and count the others in `dropped`."""
         if self._recorded is not None:
-            return self._recorded.dialogues()
+            return self._recorded.dialogues(self.ignored_fields)
         return itertools.islice(self._usable_dialogues(dropped), self.data.num_samples)
 
     def _usable_dialogues(self, dropped: Dropped) -> Iterator[Dialogue]:
@@ -168,7 +179,14 @@ class Corpus:
             return
         check = self.encoder.check if data.regenerate else self.encoder.with_given_replies
         stream = data.num_samples is not None
-        for where, dialogue in read_dialogues(data.path, dropped, data.column, data.split, data.subset, stream):
+        rows = read_dialogues(data.path, dropped, data.column, data.split, data.subset, stream, self.ignored_fields)
+        for where, dialogue in rows:
+            self.encoder.check_request(dialogue)
+            request = dialogue.request
+            if not data.regenerate and request and request.choice:  # The data has only the first of the n replies.
+                continue
+            if not data.regenerate and not (request and request.continued):  # Every reply in the row is learned.
+                dialogue = replace(dialogue, context=0)
             try:
                 check(dialogue, partial(dropped.note, where=where))
             except Unusable as reason:
@@ -311,8 +329,14 @@ class Corpus:
         seeds = [self.recipe.seed << 32 | sample for sample in samples]
         if self.data.path is None:
             dialogues = self._generate_prompts(samples, seeds, generator, tick)
-        generate = partial(generator, temperature=self.data.temperature, tick=tick)
-        return self.encoder.with_new_replies(dialogues, seeds, self.data.max_new_tokens, generate, note)
+        temperature = self.data.temperature
+
+        def generate(
+            prompts: list[list[int]], seeds: list[int], limits: list[int], own: OwnRequests
+        ) -> list[list[int]]:
+            return generator(prompts, seeds, limits, temperature=temperature, tick=tick, own=own)
+
+        return self.encoder.with_new_replies(dialogues, seeds, self.data.max_new_tokens, generate, note, temperature)
 
     def _generate_prompts(
         self, samples: range, seeds: list[int], generator: TextGenerator, tick: Callable[[], Any]

@@ -13,9 +13,10 @@ from ...base.data.chat import encode
 from ...base.endpoint import Endpoint
 from ...base.errors import UserError
 from ...base.models.source import ModelSource
+from ...serve.remote_replies import ServerCheck, remote_reply
 from ..recipe import Recipe
 from .examples import up_to_eos
-from .generation import Keep, TextGenerator
+from .generation import NO_REQUESTS, Keep, OwnRequest, OwnRequests, TextGenerator
 
 logger = logging.getLogger(__name__)
 _PROBE_TEXT, _PROBE_REPLY_TOKENS = "The days of the week are Monday,", 16
@@ -26,6 +27,7 @@ def endpoint_generator(recipe: Recipe, source: ModelSource) -> TextGenerator:
     assert data.endpoint is not None
     endpoint = Endpoint(data.endpoint, data.endpoint_model, source.tokenizer, source.eos_token_ids)
     _check_model(endpoint, source)
+    server_check = ServerCheck(endpoint)
 
     def generate(
         prompts: list[list[int]],
@@ -35,14 +37,20 @@ def endpoint_generator(recipe: Recipe, source: ModelSource) -> TextGenerator:
         temperature: float,
         tick: Callable[[], Any],
         keep: Keep | None = None,
+        own: OwnRequests = NO_REQUESTS,
     ) -> list[list[int]]:
         def ask(index: int) -> tuple[int, list[int]]:
+            if index in own:
+                return index, _own_reply(endpoint, source, own[index])
             reply = endpoint.complete(prompts[index], limits[index], temperature, seeds[index])
             _check_vocabulary(reply.token_ids, endpoint, source)
             # The server may know fewer end-of-turn tokens than we do.
             return index, up_to_eos(reply.token_ids[: limits[index]], source.eos_token_ids)
 
+        limits = [own[index].request.max_tokens if index in own else limit for index, limit in enumerate(limits)]
         _check_context(endpoint, max((len(prompt) + limit for prompt, limit in zip(prompts, limits)), default=0))
+        for row in own.values():
+            server_check.check(row.where, row.request)
         replies: list[list[int]] = [[] for _ in prompts]
         # With concurrent.futures instead, Ctrl-C would have to wait until the threads' replies have ended.
         with ThreadPool(max(1, min(data.max_num_seqs, len(prompts)))) as pool:
@@ -58,6 +66,15 @@ def endpoint_generator(recipe: Recipe, source: ModelSource) -> TextGenerator:
         return replies
 
     return generate
+
+
+def _own_reply(endpoint: Endpoint, source: ModelSource, row: OwnRequest) -> list[int]:
+    try:
+        tokens = remote_reply(endpoint, source.tokenizer, row.request).token_ids
+    except UserError as error:
+        raise UserError(f"{row.where}: {error}") from None
+    _check_vocabulary(tokens, endpoint, source)
+    return tokens
 
 
 def _check_model(endpoint: Endpoint, source: ModelSource) -> None:

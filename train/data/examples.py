@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ...base.data.chat import encode, encode_continuation, encode_document, render_chat
@@ -12,19 +13,26 @@ from ...base.data.control_tokens import BREAK
 from ...base.data.conversations import Dialogue
 from ...base.data.rows import Unusable
 from ...base.data.turns import PROBE, Turns
-from ...base.errors import UserError
+from ...base.errors import UnservableError, UserError
+from ...base.models.opening import open_model
+from ...base.models.overrides import Overrides
 from ...base.models.source import ModelSource
+from ...serve.openai.rows import RowChecker, row_request
+from ...serve.params import SamplingParams
+from ...serve.scheduling.intake import Intake
+from .generation import OwnRequest, OwnRequests
 from .replies import Note, note_lost_tool_calls, note_lost_tools, reply_text, shared_length
 
 IGNORED, PROMPT, REPLY = 0, 1, 2
-# It takes the prompts, with a seed and a token limit for each, and returns the replies. Its temperature is fixed.
-Generate = Callable[[list[list[int]], list[int], list[int]], list[list[int]]]
+# It takes the prompts, a seed and a token limit for each, and some rows' own requests, and returns the replies.
+Generate = Callable[[list[list[int]], list[int], list[int], OwnRequests], list[list[int]]]
 
 
 @dataclass
 class Example:
     tokens: list[int] = field(default_factory=list)
     marks: list[int] = field(default_factory=list)
+    request: str | None = None  # its row's RowRequest as JSON, with which a held-out example is evaluated
 
 
 @dataclass
@@ -48,6 +56,7 @@ class Encoder:
         self, source: ModelSource, max_length: int, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> None:
         self.tokenizer, self.eos, self.max_length = source.tokenizer, source.eos_token_ids, max_length
+        self._source = source
         self.template_kwargs = dict(chat_template_kwargs or {})
         self.user_prefix = self._user_prefix()  # what every conversation starts with, up to the user's first word
 
@@ -57,6 +66,24 @@ class Encoder:
             return [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id, 0) if token is not None][:1]
         text = render_chat(tokenizer, [{"role": "user", "content": PROBE}], **self.template_kwargs)
         return encode(tokenizer, text.partition(PROBE)[0].rstrip(" "), add_special_tokens=False)
+
+    @cached_property
+    def _intake(self) -> Intake:
+        """Return what completes a row's own settings with the model's defaults, as the server does."""
+        source = self._source
+        with contextlib.suppress(UnservableError):  # No server of ours can have defaults that the engine refuses.
+            return Intake(source, self.max_length, self.max_length)
+        raw = open_model(source.name, source.trust_remote_code, overrides=Overrides(generation_source="vllm"))
+        return Intake(raw, self.max_length, self.max_length)
+
+    @cached_property
+    def _row_checker(self) -> RowChecker:
+        return RowChecker(self._intake)
+
+    def check_request(self, dialogue: Dialogue) -> None:
+        """Raise `UserError` if the row has a field that cannot be honoured."""
+        if dialogue.request is not None:
+            self._row_checker.check(dialogue)
 
     def turns(self, dialogue: Dialogue) -> Turns:
         return Turns(self.tokenizer, dialogue.with_template_defaults(self.template_kwargs))
@@ -76,7 +103,7 @@ class Encoder:
         """
         if dialogue.token_ids and dialogue.reply_ids:
             recorded = list[Example]()
-            self._append(recorded, dialogue.token_ids, dialogue.reply_ids)
+            self._append(recorded, dialogue, dialogue.token_ids, dialogue.reply_ids)
             return recorded
         if dialogue.is_text:
             return [self._document("".join(message["content"] for message in dialogue.messages if message))]
@@ -91,7 +118,7 @@ class Encoder:
                 lost_turns += [reason] * _skip_to_end(turns)
                 break
             try:
-                self._append(examples, prompt, self._given_reply(turns, lost_parts.append))
+                self._append(examples, dialogue, prompt, self._given_reply(turns, lost_parts.append))
             except Unusable as reason:
                 lost_turns.append(reason)
             turns.answer()
@@ -103,19 +130,39 @@ class Encoder:
         return examples
 
     def with_new_replies(
-        self, dialogues: list[Dialogue], seeds: list[int], max_new_tokens: int, generate: Generate, note: Note = _ignore
+        self,
+        dialogues: list[Dialogue],
+        seeds: list[int],
+        max_new_tokens: int,
+        generate: Generate,
+        note: Note = _ignore,
+        temperature: float = 0.0,
     ) -> list[Example]:
-        """Make examples from new replies: generate all first replies in one batch, then all second ones, and so on."""
+        """Make examples from new replies: generate all first replies in one batch, then all second ones, and so on.
+
+        A row's own settings take precedence over its seed here, `max_new_tokens` and `temperature`.
+        """
         opened = [_OpenDialogue(self.turns(dialogue), seed) for dialogue, seed in zip(dialogues, seeds)]
         unfinished = opened
         while unfinished := [current for current in unfinished if self._find_next_prompt(current, note)]:
             prompts = [current.prompt for current in unfinished]
             limits = [min(max_new_tokens, self.max_length - len(prompt)) for prompt in prompts]
-            replies = generate(prompts, [current.seed for current in unfinished], limits)
+            own = self._own_requests(unfinished, max_new_tokens, temperature)
+            replies = generate(prompts, [current.seed for current in unfinished], limits, own)
             for current, reply in zip(unfinished, replies, strict=True):
-                self._append(current.examples, current.prompt, reply)
+                self._append(current.examples, current.turns.dialogue, current.prompt, reply)
                 current.turns.answer_with(reply)
         return [example for current in opened for example in current.examples]
+
+    def _own_requests(self, dialogues: list[_OpenDialogue], max_new_tokens: int, temperature: float) -> OwnRequests:
+        own = {}
+        for index, current in enumerate(dialogues):
+            if asked := (row := current.turns.dialogue).request:
+                defaults = SamplingParams(temperature=temperature, seed=current.seed, max_tokens=max_new_tokens)
+                room = self.max_length - len(current.prompt)
+                request = row_request(self._intake, current.prompt, asked, defaults, room)
+                own[index] = OwnRequest(request, row.where, asked.to_json())
+        return own
 
     def _find_next_prompt(self, current: _OpenDialogue, note: Note) -> bool:
         """Set the prompt for the next reply. Return False if the dialogue is over or cannot continue."""
@@ -165,11 +212,13 @@ class Encoder:
                 return ending.join(text.rsplit(ending[0] + BREAK + ending[1:], 1))
         return text
 
-    def _append(self, examples: list[Example], prompt: list[int], reply: list[int]) -> None:
+    def _append(self, examples: list[Example], dialogue: Dialogue, prompt: list[int], reply: list[int]) -> None:
         """Extend the last example, or start a new one if the template has changed the earlier turns."""
         if not examples or prompt[: len(examples[-1].tokens)] != examples[-1].tokens:
             shared = shared_length(self.user_prefix, prompt)
-            examples.append(Example(prompt[:shared], [IGNORED] * shared))
+            examples.append(
+                Example(prompt[:shared], [IGNORED] * shared, dialogue.request.to_json() if dialogue.request else None)
+            )
         example, reply = examples[-1], reply[: self.max_length - len(prompt)]
         example.marks += [PROMPT] * (len(prompt) - len(example.tokens)) + [REPLY] * len(reply)
         example.tokens = prompt + reply

@@ -1,6 +1,7 @@
 """What a generator of training text must do, and the journal that keeps its replies when a run stops.
 
 A head learns the target's raw distribution, so generators sample from that, whatever generation_config.json says.
+The exception is a row with settings of its own, which gets the reply that the server would give it.
 """
 
 from __future__ import annotations
@@ -8,13 +9,26 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ...base.errors import UserError
+from ...serve.request import Request
 
 Keep = Callable[[int, list[int]], Any]  # It receives a prompt's index and the reply to that prompt.
+
+
+class OwnRequest(NamedTuple):
+    """The request of a row that has settings of its own."""
+
+    request: Request
+    where: str  # names the row in errors
+    settings: str  # the row's RowRequest, as JSON
+
+
+OwnRequests = Mapping[int, OwnRequest]  # by the index of the prompt
+NO_REQUESTS: OwnRequests = {}
 
 
 class TextGenerator(Protocol):
@@ -27,9 +41,11 @@ class TextGenerator(Protocol):
         temperature: float,
         tick: Callable[[], Any],
         keep: Keep | None = None,
+        own: OwnRequests = NO_REQUESTS,
     ) -> list[list[int]]:
         """Return a reply to each prompt, including its final EOS, and call `keep` and `tick` as each reply ends.
 
+        A prompt that has an entry in `own` is generated as that says, whatever its seed, limit and temperature here.
         Raise `UserError` if a reply fails, so that a part of a reply is never mistaken for a whole one.
         """
 
@@ -68,8 +84,12 @@ class Journal:
             temperature: float,
             tick: Callable[[], Any],
             keep: Keep | None = None,
+            own: OwnRequests = NO_REQUESTS,
         ) -> list[list[int]]:
-            requests = [_hash(*request, temperature) for request in zip(prompts, seeds, limits)]
+            requests = [
+                _hash(*request, temperature, *([own[index].settings] if index in own else []))
+                for index, request in enumerate(zip(prompts, seeds, limits))
+            ]
             missing = [index for index, request in enumerate(requests) if request not in self._replies]
             for _ in range(len(requests) - len(missing)):
                 tick()
@@ -81,6 +101,7 @@ class Journal:
                     temperature=temperature,
                     tick=tick,
                     keep=lambda position, reply: self._record(requests[missing[position]], reply),
+                    own={position: own[index] for position, index in enumerate(missing) if index in own},
                 )
             replies = [self._replies[request] for request in requests]
             if keep:
@@ -109,5 +130,5 @@ class Journal:
                 file.write(b"\n" + json.dumps([request, reply]).encode())
 
 
-def _hash(prompt: list[int], seed: int, limit: int, temperature: float) -> str:
-    return hashlib.sha256(json.dumps([prompt, seed, limit, temperature]).encode()).hexdigest()[:32]
+def _hash(*request: Any) -> str:
+    return hashlib.sha256(json.dumps(request).encode()).hexdigest()[:32]

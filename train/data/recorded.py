@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import logging
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,11 +48,13 @@ class RecordedRows:
     def of_stored_text(cls, header: RecordsHeader, dataset: Any, count: int | None) -> RecordedRows:
         """Rebuild the records from a run's stored text, which has one example per record. Ids and times are lost."""
         rows = dataset.take(min(count or len(dataset), len(dataset)))
-        records = [Record("", 0.0, array("I", row["tokens"]), row["marks"].index(REPLY)) for row in rows]
+        records = [
+            Record("", 0.0, array("I", row["tokens"]), row["marks"].index(REPLY), row.get("request")) for row in rows
+        ]
         return cls(header, records)
 
-    def dialogues(self) -> Iterator[Dialogue]:
-        return (Dialogue.of_record(record, self.header) for record in self.records)
+    def dialogues(self, ignored: Collection[str]) -> Iterator[Dialogue]:
+        return (Dialogue.of_record(record, self.header, ignored) for record in self.records)
 
 
 def checked_header(folder: Path, data: DataRecipe, source: ModelSource) -> RecordsHeader:

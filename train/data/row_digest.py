@@ -50,6 +50,8 @@ class RowDigest:
             "template_kwargs": dialogue.template_kwargs,
             "is_rendered": turns.is_rendered(),
             "reply_ids": dialogue.reply_ids,
+            "request": dialogue.request and dialogue.request.to_json(),
+            "context": dialogue.context,
         }
         additions = {name: value for name, value in optional.items() if value}
         self._hash.update(json.dumps(row | additions, default=str).encode())

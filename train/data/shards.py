@@ -14,15 +14,18 @@ from .examples import Example
 
 FORMAT_VERSION = 1
 _SCHEMA = pa.schema({"tokens": pa.list_(pa.int32()), "marks": pa.list_(pa.int8()), "length": pa.int32()})
+_REQUEST = pa.field("request", pa.string())  # Only a shard in which some row has settings of its own has this column.
 
 
 def _as_table(examples: list[Example]) -> pa.Table:
-    return pa.Table.from_pylist([vars(example) | {"length": len(example.tokens)} for example in examples], _SCHEMA)
+    schema = _SCHEMA.append(_REQUEST) if any(example.request for example in examples) else _SCHEMA
+    return pa.Table.from_pylist([vars(example) | {"length": len(example.tokens)} for example in examples], schema)
 
 
 def save_shard(shard: Path, examples: list[Example]) -> None:
-    with atomic(shard) as path, pa.ipc.new_stream(str(path), _SCHEMA) as stream:
-        stream.write_table(_as_table(examples))
+    table = _as_table(examples)
+    with atomic(shard) as path, pa.ipc.new_stream(str(path), table.schema) as stream:
+        stream.write_table(table)
 
 
 def as_dataset(examples: list[Example]) -> Any:
@@ -55,4 +58,5 @@ def open_corpus(folder: Path) -> Any:
             tables.append(pa.ipc.open_stream(pa.py_buffer(contents)).read_all())
         except (OSError, pa.ArrowException) as error:
             raise UserError(f"{shard} is damaged ({error}). Delete it, and it will be created again.") from error
-    return datasets.Dataset(pa.concat_tables(tables), fingerprint="corpus")  # without one, it would hash every token
+    table = pa.concat_tables(tables, promote_options="default")
+    return datasets.Dataset(table, fingerprint="corpus")  # without one, it would hash every token

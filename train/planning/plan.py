@@ -136,7 +136,9 @@ def make_plan(recipe: Recipe) -> Plan:
         recipe = recipe.with_settings(_short_run_defaults(recipe, source.text_config.hidden_size))
     head_config, warm_start = plan_run_head(recipe, source)
     head_config.taps_for(source.text_config.num_hidden_layers)  # This refuses taps that the target does not have.
-    eval_prompts = load_prompts(recipe.eval.prompts, num_prompts=recipe.eval.num_prompts)
+    eval_prompts = load_prompts(
+        recipe.eval.prompts, num_prompts=recipe.eval.num_prompts, ignore_fields=recipe.data.ignore_fields
+    )
 
     too_large = exceeds(source.skeleton.num_parameters() * dtype.itemsize, device)
     sharding: Sharding = None

@@ -28,7 +28,7 @@ from .resuming import StoredRun, run_settings
 
 FORMAT_VERSION = 1
 # This counts the changes to how rows become text. A resumed run keeps its text, whichever rules produced it.
-TEXT_RULES = 3
+TEXT_RULES = 4
 SPLIT_RULES = 2  # Version 1 held out random examples, and a run that has trained by it keeps its batches.
 _START_AGAIN = "start again in another --output"
 _CHECKPOINT = re.compile(r"step-\d{9}|\.step-\d{9}\..+")  # whole or partly written; any other file is the user's

@@ -20,7 +20,7 @@ from ...serve.options import EngineOptions
 from ...serve.params import SamplingParams
 from ...serve.request import Delta
 from ...serve.startup import keeping_features
-from ..data.generation import Keep, TextGenerator, generation_failure
+from ..data.generation import NO_REQUESTS, Keep, OwnRequests, TextGenerator, generation_failure
 from ..recipe import Recipe
 from .features import FeatureCache, Text
 
@@ -93,15 +93,16 @@ class EngineGenerator:
         temperature: float,
         tick: Callable[[], Any],
         keep: Keep | None = None,
+        own: OwnRequests = NO_REQUESTS,
     ) -> list[list[int]]:
         # A seed identifies a sample. Its later turns reuse its cached pages, but finished samples' pages waste memory.
         if self._previous_seeds.isdisjoint(seeds):
             self.engine.reset_caches()
         self._previous_seeds = set(seeds)
-        requests = [
-            self.engine.intake.new_request(prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=limit))
-            for prompt, seed, limit in zip(prompts, seeds, limits)
-        ]
+        requests = []
+        for index, (prompt, seed, limit) in enumerate(zip(prompts, seeds, limits)):
+            params = SamplingParams(temperature=temperature, seed=seed, max_tokens=limit)
+            requests.append(own[index].request if index in own else self.engine.intake.new_request(prompt, params))
         indices = {request: index for index, request in enumerate(requests)}
         replies: list[list[int]] = [[] for _ in requests]
 

@@ -57,7 +57,7 @@ class Teacher:
         if plan.engine_generates and not self._wants_engine_features:
             self._unload("cache", "model")  # The engine needs their memory.
         if self._engine is None:
-            return self.model.generator(plan.source.eos_token_ids)
+            return self.model.generator(plan.source)
         return self._engine.generator(self._engine_cache)
 
     def stop_generating(self) -> None:

@@ -20,8 +20,9 @@ from ...base.errors import UserError
 from ...base.hardware import without_cudnn_attention
 from ...base.models.architecture import measure_output_scaling, run_for_features, text_decoder
 from ...base.models.source import ModelSource
+from ...serve.transformers_replies import generate_replies
 from ..data.examples import up_to_eos
-from ..data.generation import Keep, TextGenerator, generation_failure
+from ..data.generation import NO_REQUESTS, Keep, OwnRequests, TextGenerator, generation_failure
 from ..data.shards import example_lengths, usable_examples
 from .features import FeatureCache, Text, group_by_length
 
@@ -95,8 +96,8 @@ class TeacherModel:
                 cache.put(text, rows)
             advance(len(group))
 
-    def generator(self, eos: frozenset[int]) -> TextGenerator:
-        return functools.partial(self._generate, eos=eos)
+    def generator(self, source: ModelSource) -> TextGenerator:
+        return functools.partial(self._generate, source=source)
 
     def _generate(
         self,
@@ -107,19 +108,29 @@ class TeacherModel:
         temperature: float,
         tick: Callable[[], Any],
         keep: Keep | None = None,
-        eos: frozenset[int],
+        own: OwnRequests = NO_REQUESTS,
+        source: ModelSource,
     ) -> list[list[int]]:
         replies: dict[int, list[int]] = {}
+        eos = source.eos_token_ids
+        kinds = [
+            (index in own, own[index].request.max_tokens if index in own else limit)
+            for index, limit in enumerate(limits)
+        ]
         waiting = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         while waiting:
             # The rows of a batch share one limit, so that padding never carries a row past the model's last position.
-            limit = limits[waiting[0]]
-            group = [index for index in waiting[:GENERATION_BATCH] if limits[index] == limit]
+            has_own_settings, limit = kind = kinds[waiting[0]]
+            group = [index for index in waiting[:GENERATION_BATCH] if kinds[index] == kind]
             waiting = [index for index in waiting if index not in group]
-            torch.manual_seed(seeds[group[0]])
-            rows = self._generate_batch([prompts[index] for index in group], limit, temperature, eos)
+            if has_own_settings:
+                rows = generate_replies(self.model, source.tokenizer, [own[index].request for index in group]).replies
+            else:
+                torch.manual_seed(seeds[group[0]])
+                padded = self._generate_batch([prompts[index] for index in group], limit, temperature, eos)
+                rows = [up_to_eos(row, eos) for row in padded]
             for index, row in zip(group, rows):
-                replies[index] = up_to_eos(row, eos)
+                replies[index] = row
                 if keep:
                     keep(index, replies[index])
                 tick()

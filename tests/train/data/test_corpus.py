@@ -36,7 +36,7 @@ def corpus_of(recipe=None, **settings):
 def counting_generator(asked, stop_after=None):
     """Return a generator factory. Each reply is a token that depends on the prompt and the seed."""
 
-    def generate(prompts, seeds, limits, *, temperature, tick, keep):
+    def generate(prompts, seeds, limits, *, temperature, tick, keep, own):
         for index, (prompt, seed) in enumerate(zip(prompts, seeds)):
             if len(asked) == stop_after:
                 raise KeyboardInterrupt
@@ -83,7 +83,7 @@ def test_a_shard_that_another_run_finished_first_is_kept(target, tmp_path):
 def make_generator(kind, target):
     if kind == "engine":
         return EngineModel(load_recipe(None, {"target": target}), CPU, 128).generator()
-    return TeacherModel.load(ModelSource(target), torch.float32, CPU).generator(frozenset([2]))
+    return TeacherModel.load(ModelSource(target), torch.float32, CPU).generator(ModelSource(target))
 
 
 def test_the_engine_keeps_pages_only_for_later_turns_of_a_sample(target):
