@@ -1,24 +1,31 @@
-"""The train-head command. Its flags are declared with the recipe's keys, in recipe.py."""
+"""The train-head command. Its flags are declared with the recipe's keys, in recipe.py.
+
+Slow imports are made inside the functions, where Ctrl-C is handled.
+"""
 
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import shlex
 import time
 from pathlib import Path
-from typing import Any
-
-import yaml
+from typing import TYPE_CHECKING, Any
 
 from ..base.errors import UserError, run_command
 from ..base.flags import CommandParser
+from ..base.interrupts import InterruptibleCommand
 from ..base.package import version
-from .recipe import Recipe, flags
-from .recipe_reader import load_recipe, shipped_recipes
+
+if TYPE_CHECKING:
+    from .recipe import Recipe
 
 
 def build_parser() -> CommandParser:
+    from .recipe import flags
+    from .recipe_reader import shipped_recipes
+
     parser = CommandParser(
         prog="train-head",
         description="Train a draft head for a target model, then export and evaluate it.",
@@ -55,6 +62,8 @@ def build_parser() -> CommandParser:
 
 def _parse_value(text: str) -> Any:
     """Read lists and null as YAML does. The recipe converts the rest, so a name such as "no" or "007" stays text."""
+    import yaml
+
     try:
         value = yaml.safe_load(text)
     except yaml.YAMLError:
@@ -63,6 +72,8 @@ def _parse_value(text: str) -> Any:
 
 
 def _recipe_and_overrides(args: argparse.Namespace) -> tuple[str | None, dict[str, Any]]:
+    from .recipe import flags
+
     names = [word for word in args.words if "=" not in word]
     if len(names) > 1:
         raise UserError(f"{names[1]} is neither the recipe ({names[0]}) nor an override such as train.epochs=2.")
@@ -72,42 +83,58 @@ def _recipe_and_overrides(args: argparse.Namespace) -> tuple[str | None, dict[st
     return names[0] if names else None, overrides
 
 
-def _run(args: argparse.Namespace) -> int:
+def _run(command: InterruptibleCommand) -> int:
     started = time.monotonic()  # A time budget includes the slow imports below.
+    from .recipe_reader import load_recipe
+
+    args = build_parser().parse_command()
     name, overrides = _recipe_and_overrides(args)
     recipe = None if args.resume else load_recipe(name, overrides)  # This reports a mistake before those imports.
 
+    gc.disable()  # The imports create millions of objects that live on. Each collection would go through them all.
+    import transformers.modeling_utils  # noqa: F401
+
+    from .export import NO_TIME_TO_EVALUATE
     from .planning.dry_run import describe
     from .planning.plan import make_plan
     from .run import recipe_to_resume, run_recipe
+    from .state.run_folder import RunFolder
 
+    gc.freeze()
+    gc.enable()
     recipe = recipe or recipe_to_resume(name, overrides)
     if args.dry_run:
         print(describe(make_plan(recipe)))
         return 0
+    command.message = RunFolder(recipe.folder).describe_interruption
     run = run_recipe(recipe, args.resume, started)
     if run.report is None:
         return 0
     print(f"\n{run.report}\n\nReport: {recipe.folder / 'report.html'}")
-    print(f"Next: {next_command(recipe, run.head_path, can_serve=not run.report.teacher_forced)}")
+    is_unevaluated = NO_TIME_TO_EVALUATE in run.report.findings.problems
+    can_serve = is_unevaluated or not run.report.teacher_forced
+    print(f"Next: {next_command(recipe, run.head_path, can_serve, is_unevaluated)}")
     return 0 if run.report.teacher_forced or run.report.passed else 1
 
 
-def next_command(recipe: Recipe, head: Path, can_serve: bool) -> str:
-    """Return the command that serves the head on the target as it was loaded for training, or else exports the head."""
+def next_command(recipe: Recipe, head: Path, can_serve: bool, is_unevaluated: bool = False) -> str:
+    """Return the command that serves or evaluates the head on the target as training loaded it, or that exports it."""
     if not can_serve:
         return shlex.join(["export-head", str(head), "--format", "vllm", "--output", str(recipe.folder / "vllm")])
-    words = ["serve-head", str(head)]
+    words = ["eval-head" if is_unevaluated else "serve-head", str(head)]
+    if is_unevaluated and recipe.eval.prompts:
+        words += ["--prompts", recipe.eval.prompts]
     if recipe.quantization:
         words += ["--quantization", recipe.quantization]
     if recipe.dtype != "auto":
         words += ["--dtype", recipe.dtype]
     if recipe.trust_remote_code:
         words.append("--trust-remote-code")
-    if recipe.data.chat_template_kwargs:
+    if recipe.data.chat_template_kwargs and not is_unevaluated:  # eval-head reads them from the run's folder.
         words += ["--default-chat-template-kwargs", json.dumps(recipe.data.chat_template_kwargs)]
     return shlex.join(words)
 
 
 def main() -> None:
-    run_command(lambda: _run(build_parser().parse_command()))
+    command = InterruptibleCommand(lambda: "interrupted before any work was done. Run the same command again.")
+    run_command(lambda: command.run(lambda: _run(command)))

@@ -29,6 +29,7 @@ from .teacher.transformers_model import TeacherModel
 from .tracking import Tracker
 
 logger = logging.getLogger(__name__)
+NO_TIME_TO_EVALUATE = "the time budget went to training. eval-head checks the output and measures the speed."
 
 
 class TrainedHead(NamedTuple):
@@ -118,8 +119,9 @@ def _training_record(plan: Plan, batches: Batches, progress: Progress) -> Traini
 def write_report(plan: Plan, schedule: Schedule, trained: TrainedHead, folder: RunFolder, tracker: Tracker) -> Report:
     """Evaluate the exported head, and save the report together with the learning curve."""
     progress = trained.progress
-    if cause := plan.why_not_servable:
+    if cause := plan.why_not_servable or (NO_TIME_TO_EVALUATE if schedule.skips_evaluation else None):
         report = Report.teacher_forced_only(plan.source.name, str(folder.head), progress.best_stats, cause)
+        report = replace(report, setup=replace(report.setup, acceptance_only=not plan.why_not_servable))
     else:
         with stage("Evaluating", phase="evaluation"):
             report = _evaluate(plan, schedule, trained.batches, folder.head)

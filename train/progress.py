@@ -1,6 +1,6 @@
 """The progress of a whole run: one bar on a terminal, or plain lines in a log.
 
-Each part of a run reports through `stage`, which shows nothing outside `showing_progress`.
+Each part of a run reports through `stage` and `spending`, which do nothing outside `showing_progress`.
 """
 
 from __future__ import annotations
@@ -12,25 +12,35 @@ import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-Phase = Literal["text", "training", "evaluation"]
+Phase = Literal["text", "features", "training", "evaluation"]
 SECONDS_BETWEEN_LINES = 30
 SECONDS_BETWEEN_REDRAWS = 0.2
-RELIABLE_SHARE = 0.15  # Once this share of a stage is done, its own rate predicts better than the first estimate.
-MIN_UNITS_FOR_RATE = 3  # A stage that has no estimate goes by its own rate after this many steps.
+Activity = Literal["loading", "text", "planning", "optimizer steps", "learning curve", "evaluation", "other"]
+ESTIMATE_STEPS = 4  # In predicting the rest of training, the first estimate counts as much as this many real steps.
+MIN_STEPS_FOR_RATE = 3  # Without an estimate, training goes by its own rate after this many steps.
 
 
 @dataclass
 class RunClock:
-    """When the run started, and what is known about when it will end."""
+    """When the run started, how it has spent its time, and what is known about when it will end."""
 
     started: float
-    deadline: float | None
+    deadline: float | None = None
     expected: dict[Phase, float] = field(default_factory=dict)  # the seconds for each phase that has not begun
+    text_head_start: float = 0.0  # what the replies that were generated for the estimate save the text phase
+    spent: dict[Activity, float] = field(default_factory=lambda: dict.fromkeys(get_args(Activity), 0.0))
+    activity: Activity = "loading"
+
+    def switch_to(self, activity: Activity) -> Activity:
+        """Book the time since the last switch, and return the activity that has ended."""
+        ended, self.activity = self.activity, activity
+        self.spent[ended] += time.monotonic() - self.started - sum(self.spent.values())
+        return ended
 
 
 _clock: ContextVar[RunClock | None] = ContextVar("clock", default=None)
@@ -41,6 +51,7 @@ class Stage(tqdm):
 
     def __init__(self, clock: RunClock | None, expected_seconds: float | None, **options: Any) -> None:
         self.clock, self.expected_seconds = clock, expected_seconds
+        self._measured_seconds: float | None = None
         self.note = ""  # It is shown after the count.
         self.on_terminal = sys.stderr.isatty()
         interval = SECONDS_BETWEEN_REDRAWS if self.on_terminal else SECONDS_BETWEEN_LINES
@@ -76,11 +87,25 @@ class Stage(tqdm):
         later_phases = sum(clock.expected.values())
         if self.expected_seconds is None:
             return later_phases or None
-        elapsed, done = self.format_dict["elapsed"], self.n - self.initial
-        needed = RELIABLE_SHARE * ((self.total or 0) - self.initial) if self.expected_seconds else MIN_UNITS_FOR_RATE
-        if self.total and done >= max(1, needed):
-            return later_phases + elapsed * max(0, self.total - self.n) / done
-        return later_phases + max(0.0, self.expected_seconds - elapsed) if self.expected_seconds else None
+        own_seconds = self._own_seconds_left(self.expected_seconds)
+        return None if own_seconds is None else later_phases + own_seconds
+
+    def _own_seconds_left(self, expected: float) -> float | None:
+        """Correct the stage's estimate by the speed that it has shown so far."""
+        elapsed = self.format_dict["elapsed"]
+        if self.unit != "step" or not self.total:
+            return max(0.0, (self._measured_seconds or expected) - elapsed)
+        done, left = self.n - self.initial, max(0, self.total - self.n)
+        if not expected:
+            return elapsed * left / done if done >= MIN_STEPS_FOR_RATE else None
+        expected_per_step = expected / max(1, self.total - self.initial)
+        return left * (elapsed + ESTIMATE_STEPS * expected_per_step) / (done + ESTIMATE_STEPS)
+
+    def has_reached(self, share: float) -> None:
+        """Predict the stage's time from this share of its work. Texts differ too much for their count to predict it."""
+        if self.clock is not None and self.expected_seconds is not None:
+            head_start = self.clock.text_head_start
+            self._measured_seconds = (head_start + self.format_dict["elapsed"]) / share - head_start
 
 
 def stage(label: str, total: int | None = None, unit: str = "", done: int = 0, phase: Phase | None = None) -> Stage:
@@ -92,10 +117,35 @@ def stage(label: str, total: int | None = None, unit: str = "", done: int = 0, p
     return Stage(clock, expected_seconds, desc=label, total=total, unit=unit, initial=done)
 
 
-def expect(seconds_by_phase: dict[Phase, float], deadline: float | None = None) -> None:
+def expect(seconds_by_phase: dict[Phase, float], deadline: float | None = None, text_head_start: float = 0) -> None:
     """Tell the display how long each phase should take, or when a run with a time budget will end."""
     if clock := _clock.get():
-        clock.expected, clock.deadline = seconds_by_phase, deadline
+        clock.expected, clock.deadline, clock.text_head_start = seconds_by_phase, deadline, text_head_start
+
+
+@contextlib.contextmanager
+def spending(activity: Activity) -> Iterator[None]:
+    """Book this block's time under `activity`, except what a block inside it books."""
+    clock = _clock.get() or RunClock(0.0)
+    outer = clock.switch_to(activity)
+    try:
+        yield
+    finally:
+        clock.switch_to(outer)
+
+
+def seconds_spent() -> dict[Activity, float]:
+    """Return how the command has spent all its time so far."""
+    clock = _clock.get()
+    assert clock is not None
+    clock.switch_to(clock.activity)
+    return dict(clock.spent)
+
+
+def describe_spending(spent: dict[Activity, float]) -> str:
+    total = sum(spent.values())
+    shares = (f"{activity} {seconds / total:.0%}" for activity, seconds in spent.items() if seconds >= 0.005 * total)
+    return f"Time spent: {tqdm.format_interval(total)}, of which {', '.join(shares)}."
 
 
 @contextlib.contextmanager
@@ -103,7 +153,7 @@ def showing_progress(started: float) -> Iterator[None]:
     from transformers.utils import logging as transformers_logging
 
     with contextlib.ExitStack() as stack:
-        stack.callback(_clock.reset, _clock.set(RunClock(started, None)))
+        stack.callback(_clock.reset, _clock.set(RunClock(started)))
         if transformers_logging.is_progress_bar_enabled():  # It would draw its own bar for each model that it loads.
             transformers_logging.disable_progress_bar()
             stack.callback(transformers_logging.enable_progress_bar)
@@ -116,6 +166,8 @@ def duration_in_words(seconds: float) -> str:
     """Round a duration to what an estimate can tell, such as "40 seconds", "12 minutes" or "3.5 hours"."""
     if seconds < 100:
         return f"{max(2, round(seconds))} seconds"
+    if seconds < 235:  # Whole minutes would be off by up to a quarter.
+        return f"{round(seconds, -1):.0f} seconds"
     if seconds < 100 * 60:
         return f"{round(seconds / 60)} minutes"
     if seconds < 48 * 3600:

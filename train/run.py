@@ -27,9 +27,10 @@ from .fitting.warm_start import keep_warm_start, starting_head
 from .objectives import build_objective
 from .planning.memory import GIB
 from .planning.plan import Plan, make_plan, warn_of_dropped_rows
-from .planning.schedule import measure_schedule, waiting_replies
+from .planning.schedule import measure_schedule, warn_after_generating
+from .planning.timing import waiting_replies
 from .planning.unused_keys import check_unused_keys
-from .progress import showing_progress
+from .progress import describe_spending, seconds_spent, showing_progress, spending
 from .ranks import free_memory_per_rank, on_main, set_micro_batches, start_accelerator
 from .recipe import Recipe
 from .recipe_reader import build_recipe, load_recipe, read_settings, validate_settings
@@ -70,15 +71,28 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
         if not plan.time_chooses_samples:  # Otherwise the text's folder is not known yet.
             on_main(accelerator, plan.corpus.protect_folder)
 
-        with Tracker(accelerator, plan.recipe, run_id) as tracker:
+        with Tracker(accelerator, plan.recipe, run_id) as tracker, spending("other"):
             with open_teacher(plan, accelerator, free_bytes) as teacher:
                 stored_schedule = on_main(accelerator, lambda: folder.stored_schedule(recipe.time))
                 schedule = stored_schedule or measure_schedule(plan, teacher, accelerator, folder, started)
-                dataset = generate_text(plan, schedule, teacher, accelerator, folder)
+                with spending("text"):
+                    dataset = generate_text(plan, schedule, teacher, accelerator, folder)
+                if accelerator.is_main_process and not folder.has_weights():
+                    warn_after_generating(plan, teacher, dataset)
                 trained = fit_head(plan, schedule, teacher, dataset, accelerator, folder, tracker)
                 save_trained_head(plan, trained, teacher.model, accelerator, folder.head)
-            report = write_report(plan, schedule, trained, folder, tracker) if accelerator.is_main_process else None
-            return Run(folder.head, report)
+            if not accelerator.is_main_process:
+                return Run(folder.head, None)
+            with spending("evaluation"):
+                report = write_report(plan, schedule, trained, folder, tracker)
+        record_time_spent(folder)
+        return Run(folder.head, report)
+
+
+def record_time_spent(folder: RunFolder) -> None:
+    spent = seconds_spent()
+    logger.info("%s", describe_spending(spent))
+    folder.save_time_spent({activity.replace(" ", "_"): round(seconds, 2) for activity, seconds in spent.items()})
 
 
 def recipe_to_resume(name: str | Path | None, overrides: dict[str, Any]) -> Recipe:
@@ -106,6 +120,9 @@ def open_run_folder(recipe: Recipe, resume: bool, started: float) -> Iterator[Ru
     except UserError as error:
         if folder.is_claimed and not resume and not any(flag in str(error) for flag in ("--resume", "--output")):
             error.args = (f"{error}\n{folder.path} now holds this run, so add --resume when you try again.",)
+        raise
+    except KeyboardInterrupt as interrupt:
+        interrupt.args = (folder.describe_interruption(),)
         raise
     finally:
         folder.release()
@@ -145,9 +162,11 @@ def generate_text(plan: Plan, schedule: Schedule, teacher: Teacher, accelerator:
     """Create the shards that are missing, and return the whole text as a dataset."""
     corpus, is_main = plan.corpus, accelerator.is_main_process
     if plan.time_chooses_samples:
-        corpus = corpus.with_size(schedule.num_samples)
-        warn_of_dropped_rows(corpus)
-        claim(folder, corpus.recipe, corpus, accelerator)
+        if schedule.num_samples < plan.most_samples:
+            corpus = corpus.with_size(schedule.num_samples)
+            if plan.most_samples > plan.corpus.size:  # Otherwise all rows were read, and reported, at the start.
+                warn_of_dropped_rows(corpus)
+            claim(folder, corpus.recipe, corpus, accelerator)
         on_main(accelerator, corpus.protect_folder)
     if schedule.seconds is not None:
         on_main(accelerator, lambda: waiting_replies(plan).move_to(corpus.shard(0)))
@@ -181,7 +200,8 @@ def fit_head(
     steps = schedule.steps[-1][1] if schedule.steps else count_steps(recipe, batches.steps_per_epoch)
     if folder.saved_step() < steps:  # Otherwise the head only has to be exported, which needs no features.
         examples_repeat = is_timed or steps > batches.steps_per_epoch
-        teacher.prepare_features(dataset, fill_cache=examples_repeat and ranks == 1)
+        with spending("text"):
+            teacher.prepare_features(dataset, fill_cache=examples_repeat and ranks == 1)
 
     micro_batches = plan.micro_batches(ranks, int(batches.lengths.max()), teacher.free_bytes)
     if micro_batches > recipe.train.gradient_accumulation_steps:

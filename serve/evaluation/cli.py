@@ -9,6 +9,7 @@ from typing import Any
 
 from ...base.errors import UserError, run_command
 from ...base.flags import CommandParser
+from ...base.interrupts import InterruptibleCommand
 from ...base.package import version
 from ..options import add_engine_flags, engine_arguments, integer_list
 from ..settings import add_flags, given_flags
@@ -102,4 +103,5 @@ def _prompts(args: argparse.Namespace) -> Any:
 
 
 def main() -> None:
-    run_command(run)
+    message = "interrupted before the report. Run the command again; --num-prompts and --max-tokens make it shorter."
+    run_command(lambda: InterruptibleCommand(lambda: message).run(run))

@@ -228,6 +228,8 @@ class Results:
         if missed and not has_fault:
             gain = self._gain_in_words if "min_gain" in failed else ""
             return f"FAILED: below the {' and the '.join(missed)}.{gain}"
+        if setup.teacher_forced and setup.acceptance_only:
+            return "Not compared: the head has not been run in the engine. Acceptance is teacher-forced."
         if setup.teacher_forced:
             return "Not compared: the engine cannot run this target. Acceptance is teacher-forced."
         if setup.acceptance_only:

@@ -6,6 +6,7 @@ compared and timed. Acceptance is measured last, on as many prompts as fit in th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import TypeVar
@@ -15,6 +16,9 @@ Item = TypeVar("Item")
 REFERENCE_SHARE = 1 / 3  # of the time that is left once the reference has loaded
 MIN_COMPARED_TOKENS = 16  # these are compared however little time there is
 TIMED_TOKENS = 4  # the length of the reply from which the reference's speed is first estimated
+TIMED_PROMPTS = 2  # replies are shortened until this many fit, since an interval on the speed needs two
+# The engine decodes several times faster than the reference, but each of its passes prefills a prompt hardly faster.
+PREFILL_WEIGHT = 2.5  # so a second of the reference's prefill counts as this many of its share
 GROWTH = 4  # a batch has at most this many times the prompts of those before it, from which its time is estimated
 
 
@@ -23,9 +27,10 @@ class TimeLimit:
 
     def __init__(self, seconds: float | None) -> None:
         self._end = None if seconds is None else monotonic() + seconds
+        self._reply_seconds = math.inf  # the longest that the reference takes to decode a reply, once that is known
 
     def tokens_to_compare(self, max_tokens: int, generate: Callable[[int], int]) -> int:
-        """Return `max_tokens`, or fewer if even one reply of that length would take the reference too long.
+        """Return `max_tokens`, or fewer if two replies of that length would take the reference too long.
 
         `generate(n)` has the reference generate up to n tokens, and returns how many it did.
         """
@@ -35,7 +40,9 @@ class TimeLimit:
         generated = generate(TIMED_TOKENS)
         seconds_per_token = (monotonic() - started) / generated
         affordable = _count_fitting(REFERENCE_SHARE * (self._end - monotonic()), seconds_per_token)
-        return min(max_tokens, max(affordable, MIN_COMPARED_TOKENS))
+        tokens = min(max_tokens, max(affordable // TIMED_PROMPTS, MIN_COMPARED_TOKENS))
+        self._reply_seconds = tokens * seconds_per_token
+        return tokens
 
     def prompts_to_compare(self, prompts: Sequence[Item]) -> Iterator[Item]:
         """Yield prompts while the reference's share of the time lasts, and at least one.
@@ -47,6 +54,8 @@ class TimeLimit:
             yield prompt
             if self._end is not None:
                 share, spent = REFERENCE_SHARE * (self._end - started), monotonic() - started
+                prefill_seconds = max(0.0, spent - count * self._reply_seconds)
+                spent += (PREFILL_WEIGHT - 1) * prefill_seconds
                 if not _count_fitting(share - spent, spent / count):
                     return
 

@@ -292,6 +292,7 @@ class Corpus:
                     if not shard.exists():  # A run that shares the cache may have saved it, and be training on it.
                         save_shard(shard, examples)
                     journal.remove()
+                progress.has_reached(1 - self.texts_per_sample * sum(map(len, map(self._samples, journals))) / total)
         if dropped_turns:
             logger.warning("Dropped while generating replies: %s", dropped_turns)
         for reason in dropped_turns.elements():

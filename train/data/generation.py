@@ -65,7 +65,7 @@ class Journal:
     """
 
     def __init__(self, shard: Path, writable: bool = True) -> None:
-        self.path, self._writable = shard.with_suffix(".journal"), writable
+        self.path, self.writable = shard.with_suffix(".journal"), writable
         self._replies: dict[str, list[int]] = {}
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
             for line in file:
@@ -124,7 +124,7 @@ class Journal:
 
     def _record(self, request: str, reply: list[int]) -> None:
         self._replies[request] = reply
-        if self._writable:
+        if self.writable:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") as file:  # The line break comes first, to end any line that was cut short.
                 file.write(b"\n" + json.dumps([request, reply]).encode())

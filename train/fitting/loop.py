@@ -6,9 +6,7 @@ import contextlib
 import logging
 import math
 import shlex
-import signal
 import statistics
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -20,11 +18,12 @@ import torch
 from torch import Tensor
 
 from ...base.errors import UserError, first_line, is_out_of_memory
+from ...base.interrupts import DeferredStop
 from ...base.stats import HeldOutStats
 from ...serve.evaluation import CurvePoint
 from ..data.batches import Batches, TrainBatch
 from ..objectives import Objective
-from ..progress import duration_in_words, stage
+from ..progress import duration_in_words, spending, stage
 from ..ranks import matmul_dtype, on_main, sum_over_ranks
 from ..recipe import Recipe
 from ..state.run_folder import Progress, RunFolder, Schedule
@@ -34,6 +33,9 @@ from .optimizers import OUTPUT_LAYERS, Muon, build_optimizers, learning_rate_sha
 
 logger = logging.getLogger(__name__)
 CURVE_POINTS = 6  # The learning curve has at least this many points after step 0.
+CURVE_SHARE = 0.06  # Under a time budget, it has only as many as add this share to the steps' time...
+FEWEST_CURVE_POINTS = 2  # ...but at least these.
+FORWARD_COST = 0.4  # Measuring a token costs about this share of training on it.
 TIMED_STEPS = 8  # The first steps of a run with a time budget fix the total number of steps...
 TIMED_SHARE = 0.1  # ...or fewer of them, if they have already taken this share of the budget.
 DRIFT = 0.03  # The total changes again if training would miss its end by this share of the budget.
@@ -63,6 +65,8 @@ class Trainer:
         self._has_best = False  # whether any step's weights have been kept as the best
         self.model, *self.optimizers = accelerator.prepare(objective, *optimizers)
         self._choices: Choices = {}
+        self._best_weights: dict[str, Tensor] | None = None
+        self._stop, self._is_timed, self._seconds_per_point = DeferredStop(), False, 0.0
         if recipe.deepspeed.stage == 3:
             from deepspeed import zero
 
@@ -77,71 +81,100 @@ class Trainer:
 
         Return the weights that had the best held-out acceptance (on the first rank only), and the progress.
         """
-        accelerator, settings = self.accelerator, self.settings
-        progress, best_weights = folder.load_checkpoint(accelerator)
-        self._has_best = best_weights is not None
+        progress, self._best_weights = folder.load_checkpoint(self.accelerator)
+        self._has_best = self._best_weights is not None
         tracker.rewind(progress.step or -1)
         self.steps = pacer.schedule.total_steps_at(progress.step) if pacer else self.steps
-        with (
-            stage("Training", self.steps, "step", progress.step, phase="training") as shown,
-            _stop_requests() as stop_requested,
-        ):
-            started = time.perf_counter()
-            if not progress.step:
+        self._is_timed = pacer is not None
+        if not progress.step:
+            with stage("Measuring the head before training"):
                 tracker.log(0, self._evaluate(progress))
-                # Training must beat the head that it starts from, but any step replaces random weights.
-                self._has_best = self._is_warm_start
-                best_weights = self.weights() if self._has_best else None
-            evaluation_seconds = time.perf_counter() - started
+            # Training must beat the head that it starts from, but any step replaces random weights.
+            self._has_best = self._is_warm_start
+            self._best_weights = self.weights() if self._has_best else None
+        elif progress.curve and self._evaluation_is_due(progress):  # The run was stopped during this measurement.
+            tracker.log(progress.step, self._evaluate(progress))
+        with self._stop:
+            try:
+                self._take_steps(progress, folder, tracker, pacer)
+            except KeyboardInterrupt:
+                if self._stop.is_requested and progress.step > on_main(self.accelerator, folder.saved_step):
+                    self.accelerator.step = 0  # It counts the micro-batches of the step that was dropped.
+                    folder.save_checkpoint(self.accelerator, progress, self._best_weights)
+                raise
+        return self._best_weights if self.steps else self.weights(), progress
+
+    def _take_steps(self, progress: Progress, folder: RunFolder, tracker: Tracker, pacer: Pacer | None) -> None:
+        settings = self.settings
+        with stage("Training", self.steps, "step", progress.step, phase="training") as shown:
             while progress.step < self.steps:
-                metrics = self.step(progress.step)
+                with spending("optimizer steps"):
+                    metrics = self.step(progress.step)
                 progress.step += 1
                 if pacer:
-                    self._pace(pacer, progress.step, metrics["train/tokens_per_second"], evaluation_seconds)
-                is_last = progress.step == self.steps
-                stopping = self._on_any_rank(stop_requested.is_set())
-
-                if evaluating := is_last or self._evaluation_is_due(progress):
-                    started = time.perf_counter()
-                    metrics |= self._evaluate(progress)
-                    if progress.best_step == progress.step:
-                        best_weights = self.weights()
-                    evaluation_seconds = time.perf_counter() - started
-                if evaluating or progress.step % settings.log_every == 0:
-                    tracker.log(progress.step, metrics)
-                if is_last or stopping or progress.step % settings.save_every == 0:
-                    folder.save_checkpoint(accelerator, progress, best_weights)
+                    self._pace(pacer, progress.step, metrics["train/tokens_per_second"])
+                evaluating = self._evaluation_is_due(progress)
+                try:
+                    metrics |= self._evaluate(progress) if evaluating else {}
+                finally:
+                    if evaluating or progress.step % settings.log_every == 0:
+                        tracker.log(progress.step, metrics)
+                if progress.step == self.steps or progress.step % settings.save_every == 0:
+                    folder.save_checkpoint(self.accelerator, progress, self._best_weights)
 
                 held_out = f", held-out acceptance {progress.curve[-1].held_out:.2f}" if progress.curve else ""
                 shown.total, shown.note = self.steps, f"loss {metrics['train/loss']:.2f}{held_out}"
                 shown.update()
-                if stopping:
-                    raise KeyboardInterrupt(f"stopped and saved at step {progress.step}. Add --resume to continue.")
-        return best_weights if self.steps else self.weights(), progress
+                if self._on_any_rank(self._stop.is_requested):
+                    self._stop.is_requested = True
+                    raise KeyboardInterrupt
+
+    def _droppable(self) -> contextlib.AbstractContextManager[Any]:
+        """Mark work that changes no weights, so that Ctrl-C need not wait for it. Several ranks must stop together."""
+        is_alone = self.accelerator.num_processes == 1 and self.accelerator.state.deepspeed_plugin is None
+        return self._stop.allowed() if is_alone else contextlib.nullcontext()
 
     def _evaluation_is_due(self, progress: Progress) -> bool:
-        """Evaluate every train.eval_every steps, and more often if the learning curve would have too few points."""
+        """Evaluate every train.eval_every steps and at the end, and more often if the curve would have few points."""
         steps_since_last = progress.step - (progress.curve[-1].step if progress.curve else 0)
-        return progress.step % self.settings.eval_every == 0 or steps_since_last >= self.steps / CURVE_POINTS
+        is_scheduled = progress.step == self.steps or progress.step % self.settings.eval_every == 0
+        return steps_since_last > 0 and (is_scheduled or steps_since_last >= self.steps / self._curve_points())
+
+    def _curve_points(self) -> int:
+        """Return the number of points after step 0. Under a time budget, there are only as many as it affords.
+
+        They are counted in tokens and not in seconds, so that a resumed run measures the same steps.
+        """
+        if not self._is_timed:
+            return CURVE_POINTS
+        batches = self.batches
+        trained_tokens = self.steps * batches.training_tokens / batches.steps_per_epoch
+        tokens_per_point = 2 * FORWARD_COST * int(batches.lengths[batches.held_out].sum())
+        return min(CURVE_POINTS, max(FEWEST_CURVE_POINTS, int(CURVE_SHARE * trained_tokens / tokens_per_point)))
 
     def _evaluate(self, progress: Progress) -> dict[str, float]:
         """Add a point to the learning curve, and record whether it is the best. A tie goes to the later step."""
-        held_out, training = self.acceptance(), self.training_acceptance()
+        started = time.perf_counter()
+        with spending("learning curve"), self._droppable():
+            held_out, training = self.acceptance(), self.training_acceptance()
+        self._seconds_per_point = time.perf_counter() - started
         length = held_out.mean_acceptance_length
         progress.curve.append(CurvePoint(progress.step, length, training.mean_acceptance_length))
         if not self._has_best or length >= progress.best_stats.mean_acceptance_length:
             progress.set_best(progress.step, held_out)
             self._has_best = True
+            if progress.step:
+                self._best_weights = self.weights()
         return {
             "heldout/acceptance_length": length,
             **{f"heldout/acceptance_{at}": rate for at, rate in enumerate(held_out.acceptance_by_position)},
             "train/acceptance_length": training.mean_acceptance_length,
         }
 
-    def _pace(self, pacer: Pacer, steps_done: int, tokens_per_second: float, evaluation_seconds: float) -> None:
+    def _pace(self, pacer: Pacer, steps_done: int, tokens_per_second: float) -> None:
         tokens_per_step = self.batches.training_tokens / self.batches.steps_per_epoch
-        evaluations_left = max(1, math.ceil(CURVE_POINTS * (1 - steps_done / self.steps)))
-        pacer.record(steps_done, tokens_per_step / tokens_per_second, evaluations_left * evaluation_seconds)
+        evaluations_left = max(1, math.ceil(self._curve_points() * (1 - steps_done / self.steps)))
+        pacer.record(steps_done, tokens_per_step / tokens_per_second, evaluations_left * self._seconds_per_point)
         self.steps = pacer.schedule.total_steps_at(steps_done)
 
     def step(self, step: int) -> dict[str, float]:
@@ -173,12 +206,12 @@ class Trainer:
         loss, accuracy, grad_norm = total_weights.new_zeros(()), torch.zeros_like(total_weights), None
         for part in range(micro_batches):
             with accelerator.accumulate(self.model):
-                part_indices = own_indices[part::micro_batches]
-                batch = self.batches.load(part_indices, step)
-                with self._autocast():
-                    part_loss, part_accuracy = self.model(batch, total_weights)
-                # Gradients get averaged over ranks and micro-batches, but each loss is already a share of the whole.
-                accelerator.backward(part_loss * ranks * micro_batches)
+                with self._droppable():
+                    batch = self.batches.load(own_indices[part::micro_batches], step)
+                    with self._autocast():
+                        part_loss, part_accuracy = self.model(batch, total_weights)
+                    # Gradients get averaged over ranks and micro-batches, but each loss is already a share of all.
+                    accelerator.backward(part_loss * ranks * micro_batches)
                 loss += part_loss.detach()
                 accuracy += part_accuracy
                 del batch, part_loss  # The loss's graph holds the output layer's gradient.
@@ -304,16 +337,3 @@ def explaining_out_of_memory(accelerator: Any, recipe: Recipe) -> Iterator[None]
         raise UserError(
             f"training ran out of memory ({first_line(error)}). Earlier checkpoints are intact: {remedy}"
         ) from None
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turn Ctrl-C and SIGTERM into an event, so that the current step can finish and be saved."""
-    event, previous = threading.Event(), {}
-    if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, lambda *_: event.set()) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield event
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -28,7 +28,7 @@ ILLUSTRATIVE_ROWS = 1000  # Sizes are shown for this many rows when the time bud
 def describe(plan: Plan) -> str:
     check_unused_keys(plan)
     examples = _first_examples(plan)
-    rows = ILLUSTRATIVE_ROWS if plan.time_chooses_samples else plan.corpus.size
+    rows = min(ILLUSTRATIVE_ROWS, plan.most_samples) if plan.time_chooses_samples else plan.corpus.size
     return "\n".join([
         yaml.safe_dump(_resolved_recipe(plan), sort_keys=False, allow_unicode=True),
         f"One example; ⟦replies⟧ have weight 1, ⟨prompts⟩ {plan.recipe.train.prompt_weight}, and the rest none:\n",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 HELD_OUT_PROMPTS = 24  # The evaluation takes this many held-out rows, unless eval.num_prompts or the time decides.
 DISK_CACHE_GB = 16
 SHORT_RUN_SECONDS = 30 * 60
+VERY_SHORT_RUN_SECONDS = 5 * 60
 DEMO_WIDTH = 576  # The settings for short runs were tuned on SmolLM2-135M, which has this hidden size.
 # A head is exported with its outputs for this text. It ships with the head, so it must not come from the user's data.
 PROBE_TEXT = (
@@ -54,6 +56,7 @@ class Plan:
     warm_start: Head | None
     corpus: Corpus  # If the time budget chooses the number of samples, this has only the first batch of them.
     time_chooses_samples: bool
+    most_samples: int  # It limits that choice, if the data are known to have no more rows.
     evaluated_prompts: int
 
     @property
@@ -155,8 +158,8 @@ def make_plan(recipe: Recipe) -> Plan:
     first_batch = min(recipe.data.max_num_seqs, recipe.data.shard_size)
     corpus_recipe = recipe.with_settings({"data.num_samples": first_batch}) if samples_are_open else recipe
     corpus = Corpus(corpus_recipe, source, max_length, generator)
-    time_chooses_samples = samples_are_open and corpus.size == first_batch  # Otherwise the data has no more rows.
-    if not time_chooses_samples:
+    has_all_rows = not samples_are_open or corpus.size < first_batch
+    if has_all_rows:
         warn_of_dropped_rows(corpus)
 
     why_not_servable = _why_not_servable(source, sharding)
@@ -181,7 +184,8 @@ def make_plan(recipe: Recipe) -> Plan:
         head_config=head_config,
         warm_start=warm_start,
         corpus=corpus,
-        time_chooses_samples=time_chooses_samples,
+        time_chooses_samples=samples_are_open,
+        most_samples=corpus.size if has_all_rows else sys.maxsize,
         evaluated_prompts=0 if why_not_servable else evaluated_prompts,
     )
 
@@ -223,9 +227,12 @@ def _short_run_defaults(recipe: Recipe, width: int) -> Settings:
         "train.weight_decay": 0.3,
         "head.draft_vocab_size": 8192,
     }
-    if width > 2 * DEMO_WIDTH and recipe.data.path is None:
-        # A large target affords so few tokens that full-length texts would fill only a few batches.
+    # A large target or a very short run affords so few tokens that full-length texts would fill only a few batches.
+    is_very_short = recipe.time is not None and recipe.time < VERY_SHORT_RUN_SECONDS
+    if recipe.data.path is None and (is_very_short or width > 2 * DEMO_WIDTH):
         defaults |= {"data.self_prompt_tokens": 40, "data.max_new_tokens": 112}
+    elif is_very_short:
+        defaults["data.max_new_tokens"] = 128
 
     def is_set(key: str) -> bool:
         section, name = key.split(".")

@@ -1,233 +1,209 @@
-"""Measures how long a run's work takes, by doing a little of it, and fits the samples into a time budget.
+"""Turns the measured timings into an estimate for the user, or fits the samples into a time budget.
 
-The target generates the first few samples, and a throwaway head takes a few real steps on them. Without a time budget
-these timings only give the user an estimate. With one they decide the number of samples, and `Pacer` later decides the
+A budget goes first to training, then to what every run must do, and only then to more text. `Pacer` later decides the
 number of steps.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
 import logging
 import math
-import statistics
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...base.data.rows import Dropped
-from ...base.hardware import release_memory, synchronize
-from ...base.models.architecture import FINAL
-from ...heads.modules import build_head
-from ..data.batches import Batches
 from ..data.examples import Example
-from ..data.generation import Journal
-from ..data.shards import as_dataset
-from ..fitting.loop import Trainer, count_steps, explaining_out_of_memory
-from ..objectives import build_objective
-from ..progress import duration_in_words, expect, stage
-from ..ranks import on_main, set_micro_batches
+from ..data.split import HELD_OUT_SHARE
+from ..fitting.loop import CURVE_POINTS, CURVE_SHARE, count_steps
+from ..progress import Phase, duration_in_words, expect, spending, stage
+from ..ranks import on_main
 from ..state.run_folder import RunFolder, Schedule
 from ..teacher.teacher import Teacher
+from .payoff import warn_if_head_cannot_pay
 from .plan import SHORT_RUN_SECONDS, Plan
+from .timing import FirstSamples, HeadTimes, TargetTimes, time_first_samples, time_head, time_target
 
 logger = logging.getLogger(__name__)
 SECONDS_TO_EXIT = 2  # It takes this long to write the report, close W&B and end Python.
 MIN_SAMPLES_TO_ESTIMATE = 64  # In a smaller run, the timing would be a large part of the work.
-FIRST_TIMED_SAMPLES = 4
-TIMING_SECONDS = 30  # Generation is timed for about this long...
-TIMING_SHARE = 0.2  # ...or for this share of a time budget. The samples are kept, so little of the time is lost.
-REPEAT_SECONDS = 2  # A measurement is repeated, up to three times, until it has taken this long.
-EVALUATION_SHARE = 0.1  # of a time budget
-MAX_TEXT_SHARE = 0.5  # Making the text gets at most this share of what the evaluation leaves, and training the rest.
-CURVE_OVERHEAD = 1.1  # Measuring the learning curve adds about a tenth to training.
-# transformers generates each evaluated reply once. The engine's several faster passes together take about as long.
-EVALUATION_PASSES = 2
-
-
-class Timings(NamedTuple):
-    """The measured seconds for each unit of work."""
-
-    sample: float  # generating one sample, and computing its features if they are cached
-    step: float
-    loading: float  # loading the target
-    evaluated_prompt: float
-    examples_per_sample: float
-    samples_made: int  # how many samples the timing has already generated
-
-    def evaluation(self, prompts: int) -> float:
-        return EVALUATION_PASSES * self.loading + prompts * self.evaluated_prompt
+ESTIMATE_SAMPLES, ESTIMATE_SECONDS = 16, 25  # An estimate rests on at least these samples, or as many as this affords.
+FEWEST_SAMPLES = 4  # A run with a time budget makes these, however short it is.
+# These are shares of a time budget.
+TRAINING_SHARE = 0.62  # Training gets at least this. Its optimizer steps then take over half, with room for error.
+LEAST_TRAINING_SHARE = 0.56  # An evaluation that would leave training less than this is left out...
+ALWAYS_EVALUATED_SECONDS = 15  # ...unless it takes no more seconds than this.
+EVALUATION_SHARE = 0.1
+TIMING_SHARE = 0.2  # Generation is timed for at most this. The samples are kept, so little of the time is lost.
+UNTIMED_TEXT_SHARE = 0.15  # If no more is left for text, training can surely use it all, and no step is timed.
 
 
 def measure_schedule(plan: Plan, teacher: Teacher, accelerator: Any, folder: RunFolder, started: float) -> Schedule:
     """Decide how many samples the run takes, and say how long it should take. `started` is when the command began."""
-    budget, corpus = plan.recipe.time, plan.corpus
-    if budget is None:
+    corpus = plan.corpus
+    with spending("planning"):
+        if plan.recipe.time is not None:
+            schedule = _fit_into_budget(plan, teacher, accelerator, started + plan.recipe.time - SECONDS_TO_EXIT)
+            on_main(accelerator, lambda: folder.save_schedule(schedule))
+            return schedule
         is_new = on_main(accelerator, lambda: not folder.has_weights() and not any(corpus.folder.glob("*")))
         if is_new and corpus.size >= MIN_SAMPLES_TO_ESTIMATE:
-            _announce_estimate(plan, measure_timings(plan, teacher, accelerator, TIMING_SECONDS), accelerator)
-        return Schedule(corpus.size)
+            _announce_estimate(plan, teacher, accelerator, started)
+    return Schedule(corpus.size)
 
-    deadline = started + budget - SECONDS_TO_EXIT
+
+def warn_after_generating(plan: Plan, teacher: Teacher, dataset: Any) -> None:
+    """Warn if a head cannot pay, in a run that was too small to make its first samples ahead of the others."""
+    if plan.recipe.time is None and plan.corpus.size < MIN_SAMPLES_TO_ESTIMATE and plan.recipe.data.path is not None:
+        rows = dataset[:MIN_SAMPLES_TO_ESTIMATE]
+        warn_if_head_cannot_pay(plan, teacher, list(map(Example, rows["tokens"], rows["marks"])))
+        if "engine" in teacher.loading_seconds:
+            teacher.stop_generating()
+
+
+def _first_samples(
+    plan: Plan, teacher: Teacher, accelerator: Any, first_size: int, allowed_seconds: Callable[[], float]
+) -> FirstSamples:
+    """Make and time the first samples, and warn if they show that a head cannot pay."""
+    first = time_first_samples(plan, teacher, accelerator, first_size, allowed_seconds)
+    if accelerator.is_main_process:
+        warn_if_head_cannot_pay(plan, teacher, first.examples)
+    teacher.stop_generating()
+    return first
+
+
+def _fit_into_budget(plan: Plan, teacher: Teacher, accelerator: Any, deadline: float) -> Schedule:
+    """Take as many samples as training leaves time for, and at most as many as it can learn from train.epochs times."""
+    recipe, budget = plan.recipe, plan.recipe.time
+    assert budget is not None
     expect({}, deadline)
-    timings = measure_timings(plan, teacher, accelerator, TIMING_SHARE * budget)
+
+    def seconds_for_text(evaluation_seconds: float) -> float:
+        return deadline - time.monotonic() - TRAINING_SHARE * budget - evaluation_seconds
+
+    def seconds_for_timing() -> float:
+        loading = sum(teacher.loading_seconds.values())  # The target will load three more times.
+        seconds = min(TIMING_SHARE * budget, seconds_for_text(max(EVALUATION_SHARE * budget, 2 * loading)) - loading)
+        return seconds if plan.time_chooses_samples else 0.0
+
+    first = _first_samples(plan, teacher, accelerator, FEWEST_SAMPLES, seconds_for_timing)
+    head = None
+    with stage("Planning the time"):
+        target = time_target(plan, teacher, accelerator, first)
+        evaluation_seconds = on_main(accelerator, lambda: _evaluation_seconds(plan, target, budget, deadline))
+        has_choice = on_main(accelerator, lambda: seconds_for_text(evaluation_seconds) > UNTIMED_TEXT_SHARE * budget)
+        if plan.time_chooses_samples and has_choice:
+            head = time_head(plan, teacher, accelerator, first)
 
     def decide() -> Schedule:
-        schedule = _fit_into_budget(plan, timings, accelerator.num_processes, deadline)
-        folder.save_schedule(schedule)
-        return schedule
+        samples, made = plan.corpus.size, first.size if first.are_kept else 0
+        per_sample = first.seconds_each + _features_seconds_per_sample(plan, teacher, first, target)
+        seconds = deadline - time.monotonic() - evaluation_seconds  # for the rest of the text, and for training
+        if plan.time_chooses_samples:
+            text_seconds = max(0.0, seconds_for_text(evaluation_seconds))
+            per_sample /= _generating_ranks(plan, accelerator.num_processes, text_seconds / max(per_sample, 1e-9))
+            affordable = made + text_seconds / max(per_sample, 1e-9)
+            if head is not None:
+                steps_per_sample = recipe.train.epochs * first.examples_per_sample / recipe.train.batch_size
+                training_per_sample = steps_per_sample * head.step * (1 + CURVE_SHARE)
+                affordable = min(affordable, (seconds + made * per_sample) / (per_sample + training_per_sample))
+            samples = min(max(FEWEST_SAMPLES, made, int(affordable)), plan.most_samples)
+        text_seconds = (samples - made) * per_sample
+        training_seconds = max(0.0, seconds - text_seconds)
+        if plan.time_chooses_samples:
+            _announce_budget(plan, samples, text_seconds, training_seconds, evaluation_seconds)
+        else:  # The first batch was too small to tell how long the rest takes.
+            training_seconds = max(training_seconds, min(seconds, TRAINING_SHARE * budget))
+        return Schedule(samples, budget, training_seconds, evaluation_seconds, deadline=deadline)
 
     return on_main(accelerator, decide)
 
 
-def _fit_into_budget(plan: Plan, timings: Timings, ranks: int, deadline: float) -> Schedule:
-    """Take as many samples as can be generated and then learned from train.epochs times."""
-    recipe = plan.recipe
-    assert recipe.time is not None
-    one_prompt, all_prompts = timings.evaluation(1), timings.evaluation(plan.evaluated_prompts)
-    evaluation_seconds = min(all_prompts, max(one_prompt, EVALUATION_SHARE * recipe.time))
-    seconds = deadline - time.monotonic() - evaluation_seconds + timings.samples_made * timings.sample
-
-    samples, seconds_per_sample = plan.corpus.size, timings.sample
-    if plan.time_chooses_samples:
-        seconds_per_sample /= _generating_ranks(plan, ranks, MAX_TEXT_SHARE * seconds / max(timings.sample, 1e-9))
-        steps_per_sample = recipe.train.epochs * timings.examples_per_sample / recipe.train.batch_size
-        training_per_sample = steps_per_sample * timings.step * CURVE_OVERHEAD
-        total_per_sample = max(seconds_per_sample + training_per_sample, seconds_per_sample / MAX_TEXT_SHARE)
-        samples = max(FIRST_TIMED_SAMPLES, timings.samples_made, int(seconds / total_per_sample))
-    training_seconds = max(0.0, seconds - samples * seconds_per_sample)
-    if plan.time_chooses_samples:
-        steps = max(1, round(training_seconds / (timings.step * CURVE_OVERHEAD)))
-        shares = _describe(samples, samples * seconds_per_sample, steps, training_seconds, evaluation_seconds)
-        fewer_rows = " If the data have fewer rows, the steps get the time." if recipe.data.path else ""
-        logger.info("Time budget: %s%s", shares, fewer_rows)
-    return Schedule(samples, recipe.time, training_seconds, evaluation_seconds, deadline=deadline)
+def _evaluation_seconds(plan: Plan, target: TargetTimes, budget: float, deadline: float) -> float:
+    """Return the evaluation's time, or 0 if even the shortest one would take the time that training needs."""
+    if not plan.evaluated_prompts:
+        return 0.0
+    shortest = target.shortest_evaluation
+    if shortest > ALWAYS_EVALUATED_SECONDS and deadline - time.monotonic() - shortest < LEAST_TRAINING_SHARE * budget:
+        logger.warning(
+            "note: an evaluation in the engine would take at least %s, which this budget needs for training. The "
+            "report will give only the acceptance on held-out text, so run eval-head afterwards.",
+            duration_in_words(shortest),
+        )
+        return 0.0
+    return min(target.evaluation(plan.evaluated_prompts), max(shortest, EVALUATION_SHARE * budget))
 
 
-def _announce_estimate(plan: Plan, timings: Timings, accelerator: Any) -> None:
-    samples = plan.corpus.size
-    steps_per_epoch = math.ceil(samples * timings.examples_per_sample / plan.recipe.train.batch_size)
-    steps = count_steps(plan.recipe, steps_per_epoch)
+def _features_seconds_per_sample(plan: Plan, teacher: Teacher, first: FirstSamples, target: TargetTimes) -> float:
+    """Return the time to fill the cache ahead of training. The engine caches the features of its own replies."""
+    come_with_replies = plan.corpus.generates and not plan.recipe.data.endpoint
+    return target.features * first.examples_per_sample if teacher.cache.store.room and not come_with_replies else 0.0
+
+
+def _announce_budget(plan: Plan, samples: int, text: float, training: float, evaluation: float) -> None:
+    more_text = f"{duration_in_words(text)} more for {samples} samples" if text else f"no more than {samples} samples"
+    evaluating = f"{duration_in_words(evaluation)} to evaluate" if evaluation else "no evaluation"
+    may_have_fewer = plan.recipe.data.path is not None and samples > plan.corpus.size
+    fewer_rows = " If the data have fewer rows, the steps get the time." if may_have_fewer else ""
+    shares = f"{more_text}, {duration_in_words(training)} to train, and {evaluating}"
+    logger.info("Time budget: %s.%s", shares, fewer_rows)
+
+
+def _announce_estimate(plan: Plan, teacher: Teacher, accelerator: Any, started: float) -> None:
+    first = _first_samples(plan, teacher, accelerator, ESTIMATE_SAMPLES, lambda: ESTIMATE_SECONDS)
+    with stage("Timing a training step"):
+        target, head = time_target(plan, teacher, accelerator, first), time_head(plan, teacher, accelerator, first)
+
+    samples, made = plan.corpus.size, first.size if first.are_kept else 0
     ranks = _generating_ranks(plan, accelerator.num_processes, samples)
-    text = (samples - timings.samples_made) * timings.sample / ranks
-    training, evaluation = steps * timings.step * CURVE_OVERHEAD, timings.evaluation(plan.evaluated_prompts)
-    expect({"text": text, "training": training, "evaluation": evaluation})
+    steps, training = _training_estimate(plan, teacher, first, target, head)
+    expected: dict[Phase, float] = {
+        "text": (samples - made) * first.seconds_each / ranks,
+        "training": training,
+        "evaluation": target.evaluation(plan.evaluated_prompts),
+    }
+    per_sample = _features_seconds_per_sample(plan, teacher, first, target)
+    if steps * plan.recipe.train.batch_size > samples * first.examples_per_sample:
+        expected["features"] = per_sample * samples * _cached_share(plan, teacher, first)
+    else:  # Within a single epoch, each step computes its own.
+        expected["training"] += per_sample / first.examples_per_sample * steps * plan.recipe.train.batch_size
     if accelerator.is_main_process:
-        total = text + training + evaluation
-        in_place = "" if plan.recipe.train.max_steps is None else " in place of --max-steps"
-        shorter = f"\nFor a shorter run, start one in another --output with a budget such as --time 20m{in_place}."
-        advice = shorter if total > SHORT_RUN_SECONDS else ""
-        shares = _describe(samples, text, steps, training, evaluation)
-        logger.info("Expected time: about %s. That is %s%s", duration_in_words(total), shares, advice)
+        _log_estimate(plan, steps, expected, time.monotonic() - started)
+    expect(expected, text_head_start=made * first.seconds_each)
 
 
-def _describe(samples: int, text_seconds: float, steps: int, training_seconds: float, evaluation_seconds: float) -> str:
-    return (
-        f"{duration_in_words(text_seconds)} for {samples} samples, "
-        f"{duration_in_words(training_seconds)} for about {steps} steps, "
-        f"and {duration_in_words(evaluation_seconds)} to evaluate."
-    )
+def _training_estimate(
+    plan: Plan, teacher: Teacher, first: FirstSamples, target: TargetTimes, head: HeadTimes
+) -> tuple[int, float]:
+    """Return the steps, and the seconds for them and for the learning curve."""
+    train, examples = plan.recipe.train, plan.corpus.size * first.examples_per_sample
+    held_out = examples * HELD_OUT_SHARE
+    steps = count_steps(plan.recipe, math.ceil((examples - held_out) / train.batch_size))
+    points = 1 + min(steps, max(CURVE_POINTS, steps // train.eval_every))
+    measured_examples = points * 2 * min(plan.recipe.data.holdout, math.ceil(held_out))
+    # The timed step found its features in the cache, if there is one.
+    recomputing = (1 - _cached_share(plan, teacher, first)) * target.features if teacher.cache.store.room else 0.0
+    step_seconds = head.step + recomputing * train.batch_size
+    return steps, steps * step_seconds + measured_examples * (head.measured_example + recomputing)
+
+
+def _cached_share(plan: Plan, teacher: Teacher, first: FirstSamples) -> float:
+    tokens = plan.corpus.size * first.examples_per_sample * first.mean_length
+    return min(1.0, teacher.cache.store.room / (tokens * plan.feature_bytes_per_token))
+
+
+def _log_estimate(plan: Plan, steps: int, expected: dict[Phase, float], elapsed: float) -> None:
+    total = elapsed + sum(expected.values())
+    in_place = "" if plan.recipe.train.max_steps is None else " in place of --max-steps"
+    shorter = f"\nFor a shorter run, start one in another --output with a budget such as --time 20m{in_place}."
+    logger.info(
+        "Expected time: about %s. That is %s so far, %s for %d samples, %s for about %d steps, and %s to evaluate.%s",
+        duration_in_words(total), duration_in_words(elapsed),
+        duration_in_words(expected["text"] + expected.get("features", 0)), plan.corpus.size,
+        duration_in_words(expected["training"]), steps, duration_in_words(expected["evaluation"]),
+        shorter if total > SHORT_RUN_SECONDS else "",
+    )  # fmt: skip
 
 
 def _generating_ranks(plan: Plan, ranks: int, samples: float) -> int:
     """Return how many ranks generate at once. Each takes whole shards, unless the target is split over them."""
     return 1 if plan.sharding == "ranks" else max(1, min(ranks, math.ceil(samples / plan.recipe.data.shard_size)))
-
-
-def measure_timings(plan: Plan, teacher: Teacher, accelerator: Any, allowed_seconds: float) -> Timings:
-    """Time each kind of work. Every rank does the same work, because the target may be split over them."""
-    if plan.recipe.time is not None and not plan.time_chooses_samples:
-        # The number of samples is fixed and the steps fill the time, so only the evaluation needs an estimate.
-        loading, evaluated_prompt = _time_evaluation(plan, teacher, accelerator)
-        return Timings(0.0, 0.0, loading, evaluated_prompt, examples_per_sample=1, samples_made=0)
-
-    examples, samples, sample_seconds = _time_samples(plan, teacher, accelerator, allowed_seconds)
-    teacher.stop_generating()
-    with stage("Timing a training step"):
-        loading, evaluated_prompt = _time_evaluation(plan, teacher, accelerator)
-        mean_length = statistics.fmean(len(example.tokens) for example in examples)
-        typical = min(examples, key=lambda example: abs(len(example.tokens) - mean_length))
-        examples_per_sample, length_ratio = len(examples) / samples, mean_length / len(typical.tokens)
-        cache = teacher.cache
-        if cache.store.room and typical.tokens not in cache:  # Its features are computed once, before training.
-            feature_seconds = _seconds(lambda: cache.features_of([typical.tokens]), accelerator, repeats=1)
-            sample_seconds += feature_seconds * length_ratio * examples_per_sample
-        step_seconds = _time_step(plan, teacher, accelerator, typical) * length_ratio
-        accelerator.free_memory()
-        release_memory()
-    samples_made = samples if plan.corpus.generates else 0
-    return Timings(sample_seconds, step_seconds, loading, evaluated_prompt, examples_per_sample, samples_made)
-
-
-def _time_samples(
-    plan: Plan, teacher: Teacher, accelerator: Any, allowed_seconds: float
-) -> tuple[list[Example], int, float]:
-    """Make the first samples, and return their examples, their number and the seconds per sample.
-
-    Larger batches generate faster, so the batch grows for as long as the time allows, and the last one counts.
-    """
-    corpus, data, generator = plan.corpus, plan.recipe.data, None
-    if corpus.generates:
-        generator = teacher.generator()
-        generator = _timing_journal(plan, teacher, accelerator).around(generator)
-    available = min(corpus.size, data.shard_size)
-    dialogues, examples = corpus.dialogues(Dropped()), list[Example]()
-    made, size, end = 0, min(FIRST_TIMED_SAMPLES, available), time.monotonic() + allowed_seconds
-    with stage("Timing the target", unit="text") as progress:
-        while True:
-            started = time.monotonic()
-            rows = list(itertools.islice(dialogues, size))
-            examples += corpus.examples(range(made, made + size), rows, generator, progress.update)
-            made, seconds_per_sample = made + size, (time.monotonic() - started) / size
-            affordable = (end - time.monotonic()) / max(seconds_per_sample, 1e-9)
-            next_size = on_main(
-                accelerator, functools.partial(min, int(affordable), available - made, data.max_num_seqs)
-            )
-            if next_size < 2 * size:
-                return examples, made, seconds_per_sample
-            size = next_size
-
-
-def _timing_journal(plan: Plan, teacher: Teacher, accelerator: Any) -> Journal:
-    """Return the journal that keeps the timed replies for the first shard, so that they are not generated twice."""
-    if plan.time_chooses_samples:  # The shard's folder is not known until the number of samples is.
-        on_main(accelerator, lambda: waiting_replies(plan).remove())  # Old replies would seem to take no time.
-        return waiting_replies(plan, writable=accelerator.is_main_process)
-    # Without a time budget a recipe always gives the same text, so replies from smaller batches may have to be dropped.
-    return Journal(plan.corpus.shard(0), writable=accelerator.is_main_process and not teacher.replies_depend_on_batch)
-
-
-def waiting_replies(plan: Plan, writable: bool = True) -> Journal:
-    """Return the journal in which timed replies wait until the number of samples has been chosen."""
-    return Journal(plan.recipe.folder / "timing", writable)
-
-
-def _time_step(plan: Plan, teacher: Teacher, accelerator: Any, example: Example) -> float:
-    """Time a step of a throwaway head, on a whole batch of copies of one example."""
-    recipe = plan.recipe
-    batches = Batches(as_dataset([example]), teacher, 1, recipe.train.batch_size, recipe.seed)
-    micro_batches = plan.micro_batches(accelerator.num_processes, len(example.tokens), teacher.free_bytes)
-    set_micro_batches(accelerator, micro_batches)
-    objective = build_objective(build_head(plan.head_config).to(teacher.device), teacher.model, recipe.train)
-    trainer = Trainer(accelerator, recipe, objective, batches)
-    with explaining_out_of_memory(accelerator, recipe):
-        return _seconds(lambda: trainer.update([0] * recipe.train.batch_size, 0.0), accelerator)
-
-
-def _time_evaluation(plan: Plan, teacher: Teacher, accelerator: Any) -> tuple[float, float]:
-    """Return the seconds to load the target, and to evaluate one prompt, judging by one token in transformers."""
-    loading = _seconds(lambda: teacher.model, accelerator, repeats=1)
-    token_seconds = _seconds(lambda: teacher.model.compute_features([[0]], [FINAL]), accelerator)
-    return loading, EVALUATION_PASSES * plan.recipe.eval.max_tokens * token_seconds
-
-
-def _seconds(work: Callable[[], Any], accelerator: Any, repeats: int = 3) -> float:
-    """Return the shortest time of a few calls, since the first includes one-off costs. Slow work runs only once."""
-    times: list[float] = []
-    while len(times) < repeats and (not times or on_main(accelerator, lambda: sum(times) < REPEAT_SECONDS)):
-        started = time.monotonic()
-        work()
-        synchronize(accelerator.device)
-        times.append(time.monotonic() - started)
-    return min(times)

@@ -47,6 +47,10 @@ class Schedule:
     # When the run must end, by `time.monotonic`. It is not stored: a resumed run follows its schedule at any speed.
     deadline: float | None = None
 
+    @property
+    def skips_evaluation(self) -> bool:
+        return self.seconds is not None and not self.evaluation_seconds
+
     def total_steps_at(self, step: int) -> int:
         return next(total for first, total in reversed(self.steps) if first <= step)
 
@@ -163,6 +167,21 @@ class RunFolder:
     def save_schedule(self, schedule: Schedule) -> None:
         stored = {name: value for name, value in asdict(schedule).items() if name != "deadline"}
         _write_versioned(self.path / "plan.json", stored)
+
+    def save_time_spent(self, seconds: dict[str, float]) -> None:
+        total = round(sum(seconds.values()), 2)
+        _write_versioned(self.path / "time.json", {"total_seconds": total, "seconds": seconds})
+
+    def describe_interruption(self) -> str:
+        """Say what an interrupted run has kept, and how to go on with it."""
+        if not (self.path / "run.json").exists():
+            return "interrupted before any work was done. Run the same command again."
+        state = "interrupted. The replies so far are kept."
+        if self.head.exists():
+            state = f"interrupted. The head is saved in {self.head}."
+        elif step := self.saved_step():
+            state = f"stopped and saved at step {step}."
+        return f"{state} To go on: train-head --output {shlex.quote(str(self.path))} --resume"
 
     def is_finished(self) -> bool:
         return (self.path / "report.json").exists() and self.head.exists()

@@ -139,7 +139,7 @@ class FeatureCache:
 
     def fill(self, dataset: Any) -> None:
         """Compute the features of the whole dataset ahead of training, as far as there is room for them."""
-        with stage("Computing the target's features", len(dataset), "text") as progress:
+        with stage("Computing the target's features", len(dataset), "text", phase="features") as progress:
             self.backend.fill_cache(self, dataset, progress.update)
 
 

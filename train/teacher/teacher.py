@@ -7,8 +7,10 @@ the backend that provides the features.
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +21,7 @@ from ..data.endpoint import endpoint_generator
 from ..data.generation import TextGenerator
 from ..data.shards import example_lengths
 from ..planning.plan import Plan
+from ..progress import spending
 from .engine_model import EngineModel
 from .features import DiskStore, FeatureCache, Features, Text
 from .transformers_model import TeacherModel
@@ -37,6 +40,7 @@ class Teacher:
         """Load nothing yet. `free_bytes` is the memory that each rank has while nothing of the run is loaded."""
         self.plan, self.device, self._ranks = plan, accelerator.device, accelerator.num_processes
         self._free_bytes, self._cached_bytes = free_bytes, 0
+        self.loading_seconds: dict[str, float] = {}  # for each backend that has been loaded
         footprint = plan.footprint()
         both_backends_fit = footprint.total(plan.longest_example) + footprint.target <= free_bytes
         self._wants_engine_features = plan.engine_gives_features and both_backends_fit
@@ -47,7 +51,15 @@ class Teacher:
 
     @cached_property
     def model(self) -> TeacherModel:
-        return TeacherModel.load(self.plan.source, self.plan.dtype, self.device, self.plan.sharding)
+        with self._loading("transformers"):
+            return TeacherModel.load(self.plan.source, self.plan.dtype, self.device, self.plan.sharding)
+
+    @contextlib.contextmanager
+    def _loading(self, backend: str) -> Iterator[None]:
+        started = time.monotonic()
+        with spending("loading"):
+            yield
+        self.loading_seconds[backend] = time.monotonic() - started
 
     def generator(self) -> TextGenerator:
         """Start generating text. Drop the generator and call `stop_generating` to free its memory."""
@@ -116,7 +128,8 @@ class Teacher:
         if not self.plan.engine_generates:
             return None
         try:
-            return EngineModel(self.plan.recipe, self.device, self.plan.max_length)
+            with self._loading("engine"):
+                return EngineModel(self.plan.recipe, self.device, self.plan.max_length)
         except UnservableError as error:  # Some families can be refused only after their weights have loaded.
             logger.warning("note: %s\nReplies will come from transformers.", first_line(error))
         release_memory()

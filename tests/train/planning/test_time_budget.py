@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,10 +14,10 @@ from tiny import make_head, quick_recipe
 
 from drafthead.heads import UserError, load_head
 from drafthead.heads.formats.checkpoint import save_head
-from drafthead.train import export, run, train
+from drafthead.train import export, progress, run, train
 from drafthead.train.fitting import loop
 from drafthead.train.fitting.loop import Trainer
-from drafthead.train.planning import schedule
+from drafthead.train.planning import schedule, timing
 from drafthead.train.planning.dry_run import describe
 from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe_reader import load_recipe
@@ -30,7 +31,7 @@ def clock(monkeypatch):
     """A step takes `step_seconds(step)`, a reply `reply_seconds`, and the evaluation all the time that it is given."""
     clock = SimpleNamespace(now=1.0, step_seconds=lambda step: 10.0, reply_seconds=1.0, replies=0)
     time = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
-    for module in (schedule, export, loop, run):
+    for module in (schedule, timing, progress, export, loop, run):
         monkeypatch.setattr(module, "time", time)
     update, generate, evaluate = Trainer.update, EngineGenerator.__call__, export.evaluate
 
@@ -52,7 +53,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(Trainer, "update", slow_update)
     monkeypatch.setattr(EngineGenerator, "__call__", slow_generate)
     monkeypatch.setattr(export, "evaluate", slow_evaluate)
-    monkeypatch.setattr(schedule.Timings, "evaluation", lambda _, prompts: 60.0 * prompts)
+    monkeypatch.setattr(timing.TargetTimes, "evaluation", lambda _, prompts: 60.0 * prompts)
     return clock
 
 
@@ -73,19 +74,78 @@ def test_training_ends_when_the_evaluation_is_due(target, tmp_path, clock, later
     assert clock.evaluation_began == pytest.approx(BUDGET - 60, abs=0.05 * BUDGET)
     assert clock.now == pytest.approx(BUDGET, abs=2)
     # Each sample takes a prompt and a reply, and a quarter of a step in each of three epochs.
-    assert plan["num_samples"] == pytest.approx(528 / (2 + 3 * 10 / 4 * schedule.CURVE_OVERHEAD), abs=2)
+    assert plan["num_samples"] == pytest.approx(528 / (2 + 3 * 10 / 4 * (1 + loop.CURVE_SHARE)), abs=2)
     assert clock.replies == 2 * plan["num_samples"]  # The timed samples are not generated again.
     assert (len(plan["steps"]) == 3) == (later_step == 10)  # The total changes again only if the speed does.
     assert result.report.learning.points[-1].step == plan["steps"][-1][1]
 
 
 @pytest.mark.slow
-def test_slow_generation_leaves_training_half_of_the_time(target, tmp_path, clock):
-    clock.reply_seconds = 10.0
-    train(**timed(target, tmp_path))
-    plan = stored_plan(tmp_path)
-    assert plan["training_seconds"] == pytest.approx(0.5 * (BUDGET - 60), rel=0.08)
-    assert clock.now == pytest.approx(BUDGET, abs=2)
+@pytest.mark.parametrize("rows", [None, 90], ids=["self-prompted", "a small file"])
+def test_slow_generation_leaves_the_steps_most_of_the_time(target, tmp_path, clock, caplog, rows):
+    (tmp_path / "rows.txt").write_text("\n".join(f"row {number}" for number in range(rows or 0)))
+    clock.reply_seconds, clock.step_seconds = 10.0, lambda step: 20.0
+    with caplog.at_level("INFO", "drafthead"):
+        train(**timed(target, tmp_path / "run", data=rows and str(tmp_path / "rows.txt")))
+    spent = json.loads((tmp_path / "run/time.json").read_text())
+    assert spent["total_seconds"] == pytest.approx(BUDGET, abs=2)
+    assert spent["seconds"]["text"] == clock.replies * 10 > 0.2 * BUDGET
+    assert spent["seconds"]["optimizer_steps"] > 0.55 * BUDGET
+    assert re.search(r"Time spent: .* optimizer steps [56]\d%", caplog.text)
+
+
+def test_an_evaluation_that_would_crowd_out_training_is_left_to_eval_head(target, tmp_path, clock, monkeypatch):
+    monkeypatch.setattr(timing.TargetTimes, "shortest_evaluation", 0.5 * BUDGET)
+    monkeypatch.setattr(export, "evaluate", None)
+    clock.reply_seconds, clock.step_seconds = 20.0, lambda step: 60.0
+    report = train(**timed(target, tmp_path)).report
+    assert clock.now == pytest.approx(BUDGET, rel=0.08)
+    assert "eval-head" in str(report) and "has not been run in the engine" in report.verdict
+
+
+def test_replies_that_an_interrupted_timing_made_are_kept_and_do_not_seem_free(target, tmp_path, clock, monkeypatch):
+    clock.reply_seconds, clock.step_seconds = 10.0, lambda step: 60.0
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=r"replies so far are kept.*--resume"):
+        patch.setattr(schedule, "time_target", mock.Mock(side_effect=KeyboardInterrupt))
+        train(**timed(target, tmp_path))
+    resumed_at = clock.now
+    train(**timed(target, tmp_path), resume=True)
+    assert clock.replies == 2 * stored_plan(tmp_path)["num_samples"]
+    assert clock.now - resumed_at == pytest.approx(BUDGET, abs=2)
+
+
+def test_the_time_per_sample_is_that_of_full_batches(monkeypatch):
+    """A round costs 1 s and 0.1 s per reply, and a sample costs 2 s besides."""
+    now = SimpleNamespace(monotonic=lambda: now.seconds, seconds=0.0)
+    monkeypatch.setattr(timing, "time", now)
+
+    def generate(prompts, seeds, limits, **_):
+        now.seconds += limits[0] * (1 + 0.1 * len(prompts))
+
+    def seconds_each(lengths):
+        return 2 + (max(lengths) + 0.1 * sum(lengths)) / len(lengths)
+
+    lengths = [10, 20, 30, 100]
+    converted = timing._seconds_in_full_batches(generate, [lengths], seconds_each(lengths), 4, 64)
+    assert converted == pytest.approx(seconds_each(lengths * 16))
+
+
+def test_the_estimate_follows_each_stage_as_it_goes(monkeypatch):
+    def seconds_left(stage, elapsed):
+        monkeypatch.setattr(stage, "_time", lambda: stage.start_t + elapsed)
+        return stage._seconds_left(stage.clock)
+
+    with progress.showing_progress(0):
+        progress.expect({"text": 100, "training": 1000, "evaluation": 10})
+        with progress.stage("Generating", 8, "text", phase="text") as shown:
+            shown.update(4)  # Short prompts come first, so their count says little.
+            assert seconds_left(shown, 10) == 1100
+            assert seconds_left(shown, 100) == 1010
+            shown.has_reached(0.5)
+            assert seconds_left(shown, 100) == 1110
+        with progress.stage("Training", 1000, "step", phase="training") as shown:
+            shown.n = 20
+            assert seconds_left(shown, 40) == pytest.approx(2 * 980, rel=0.1)
 
 
 @pytest.mark.slow
@@ -152,7 +212,7 @@ def test_a_run_measures_its_estimate_without_changing_the_head(
     with caplog.at_level("INFO", "drafthead"):
         measured = train(**quick_recipe(target, tmp_path / "measured", **settings))
     minutes = re.search(r"Expected time: .* for 16 samples, (\d+) minutes for about 6 steps", caplog.text)[1]
-    assert int(minutes) == pytest.approx(60 * schedule.CURVE_OVERHEAD, abs=3)
+    assert int(minutes) == pytest.approx(60, abs=3)
     assert "--time 20m" in caplog.text
     assert clock.replies == (0 if shard_target else 2 * 16)
     heads = (load_head(each.head_path).state_dict() for each in (measured, unmeasured))

@@ -93,6 +93,21 @@ def test_signals_save_first(resumable, tmp_path, monkeypatch, number):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("method", "saved_step"), [("score", 6), ("draft", 3)], ids=["a step", "a measurement"])
+def test_a_signal_does_not_wait_for_work_that_can_be_done_again(resumable, tmp_path, monkeypatch, method, saved_step):
+    def interrupt(*_):
+        os.kill(os.getpid(), signal.SIGINT)
+        pytest.fail("the work went on")
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=f"saved at step {saved_step}"):
+        after_step(patch, saved_step, lambda trainer: patch.setattr(trainer.objective, method, interrupt))
+        train(**resumable[0] | {"output": tmp_path})
+    resumed = train(**resumable[0] | {"output": tmp_path}, resume=True)
+    torch.testing.assert_close(weights(tmp_path), weights(resumable[1]), atol=0, rtol=0)
+    assert resumed.report.learning == train(**resumable[0], resume=True).report.learning
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["disk may be full", "not finite"])
 def test_faults_leave_the_last_good_checkpoint(resumable, tmp_path, monkeypatch, fault):
     def no_space(*_):
