@@ -56,7 +56,22 @@ def kernels_for(device: torch.device, dtype: torch.dtype, choice: str = "auto") 
     """Return the fastest kernels for this device and dtype, or the reference kernels if `choice` is "reference"."""
     if choice == "reference" or (device.type == "cpu" and dtype not in (torch.float32, torch.bfloat16)):
         return reference_kernels()
+    if device.type == "cuda" and _predates_triton(device):
+        return reference_kernels()
     return _compiled_or_reference(device.type)
+
+
+@functools.cache  # so that an old GPU is reported once
+def _predates_triton(device: torch.device) -> bool:
+    """Return whether the GPU is older than Ampere, for which Triton would compile slow code without tensor cores."""
+    if torch.version.hip or (capability := torch.cuda.get_device_capability(device)) >= (8, 0):
+        return False
+    logger.warning(
+        "warning: the %s has compute capability %d.%d, and Triton needs 8.0. Running the slower PyTorch kernels "
+        "(cuBLAS and SDPA) instead: equal bits are not promised, and 8-bit weights are widened to 16 bits.",
+        torch.cuda.get_device_name(device), *capability,
+    )  # fmt: skip
+    return True
 
 
 @functools.cache  # so that a missing compiler is reported once

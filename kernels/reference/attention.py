@@ -14,7 +14,8 @@ from ..records import USUAL_SCORING, Attend, Scoring
 from ..rows import CausalRows, Rows, TreeRows, slots_of
 
 MASK_CELLS = 2**22  # the most rows times entries per call of SDPA, so that a long prompt needs no large mask
-GATHERED_SLOTS = 2048  # the most slots that are gathered for several requests at once
+# The most slots that are gathered for several requests at once. A CPU wants them in its cache, and a GPU few launches.
+GATHERED_SLOTS = {"cpu": 2**11, "cuda": 2**15}
 
 
 def plan_attention(rows: Rows) -> Attend:
@@ -57,8 +58,20 @@ class _Group:
         if scoring.cap or scoring.sinks is not None:
             out = _attend_in_steps(by_head, keys, values, mask, scoring)
         else:
-            out = F.scaled_dot_product_attention(by_head, keys, values, mask, scale=scoring.scale, enable_gqa=True)
+            out = _attend_fused(by_head, keys, values, mask, scoring.scale)
         return out.transpose(1, 2).reshape(len(queries), -1)
+
+
+def _attend_fused(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float | None) -> Tensor:
+    """Call SDPA with as many query heads as KV heads. On a GPU, its fused kernel for masks takes nothing else."""
+    requests, heads, rows, size = queries.shape
+    group = heads // keys.shape[1]
+    if rows > size:  # copies of the keys are then smaller than copies of the mask
+        keys, values = (each.repeat_interleave(group, 1) for each in (keys, values))
+        return F.scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
+    as_rows = queries.reshape(requests, -1, group * rows, size)  # the heads that share keys become rows of one head
+    out = F.scaled_dot_product_attention(as_rows, keys, values, visible.repeat(1, 1, group, 1), scale=scale)
+    return out.reshape(queries.shape)
 
 
 def _attend_in_steps(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
@@ -99,7 +112,7 @@ def _tree_groups(rows: TreeRows, window: int, window_from_root: bool, two_way: b
     visible.scatter_(2, lines, positions - steps_back >= oldest)
     # Entries that no row sees may hold NaN, which a mask does not stop, so the request's first entry is read instead.
     slots = slots_of(rows.tables, entries * visible.any(1), rows.page_size)
-    step = max(1, GATHERED_SLOTS // max(ends))
+    step = max(1, GATHERED_SLOTS[lines.device.type] // max(ends))
     for first in range(0, len(ends), step):
         some, end = slice(first, first + step), max(ends[first : first + step])
         first_draft = int(rows.prefix[some].min()) + 1 if lines.shape[1] > 1 else None

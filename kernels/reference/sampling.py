@@ -6,11 +6,15 @@ a request draws the same token at a position, regardless of which node, batch or
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
 from ..records import NO_TOKEN, Penalties, Sampling
 from ..rows import TreeRows
+
+SAMPLED_CELLS = 2**22  # the most logits that get their noise at once, unless a single request has more
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -71,12 +75,17 @@ def sample(logits: Tensor, sampling: Sampling, positions: Tensor) -> Tensor:
     settings = zip(
         *(field.tolist() for field in (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p))
     )
-    for request, (temperature, top_k, top_p, min_p) in enumerate(settings):
+    alike = defaultdict(list)  # requests with the same settings are sampled together
+    for request, own in enumerate(settings):
+        alike[own].append(request)
+    for (temperature, top_k, top_p, min_p), requests in alike.items():
         if temperature > 0:
-            scaled = (logits[request] - top[request, :, None]) / temperature
             token_ids = torch.arange(logits.shape[-1], device=logits.device)
-            noise = gumbel(sampling.seed[request, None], positions[request, :, None], token_ids)
-            tokens[request] = _draw(scaled, scaled + noise, top_k, top_p, min_p)
+            for some in tokens.new_tensor(requests).split(max(1, SAMPLED_CELLS // logits[0].numel())):
+                scaled = (logits[some] - top[some, :, None]) / temperature
+                noisy = scaled + gumbel(sampling.seed[some, None, None], positions[some, :, None], token_ids)
+                drawn = _draw(scaled.flatten(0, 1), noisy.flatten(0, 1), top_k, top_p, min_p)
+                tokens[some] = drawn.view(len(some), -1)
     return tokens.where(valid, NO_TOKEN)
 
 

@@ -1,5 +1,6 @@
 """Compiling the C kernels, running them on other instruction sets, and replaying their calls."""
 
+import functools
 import os
 import platform
 import subprocess
@@ -29,6 +30,22 @@ def test_the_reference_kernels_run_if_triton_lacks_its_toolchain(monkeypatch, tm
         monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
     assert backends._compiled_or_reference.__wrapped__("cuda").name == "reference"
     assert missing in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "name"), [((7, 5), None, "reference"), ((8, 0), None, "Triton"), ((7, 0), "6.4", "Triton")]
+)
+def test_a_gpu_below_sm_80_runs_pytorchs_kernels_and_says_so_once(monkeypatch, caplog, capability, hip, name):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(backends, "_predates_triton", functools.cache(backends._predates_triton.__wrapped__))
+    monkeypatch.setattr(backends, "_compiled_or_reference", lambda _: backends.triton_kernels())
+    for _ in range(2):
+        kernels = backends.kernels_for(torch.device("cuda", 0), torch.float16)
+    assert (kernels.name, kernels.exact) == (name, name == "Triton")
+    assert caplog.text.count("Tesla T4 has compute capability 7.5") == (name == "reference")
 
 
 def python(code, **environment):
