@@ -7,8 +7,12 @@ leaves every bit of the row's state unchanged, so it does not matter whether til
 The first 16 splits have 128 keys each, and each later doubling of the context adds 8 splits. A short context thus
 occupies many programs, while 128k tokens need only 64 partial results per query.
 
-A prefill does all this in one kernel, and a tree takes two. The first covers the whole tiles of the prefix, once for
-all nodes and in parallel over splits. The second merges those results and continues over each node's own last tiles.
+A long prefill does all this in one kernel. A tree or a short prefill has too few rows to occupy the GPU, and takes two.
+The first covers the whole tiles of the prefix, once for all rows and in parallel over splits. The second merges those
+results and continues over each row's own last tiles.
+
+A lane is one query head of one row. Where the number of lanes decides the matrix instruction, as on Hopper, every
+program is padded to as many lanes as a prefill's, so that all paths use the same instruction.
 """
 
 from __future__ import annotations
@@ -22,7 +26,7 @@ from torch import Tensor
 
 from ..records import USUAL_SCORING, Attend, Scoring
 from ..rows import CausalRows, Rows, TreeRows
-from .matmul import shared_memory
+from .tiles import MULTIPROCESSORS, has_warpgroups, shared_memory
 
 FIRST_SPLIT, SPLITS_PER_DOUBLING = tl.constexpr(128), tl.constexpr(8)
 ENOUGH_PROGRAMS = 2048  # this many fill any GPU; with more work, a program takes several splits
@@ -111,14 +115,49 @@ def normalized(
     return out / mass[:, None]
 
 
-@triton.jit(do_not_specialize=["pages"])
+@triton.jit
+def load_state(
+    sums: tl.tensor, outs: tl.tensor, state: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    top = tl.load(sums + state * 2, mask=live, other=EMPTY)
+    mass = tl.load(sums + state * 2 + 1, mask=live, other=0.0)
+    return top, mass, tl.load(outs + state[:, None] * BLOCK + tl.arange(0, BLOCK), mask=live[:, None], other=0.0)
+
+
+@triton.jit
+def merge_stored(
+    sums: tl.tensor, outs: tl.tensor, states: tl.tensor, live: tl.tensor, first: tl.tensor, last: tl.tensor,
+    BLOCK: tl.constexpr, STAGES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Merge the splits from `first` up to `last`, which `shared_prefix_kernel` has finished."""
+    top, mass, out = fresh_state(live.shape[0], BLOCK)
+    for split in tl.range(first, last, num_stages=STAGES):
+        top2, mass2, out2 = load_state(sums, outs, states + split, live, BLOCK)
+        top, mass, out = merge(top, mass, out, top2, mass2, out2)
+    return top, mass, out
+
+
+@triton.jit
+def pad_state(top: tl.tensor, mass: tl.tensor, out: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Repeat a state's lanes until there are ROWS of them."""
+    LANES: tl.constexpr = out.shape[0]
+    BLOCK: tl.constexpr = out.shape[1]
+    if LANES < ROWS:
+        top = tl.reshape(tl.broadcast_to(top[None, :], (ROWS // LANES, LANES)), (ROWS,))
+        mass = tl.reshape(tl.broadcast_to(mass[None, :], (ROWS // LANES, LANES)), (ROWS,))
+        out = tl.reshape(tl.broadcast_to(out[None, :, :], (ROWS // LANES, LANES, BLOCK)), (ROWS, BLOCK))
+    return top, mass, out
+
+
+@triton.jit(do_not_specialize=["pages", "splits"])
 def prefill_kernel(
     queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, starts: tl.tensor,
-    sinks: tl.tensor, result: tl.tensor, pages: tl.tensor,
+    sums: tl.tensor, outs: tl.tensor, sinks: tl.tensor, result: tl.tensor, pages: tl.tensor, splits: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
     GROUP: tl.constexpr, NKV: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, RESUMES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Attend from ROWS lanes. With RESUMES, `shared_prefix_kernel` has covered the whole tiles of the prefix."""
     head, request = tl.program_id(1), tl.program_id(2)
     start = tl.load(starts + request)
     count = (tl.load(starts + request + 1) - start).to(tl.int32)
@@ -126,15 +165,26 @@ def prefill_kernel(
         prefix = tl.load(prefixes + request).to(tl.int32)
         lane = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         row, d = lane // GROUP, tl.arange(0, BLOCK)[None, :]
-        at = (((start + row) * NKV + head) * GROUP + lane % GROUP)[:, None] * D + d
+        query = ((start + row) * NKV + head) * GROUP + lane % GROUP
+        at = query[:, None] * D + d
         live = (row < count)[:, None] & (d < D)
         q = tl.load(queries + at, mask=live, other=0.0)
         end = prefix + tl.minimum(count, (tl.program_id(0) * ROWS + ROWS - 1) // GROUP + 1)
-        top, mass, out = fresh_state(ROWS, BLOCK)
         positions = (prefix + row)[:, None]
         begin = oldest_seen(prefix + tl.program_id(0) * ROWS // GROUP, WINDOW) // TILE * TILE
+        if RESUMES:
+            shared = prefix // TILE * TILE
+            oldest_split, begin = split_of(begin), tl.maximum(begin, shared)
+            states = query.to(tl.int32) * splits  # a short prefill's offsets fit in 32 bits, which saves registers
+            top, mass, out = merge_stored(sums, outs, states, row < count, oldest_split, split_of(shared), BLOCK, 2)
+        else:
+            top, mass, out = fresh_state(ROWS, BLOCK)
         for split in range(split_of(begin), split_of(end - 1) + 1):
-            top2, mass2, out2 = fresh_state(ROWS, BLOCK)
+            if RESUMES:
+                begun = row < tl.where(start_of(split) < shared, count, 0)
+                top2, mass2, out2 = load_state(sums, outs, states + split, begun, BLOCK)
+            else:
+                top2, mass2, out2 = fresh_state(ROWS, BLOCK)
             for tile in range(tl.maximum(start_of(split), begin), tl.minimum(start_of(split + 1), end), TILE):
                 entries = tile + tl.arange(0, TILE)
                 visible = (entries[None, :] <= positions) & (entries[None, :] >= oldest_seen(positions, WINDOW))
@@ -150,24 +200,34 @@ def prefill_kernel(
 @triton.jit(do_not_specialize=["pages", "nodes", "splits", "spread"])
 def shared_prefix_kernel(
     queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, sums: tl.tensor, outs: tl.tensor,
-    row_positions: tl.tensor, pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, spread: tl.tensor,
+    places: tl.tensor, pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, spread: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
     GROUP: tl.constexpr, NKV: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, FROM_ROOT: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, FROM_ROOT: tl.constexpr, CAUSAL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Store the state of every `spread`th split. `places` holds a tree's positions, or a prefill's `starts`."""
     head, request = tl.program_id(1), tl.program_id(2)
-    prefix = tl.load(prefixes + request).to(tl.int32)
+    if CAUSAL:
+        start = tl.load(places + request)
+        count = (tl.load(places + request + 1) - start).to(tl.int32)
+    else:
+        start, count = request.to(tl.int64) * nodes, nodes
+    prefix, first_lane = tl.load(prefixes + request).to(tl.int32), tl.program_id(0) // spread * ROWS
     begin, shared = oldest_seen(prefix, WINDOW) // TILE * TILE, prefix // TILE * TILE
     first_split = split_of(begin) + tl.program_id(0) % spread
-    for split in range(first_split, tl.where(shared > 0, split_of(shared - 1) + 1, 0), spread):
+    has_work = (shared > 0) & (first_lane < count * GROUP)
+    for split in range(first_split, tl.where(has_work, split_of(shared - 1) + 1, 0), spread):
         end = tl.minimum(shared, start_of(split + 1))
-        lane = tl.program_id(0) // spread * ROWS + tl.arange(0, ROWS)
-        live, d = lane < nodes * GROUP, tl.arange(0, BLOCK)[None, :]
-        query = ((request.to(tl.int64) * nodes + lane // GROUP) * NKV + head) * GROUP + lane % GROUP
+        lane = first_lane + tl.arange(0, ROWS)
+        live, d = lane < count * GROUP, tl.arange(0, BLOCK)[None, :]
+        query = ((start + lane // GROUP) * NKV + head) * GROUP + lane % GROUP
         q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
         top, mass, out = fresh_state(ROWS, BLOCK)
-        window_node = lane * 0 if FROM_ROOT else lane // GROUP
-        positions = tl.load(row_positions + request * nodes + window_node, mask=live, other=0).to(tl.int32)
+        window_row = lane * 0 if FROM_ROOT else lane // GROUP
+        if CAUSAL:
+            positions = prefix + window_row
+        else:
+            positions = tl.load(places + start + window_row, mask=live, other=0).to(tl.int32)
         oldest = oldest_seen(positions, WINDOW)[:, None]
         for tile in range(tl.maximum(start_of(split), begin), end, TILE):
             entries = tile + tl.arange(0, TILE)
@@ -181,15 +241,6 @@ def shared_prefix_kernel(
         tl.store(outs + state[:, None] * BLOCK + d, out, mask=live[:, None])
 
 
-@triton.jit
-def load_state(
-    sums: tl.tensor, outs: tl.tensor, state: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    top = tl.load(sums + state * 2, mask=live, other=EMPTY)
-    mass = tl.load(sums + state * 2 + 1, mask=live, other=0.0)
-    return top, mass, tl.load(outs + state[:, None] * BLOCK + tl.arange(0, BLOCK), mask=live[:, None], other=0.0)
-
-
 @triton.jit(do_not_specialize=["pages", "nodes", "splits", "line"])
 def node_kernel(
     queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, sums: tl.tensor, outs: tl.tensor,
@@ -197,8 +248,10 @@ def node_kernel(
     pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, line: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
     GROUP: tl.constexpr, NKV: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, FROM_ROOT: tl.constexpr, TWO_WAY: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
+    FROM_ROOT: tl.constexpr, TWO_WAY: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Finish one node's GROUP lanes. They are padded to LANES for merging, and to ROWS for the dot products."""
     node, head = tl.program_id(0), tl.program_id(1)
     request = node // nodes
     prefix = tl.load(prefixes + request).to(tl.int32)
@@ -206,14 +259,15 @@ def node_kernel(
     end = tl.load(row_positions + last_node).to(tl.int32) + 1
     oldest = oldest_seen(prefix if FROM_ROOT else tl.load(row_positions + node).to(tl.int32), WINDOW)
     shared = prefix // TILE * TILE
+    first_query, unfinished = (node.to(tl.int64) * NKV + head) * GROUP, split_of(shared)
+    lane, oldest_split = tl.arange(0, LANES), split_of(oldest_seen(prefix, WINDOW))
+    top, mass, out = merge_stored(
+        sums, outs, (first_query + lane) * splits, lane < GROUP, oldest_split, unfinished, BLOCK, 3
+    )
+    top, mass, out = pad_state(top, mass, out, ROWS)
     live, d = tl.arange(0, ROWS) < GROUP, tl.arange(0, BLOCK)[None, :]
-    query = (node.to(tl.int64) * NKV + head) * GROUP + tl.arange(0, ROWS)
+    query = first_query + tl.arange(0, ROWS)
     q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
-    top, mass, out = fresh_state(ROWS, BLOCK)
-    unfinished = split_of(shared)
-    for done in tl.range(split_of(oldest_seen(prefix, WINDOW)), unfinished, num_stages=3):
-        top1, mass1, out1 = load_state(sums, outs, query * splits + done, live, BLOCK)
-        top, mass, out = merge(top, mass, out, top1, mass1, out1)
     for split in range(unfinished, split_of(end - 1) + 1):
         begun = tl.arange(0, ROWS) < tl.where(start_of(split) < shared, GROUP, 0)
         top2, mass2, out2 = load_state(sums, outs, query * splits + split, begun, BLOCK)
@@ -248,30 +302,40 @@ def plan_attention(rows: Rows) -> Attend:
         )  # fmt: skip
         # Fusing a multiply into an add changes its rounding, and the compiler may do so in one kernel but not another.
         options = {"enable_fp_fusion": False, "num_stages": _stages(q, tile, block)}
-        result = torch.empty_like(q)
+        result, splits = torch.empty_like(q), count_splits(pages * rows.page_size)
+        prefill_lanes = max(16, min(64, 8192 // block))  # more would spill registers
+        fewest_lanes = 64 if prefill_lanes == 64 and q.element_size() == 2 and has_warpgroups(q.device) else 16
+
+        def cover_prefix(places: Tensor, longest: int, lanes: int, from_root: bool) -> tuple[Tensor, Tensor]:
+            sums = q.new_empty(*q.shape[:2], splits, 2, dtype=torch.float32)
+            outs = q.new_empty(*q.shape[:2], splits, block, dtype=torch.float32)
+            blocks = triton.cdiv(longest * group, lanes)
+            busy_blocks = triton.cdiv(len(q), longest) * blocks  # a prefill's other requests may be shorter or empty
+            spread = min(splits, triton.cdiv(ENOUGH_PROGRAMS, busy_blocks * num_kv_heads))
+            shared_prefix_kernel[(spread * blocks, num_kv_heads, requests)](
+                q, cache, tables, rows.prefix, sums, outs, places, pages, longest, splits, spread,
+                *shape, lanes, from_root, isinstance(rows, CausalRows), **options,
+            )  # fmt: skip
+            return sums, outs
+
         if isinstance(rows, CausalRows):
-            prefill_rows = max(16, min(64, 8192 // block))  # more would spill registers
-            grid = (triton.cdiv(rows.longest * group, prefill_rows), num_kv_heads, requests)
-            prefill_kernel[grid](
-                q, cache, tables, rows.prefix, rows.starts, sinks, result, pages, *shape, prefill_rows, **options
-            )
+            is_short = q.shape[0] * q.shape[1] < MULTIPROCESSORS * prefill_lanes
+            states = cover_prefix(rows.starts, rows.longest, prefill_lanes, False) if is_short else (q, q)
+            lanes, stages = (fewest_lanes, 1) if is_short else (prefill_lanes, options["num_stages"])
+            prefill_kernel[(triton.cdiv(rows.longest * group, lanes), num_kv_heads, requests)](
+                q, cache, tables, rows.prefix, rows.starts, *states, sinks, result, pages, splits,
+                *shape, lanes, is_short, **options | {"num_stages": stages},
+            )  # fmt: skip
             return result.flatten(1)
         assert isinstance(rows, TreeRows)
         _, nodes, line = rows.ancestors.shape
-        splits = count_splits(pages * rows.page_size)
-        sums = q.new_empty(*q.shape[:2], splits, 2, dtype=torch.float32)
-        outs = q.new_empty(*q.shape[:2], splits, block, dtype=torch.float32)
-        lanes = 16 if nodes * group <= 16 or block > 128 else 64
-        blocks = triton.cdiv(nodes * group, lanes)
-        spread = min(splits, triton.cdiv(ENOUGH_PROGRAMS, blocks * num_kv_heads * requests))
-        common = (q, cache, tables, rows.prefix, sums, outs, rows.positions)
-        shared_prefix_kernel[(spread * blocks, num_kv_heads, requests)](
-            *common, pages, nodes, splits, spread, *shape, lanes, scoring.window_from_root, **options
-        )
+        lanes = fewest_lanes if nodes * group <= 16 or block > 128 else 64
+        states = cover_prefix(rows.positions, nodes, lanes, scoring.window_from_root)
+        node_lanes = max(16, triton.next_power_of_2(group))
         node_kernel[(len(q), num_kv_heads)](
-            *common, rows.ancestors, sinks, result, pages, nodes, splits, line,
-            *shape, max(16, triton.next_power_of_2(group)), scoring.window_from_root, scoring.two_way,
-            **options | {"num_stages": 1},
+            q, cache, tables, rows.prefix, *states, rows.positions, rows.ancestors, sinks, result,
+            pages, nodes, splits, line, *shape, node_lanes, max(node_lanes, fewest_lanes),
+            scoring.window_from_root, scoring.two_way, **options | {"num_stages": 1},
         )  # fmt: skip
         return result.flatten(1)
 

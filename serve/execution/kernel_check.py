@@ -23,7 +23,11 @@ PAGE, EPS = 16, 1e-5
 PREFIX = 126  # the nodes then cross a page, a tile and a split
 PARENTS, PATH = [0, 0, 0, 2, 1, 3], [0, 2, 3, 5]
 CHECKED_OUTPUTS = 512  # only this many outputs of a matmul are checked, so that no whole matrix is dequantized
+COMPARED_OUTPUTS = 4096  # about this many are compared between tiles, so that the logits take little memory
 PREFILL_ROWS = {"cpu": 13, "cuda": 520}  # enough for prefill to use other matmul tiles than decoding does
+# A GPU's matmul has other tiles for each of these numbers of rows, and a prefill with few rows has its own attention.
+CHUNK_ROWS = {"cpu": (), "cuda": (16, 32, 64, 128, 256, 512)}
+LONG_PREFILL = 2**14  # rows times query heads, with which a prefill does not go over its prefix in parallel
 # The relative errors that rounding can explain in one kernel and in the whole model, by the dtype's size in bytes.
 KERNEL_LIMITS, MODEL_LIMITS = {2: 0.03, 4: 1e-4}, {2: 0.15, 4: 1e-3}
 
@@ -63,20 +67,25 @@ def find_faulty_kernel(target: Target) -> str | None:
 
 
 def compare_paths(target: Target) -> Verdict:
-    """Compare the logits of a tree and of prefill with those of plain decoding."""
+    """Compare the logits of a tree and of prefill with those of plain decoding, and each kernel's tiles."""
     ours, size = target.kernels, target.dtype.itemsize
+    differences = []  # each has its error, the most that rounding can explain, and a description
     try:
-        plain, others = _CheckInputs(target).logits_on_every_path()
+        inputs = _CheckInputs(target)
+        for name, rows, distance in inputs.errors_in_chunks():
+            subject = f"{name} gives results in chunks of {rows} rows that differ from those at once"
+            differences.append((distance, KERNEL_LIMITS[size], subject))
+        plain, others = inputs.logits_on_every_path()
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return Verdict(fault=f"a pass on the {ours.name} kernels failed ({first_line(error)})")
-    errors = {name: _relative_error(logits, plain) for name, logits in others.items()}
-    name = max(errors, key=errors.__getitem__)
-    difference = f"on the {ours.name} kernels, {name}'s logits differ from plain decoding's by {errors[name]:.2g}"
-    if errors[name] > MODEL_LIMITS[size]:
-        return Verdict(fault=difference)
-    return Verdict(inexact=difference if errors[name] else None)
+    for name, logits in others.items():
+        subject = f"{name}'s logits differ from plain decoding's"
+        differences.append((_relative_error(logits, plain), MODEL_LIMITS[size], subject))
+    worst, limit, subject = max(differences, key=lambda difference: difference[0] / difference[1])
+    description = f"on the {ours.name} kernels, {subject} by {worst:.2g}"
+    return Verdict(fault=description) if worst > limit else Verdict(inexact=description if worst else None)
 
 
 def _relative_error(found: Any, expected: Any) -> float:
@@ -261,6 +270,37 @@ class _CheckInputs:
             return [candidates.chances, kernels.choose_nodes(candidates, range(1, 3), 3, 1)]
 
         yield "add_children or choose_nodes", grow
+
+    def errors_in_chunks(self) -> Iterator[tuple[str, int, float]]:
+        """Yield a kernel's name, a number of rows, and how far chunks of that size are from a single call.
+
+        Many rows are compared, because rounding to 16 bits hides most differences in the order of summation.
+        """
+        parts, device = self.target.parts, self.target.device
+        if not (chunk_sizes := CHUNK_ROWS[device.type]):
+            return
+        for linear in parts.linears:
+            inputs = linear.look_up(self._integers([0])).shape[1]
+            x, step = self._random(PREFILL_ROWS[device.type], inputs), max(1, linear.outputs // COMPARED_OUTPUTS)
+            at_once = linear(x)[:, ::step].clone()
+            for rows in chunk_sizes:
+                in_chunks = torch.cat([linear(chunk)[:, ::step].clone() for chunk in x.split(rows)])
+                yield "the matmul", rows, _relative_error(in_chunks, at_once)
+        for shape in parts.attentions:
+            yield "prefill attention", chunk_sizes[0], self._attention_error(shape, chunk_sizes[0])
+
+    def _attention_error(self, shape: AttentionShape, chunk_size: int) -> float:
+        (num_q_heads, head_size, scoring), count = shape, self.prefill_rows
+        kv = self.layer_kv.flatten(2).unflatten(2, (-1, head_size))
+        queries = self._random(count, num_q_heads, head_size) * head_size**-0.5 / scoring.scale_for(head_size)
+
+        def attend(first: int, chunk: Tensor, copies: int = 1) -> Tensor:
+            tables, prefix = self.tables.repeat(copies, 1), [self.prefix + first] * copies
+            rows = CausalRows.build(tables, prefix, [len(chunk)] * copies, PAGE)
+            return self.target.kernels.plan_attention(rows)(chunk.repeat(copies, 1, 1), kv, scoring)[: len(chunk)]
+
+        in_chunks = [attend(first, queries[first : first + chunk_size]) for first in range(0, count, chunk_size)]
+        return _relative_error(torch.cat(in_chunks), attend(0, queries, -(-LONG_PREFILL // (count * num_q_heads))))
 
     def logits_on_every_path(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the logits along PATH from plain decoding, and a dict of those from a tree and from prefill."""

@@ -3,17 +3,18 @@
 import pytest
 import torch
 from kernel_rigs import (
+    WEIGHTS,
     chain,
     close,
     compiled,
     in_every_dtype,
+    in_float64,
     paged_cache,
     random_parents,
     reference,
     where_bits_are_promised,
 )
 
-from drafthead.base.models.weights import EightBit, round_rows
 from drafthead.kernels.records import Scoring
 from drafthead.kernels.rows import CausalRows, Lines
 
@@ -70,24 +71,6 @@ def test_functions_at_the_extremes(ours):
     for name in ("sigmoid", "tanh", "softplus"):
         close(ours.activate(name, x), reference.activate(name, x))
     close(ours.activate("exp", -x.abs()), (-x.abs()).exp())
-
-
-def in_blocks(weight):
-    """Make an FP8 weight with one scale per 32 inputs. The last group is shorter than the others."""
-    scales = torch.rand(*weight.shape[:-1], -(-weight.shape[-1] // 32)) / 300
-    return EightBit((weight.float() * 600).clamp(-448, 448).to(torch.float8_e4m3fn), scales, 32, weight.dtype)
-
-
-WEIGHTS = {
-    "plain": lambda weight: weight,
-    "int8": round_rows,
-    "fp8": lambda w: round_rows(w, "fp8"),
-    "blocks": in_blocks,
-}
-
-
-def in_float64(weight):
-    return weight.double() if isinstance(weight, torch.Tensor) else weight.dequantize().double()
 
 
 @in_every_dtype

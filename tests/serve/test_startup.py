@@ -13,7 +13,7 @@ from drafthead.kernels import backends
 from drafthead.kernels.rows import TreeRows
 from drafthead.serve import SamplingParams, evaluate
 from drafthead.serve.execution import graphs
-from drafthead.serve.execution.kernel_check import Verdict, check_target
+from drafthead.serve.execution.kernel_check import CHUNK_ROWS, Verdict, check_target
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 
@@ -96,6 +96,25 @@ def test_kernels_that_differ_only_in_the_last_bits_are_kept_but_not_exact(start,
     assert not fast.exact
     assert "a tree's logits differ from plain decoding's" in caplog.text
     assert "drafting may change a token" in caplog.text
+
+
+@pytest.mark.parametrize(("factor", "kept"), [(1 + 1e-6, True), (2, False)])
+@pytest.mark.parametrize("kernel", ["the matmul", "prefill attention"])
+def test_the_check_covers_sizes_between_decoding_and_prefill(start, monkeypatch, caplog, kernel, factor, kept):
+    def faulty(function):
+        return lambda x, *args: function(x, *args) * (factor if len(x) == 11 else 1)
+
+    def pack(correct, *args, **options):
+        linear = correct(*args, **options)
+        return mock.Mock(wraps=linear, side_effect=faulty(linear), outputs=linear.outputs, bias=linear.bias)
+
+    monkeypatch.setitem(CHUNK_ROWS, FAST["device"], (11,))
+    monkeypatch.setattr("drafthead.serve.execution.kernel_check.LONG_PREFILL", 200)
+    monkeypatch.setattr("drafthead.serve.execution.executor.capture_for", lambda device: None)
+    faults = {"pack_linear": pack} if kernel == "the matmul" else {"plan_attention": lambda f, rows: faulty(f(rows))}
+    fast = start(**faults)
+    assert (kernels_of(fast) != "reference", fast.exact) == (kept, False)
+    assert f"{kernel} gives results in chunks of 11 rows that differ" in caplog.text
 
 
 def stale(function):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from drafthead.base.models.weights import EightBit, round_rows
 from drafthead.kernels.backends import c_kernels, reference_kernels, triton_kernels
 from drafthead.kernels.rows import CausalRows
 
@@ -21,6 +22,24 @@ where_bits_are_promised = pytest.mark.parametrize(("ours", "dtype"), [C, BF16], 
 compiled = pytest.mark.parametrize("ours", ["c", "triton"], indirect=True)
 everywhere = pytest.mark.parametrize("ours", BACKENDS, indirect=True)
 reference = reference_kernels()
+
+
+def in_blocks(weight, group=32):
+    """Make an FP8 weight with one scale per `group` inputs. The last group may be shorter than the others."""
+    scales = torch.rand(*weight.shape[:-1], -(-weight.shape[-1] // group), device=weight.device) / 300
+    return EightBit((weight.float() * 600).clamp(-448, 448).to(torch.float8_e4m3fn), scales, group, weight.dtype)
+
+
+WEIGHTS = {  # every format that a GPU multiplies by
+    "plain": lambda weight, group=None: weight,
+    "int8": lambda weight, group=None: round_rows(weight),
+    "fp8": lambda weight, group=None: round_rows(weight, "fp8"),
+    "blocks": in_blocks,
+}
+
+
+def in_float64(weight):
+    return weight.double() if isinstance(weight, torch.Tensor) else weight.dequantize().double()
 
 
 def chain(tables, prefix, count):

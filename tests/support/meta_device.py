@@ -33,7 +33,7 @@ from drafthead.heads.block import DSparkConfig
 from drafthead.heads.eagle import Eagle3Config
 from drafthead.heads.modules import build_head
 from drafthead.kernels.backends import triton_kernels
-from drafthead.kernels.gpu import attention, matmul
+from drafthead.kernels.gpu import attention, matmul, tiles
 from drafthead.kernels.records import Scoring
 from drafthead.kernels.rows import CausalRows, Lines
 from drafthead.serve import SamplingParams, startup
@@ -72,7 +72,7 @@ def emulate_gpu(architecture):
         get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    matmul.shared_memory = attention.shared_memory = lambda device: shared_memory
+    tiles.shared_memory = attention.shared_memory = lambda device: shared_memory
 
     def note(kernel, *arguments, grid, warmup, **options):
         assert not any(value.is_cpu for value in arguments if isinstance(value, torch.Tensor)), kernel.__name__
@@ -321,7 +321,9 @@ def compile_variants(architecture):
     launch_family_kernels()
     names, seen = set(), set()
     for key, (kernel, arguments, options) in variants.items():
-        kind = (key[1][1], *arguments[-3:]) if key[0] == "matmul_kernel" else key
+        kind = key
+        if key[0] == "matmul_kernel":
+            kind = (key[1][1], key[1][4], arguments[-1], options["BM"], options["BN"])
         if kind not in seen:
             seen.add(kind)
             shared = launch(kernel, *arguments, grid=(1,), warmup=True, **options).metadata.shared
