@@ -15,6 +15,7 @@ from ..base.errors import UserError
 from ..base.stats import Stats
 from ..heads.modules import Head
 from ..kernels.backends import activated
+from .execution.cache import fit_recurrent_states
 from .loading import Models, Name
 from .options import EngineOptions
 from .params import SamplingParams
@@ -49,6 +50,10 @@ class EngineCore:
 
         It must not have run a request yet. The two engines must then take turns, and use different cache salts.
         """
+        if caches_of is None:
+            options = fit_recurrent_states(models.target, options)
+        elif models.target.recurrent_shape:
+            options = replace(options, max_num_seqs=min(options.max_num_seqs, caches_of.options.max_num_seqs))
         loop, capacity = start_loop(models, options, drafter, caches_of._loop if caches_of else None)
         self.options, self.tokenizer = options, models.source.tokenizer
         self.intake = Intake(models.source, models.max_model_len, capacity)

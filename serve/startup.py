@@ -89,14 +89,20 @@ def swap_drafter(loop: EngineLoop, old: Models, old_drafter: MakeDrafter, new: M
     Running requests are prefilled again, because the new head makes its KV from features, which only a pass of the
     target produces.
     """
+
+    def assemble_on_old_states(models: Models, make_drafter: MakeDrafter) -> tuple[DraftPlanner, Executor]:
+        planner, executor = assemble(models, options, make_drafter)
+        executor.cache.state = loop.executor.cache.state  # there may be no room for a second set
+        return planner, executor
+
     try:
-        planner, executor = assemble(new, options)  # an error here leaves the loop untouched
+        planner, executor = assemble_on_old_states(new, model_drafter)  # an error here leaves the loop untouched
         loop.release_device()  # there may be room for only one KV cache
         try:
             loop.take_over(_bring_up(planner, executor, new, options)[0])
         except BaseException:
             executor.allocate(0)
-            loop.take_over(_bring_up(*assemble(old, options, old_drafter), old, options)[0])
+            loop.take_over(_bring_up(*assemble_on_old_states(old, old_drafter), old, options)[0])
             raise
     except (RuntimeError, MemoryError) as error:
         raise UserError(f"{new.head_name} could not be started ({first_line(error)}).") from error

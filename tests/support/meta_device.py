@@ -5,7 +5,7 @@ that each launch would compile. Run it as a script, without TRITON_INTERPRET, an
 
     meta_device.py count          counts graphs, memory and launches at Llama-3.1-8B's shape, and runs every drafter
     meta_device.py families       runs rounds and prefill for every tested family outside the fused decoder
-    meta_device.py routes         counts the launches of a plain round for a dense model, a MoE and a hybrid
+    meta_device.py routes         counts the launches of a dense model, a MoE and a hybrid, and sizes a hybrid's caches
     meta_device.py compile ARCH   compiles the kernel variants that rounds and prefill launch
 """
 
@@ -37,8 +37,8 @@ from drafthead.kernels.gpu import attention, matmul, tiles
 from drafthead.kernels.records import Scoring
 from drafthead.kernels.rows import CausalRows, Lines
 from drafthead.serve import SamplingParams, startup
+from drafthead.serve.execution import cache, warm_up
 from drafthead.serve.execution import executor as executor_module
-from drafthead.serve.execution import warm_up
 from drafthead.serve.execution.inputs import Layout
 from drafthead.serve.execution.records import Admission, PrefillChunk, RoundInput
 from drafthead.serve.loading import Models
@@ -47,6 +47,7 @@ from drafthead.serve.shape import PLAIN, Shape
 from drafthead.serve.targets.general.target import GeneralTarget
 from drafthead.serve.targets.llama import LlamaTarget
 from drafthead.serve.targets.precision import Precision
+from drafthead.serve.targets.protocol import KVShape
 from drafthead.serve.targets.recurrence import RecurrentShape
 from drafthead.serve.targets.weights import WeightLoader
 
@@ -162,6 +163,32 @@ def launches_by_route():
         for name, executor in executors.items()
         for batch in (1, 32)
     }
+
+
+def hybrid_on_80_gb():
+    """Size the caches of a target with Qwen3.5-27B's shape, for the 128 requests that training asks for."""
+    sizes = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64, "num_attention_heads": 24}
+    config = AutoConfig.for_model("qwen3_5_text", **sizes, linear_num_value_heads=48, tie_word_embeddings=False)
+    with META:
+        weight_bytes = 2 * AutoModelForCausalLM.from_config(config).num_parameters()
+    target = general_target("qwen3_5_text")
+    target.kv_shape, target.recurrent_shape = KVShape(16, 4, 256), RecurrentShape(48, 4, 10240, 48, 128, 128)
+    options = EngineOptions(max_num_seqs=128)
+    free = int(79.1 * GIB * options.gpu_memory_utilization) - weight_bytes
+    with mock.patch.object(cache, "free_memory", lambda *_: free):
+        requests = cache.fit_recurrent_states(target, options).max_num_seqs
+    states = sum(tensor.nbytes for tensor in meta_executor(target, max_num_seqs=requests).cache.state)
+    kv_tokens = (free - states - cache.GPU_RESERVE) // target.kv_shape.empty(1, torch.bfloat16, META).nbytes
+    return {
+        "weights, GiB": weight_bytes / GIB,
+        "requests": requests,
+        "states, GiB": states / GIB,
+        "KV tokens": kv_tokens,
+    }
+
+
+def routes():
+    return {"launches": launches_by_route(), "Qwen3.5-27B on 80 GB": hybrid_on_80_gb()}
 
 
 def launch_family_kernels():
@@ -348,5 +375,5 @@ def adds_bias_separately():
 
 if __name__ == "__main__":
     with torch.no_grad():
-        jobs = {"count": count, "families": every_family, "routes": launches_by_route, "compile": compile_variants}
+        jobs = {"count": count, "families": every_family, "routes": routes, "compile": compile_variants}
         print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))

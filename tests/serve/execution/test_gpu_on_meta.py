@@ -40,6 +40,17 @@ def test_ceilings_at_the_8b_shape():
 
 
 @pytest.mark.slow
+def test_ceilings_of_a_moe_and_a_hybrid():
+    figures = run_on_meta("routes")
+    for route, ceiling in {"dense": 410, "MoE": 700, "hybrid": 700}.items():
+        assert all(350 < figures["launches"][f"{route}, batch {batch}"] <= ceiling for batch in (1, 32))
+    hybrid = figures["Qwen3.5-27B on 80 GB"]
+    assert hybrid["weights, GiB"] > 50
+    assert hybrid["requests"] >= 48
+    assert hybrid["KV tokens"] >= 100_000
+
+
+@pytest.mark.slow
 def test_no_family_reads_a_tensor_on_the_host():
     assert run_on_meta("families") == dict.fromkeys([*FAMILIES, "fp8"], True)
 
