@@ -39,7 +39,8 @@ _FOREIGN_FIELDS = (
     "web_search_options",
 )  # fmt: skip
 # Datasets have columns of these names too, so in a plain row they count only beside one of the fields above.
-_AMBIGUOUS_FIELDS = ("n", "parallel_tool_calls", "suffix", "modalities", "verbosity")
+_AMBIGUOUS_FIELDS = ("n", "parallel_tool_calls", "suffix", "modalities", "verbosity", "grammar", "json_schema")
+_BULKY_FIELDS = ("audio", "documents")  # These are ambiguous too, and are never read from a columnar file.
 _PLAIN_FIELDS = (*REPLY_FIELDS, *_RENDERING_FIELDS, *_RENAMED, *_FOREIGN_FIELDS)
 REQUEST_COLUMNS = (*_PLAIN_FIELDS, *_AMBIGUOUS_FIELDS, "extra_body", "function_call", "url")
 # In a logged body, these are read as the prompt, or cannot change the reply's tokens. Gateways add the last ones.
@@ -143,14 +144,13 @@ def _parsed(name: str, value: Any) -> Any:
 
 
 def _settings_among_columns(row: Fields) -> Fields:
-    """Pick a plain row's settings. In datasets, `seed` is often a text and `stop` a position or a flag."""
+    """Pick a plain row's settings. A `seed` that is a text, or a `stop` that is a number, is a dataset's own."""
+    settings = {name: row[name] for name in _PLAIN_FIELDS if name in row}
     kinds: dict[str, Any] = {"seed": int | float, "stop": str | list}
-    settings = {
-        name: row[name] for name in _PLAIN_FIELDS if name in row and isinstance(row[name], kinds.get(name, object))
-    }
-    if "messages" in row and type(row.get("n")) is int:
-        settings["n"] = row["n"]
-    return settings and settings | {name: row[name] for name in _AMBIGUOUS_FIELDS if name in row}
+    asks_for_choices = "messages" in row and type(row.get("n")) is int
+    if not (asks_for_choices or any(isinstance(value, kinds.get(name, object)) for name, value in settings.items())):
+        return {}
+    return settings | {name: row[name] for name in (*_AMBIGUOUS_FIELDS, *_BULKY_FIELDS) if name in row}
 
 
 def tool_choice_of(row: Fields) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import threading
 import tracemalloc
 
 import httpx
@@ -39,6 +40,21 @@ def open_request(server, body):
     headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}"
     connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{content}".encode())
     return connection
+
+
+def handler_for(app):
+    """Return a handler for httpx.MockTransport that passes each request to this app."""
+    transport, one_loop = httpx.ASGITransport(app), threading.Lock()
+
+    async def forward(request):
+        response = await transport.handle_async_request(request)
+        return httpx.Response(response.status_code, content=await response.aread())
+
+    def handle(request):
+        with one_loop:
+            return asyncio.run(forward(request))
+
+    return handle
 
 
 async def until(condition):

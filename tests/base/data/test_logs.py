@@ -158,3 +158,29 @@ def test_batch_files_are_joined_by_custom_id(tmp_path):
     dialogues, dropped = read(tmp_path)
     assert [each for each in dialogues if each.id == "a"] == [unanswered] * 2
     assert dropped["replies to a custom_id that several requests have"] == 2
+
+
+SETTINGS = {
+    "temperature": 0.5, "seed": 7, "max_tokens": 20, "stop": "\n", "ignore_eos": True, "logit_bias": {"5": -2.5},
+    "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet"])
+def test_a_rows_settings_survive_any_format(tmp_path, name):
+    rows = [{"prompt": "a", "topic": "x"} | SETTINGS, {"prompt": "b", "topic": "y"} | dict.fromkeys(SETTINGS)]
+    (with_settings, without), _ = read(save(tmp_path / name, rows))
+    assert (with_settings.request, with_settings.kind) == (RowRequest(SETTINGS), "schema")
+    assert (without.request, without.kind) == (None, "chat")
+
+
+def test_only_fields_that_affect_the_reply_are_gathered():
+    assert plain(prompt="a", seed="def f(): ...", n=12, stop=3, verbosity=4, user="u").request is None
+    noise = {"user": "u", "stream": True, "logprobs": True, "litellm_call_id": "c", "metadata": {"a": 1}, "n": 1}
+    logged = plain(request={"messages": ASKED, "novel": 1, "extra_body": {"top_k": 3}} | noise)
+    assert logged.request.fields == {"novel": 1, "top_k": 3}
+    parameters = {"max_tokens": "inf", "temperature": "0.5", "stop_sequences": ["."]}
+    traced = plain(traceId="t", input=ASKED, modelParameters=parameters)
+    assert traced.request.fields == {"temperature": 0.5, "stop": ["."]}
+    named = plain(messages=ASKED, tools=[{"name": "weather"}], tool_choice={"type": "tool", "name": "weather"})
+    assert (named.request.fields, named.kind) == ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "tools")

@@ -1,12 +1,12 @@
 """data.endpoint is tested against our own server's routes and a stand-in that misbehaves. No socket is opened."""
 
-import asyncio
 import functools
 import json
 import threading
 
 import httpx
 import pytest
+from http_rigs import handler_for
 from tiny import EOS, make_target, make_tokenizer, quick_recipe, random_prompts
 
 from drafthead.base import endpoint as client_module
@@ -54,17 +54,7 @@ def test_our_server_generates_the_targets_raw_replies(tmp_path, answer_with, cap
     filtering = {"eos_token_id": EOS, "top_k": 1, "top_p": 0.1, "min_p": 0.9, "repetition_penalty": 2.0}
     target = make_target(tmp_path / "target", generation=filtering)
     worker = Worker(lambda: Engine(target, device="cpu", lookup=False), "alias", 1000)
-    app, one_loop = httpx.ASGITransport(Server(worker, ServerOptions(api_key=[KEY])).app()), threading.Lock()
-
-    async def forward(request):
-        response = await app.handle_async_request(request)
-        return httpx.Response(response.status_code, content=await response.aread())
-
-    def handle(request):
-        with one_loop:
-            return asyncio.run(forward(request))
-
-    answer_with(handle)
+    answer_with(handler_for(Server(worker, ServerOptions(api_key=[KEY])).app()))
     prompts, seeds = random_prompts(4), [2**62 + index for index in range(4)]
     try:
         generate = endpoint_generator(recipe_for(target, tmp_path / "run"), ModelSource(target))
