@@ -164,7 +164,8 @@ def _diagnosed(report: Report, job: EvalJob, head: OpenedHead, measured: FixedSh
 
 def _teacher_forced_report(job: EvalJob, head: OpenedHead, answers: Answers, cause: str) -> Report:
     stats = teacher_forced_acceptance(head.models, answers)
-    warnings = ["teacher-forced acceptance is greedy, whatever the temperature."] if job.settings.temperature else []
+    is_sampled = any(turn.is_sampled for turn, _ in answers.turns)
+    warnings = ["teacher-forced acceptance is greedy, whatever the temperature."] if is_sampled else []
     return Report(
         _setup(job, head, teacher_forced=True, cut_short=_cut_short(job, len(answers.exchanges))),
         performance=Performance.from_rounds({None: stats.rounds_by_accepted}, stats.max_depth),

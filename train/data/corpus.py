@@ -91,10 +91,10 @@ class Corpus:
 
     def _has_older_rendering(self, run: StoredRun) -> bool:
         """Return whether the run's key differs from ours only because an earlier release made its text."""
-        if run.text_rules >= _RULES_WITHOUT_REQUESTS:
+        if run.text_rules == TEXT_RULES:
             return False
         identity = self._identity(self._rows)
-        if run.text_rules == 2 and (self.data.path is None or _key(identity) == run.data_key):
+        if run.text_rules >= 2 and (self.data.path is None or _key(identity) == run.data_key):
             return False
         older_identity = {name: value for name, value in identity.items() if name != "rendering"}
         return _key(older_identity) == run.data_key or self._continues(run)
@@ -146,10 +146,8 @@ class Corpus:
         with contextlib.suppress(UserError, LookupError, TypeError, ValueError):  # The run may have other text.
             if run and _read_manifest(self._cache / run.data_key).get("records") == header.id:
                 self._recorded = RecordedRows.of_stored_text(header, open_corpus(self._cache / run.data_key), count)
-                if (
-                    _key(self._identity(self._check_rows(self._recorded.dialogues(self.ignored_fields))))
-                    == run.data_key
-                ):
+                stored_rows = self._check_rows(self._recorded.dialogues(self.ignored_fields))
+                if _key(self._identity(stored_rows)) == run.data_key:
                     logger.info(
                         "Continuing with the %d records that this run started with.", len(self._recorded.records)
                     )
