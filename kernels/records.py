@@ -177,7 +177,7 @@ class DraftStep:
 
     depth: int
     expanded: Tensor  # [B, R] indices of candidates
-    logits: Tensor  # [B, R, C]; may be overwritten
+    logits: Tensor  # [B, R, C], or [B, 1, C] if all R nodes have the same; may be overwritten
     token_ids: Tensor  # [C] the target's id for each logit
     fan: int  # how many children to keep for each node
     ngram_depth: int  # how deep the n-gram draft is followed: depth + 1, or deeper after the last step

@@ -23,10 +23,10 @@ def place_tree(tables: Tensor, prefix: Tensor, parents: Tensor, first: int, dept
 def add_children(
     candidates: Candidates, step: DraftStep, ngram_drafts: NgramDrafts, sampling: Sampling, prefix: Tensor
 ) -> None:
-    requests, beam, columns = step.logits.shape
+    (requests, rows, columns), beam = step.logits.shape, step.expanded.shape[1]
     launch(
-        "add_children", requests * beam, _candidates_struct(candidates), step.depth, step.expanded,
-        beam, step.fan, step.logits, columns, step.token_ids, _sampling_struct(sampling), prefix,
+        "add_children", requests * rows, _candidates_struct(candidates), step.depth, step.expanded,
+        beam, beam // rows, step.fan, step.logits, columns, step.token_ids, _sampling_struct(sampling), prefix,
         ngram_drafts.tokens, ngram_drafts.hit_rates, ngram_drafts.tokens.shape[1], step.ngram_depth,
     )  # fmt: skip
 

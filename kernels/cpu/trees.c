@@ -20,47 +20,58 @@ void place_tree(const i64 *tables, i64 pages, i64 page_size, const i64 *prefix, 
         }
 }
 
-// Writes the `fan` likeliest children of one node and their probabilities, and overwrites `logits`.
+enum { TOP_CHUNK = 512 };
+
+// Writes the `fan` likeliest children of one node and their probabilities, and overwrites `logits`. The largest logit
+// of each chunk is found first, so that a child costs a scan of those and of one chunk.
 static void likeliest_children(float *logits, i64 columns, const i64 *token_ids, i64 fan, float *probs, i64 *tokens) {
-    float top = find_top(logits, columns), total = exponentiate(logits, columns, top, 1, NULL);
+    i64 chunks = (columns + TOP_CHUNK - 1) / TOP_CHUNK, last_size = columns - (chunks - 1) * TOP_CHUNK;
+    float tops[chunks];
+    for (i64 chunk = 0; chunk < chunks; chunk++)
+        tops[chunk] = find_top(logits + chunk * TOP_CHUNK, chunk + 1 < chunks ? TOP_CHUNK : last_size);
+    float top = find_top(tops, chunks), total = exponentiate(logits, columns, top, 1, NULL);
     for (i64 child = 0; child < fan; child++) {
-        float best = child ? find_top(logits, columns) : top;
-        i64 column = find_index(logits, columns, best);
+        float best = find_top(tops, chunks);
+        i64 chunk = find_index(tops, chunks, best), first = chunk * TOP_CHUNK;
+        i64 size = chunk + 1 < chunks ? TOP_CHUNK : last_size, column = first + find_index(logits + first, size, best);
         probs[child] = expf(best - top) / total, tokens[child] = token_ids[column];
         logits[column] = -INFINITY;
+        tops[chunk] = find_top(logits + first, size);
     }
 }
 
-// Each task expands one node of the frontier.
-void add_children(i64 row, const Candidates *pool, i64 depth, const i64 *frontier, i64 beam, i64 fan,
+// Each task reads one row of logits, and expands the `sharers` nodes of the frontier that have that row.
+void add_children(i64 row, const Candidates *pool, i64 depth, const i64 *frontier, i64 beam, i64 sharers, i64 fan,
                   float *logits, i64 columns, const i64 *token_ids, const Sampling *sampling, const i64 *prefix,
                   const i64 *ngram_drafts, const float *all_hit_rates, i64 ngram_stride, i64 ngram_depth) {
-    i64 request = row / beam, parent = frontier[row], start = request * pool->depths * pool->width;
-    float *chances = pool->chances + start, *own = logits + row * columns;
+    i64 request = row * sharers / beam, start = request * pool->depths * pool->width, likeliest[fan];
+    float *chances = pool->chances + start, *own = logits + row * columns, probs[fan];
     i64 *tokens = pool->tokens + start, *parents = pool->parents + start;
     float temperature = sampling->temperature[request];
     for (i64 column = 0; temperature > 0 && column < columns; column++) {
         float u = uniform(sampling->seed[request], prefix[request] + depth + 1, token_ids[column]);
         own[column] = own[column] / temperature - logf(-log1pf(-u));
     }
-    i64 children = (depth + 1) * pool->width + 1 + row % beam * fan;
-    likeliest_children(own, columns, token_ids, fan, chances + children, tokens + children);
+    likeliest_children(own, columns, token_ids, fan, probs, likeliest);
 
     const i64 *ngram = ngram_drafts + request * ngram_stride;
     const float *hit_rates = all_hit_rates + request * ngram_stride;
-    int on_ngram = parent == depth * pool->width;
-    float chance = depth ? chances[parent] : 1, ngram_prob = on_ngram ? hit_rates[depth] : 0, rest = 1 - ngram_prob;
-    for (i64 child = children; child < children + fan; child++) {
-        int is_ngram = on_ngram && tokens[child] == ngram[depth];
-        if (is_ngram) ngram_prob = fminf(ngram_prob + rest * chances[child], 1);
-        chances[child] = is_ngram ? 0 : chance * (rest * chances[child]);
-        parents[child] = parent;
-    }
-    for (i64 below = depth + 1; on_ngram && below <= ngram_depth; below++) {
-        chance *= below == depth + 1 ? ngram_prob : hit_rates[below - 1];
-        chances[below * pool->width] = chance;
-        tokens[below * pool->width] = ngram[below - 1];
-        parents[below * pool->width] = (below - 1) * pool->width;
+    for (i64 node = row * sharers; node < (row + 1) * sharers; node++) {
+        i64 parent = frontier[node], child = (depth + 1) * pool->width + 1 + node % beam * fan;
+        int on_ngram = parent == depth * pool->width;
+        float chance = depth ? chances[parent] : 1, ngram_prob = on_ngram ? hit_rates[depth] : 0, rest = 1 - ngram_prob;
+        for (i64 rank = 0; rank < fan; rank++, child++) {
+            int is_ngram = on_ngram && likeliest[rank] == ngram[depth];
+            if (is_ngram) ngram_prob = fminf(ngram_prob + rest * probs[rank], 1);
+            chances[child] = is_ngram ? 0 : chance * (rest * probs[rank]);
+            tokens[child] = likeliest[rank], parents[child] = parent;
+        }
+        for (i64 below = depth + 1; on_ngram && below <= ngram_depth; below++) {
+            chance *= below == depth + 1 ? ngram_prob : hit_rates[below - 1];
+            chances[below * pool->width] = chance;
+            tokens[below * pool->width] = ngram[below - 1];
+            parents[below * pool->width] = (below - 1) * pool->width;
+        }
     }
 }
 

@@ -37,8 +37,8 @@ def add_children(
     """
     depth, width = step.depth, candidates.width
     probs, columns = _with_noise(step, sampling, prefix).softmax(-1, dtype=torch.float32).topk(step.fan)
-    tokens = step.token_ids[columns]  # [B, R, fan]
-    chances = candidates.chances.gather(1, step.expanded) if depth else torch.ones_like(probs[:, :, 0])  # [B, R]
+    tokens = step.token_ids[columns].expand(*step.expanded.shape, -1)  # [B, R, fan]
+    chances = candidates.chances.gather(1, step.expanded) if depth else probs.new_ones(step.expanded.shape)  # [B, R]
 
     on_ngram = step.expanded == depth * width
     hit_rate = ngram_drafts.hit_rates[:, depth, None] * on_ngram

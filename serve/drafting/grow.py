@@ -28,7 +28,7 @@ class TreeDrafter(Drafter):
     def __init__(self, model: DraftModel, kernels: Kernels, page_size: int) -> None:
         self.model, self.kernels, self.page_size = model, kernels, page_size
         self.taps, self.kv_shape, self.max_depth = model.taps, model.kv_shape, model.max_depth
-        self.lookahead = model.lookahead
+        self.lookahead, self.drafts_block = model.lookahead, model.drafts_block
         self._lookup_alone = LookupDrafter()
 
     def propose(self, batch: DecodeBatch, kv: Tensor) -> Drafts:

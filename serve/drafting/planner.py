@@ -58,7 +58,9 @@ class DraftPlanner:
             raise UserError(
                 f"num_speculative_tokens is {depth}, but this head drafts {max_depth} tokens deep. Lower it."
             )
-        self._families = shapes_allowed(depth, options.tree_nodes, max_depth, drafter.branches, bool(options.lookup))
+        self._families = shapes_allowed(
+            depth, options.tree_nodes, max_depth, drafter.branches, bool(options.lookup), drafter.drafts_block
+        )
         self.shapes = sorted({shape for family in self._families for shape in family}, key=lambda shape: shape.nodes)
         self.depth = max(shape.depth for shape in self.shapes)
         self.policies: list[Policy] = []  # one for weak n-gram drafts, and possibly another for good ones

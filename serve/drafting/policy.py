@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..options import MAX_DEPTH
 from ..shape import MAX_ROWS, PLAIN, Shape
 from .costs import CostModel
 
 # Each pair is a number of passes of the draft model and a number of drafts.
 TREES = ((1, 1), (1, 2), (2, 3), (2, 5), (3, 7), (4, 11), (5, 15), (6, 31))
 NGRAM_TREES = ((0, 1), (0, 3), (1, 5), (2, 7), (3, 11), (5, 15), (6, 31))  # the first two run no model
+# A block head drafts all depths in one pass, so its trees may be nearly as deep as they are large.
+BLOCK_TREES = ((1, 1), (1, 2), (2, 3), (4, 5), (6, 7), (10, 11), (14, 15), (MAX_DEPTH, 31))
+NGRAM_BLOCK_TREES = (*NGRAM_TREES[:2], *BLOCK_TREES[3:])
 CHAINS = tuple(Shape(depth, depth) for depth in (1, 2, 3, 5, 7, 11))
 NGRAM_DEPTH = 8
 GOOD_GRADE = 3  # NGRAM_TREES are used when the n-gram drafts' mean grade is at least this
@@ -22,7 +26,7 @@ EXPLORATION = 0.01  # the share of the time that may be spent on trying other sh
 
 
 def shapes_allowed(
-    depth: int | str, drafts: int | str, max_depth: int, branches: bool, lookup: bool
+    depth: int | str, drafts: int | str, max_depth: int, branches: bool, lookup: bool, drafts_block: bool = False
 ) -> list[list[Shape]]:
     """Return the shapes that the options allow, smallest first.
 
@@ -33,17 +37,19 @@ def shapes_allowed(
     if isinstance(depth, int):
         return [[Shape(depth, drafts if isinstance(drafts, int) and branches else depth)]]
     if isinstance(drafts, int):
-        depths = range(1, min(drafts, max_depth, 6) + 1)
+        offered = (1, 2, 3, 4, 6, 8, 12, MAX_DEPTH) if drafts_block else range(1, 7)
+        depths = sorted({min(depth, drafts, max_depth) for depth in offered})
         return [[PLAIN, *(Shape(depth, drafts if branches else depth) for depth in depths)]]
     if not branches:
         return [[PLAIN, *CHAINS]]
 
     def tree(steps: int, drafts: int) -> Shape:
         steps = min(steps, max_depth)
-        depth = min(drafts, NGRAM_DEPTH) if lookup else steps
+        depth = max(steps, min(drafts, NGRAM_DEPTH)) if lookup else steps
         return Shape(depth, drafts, tail=depth - steps)
 
-    families = (TREES, NGRAM_TREES) if lookup else (TREES,)
+    trees, ngram_trees = (BLOCK_TREES, NGRAM_BLOCK_TREES) if drafts_block else (TREES, NGRAM_TREES)
+    families = (trees, ngram_trees) if lookup else (trees,)
     return [[PLAIN, *(tree(*size) for size in sizes)] for sizes in families]
 
 

@@ -42,6 +42,7 @@ class Drafter(ABC):
     max_depth = MAX_DEPTH
     lookahead = 0  # how many KV entries it writes from the root on, however small the round's shape is
     branches = False  # whether it can fill a tree without n-gram drafts
+    drafts_block = False  # whether one pass drafts all depths, so that deep trees cost little
 
     @abstractmethod
     def propose(self, batch: DecodeBatch, kv: Tensor) -> Drafts:

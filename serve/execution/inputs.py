@@ -109,7 +109,8 @@ class InputBuffers:
         if self._holds_forced or round_input.forced:
             self._write_forced(round_input.forced, depth + 1)
         if depth:
-            for buffer, drafts in zip(self._ngram_arrays, round_input.ngram_drafts or (_NOTHING, _NOTHING)):
+            arrays: Sequence[np.ndarray] = round_input.ngram_drafts or (_NOTHING, _NOTHING)
+            for buffer, drafts in zip(self._ngram_arrays, arrays):
                 buffer[: drafts.size], buffer[drafts.size : layout.requests * depth] = drafts.ravel(), 0
         has_new_pages = self._write_new_pages(round_input.pages)
         if self._device is not self._host:

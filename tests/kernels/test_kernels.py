@@ -293,12 +293,20 @@ def sampling_at(*values):
 
 
 @compiled
-def test_growing_a_tree(ours):
+@pytest.mark.parametrize(("columns", "rows"), [(1500, 2), (4099, 2), (4099, 1)])
+def test_growing_a_tree(ours, columns, rows):
     """Grow two steps and a tail of two.
 
     The four requests' n-gram drafts are the model's favourite, outside its vocabulary, absent, and very unlikely.
+    With one row of logits, both nodes of the second step share it. The last chunk of 4,099 holds fewer than the fan.
     """
-    ids, logits, prefix = torch.randperm(9000)[:1500], torch.randn(2, 4, 2, 1500) * 3, torch.tensor([9, 77, 0, 5])
+    ids, logits, prefix = (
+        torch.randperm(9000)[:columns],
+        torch.randn(2, 4, rows, columns) * 3,
+        torch.tensor([9, 77, 0, 5]),
+    )
+    logits[:, 3, :, :2048][:, :, 1000:] = -torch.inf
+    logits[:, 3, :, -2:] += 12  # two of the best are in the last chunk
     ngram_drafts = NgramDrafts(
         torch.full((4, 6), 9001), torch.tensor([[0.6], [0.7], [0], [1e-4]]) * torch.linspace(1, 0.8, 6)
     )
@@ -318,6 +326,18 @@ def test_growing_a_tree(ours):
     _, tokens, parents = found[1]
     assert (parents <= torch.arange(5)).all()
     assert (tokens == 9001).sum(1).tolist()[1:] == [4, 0, 0]
+
+
+@compiled
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+def test_a_broken_draft_logit_shows_in_the_chances_and_leaves_the_tokens_valid(ours, broken):
+    ids, logits = torch.arange(2100), torch.randn(1, 1, 2100)
+    candidates, zero = Candidates.empty(1, 1, 4, ids.device), torch.zeros(1, 1, dtype=torch.long)
+    logits[0, 0, 2070] = broken
+    no_draft = NgramDrafts(zero, torch.zeros(1, 1))
+    ours.add_children(candidates, DraftStep(0, zero, logits, ids, 3, 1), no_draft, sampling_at(0), zero[0])
+    assert candidates.chances.isnan().any()
+    assert torch.isin(candidates.tokens, ids).all()
 
 
 @everywhere

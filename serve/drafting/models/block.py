@@ -23,6 +23,7 @@ class ServedBlockHead(ServedHead):
     """
 
     head: BlockHead
+    drafts_block = True
 
     def prepare(self, target: TargetEnds) -> None:
         config, layers = self.head.config, self.head.layers
@@ -70,7 +71,7 @@ class ServedBlockHead(ServedHead):
         logits = by_slot[:, frontier.depth, None]  # [B, 1, C]
         if self.markov:
             return logits + self.markov(frontier.tokens), by_slot
-        return logits.expand(-1, frontier.tokens.shape[1], -1).contiguous(), by_slot
+        return logits.contiguous(), by_slot
 
     def _run_block(self, batch: DecodeBatch, kv: Tensor) -> Tensor:
         """Return the logits [B, steps, C] of the slots that the round uses.

@@ -27,4 +27,4 @@ class ServedMedusa(ServedHead):
     def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, None]:
         hidden = self.head(self.states.index_select(0, batch.request_indices), frontier.depth)
         logits = self._logits(hidden, frontier.depth)
-        return logits[:, None].expand(-1, frontier.tokens.shape[1], -1).contiguous(), None
+        return logits[:, None], None

@@ -37,10 +37,14 @@ class DraftModel(Protocol):
     kv_shape: KVShape
     max_depth: int
     lookahead: int  # the KV entries that it writes from the root on, however small the round's tree is
+    drafts_block: bool  # whether one pass drafts all depths, so that further steps cost little
     token_ids: Tensor  # [C] the target's id for each draft logit
 
     def observe(self, final: FinalTokens, kv: Tensor) -> None:
         """Update the model's KV and other state with tokens that have become final."""
 
     def step(self, batch: DecodeBatch, frontier: Frontier, kv: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return the draft logits [B, R, C] for the frontier's children, and the states for the next frontier."""
+        """Return the draft logits [B, R, C] for the frontier's children, and the states for the next frontier.
+
+        If the logits do not depend on the node, they may be [B, 1, C].
+        """

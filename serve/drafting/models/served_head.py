@@ -37,6 +37,7 @@ class ServedHead(ABC):
 
     taps: Sequence[int]
     kv_shape = NO_KV
+    drafts_block = False
 
     def __init__(self, head: Head, target: TargetEnds, page_size: int, requests: int, rounded: bool) -> None:
         """Copy the head to the target's device, with state for `requests` request indices.

@@ -21,6 +21,7 @@ class SmallerModel:
     taps: Sequence[int] = ()
     max_depth = MAX_DEPTH
     lookahead = 0
+    drafts_block = False
 
     def __init__(self, model: Target, target_vocab_size: int, page_size: int) -> None:
         self.model, self.kv_shape, self.page_size = model, model.kv_shape, page_size

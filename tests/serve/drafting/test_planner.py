@@ -125,6 +125,28 @@ def test_a_shallow_head_still_reaches_wide_trees(lookup):
     assert statistics.mode(policy.choose([0], 1).drafts for _ in range(20)) == 11
 
 
+@pytest.mark.parametrize("lookup", [False, True])
+@pytest.mark.parametrize("nodes", ["auto", 20])
+def test_auto_drafts_a_block_heads_whole_block_if_it_pays(lookup, nodes):
+    for shapes in shapes_allowed("auto", nodes, 15, branches=True, lookup=lookup, drafts_block=True):
+        assert all(shape.steps <= shape.depth <= shape.drafts for shape in shapes)
+        policy = Policy(shapes, CostModel.measure(lambda rows, _: 1 + 0.002 * rows, lambda *_: 0.2, shapes))
+        for _ in range(300):
+            shape = policy.choose([0], 1)
+            policy.record(shape, [0], [Outcome(tuple(range(1, shape.steps + 1)), 0)])
+        assert policy.best.steps == 15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dflash", "dspark"])
+def test_every_shape_of_a_long_block_gives_the_plain_reply(target, kind):
+    prompts, params = random_prompts(2, 5, 9), SamplingParams(seed=0, max_tokens=24, ignore_eos=True, logprobs=1)
+    fast = poison(engine(target, head := make_head(kind, block_size=16), dtype="float32", lookup=True))
+    assert max(shape.steps for shape in fast.shapes) == head.config.max_depth >= 15
+    force_shapes(fast)
+    assert fast.generate(prompts, params) == engine(target, dtype="float32").generate(prompts, params)
+
+
 def test_a_new_batch_size_costs_nothing_to_learn():
     policy, rng = auto_policy(), random.Random(0)
     assert statistics.harmonic_mean(simulate(policy, 8, requests, 0.4, rng) for requests in range(64, 30, -1)) > 0.98

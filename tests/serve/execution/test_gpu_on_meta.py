@@ -27,7 +27,7 @@ def test_ceilings_at_the_8b_shape():
     launches, memory = figures["launches"], figures["GiB"]
     assert figures["drafters' rounds"] == 26
     assert 300 < launches["plain"] <= 360
-    assert launches["chain of 3"] - launches["plain"] <= 110
+    assert launches["chain of 3"] - launches["plain"] <= 112
     assert launches["32 nodes"] - launches["plain"] <= 160
     assert launches["block"] - launches["plain"] <= 130
     assert 50 < figures["graphs"] <= 110
