@@ -114,7 +114,7 @@ def _run(command: InterruptibleCommand) -> int:
     is_unevaluated = NO_TIME_TO_EVALUATE in run.report.findings.problems
     can_serve = is_unevaluated or not run.report.teacher_forced
     print(f"Next: {next_command(recipe, run.head_path, can_serve, is_unevaluated)}")
-    return 0 if run.report.teacher_forced or run.report.passed else 1
+    return int(run.report.is_failure)
 
 
 def next_command(recipe: Recipe, head: Path, can_serve: bool, is_unevaluated: bool = False) -> str:

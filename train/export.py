@@ -15,15 +15,16 @@ from torch import Tensor
 from ..heads.config import HeadConfig, LayeredConfig
 from ..heads.formats.checkpoint import assemble, save_head
 from ..heads.modules import build_head
-from ..serve.evaluation import Advice, LearningCurve, Report, TrainingRecord, evaluate
+from ..serve.evaluation import Advice, LearningCurve, Report, TrainingRecord, check_gain, evaluate
 from .advice import FEW_STEPS, Learning
 from .data.batches import Batches
 from .fitting.held_out import measure_acceptance
 from .fitting.probe import PROBE_TOKENS, make_probe
 from .objectives import OBJECTIVES, build_objective
-from .planning.plan import HELD_OUT_PROMPTS, Plan
+from .planning.plan import GATED_PROMPTS, HELD_OUT_PROMPTS, Plan
 from .progress import stage
 from .ranks import on_main
+from .recipe import Recipe
 from .state.run_folder import Progress, RunFolder, Schedule
 from .teacher.transformers_model import TeacherModel
 from .tracking import Tracker
@@ -131,11 +132,27 @@ def write_report(plan: Plan, schedule: Schedule, trained: TrainedHead, folder: R
         report = replace(report, findings=replace(report.findings, warnings=[warning, *report.findings.warnings]))
         logger.warning("warning: %s", warning)
     report = replace(report, learning=learning, advice=_advice_beside_curve(plan, report))
+    report = _gated(plan.recipe, report)
     tracker.log_report(progress.step, report)
     tracker.upload(folder.head)
     report.save_html(folder.path / "report.html")
     report.save_json(folder.path / "report.json")  # This comes last, because it marks the run as finished.
     return report
+
+
+def stored_report(recipe: Recipe, folder: RunFolder) -> Report:
+    """Return a finished run's report, judged by the eval.min_gain that is set now."""
+    return _gated(recipe, Report.load(folder.path / "report.json"))
+
+
+def _gated(recipe: Recipe, report: Report) -> Report:
+    """Apply eval.min_gain. A gain on the built-in prompts says nothing about the user's data, so it does not count."""
+    checks = {name: check for name, check in report.findings.checks.items() if name != "min_gain"}
+    if recipe.eval.min_gain is not None:
+        checks["min_gain"] = check_gain(report.performance, recipe.eval.min_gain)
+        if recipe.data.path and "built-in prompt" in (report.setup.prompt_source or ""):
+            checks["min_gain"] = {"passed": False, "summary": "no row could be held out, so give more data"}
+    return replace(report, findings=replace(report.findings, checks=checks))
 
 
 def _training_warning(plan: Plan, trained: TrainedHead) -> str | None:
@@ -161,13 +178,16 @@ def _advice_after_warning(trained: TrainedHead) -> str:
 
 def _evaluate(plan: Plan, schedule: Schedule, batches: Batches, head: Path) -> Report:
     recipe, time_limit = plan.recipe, None
-    if schedule.seconds is not None:
+    num_prompts = recipe.eval.num_prompts
+    if schedule.seconds is not None and recipe.eval.min_gain is not None:
+        num_prompts = num_prompts or GATED_PROMPTS  # The one or two prompts that a budget may allow prove no gain.
+    elif schedule.seconds is not None:
         deadline = schedule.deadline  # A resumed run has none, and gives the evaluation its planned share.
         time_limit = max(1.0, schedule.evaluation_seconds if deadline is None else deadline - time.monotonic())
     prompts: Any = recipe.eval.prompts
     prompt_source = None
     if recipe.data.path and not prompts and (held_out := batches.held_out_prompts()):
-        prompts = held_out[: recipe.eval.num_prompts or (None if time_limit else HELD_OUT_PROMPTS)]
+        prompts = held_out[: num_prompts or (None if time_limit else HELD_OUT_PROMPTS)]
         rows = "row" if len(prompts) == 1 else "rows"
         prompt_source = f"{len(prompts)} held-out {rows} of {Path(recipe.data.path).name}"
     return evaluate(
@@ -175,7 +195,7 @@ def _evaluate(plan: Plan, schedule: Schedule, batches: Batches, head: Path) -> R
         head,
         prompts,
         recipe.eval.max_tokens,
-        num_prompts=recipe.eval.num_prompts,
+        num_prompts=num_prompts,
         chat_template_kwargs=recipe.data.chat_template_kwargs,
         ignore_fields=recipe.data.ignore_fields,
         prompt_source=prompt_source,

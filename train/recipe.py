@@ -207,6 +207,7 @@ class EvalRecipe(Section):
     prompts: str | None = None
     num_prompts: PositiveInt | None = None
     max_tokens: PositiveInt = 128
+    min_gain: float | None = Field(default=None, ge=0, le=100)
 
 
 class Recipe(Section):

@@ -21,7 +21,7 @@ from .data.batches import Batches
 from .data.corpus import Corpus
 from .data.shards import open_corpus
 from .data.split import conversation_hashes
-from .export import TrainedHead, no_worse_than_start, save_trained_head, write_report
+from .export import TrainedHead, no_worse_than_start, save_trained_head, stored_report, write_report
 from .fitting.loop import Pacer, Trainer, count_steps, explaining_out_of_memory
 from .fitting.warm_start import keep_warm_start, starting_head
 from .objectives import build_objective
@@ -66,7 +66,7 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
         run_id = claim(folder, plan.recipe, plan.corpus, accelerator)
         if on_main(accelerator, folder.is_finished):
             logger.info("%s is finished; this is its report.", folder.path)
-            return Run(folder.head, Report.load(folder.path / "report.json") if accelerator.is_main_process else None)
+            return Run(folder.head, stored_report(recipe, folder) if accelerator.is_main_process else None)
         on_main(accelerator, lambda: keep_warm_start(plan.warm_start, folder))
         if not plan.time_chooses_samples:  # Otherwise the text's folder is not known yet.
             on_main(accelerator, plan.corpus.protect_folder)

@@ -9,6 +9,7 @@ from ...base.package import lazy_exports
 
 if TYPE_CHECKING:
     from .diagnosis import TrainingRecord
+    from .gain import check_gain
     from .prompts import load_prompts
     from .report import Report
     from .results import Advice, CurvePoint, LearningCurve
@@ -21,6 +22,7 @@ __all__ = [
     "LearningCurve",
     "Report",
     "TrainingRecord",
+    "check_gain",
     "evaluate",
     "load_prompts",
     "report_media",
@@ -33,6 +35,7 @@ __getattr__ = lazy_exports(
     LearningCurve="results",
     Report="report",
     TrainingRecord="diagnosis",
+    check_gain="gain",
     evaluate="run",
     load_prompts="prompts",
     report_media="tracking",

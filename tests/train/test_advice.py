@@ -1,9 +1,14 @@
 """What the learning curve advises, and that a run too small to tell gets no advice that may be wrong."""
 
+import sys
+
 import pytest
+from tiny import quick_recipe
 
 from drafthead.serve.evaluation import CurvePoint
+from drafthead.train import cli, train
 from drafthead.train.advice import Learning
+from drafthead.train.export import _gated
 from drafthead.train.recipe import Recipe
 
 OVERFITTING = (1, 1.4, 1.45), (1, 1.6, 2.0)
@@ -41,3 +46,16 @@ def verdict(curve, steps=400, steps_per_epoch=100, held_out_examples=32, margin=
 )
 def test_the_curves_advice(curve, run, words):
     assert words in verdict(curve, **run)
+
+
+@pytest.mark.slow
+def test_the_minimum_gain_sets_the_exit_status_of_a_run_and_of_its_resumption(target, tmp_path, monkeypatch):
+    report = train(**quick_recipe(target, tmp_path, **{"eval.min_gain": 99})).report
+    assert report.verdict.startswith("FAILED: below the minimum gain. The head gives")
+    assert report.learning.verdict.startswith("More steps would help: a new head needs hundreds")
+    assert report.advice == []
+    for override, status in (([], 1), (["eval.min_gain=0"], 0)):
+        monkeypatch.setattr(sys, "argv", ["train-head", "--output", str(tmp_path), "--resume", *override])
+        assert cli._run(cli.build_parser().parse_command()) == status
+    assert not _gated(Recipe(target="t", eval={"min_gain": 0}), report).is_failure
+    assert _gated(Recipe(target="t", eval={"min_gain": 0}, data={"path": "one-row.jsonl"}), report).is_failure

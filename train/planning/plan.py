@@ -29,6 +29,7 @@ from .memory import GIB, Footprint, estimate_footprint
 
 logger = logging.getLogger(__name__)
 HELD_OUT_PROMPTS = 24  # The evaluation takes this many held-out rows, unless eval.num_prompts or the time decides.
+GATED_PROMPTS = 12  # Under a time budget, eval.min_gain is judged on this many prompts.
 DISK_CACHE_GB = 16
 SHORT_RUN_SECONDS = 30 * 60
 VERY_SHORT_RUN_SECONDS = 5 * 60

@@ -20,7 +20,7 @@ from ..ranks import on_main
 from ..state.run_folder import RunFolder, Schedule
 from ..teacher.teacher import Teacher
 from .payoff import warn_if_head_cannot_pay
-from .plan import SHORT_RUN_SECONDS, Plan
+from .plan import GATED_PROMPTS, SHORT_RUN_SECONDS, Plan
 from .timing import FirstSamples, HeadTimes, TargetTimes, time_first_samples, time_head, time_target
 
 logger = logging.getLogger(__name__)
@@ -122,6 +122,9 @@ def _evaluation_seconds(plan: Plan, target: TargetTimes, budget: float, deadline
     """Return the evaluation's time, or 0 if even the shortest one would take the time that training needs."""
     if not plan.evaluated_prompts:
         return 0.0
+    if plan.recipe.eval.min_gain is not None:  # It runs in full, even if that overruns the budget.
+        prompts = plan.recipe.eval.num_prompts or min(plan.evaluated_prompts, GATED_PROMPTS)
+        return min(target.evaluation(prompts), (1 - LEAST_TRAINING_SHARE) * budget)
     shortest = target.shortest_evaluation
     if shortest > ALWAYS_EVALUATED_SECONDS and deadline - time.monotonic() - shortest < LEAST_TRAINING_SHARE * budget:
         logger.warning(

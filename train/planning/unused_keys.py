@@ -96,4 +96,4 @@ def _unused_run_keys(plan: Plan) -> Unused:
     if recipe.wandb.mode == "disabled":
         yield [f"wandb.{name}" for name in type(recipe.wandb).model_fields if name != "mode"], "W&B is disabled"
     if plan.why_not_servable:
-        yield [f"eval.{name}" for name in type(recipe.eval).model_fields], "the engine cannot evaluate this target"
+        yield ["eval.prompts", "eval.num_prompts", "eval.max_tokens"], "the engine cannot evaluate this target"
