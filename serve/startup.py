@@ -134,7 +134,8 @@ def _bring_up(
     if lender:
         executor.cache.borrow(lender.executor.cache)
     working_memory = warm_up(executor, options.max_num_batched_tokens) if on_gpu else 0
-    capacity = options.kv_cache_tokens or measure_capacity(executor, options, models.max_model_len, working_memory)
+    longest = options.max_model_len or models.max_model_len
+    capacity = options.kv_cache_tokens or measure_capacity(executor, options, longest, working_memory)
     pool = lender.scheduler.pool if lender else PagePool(-(-(capacity + executor.lookahead) // options.block_size))
     capacity = min(capacity, pool.num_pages * options.block_size - executor.lookahead)
     executor.allocate(pool.num_pages)

@@ -9,14 +9,20 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from ...base.errors import UserError
 from ..loading import Models
+from ..options import MAX_DEPTH
 from ..request import Request
 from .gain import with_gain
 from .job import EvalJob
-from .modes import Decoded, DecodingModes, StressCase
+from .modes import Decoded, DecodingModes, StressCase, stress_check
 from .prompts import PromptTurn
 from .reference import Answers, Judge, ReferenceReply, first_difference
 from .results import NOT_COMPARED, Agreement, Findings, Performance, Reply
+
+# Up to five other turns run between two turns of one mode. With room for those, each mode finds its last prompt cached.
+CACHED_TURNS = 6
+DRAFT_ROOM = MAX_DEPTH + 1  # in tokens of KV, since lookup alone may draft deeper than the engine whose cache it uses
 
 
 class Comparison(NamedTuple):
@@ -42,24 +48,34 @@ def compare_modes(job: EvalJob, models: Models, answers: Answers, head_argument:
     checks, batch_sweep = {}, []
     if requests:
         checks["sampling"] = modes.sampling_check(requests)
-        if settings.stress:
-            checks["stress"] = modes.stress_check(cases)
         is_shown = settings.progress and len(settings.batch_sizes)
         for size in tqdm(settings.batch_sizes, "Sweeping batch sizes", disable=not is_shown):
             batch_sweep.append(modes.time_batch(requests, int(size)))
     if any(turn.is_sampled for turn, _ in answers.turns):  # the greedy replies proved the output, but time the samples
         statuses, timer = [reply.status for reply in timer.replies], _Timer(modes)
         problems += _time_sampled_replies(job, timer, answers, statuses)
+    modes.close()
+    if requests and settings.stress:
+        checks["stress"] = stress_check(models, job.options, cases)
     return Comparison(agreement, timer.performance(answers, batch_sweep), Findings(checks, problems), modes.exact)
 
 
 def _start_modes(job: EvalJob, models: Models, requests: list[Request]) -> DecodingModes:
-    """Start the engines and warm them up. They exist side by side, so each gets only the KV cache that it needs."""
-    options, batch_size = job.options, max([4, *job.settings.batch_sizes])
-    longest = max((len(request.prompt) + request.max_tokens for request in requests), default=0) + 1
-    cache_tokens = options.kv_cache_tokens or min(longest, models.max_model_len) * batch_size
-    options = replace(options, kv_cache_tokens=cache_tokens, max_num_seqs=max(batch_size, options.max_num_seqs))
+    """Start the engines and warm them up. Their caches hold what these requests need, if the memory allows."""
+    longest = max((len(request.prompt) + request.max_tokens for request in requests), default=1)
+    given = job.options.kv_cache_tokens
+    options = replace(
+        job.options,
+        max_num_seqs=max([CACHED_TURNS, *job.settings.batch_sizes]),
+        max_model_len=longest + DRAFT_ROOM,
+        kv_cache_tokens=given and given + DRAFT_ROOM,
+    )
     modes = DecodingModes(models, options)
+    if (capacity := min(engine.intake.capacity for engine in modes.engines.values())) < longest:
+        raise UserError(
+            f"the free memory holds {capacity} tokens of KV, but a prompt and its reply need {longest}. Free some, "
+            "use shorter prompts, or set kv_cache_tokens yourself."
+        )
     modes.warm_up(requests[:1])
     return modes
 
@@ -80,7 +96,7 @@ class _Timer:
         names, decoded = list(self.modes.engines), {}
         first = len(self.replies) % len(names)  # the modes take turns at going first
         for name in names[first:] + names[:first]:
-            (decoded[name],), seconds = self.modes.run(self.modes.engines[name], [request])
+            (decoded[name],), seconds = self.modes.run(name, [request])
             self._tokens[name] += len(decoded[name].output.token_ids)
             self._seconds[name] += seconds
             self._seconds_by_prompt[turn.prompt][name] += seconds

@@ -33,15 +33,14 @@ class CountedRound(NamedTuple):
 
 def rounds_of(turn: PromptTurn, output: Output, depth: int) -> Iterator[CountedRound]:
     """Split a reply that was drafted `depth` deep into its rounds. Each ends with a token of the target's own."""
-    start, is_sampled = 0, False
+    start = 0
     for at, (token, source) in enumerate(zip(output.token_ids, output.sources)):
         is_last = at == len(output.token_ids) - 1
         if source == "target" or is_last:
             accepted = at - start
             missed = token if accepted < depth and not is_last else None
-            yield CountedRound(
-                turn.prompt, turn.category or "chat", is_sampled, len(turn.tokens) + start, accepted, is_last, missed
-            )
+            context = len(turn.tokens) + start
+            yield CountedRound(turn.prompt, turn.kind, turn.is_sampled, context, accepted, is_last, missed)
             start = at + 1
 
 

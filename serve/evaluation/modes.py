@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
+from ...base.hardware import release_memory
 from ...base.stats import Stats
 from ..core import EngineCore
 from ..loading import Models
@@ -55,43 +55,49 @@ class Decoded:
 
 
 class DecodingModes:
-    """One engine each for plain decoding, lookup alone and speculative decoding. They share the weights."""
+    """One engine each for plain decoding, lookup alone and speculative decoding.
+
+    They take turns on each prompt, so that a change in the machine's speed affects them alike. They share the weights,
+    and also one KV cache and one set of recurrent states, so together they need the memory of one engine.
+    """
 
     def __init__(self, models: Models, options: EngineOptions) -> None:
-        self.models, self.options = models, options
-        self.engines = {"plain": EngineCore(models, replace(options, num_speculative_tokens=0, tree_nodes="auto"))}
+        self.models = models
+        speculative = EngineCore(models, options)
+        # Lookup alone is the baseline for a head, so a shape that was fixed for the head must not handicap it.
+        baseline = replace(
+            speculative.options,
+            kv_cache_tokens=speculative.intake.capacity,
+            num_speculative_tokens="auto",
+            tree_nodes="auto",
+        )
+        self.engines = {"plain": EngineCore(models, replace(baseline, num_speculative_tokens=0), caches_of=speculative)}
         if options.lookup and models.has_draft_model:
-            self.engines["lookup"] = EngineCore(models, options, lookup_only)
-        self.engines["speculative"] = EngineCore(models, options)
+            self.engines["lookup"] = EngineCore(models, baseline, lookup_only, caches_of=speculative)
+        self.engines["speculative"] = speculative
         self.exact = all(engine.exact for engine in self.engines.values())
-        # How often each engine has been given each prompt since its caches were reset.
-        self._times_asked: WeakKeyDictionary[EngineCore, Counter[tuple[int, ...]]] = WeakKeyDictionary()
+        self._times_asked = Counter[tuple[str, tuple[int, ...]]]()  # by mode and prompt, since the caches were reset
 
-    def run(
-        self,
-        engine: EngineCore,
-        requests: Sequence[Request],
-        on_delta: Callable[[Delta], None] | None = None,
-    ) -> tuple[list[Decoded], float]:
+    def run(self, mode: str, requests: Sequence[Request]) -> tuple[list[Decoded], float]:
         """Decode copies of the requests as one batch. Return the replies, and the seconds that the batch took."""
-        decoded = {self._isolated(engine, request): Decoded() for request in requests}
-
-        def collect(delta: Delta) -> None:
-            decoded[delta.request].add(delta)
-            if on_delta:
-                on_delta(delta)
-
+        copies = [self._isolated(mode, request) for request in requests]
         started = time.perf_counter()
-        engine.complete(list(decoded), collect)
-        return list(decoded.values()), time.perf_counter() - started
+        replies = _decode(self.engines[mode], copies)
+        return replies, time.perf_counter() - started
 
-    def _isolated(self, engine: EngineCore, request: Request) -> Request:
-        """Give a repeated prompt a cache salt of its own, so that lookup cannot draft from its earlier reply."""
-        engine.intake.check_tokens("the reference's reply", request.forced)
-        times_asked = self._times_asked.setdefault(engine, Counter())
-        copies = times_asked[request.prompt]
-        times_asked[request.prompt] += 1
-        return copy_of(request, request.forced, cache_salt=f"copy {copies}" if copies else None)
+    def _isolated(self, mode: str, request: Request) -> Request:
+        """Give each mode, and each repeat of a prompt, a cache salt of its own.
+
+        Otherwise a mode would find its prompt prefilled by another, and lookup would draft from an earlier reply to it.
+        """
+        self.engines[mode].intake.check_tokens("the reference's reply", request.forced)
+        self._times_asked[mode, request.prompt] += 1
+        return copy_of(request, request.forced, cache_salt=f"{mode} {self._times_asked[mode, request.prompt]}")
+
+    def close(self) -> None:
+        for engine in self.engines.values():
+            engine.close()
+        release_caches(self.models)
 
     def reset_caches(self) -> None:
         for engine in self.engines.values():
@@ -100,15 +106,15 @@ class DecodingModes:
 
     def warm_up(self, requests: Sequence[Request]) -> None:
         """Let each engine's choice of shapes settle, and leave its caches empty. CUDA graphs are captured already."""
-        for engine in self.engines.values():
-            self.run(engine, [_at_most(request, WARM_UP_TOKENS) for request in requests])
+        for mode in self.engines:
+            self.run(mode, [_at_most(request, WARM_UP_TOKENS) for request in requests])
         self.reset_caches()
 
     def sampling_check(self, requests: Sequence[Request]) -> dict[str, Any]:
         """Check that seeded sampling gives the same tokens with and without drafts."""
         sampling: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95, "seed": 0}
         sampled = [copy_of(_at_most(request, SAMPLED_TOKENS), **sampling) for request in requests[:SAMPLED_PROMPTS]]
-        plain, speculative = (self.run(self.engines[mode], sampled)[0] for mode in ("plain", "speculative"))
+        plain, speculative = (self.run(mode, sampled)[0] for mode in ("plain", "speculative"))
         same = sum(one.output == other.output and not one.output.error for one, other in zip(plain, speculative))
         must_agree = self.exact or self.models.dtype.itemsize > 2  # in 32 bits, rounding hardly ever changes a sample
         return {
@@ -116,39 +122,61 @@ class DecodingModes:
             "summary": f"{same} of {len(sampled)} seeded replies equal plain decoding's",
         }
 
-    def stress_check(self, cases: list[StressCase]) -> dict[str, Any]:
-        """Decode all turns at once, with small prefill chunks and a KV cache so small that requests are preempted."""
-        longest = max(len(case.request.prompt) + case.request.max_tokens for case in cases)
-        options = replace(self.options, kv_cache_tokens=3 * longest // 2, max_num_batched_tokens=13, block_size=4)
-        engine = EngineCore(self.models, options)
-
-        def preempt_at_least_once(delta: Delta) -> None:
-            if not engine.stats.preemptions and not delta.finish_reason:
-                engine.reset_caches(running_too=True)
-
-        replies, _ = self.run(engine, [case.request for case in cases], preempt_at_least_once)
-        agreeing = sum(
-            tuple(reply.output.token_ids) == case.request.forced and set(reply.overridden.items()) <= case.near_ties
-            for case, reply in zip(cases, replies)
-        )
-        preemptions = engine.stats.preemptions
-        summary = f"{agreeing} of {len(cases)} turns agree with the reference, after {preemptions} preemptions"
-        if not preemptions:
-            summary += ": every reply ended in its first round, so raise max_tokens"
-        return {"passed": agreeing == len(cases) and preemptions > 0, "summary": summary, "preemptions": preemptions}
-
     def time_batch(self, requests: Sequence[Request], batch_size: int) -> dict[str, float]:
         """Measure plain and speculative tokens per second at this batch size, repeating prompts to fill the batch."""
         batch = list(itertools.islice(itertools.cycle(requests), batch_size))
         self.warm_up(batch)
         tokens, seconds = dict.fromkeys(self.engines, 0), dict.fromkeys(self.engines, 0.0)
         for mode in ("plain", "speculative", "speculative", "plain"):  # this order cancels a drift in speed
-            replies, elapsed = self.run(self.engines[mode], batch)
+            replies, elapsed = self.run(mode, batch)
             self.reset_caches()
             tokens[mode] += sum(len(reply.output.token_ids) for reply in replies)
             seconds[mode] += elapsed
         plain, speculative = (tokens[mode] / seconds[mode] for mode in ("plain", "speculative"))
         return {"batch_size": batch_size, "plain": plain, "speculative": speculative, "speedup": speculative / plain}
+
+
+def stress_check(models: Models, options: EngineOptions, cases: list[StressCase]) -> dict[str, Any]:
+    """Decode all turns at once, with small prefill chunks and a KV cache so small that requests are preempted."""
+    longest = max(len(case.request.prompt) + case.request.max_tokens for case in cases)
+    options = replace(options, kv_cache_tokens=3 * longest // 2, max_num_batched_tokens=13, block_size=4)
+    engine = EngineCore(models, replace(options, max_num_seqs=min(options.max_num_seqs, len(cases))))
+
+    def preempt_at_least_once(delta: Delta) -> None:
+        if not engine.stats.preemptions and not delta.finish_reason:
+            engine.reset_caches(running_too=True)
+
+    with engine:
+        replies = _decode(engine, [case.request for case in cases], preempt_at_least_once)
+    agreeing = sum(
+        tuple(reply.output.token_ids) == case.request.forced and set(reply.overridden.items()) <= case.near_ties
+        for case, reply in zip(cases, replies)
+    )
+    preemptions = engine.stats.preemptions
+    summary = f"{agreeing} of {len(cases)} turns agree with the reference, after {preemptions} preemptions"
+    if not preemptions:
+        summary += ": every reply ended in its first round, so raise max_tokens"
+    return {"passed": agreeing == len(cases) and preemptions > 0, "summary": summary, "preemptions": preemptions}
+
+
+def release_caches(models: Models) -> None:
+    """On a GPU, a new engine sizes its KV cache from the free memory, so earlier engines must give theirs back."""
+    if models.device.type != "cpu":
+        release_memory()
+
+
+def _decode(
+    engine: EngineCore, requests: Sequence[Request], on_delta: Callable[[Delta], None] | None = None
+) -> list[Decoded]:
+    decoded = {request: Decoded() for request in requests}
+
+    def collect(delta: Delta) -> None:
+        decoded[delta.request].add(delta)
+        if on_delta:
+            on_delta(delta)
+
+    engine.complete(requests, collect)
+    return list(decoded.values())
 
 
 def _at_most(request: Request, tokens: int) -> Request:

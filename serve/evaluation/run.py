@@ -21,6 +21,7 @@ from .advice import Observations, advise
 from .comparison import compare_modes
 from .diagnosis import diagnose
 from .job import EvalJob
+from .modes import release_caches
 from .prompts import PromptSource
 from .reference import Answers, ask_reference
 from .report import HeadComparison, Report
@@ -97,7 +98,7 @@ def _evaluate_on_one_target(job: EvalJob, heads: list[OpenedHead]) -> dict[int, 
             head = head._replace(models=shared.with_head(head.given, job.options))
         reports[head.place] = _full_report(job, head, answers) if answers else _acceptance_report(job, head)
         if len(heads) > 1:
-            _release_kv_caches(shared)
+            release_caches(shared)
     return reports
 
 
@@ -106,7 +107,7 @@ def _full_report(job: EvalJob, head: OpenedHead, answers: Answers) -> Report:
     models, compared, asked = head.models, len(answers.exchanges), len(job.prompts)
     job = job.with_tolerance_for(models.precision)
     comparison = compare_modes(job, models, answers, str(head.given) if isinstance(head.given, str | Path) else None)
-    _release_kv_caches(models)
+    release_caches(models)
     measured = measure_acceptance(job, models, at_least=compared)
 
     shape = describe_shape(job.options, models.has_draft_model)
@@ -199,12 +200,6 @@ def _load_target(models: Models) -> str | None:
         cause = first_line(error)
     release_memory()
     return cause
-
-
-def _release_kv_caches(models: Models) -> None:
-    """On a GPU, a new engine sizes its KV cache from the free memory, so earlier engines must give theirs back."""
-    if models.device.type != "cpu":
-        release_memory()
 
 
 @contextmanager

@@ -12,15 +12,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 from changed_targets import changed_target
+from families import make_family
 from tiny import make_head, make_target
 
 from drafthead.heads import UserError
 from drafthead.kernels.reference import trees
 from drafthead.serve import Report, SamplingParams, evaluate
+from drafthead.serve.core import EngineCore
 from drafthead.serve.evaluation import CurvePoint, LearningCurve, cli
 from drafthead.serve.evaluation.job import EvalJob
 from drafthead.serve.evaluation.modes import DecodingModes
 from drafthead.serve.evaluation.reference import Reference
+from drafthead.serve.execution.cache import KVCache
 from drafthead.serve.loading import Models
 from drafthead.serve.options import EngineOptions
 from drafthead.serve.targets.weights import WeightLoader
@@ -227,8 +230,45 @@ def test_lookup_never_drafts_from_a_prompts_own_earlier_reply(target):
     speculative = modes.engines["speculative"]
     prompts = [speculative.intake.new_request([5, 6, 7], hardly_repeating)]
     modes.warm_up(prompts)
-    modes.run(speculative, prompts)
-    modes.run(speculative, prompts)
+    modes.run("speculative", prompts)
+    modes.run("speculative", prompts)
     modes.time_batch(prompts, batch_size=3)
     assert speculative.stats.generated_tokens == 12 * hardly_repeating.max_tokens
     assert speculative.stats.accepted_tokens == 0
+
+
+def test_the_modes_cache_alike_and_never_for_each_other(target):
+    options = EngineOptions(device="cpu", num_speculative_tokens=2, max_num_seqs=1, kv_cache_tokens=256, block_size=4)
+    modes = DecodingModes(Models(target, make_head(), None, options), options)
+    intake, params = modes.engines["plain"].intake, SamplingParams(temperature=0, max_tokens=6)
+    for last, cached in ((20, 0), (21, 8)):
+        request = intake.new_request([*range(5, 14), last], params)
+        outputs = [modes.run(mode, [request])[0][0].output for mode in modes.engines]
+        assert [output.cached_tokens for output in outputs] == [cached] * 3
+        assert outputs[0] == outputs[1] == outputs[2]
+    assert len(modes.engines["lookup"].shapes) > 1  # the head's fixed depth is not forced on it
+
+
+@pytest.mark.slow
+def test_an_evaluation_holds_one_engines_caches_at_a_time(tmp_path, monkeypatch):
+    caches, held, step = weakref.WeakSet(), set(), EngineCore.step
+    allocate = KVCache.allocate
+    monkeypatch.setattr(KVCache, "allocate", lambda self, *args: caches.add(self) or allocate(self, *args))
+
+    def counting_step(engine):
+        states = {id(cache.state) for cache in caches if cache.state}
+        held.add((len({cache.target.data_ptr() for cache in caches}), len(states), engine.options.max_num_seqs <= 6))
+        return step(engine)
+
+    monkeypatch.setattr(EngineCore, "step", counting_step)
+    report = evaluate(
+        make_family(tmp_path, "qwen3_5_text"),
+        make_head(),
+        PROMPTS,
+        6,
+        stress=True,
+        batch_sizes=[2],
+        num_speculative_tokens=2,
+    )
+    assert report.passed
+    assert held == {(1, 1, True)}
