@@ -102,7 +102,7 @@ def test_the_shape_follows_the_head_and_the_user(target, options, shape):
 @pytest.mark.slow
 def test_acceptance_only_needs_no_reference_and_one_batch(target, head, monkeypatch):
     stats, texts = accepted_by_engine(target, head, SamplingParams(0, max_tokens=24))
-    monkeypatch.delattr(Reference, "answer")
+    monkeypatch.delattr(Reference, "reply")
     with mock.patch.object(EngineCore, "run", autospec=True, side_effect=EngineCore.run) as run:
         report = evaluate(target, head, PROMPTS, 24, acceptance_only=True)
     assert run.call_count == 1
@@ -146,11 +146,11 @@ def test_the_sampled_replies_learn_nothing_from_the_greedy_ones(target):
 @pytest.mark.slow
 def test_heads_share_the_reference_and_the_target(target, head, tmp_path):
     with (
-        mock.patch.object(Reference, "answer", autospec=True, side_effect=Reference.answer) as answer,
+        mock.patch.object(Reference, "__init__", autospec=True, side_effect=Reference.__init__) as reference,
         mock.patch.object(WeightLoader, "load", autospec=True, side_effect=WeightLoader.load) as load,
     ):
         result = evaluate(target, [head, make_head(), head], PROMPTS, 24, min_acceptance=1.1, **CHAIN)
-    assert (answer.call_count, load.call_count) == (1, 1)
+    assert (reference.call_count, load.call_count) == (1, 1)
     good, useless, again = result.reports
     assert [report.passed for report in result.reports] == [True, False, True]
     assert useless.verdict == "FAILED: below the minimum acceptance."
@@ -178,7 +178,7 @@ def test_heads_share_the_reference_and_the_target(target, head, tmp_path):
 
 
 def test_a_missing_head_is_refused_before_the_reference_runs(target, head, tmp_path, monkeypatch):
-    monkeypatch.delattr(Reference, "answer")
+    monkeypatch.delattr(Reference, "reply")
     with pytest.raises(UserError, match="absent"):
         evaluate(target, [head, tmp_path / "absent"])
 
