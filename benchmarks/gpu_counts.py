@@ -10,7 +10,9 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+import torch
 from matmul_traffic import LAYERS, layer_traffic, times_read
+from meta_device import launches_by_route
 
 
 def print_traffic(model: str) -> None:
@@ -25,7 +27,16 @@ def print_traffic(model: str) -> None:
         print(f"| {rows} | {' | '.join(ratios + programs)} |")
 
 
+@torch.no_grad()
+def print_launches() -> None:
+    print("\nLaunches in a plain round, at the depths of Qwen3-8B, Qwen3-30B-A3B and Qwen3.5-9B\n")
+    print("| Target | Launches |\n|---|---|")
+    for route, count in launches_by_route().items():
+        print(f"| {route} | {count} |")
+
+
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     for name in LAYERS:
         print_traffic(name)
+    print_launches()

@@ -197,48 +197,49 @@ def prefill_kernel(
         tl.store(result + at, out, mask=live)
 
 
-@triton.jit(do_not_specialize=["pages", "nodes", "splits", "spread"])
+@triton.jit(do_not_specialize=["requests", "pages", "nodes", "splits", "spread"])
 def shared_prefix_kernel(
     queries: tl.tensor, cache: tl.tensor, tables: tl.tensor, prefixes: tl.tensor, sums: tl.tensor, outs: tl.tensor,
-    places: tl.tensor, pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, spread: tl.tensor,
+    places: tl.tensor, requests: tl.tensor, pages: tl.tensor, nodes: tl.tensor, splits: tl.tensor, spread: tl.tensor,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
     GROUP: tl.constexpr, NKV: tl.constexpr, SLOT: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     TILE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, FROM_ROOT: tl.constexpr, CAUSAL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store the state of every `spread`th split. `places` holds a tree's positions, or a prefill's `starts`."""
-    head, request = tl.program_id(1), tl.program_id(2)
-    if CAUSAL:
-        start = tl.load(places + request)
-        count = (tl.load(places + request + 1) - start).to(tl.int32)
-    else:
-        start, count = request.to(tl.int64) * nodes, nodes
-    prefix, first_lane = tl.load(prefixes + request).to(tl.int32), tl.program_id(0) // spread * ROWS
-    begin, shared = oldest_seen(prefix, WINDOW) // TILE * TILE, prefix // TILE * TILE
-    first_split = split_of(begin) + tl.program_id(0) % spread
-    has_work = (shared > 0) & (first_lane < count * GROUP)
-    for split in range(first_split, tl.where(has_work, split_of(shared - 1) + 1, 0), spread):
-        end = tl.minimum(shared, start_of(split + 1))
-        lane = first_lane + tl.arange(0, ROWS)
-        live, d = lane < count * GROUP, tl.arange(0, BLOCK)[None, :]
-        query = ((start + lane // GROUP) * NKV + head) * GROUP + lane % GROUP
-        q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
-        top, mass, out = fresh_state(ROWS, BLOCK)
-        window_row = lane * 0 if FROM_ROOT else lane // GROUP
+    head = tl.program_id(1)
+    for request in range(tl.program_id(2), requests, tl.num_programs(2)):
         if CAUSAL:
-            positions = prefix + window_row
+            start = tl.load(places + request)
+            count = (tl.load(places + request + 1) - start).to(tl.int32)
         else:
-            positions = tl.load(places + start + window_row, mask=live, other=0).to(tl.int32)
-        oldest = oldest_seen(positions, WINDOW)[:, None]
-        for tile in range(tl.maximum(start_of(split), begin), end, TILE):
-            entries = tile + tl.arange(0, TILE)
-            top, mass, out = attend_tile(
-                top, mass, out, q, cache + head * D, tables + request * pages, entries, entries < end,
-                entries[None, :] >= oldest, SCALE, CAP, SLOT, D, PAGE,
-            )  # fmt: skip
-        state = query * splits + split
-        tl.store(sums + state * 2, top, mask=live)
-        tl.store(sums + state * 2 + 1, mass, mask=live)
-        tl.store(outs + state[:, None] * BLOCK + d, out, mask=live[:, None])
+            start, count = request.to(tl.int64) * nodes, nodes
+        prefix, first_lane = tl.load(prefixes + request).to(tl.int32), tl.program_id(0) // spread * ROWS
+        begin, shared = oldest_seen(prefix, WINDOW) // TILE * TILE, prefix // TILE * TILE
+        first_split = split_of(begin) + tl.program_id(0) % spread
+        has_work = (shared > 0) & (first_lane < count * GROUP)
+        for split in range(first_split, tl.where(has_work, split_of(shared - 1) + 1, 0), spread):
+            end = tl.minimum(shared, start_of(split + 1))
+            lane = first_lane + tl.arange(0, ROWS)
+            live, d = lane < count * GROUP, tl.arange(0, BLOCK)[None, :]
+            query = ((start + lane // GROUP) * NKV + head) * GROUP + lane % GROUP
+            q = tl.load(queries + query[:, None] * D + d, mask=live[:, None] & (d < D), other=0.0)
+            top, mass, out = fresh_state(ROWS, BLOCK)
+            window_row = lane * 0 if FROM_ROOT else lane // GROUP
+            if CAUSAL:
+                positions = prefix + window_row
+            else:
+                positions = tl.load(places + start + window_row, mask=live, other=0).to(tl.int32)
+            oldest = oldest_seen(positions, WINDOW)[:, None]
+            for tile in range(tl.maximum(start_of(split), begin), end, TILE):
+                entries = tile + tl.arange(0, TILE)
+                top, mass, out = attend_tile(
+                    top, mass, out, q, cache + head * D, tables + request * pages, entries, entries < end,
+                    entries[None, :] >= oldest, SCALE, CAP, SLOT, D, PAGE,
+                )  # fmt: skip
+            state = query * splits + split
+            tl.store(sums + state * 2, top, mask=live)
+            tl.store(sums + state * 2 + 1, mass, mask=live)
+            tl.store(outs + state[:, None] * BLOCK + d, out, mask=live[:, None])
 
 
 @triton.jit(do_not_specialize=["pages", "nodes", "splits", "line"])
@@ -309,12 +310,13 @@ def plan_attention(rows: Rows) -> Attend:
         def cover_prefix(places: Tensor, longest: int, lanes: int, from_root: bool) -> tuple[Tensor, Tensor]:
             sums = q.new_empty(*q.shape[:2], splits, 2, dtype=torch.float32)
             outs = q.new_empty(*q.shape[:2], splits, block, dtype=torch.float32)
-            blocks = triton.cdiv(longest * group, lanes)
-            busy_blocks = triton.cdiv(len(q), longest) * blocks  # a prefill's other requests may be shorter or empty
-            spread = min(splits, triton.cdiv(ENOUGH_PROGRAMS, busy_blocks * num_kv_heads))
-            shared_prefix_kernel[(spread * blocks, num_kv_heads, requests)](
-                q, cache, tables, rows.prefix, sums, outs, places, pages, longest, splits, spread,
-                *shape, lanes, from_root, isinstance(rows, CausalRows), **options,
+            blocks, is_causal = triton.cdiv(longest * group, lanes), isinstance(rows, CausalRows)
+            # Most requests of a padded prefill are empty, so each program goes through all of them, and fewer start.
+            side_by_side, enough = (1, ENOUGH_PROGRAMS // 4) if is_causal else (requests, ENOUGH_PROGRAMS)
+            spread = min(splits, triton.cdiv(enough, blocks * num_kv_heads * side_by_side))
+            shared_prefix_kernel[(spread * blocks, num_kv_heads, side_by_side)](
+                q, cache, tables, rows.prefix, sums, outs, places, requests, pages, longest, splits, spread,
+                *shape, lanes, from_root, is_causal, **options,
             )  # fmt: skip
             return sums, outs
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -286,8 +286,22 @@ class _CheckInputs:
             for rows in chunk_sizes:
                 in_chunks = torch.cat([linear(chunk)[:, ::step].clone() for chunk in x.split(rows)])
                 yield "the matmul", rows, _relative_error(in_chunks, at_once)
+        for experts in parts.experts:
+            yield from (("the experts' matmul", *each) for each in self._expert_errors(experts, chunk_sizes))
         for shape in parts.attentions:
             yield "prefill attention", chunk_sizes[0], self._attention_error(shape, chunk_sizes[0])
+
+    def _expert_errors(self, experts: ExpertLinear, chunk_sizes: Sequence[int]) -> Iterator[tuple[int, float]]:
+        """Give each token an eighth of the experts, so that their rows reach every size of tile."""
+        (count, _, inputs), tokens = experts.unpack()[0].shape, PREFILL_ROWS[self.target.device.type]
+        x, chosen = self._random(tokens, 1, inputs), self._random(tokens, count).topk(-(-count // 8)).indices
+
+        def in_chunks(rows: int) -> Tensor:
+            pairs = (self.target.kernels.sort_pairs(chunk, count) for chunk in chosen.split(rows))
+            return torch.cat([experts(chunk, own)[:, 0].clone() for chunk, own in zip(x.split(rows), pairs)])
+
+        at_once = in_chunks(tokens)
+        return ((rows, _relative_error(in_chunks(rows), at_once)) for rows in chunk_sizes)
 
     def _attention_error(self, shape: AttentionShape, chunk_size: int) -> float:
         (num_q_heads, head_size, scoring), count = shape, self.prefill_rows

@@ -80,9 +80,11 @@ def test_every_tile_gives_the_same_bits(ours, dtype, kind, outputs, inputs):
 def test_every_tile_of_experts_gives_the_same_bits(ours, dtype, kind):
     experts = ours.pack_experts(WEIGHTS[kind](torch.randn(8, 2304, 512).to(dtype) / 20, 128))
     x, chosen = torch.randn(1100, 1, 512).to(dtype), torch.rand(1100, 8).topk(2).indices
-    whole = experts(x, chosen)
-    for rows in (3, 128, 256, 512):
-        assert torch.equal(torch.cat([experts(*chunk) for chunk in zip(x.split(rows), chosen.split(rows))]), whole)
+    for gated in (False, True):
+        whole = experts(x, ours.sort_pairs(chosen, 8), gated)
+        for rows in (50, 128, 256, 512):
+            chunks = zip(x.split(rows), chosen.split(rows))
+            assert torch.equal(torch.cat([experts(own, ours.sort_pairs(of, 8), gated) for own, of in chunks]), whole)
 
 
 def attend_as_long_prefill(ours, rows, *arguments):
@@ -118,14 +120,16 @@ def test_a_suffix_of_a_long_prefix_has_the_same_bits_on_every_path(ours, dtype, 
 
 
 def test_a_suffix_of_a_long_prefix_occupies_the_gpu():
+    """The prefill is padded to 16 requests, as in a graph, which must not multiply the programs."""
+    unread = torch.empty(0)
     with torch.device("meta"):
-        table, q, cache = torch.empty(1, 2049, dtype=torch.long), torch.empty(20, 32, 128), torch.empty(9, 2, 8, 128)
+        table, q, cache = torch.empty(16, 2049, dtype=torch.long), torch.empty(20, 32, 128), torch.empty(9, 2, 8, 128)
     with mock.patch.multiple(
         attention, shared_prefix_kernel=mock.MagicMock(), prefill_kernel=mock.MagicMock(), has_warpgroups=bool
     ):
-        attention.plan_attention(CausalRows.build(table, [32768], [20], 16))(q.half(), cache.half())
+        attention.plan_attention(CausalRows(table, unread, unread, unread, 16, unread, longest=20))(q, cache)
         (grid,) = attention.shared_prefix_kernel.__getitem__.call_args.args
-    assert torch.Size(grid).numel() == 49 * 2 * 8  # splits, blocks of 64 lanes and KV heads
+    assert 2 * 132 <= torch.Size(grid).numel() <= 8 * 132
 
 
 def compile_cases(folder, *arguments):

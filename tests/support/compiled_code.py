@@ -37,8 +37,10 @@ def launch_case(case, dtype):
             kernels.plan_attention(rows)(empty(len(rows.positions), 32, size), empty(64, 2, 8, size))
     elif kernel == "experts":
         experts = kernels.pack_experts(WEIGHTS[detail](empty(8, 1536, 2048), 128))
-        for rows in ROW_COUNTS:
-            experts(empty(rows, 1, 2048), empty(rows, 8, dtype=torch.long))
+        all_pairs = [kernels.sort_pairs(empty(rows, 8, dtype=torch.long), 8) for rows in ROW_COUNTS]
+        variants.clear()
+        for pairs in all_pairs:
+            experts(empty(pairs.tokens, 1, 2048), pairs, gated=True)
     else:
         for outputs in (4096,) if kernel == "brief" else (4096, 24576):
             linear = kernels.pack_linear(WEIGHTS[detail](empty(outputs, 4096), 128))
@@ -66,8 +68,7 @@ def describe(compiled):
 def compile_case(case, dtype):
     variants.clear()
     launch_case(case, dtype)
-    multiplying = [variant for key, variant in variants.items() if "sort" not in key[0]]
-    return [describe(launch(kernel, *args, grid=(1,), warmup=True, **options)) for kernel, args, options in multiplying]
+    return [describe(launch(kernel, *args, grid=(1,), warmup=True, **rest)) for kernel, args, rest in variants.values()]
 
 
 if __name__ == "__main__":
