@@ -212,7 +212,7 @@ def shared_prefix_kernel(
             start = tl.load(places + request)
             count = (tl.load(places + request + 1) - start).to(tl.int32)
         else:
-            start, count = request.to(tl.int64) * nodes, nodes
+            start, count = tl.cast(request, tl.int64) * nodes, nodes
         prefix, first_lane = tl.load(prefixes + request).to(tl.int32), tl.program_id(0) // spread * ROWS
         begin, shared = oldest_seen(prefix, WINDOW) // TILE * TILE, prefix // TILE * TILE
         first_split = split_of(begin) + tl.program_id(0) % spread

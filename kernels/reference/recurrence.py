@@ -10,12 +10,16 @@ from torch import Tensor
 
 from ..rows import Lines
 
+LINES_AT_ONCE = 32  # each of them holds a copy of its state
 
-def _each_line(lines: Lines, states: Tensor) -> Iterator[tuple[Tensor, int, Tensor]]:
-    """Yield each line's rows in order, its request index, and the state that it starts from."""
-    columns = (lines.lengths, lines.request_indices, lines.prefix)
-    for rows, length, index, prefix in zip(lines.rows, *(column.tolist() for column in columns)):
-        yield rows[:length].flip(0), index, states[index] if prefix else torch.zeros_like(states[index])
+
+def _line_groups(lines: Lines, states: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield lines of equal length: their rows in order [lines, length], request indices, and starting states."""
+    for length in set(lines.lengths.tolist()) - {0}:
+        for some in (lines.lengths == length).nonzero()[:, 0].split(LINES_AT_ONCE):
+            indices, is_new = lines.request_indices[some], lines.prefix[some] == 0
+            starting = states[indices].masked_fill_(is_new.view(-1, *[1] * (states.ndim - 1)), 0)
+            yield lines.rows[some, :length].flip(1), indices, starting
 
 
 def convolve(x: Tensor, weight: Tensor, histories: Tensor, lines: Lines) -> Tensor:
@@ -24,13 +28,13 @@ def convolve(x: Tensor, weight: Tensor, histories: Tensor, lines: Lines) -> Tens
     `x` is [T, channels], and `histories` [requests, W - 1, channels] are the inputs before each request's lines.
     """
     out, width = torch.empty_like(x), len(weight)
-    for rows, index, history in _each_line(lines, histories):
-        inputs = torch.cat((history, x[rows].to(history.dtype)))
-        results = F.silu((inputs.unfold(0, width, 1) * weight.T).sum(-1)).to(x.dtype)
+    for rows, indices, history in _line_groups(lines, histories):
+        inputs = torch.cat((history, x[rows].to(history.dtype)), 1)
+        results = F.silu((inputs.unfold(1, width, 1) * weight.T).sum(-1)).to(x.dtype)
         wanted = slice(None) if lines.commits else slice(-1, None)
-        out[rows[wanted]] = results[wanted]
+        out[rows[:, wanted]] = results[:, wanted]
         if lines.commits:
-            histories[index] = inputs[len(rows) :]
+            histories[indices] = inputs[:, rows.shape[1] :]
     return out
 
 
@@ -53,15 +57,17 @@ def delta_rule(qkv: Tensor, decay: Tensor, rate: Tensor, memories: Tensor, lines
 
     queries, keys, values = unit_vectors(queries), unit_vectors(keys), values.unflatten(1, (heads, -1))
     out = qkv.new_empty(values.shape)
-    for rows, index, memory in _each_line(lines, memories):
-        for row in (in_order := rows.tolist()):
-            memory = memory * decay[row, :, None, None]
-            error = values[row] - (keys[row, :, :, None] * memory).sum(1)
-            memory = memory + keys[row, :, :, None] * (error * rate[row, :, None])[:, None]
-            if lines.commits or row == in_order[-1]:
-                out[row] = (queries[row, :, :, None] * memory).sum(1) * key_size**-0.5
+    for rows, indices, memory in _line_groups(lines, memories):
+        line_keys, line_queries, line_values = keys[rows, :, :, None], queries[rows, :, :, None], values[rows]
+        decays, rates, length = decay[rows, :, None, None], rate[rows, :, None], rows.shape[1]
+        for step in range(length):
+            memory = memory * decays[:, step]
+            error = line_values[:, step] - (line_keys[:, step] * memory).sum(2)
+            memory = memory + line_keys[:, step] * (error * rates[:, step])[:, :, None]
+            if lines.commits or step == length - 1:
+                out[rows[:, step]] = ((line_queries[:, step] * memory).sum(2) * key_size**-0.5).to(out.dtype)
         if lines.commits:
-            memories[index] = memory
+            memories[indices] = memory
     return out
 
 

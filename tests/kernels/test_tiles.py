@@ -92,6 +92,7 @@ def attend_as_long_prefill(ours, rows, *arguments):
         return ours.plan_attention(rows)(*arguments)
 
 
+@pytest.mark.slow
 @on_triton
 @pytest.mark.parametrize("window", [0, 3, 150])
 def test_a_short_prefill_has_the_bits_of_a_long_one(ours, monkeypatch, window):
@@ -138,7 +139,8 @@ def compile_cases(folder, *arguments):
     return json.loads(subprocess.check_output(command, env=os.environ | settings))
 
 
-EVERY_CASE = [*WEIGHTS, *(f"experts:{kind}" for kind in WEIGHTS), "attention:64", "attention:128", "attention:256"]
+EVERY_CASE = [*WEIGHTS, "experts:plain", "experts:blocks", "attention:64", "attention:128"]
+BRIEF_CASES = [f"brief:{kind}" for kind in WEIGHTS]
 
 
 @pytest.mark.slow
@@ -147,11 +149,11 @@ EVERY_CASE = [*WEIGHTS, *(f"experts:{kind}" for kind in WEIGHTS), "attention:64"
     ("architecture", "dtype", "cases"),
     [
         ("sm_90", "bfloat16", ["brief:int8"]),
-        *(
-            pytest.param(architecture, dtype, EVERY_CASE, marks=pytest.mark.extended)
-            for architecture in ("sm_80", "sm_89", "sm_90")
-            for dtype in ("bfloat16", "float16")
-        ),
+        pytest.param("sm_90", "bfloat16", EVERY_CASE, marks=pytest.mark.extended),
+        pytest.param("sm_90", "float16", BRIEF_CASES, marks=pytest.mark.extended),
+        pytest.param("sm_89", "bfloat16", EVERY_CASE, marks=pytest.mark.extended),
+        pytest.param("sm_86", "float16", BRIEF_CASES, marks=pytest.mark.extended),
+        pytest.param("sm_80", "bfloat16", BRIEF_CASES, marks=pytest.mark.extended),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
 )

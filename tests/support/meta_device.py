@@ -54,6 +54,7 @@ from drafthead.serve.targets.weights import WeightLoader
 META, GIB = torch.device("meta"), 2**30
 ARCHITECTURES = {  # each with the size of its shared memory
     "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024),
+    "sm_86": (GPUTarget("cuda", 86, 32), 99 * 1024),
     "sm_89": (GPUTarget("cuda", 89, 32), 99 * 1024),
     "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
