@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,11 +30,12 @@ from .prefill import TimedPrompt
 from .result import Forecast, SampleSize
 from .traffic import TrafficSampler
 
-SECONDS = 42  # with Python's start and the simulation, the command then takes under a minute
+SECONDS = 40  # with Python's start and the simulation, the command then takes under a minute
 MEASURING_SHARE = 0.5  # measuring gets this share of the seconds, however long the target takes to load
 SWEEP_SHARE = 0.3  # of the time that is spent on measuring
 ENOUGH_SWEEPS = 8
 MAX_ROWS_READ = 1000
+ROWS_CHECKED_EARLY = 32  # before the weights load; any other row is checked when it is taken
 DRAFT_VOCAB_SIZE, CPU_DRAFT_VOCAB_SIZE = 32000, 8192  # train-head's default, and that of its short runs on a CPU
 NOT_FOR_A_FORECAST = (
     "draft_model", "acceptance_only", "min_acceptance", "min_speedup", "min_gain", "reference", "tolerance", "stress",
@@ -54,6 +56,7 @@ def forecast(
     seconds = SECONDS if job.settings.time_limit is None else job.settings.time_limit
     with each_note_once():
         models = Models(target, head, None, job.options)
+        replace(job, prompts=job.prompts[:ROWS_CHECKED_EARLY]).check_requests(models)
         if models.head is None:
             models = models.with_head(untrained_head(_default_head_config(models)))
         sizes = [int(size) for size in job.settings.batch_sizes] or [1]
@@ -75,7 +78,7 @@ def forecast(
         head=_describe_head(models.head.config, "an untrained" if head is None else f"{models.head_name}, a trained"),
         sample=sample,
         by_batch_size=forecaster.outlooks(sampler.turns, sampler.scale),
-        settings=job.with_settings(injection=None).settings_for_report(models) | {"kernels": models.kernels.name},
+        settings=job.with_settings(tolerance=None, injection=None).settings_for_report(models) | {"kernels": models.kernels.name},
         warnings=_warnings(sampler, job),
     )
 
@@ -109,6 +112,7 @@ def _default_head_config(models: Models) -> HeadConfig:
         hidden_size=target.hidden_size,
         vocab_size=target.vocab_size,
         draft_vocab_size=min(draft_vocab_size, target.vocab_size),
+        norm_before_fc=True,
         **layer_settings(target),
     )
 
@@ -122,7 +126,7 @@ def _measure(sampler: TrafficSampler, forecaster: Forecaster, seconds: float, jo
         while wave := sampler.next_wave(deadline if latest else deadline - SWEEP_SHARE * seconds, seconds / 6):
             latest = wave
             bar.update(len(wave))
-            while forecaster.sweeps < ENOUGH_SWEEPS and forecaster.has_time_to_sweep(deadline) and sampler.turns:
+            while forecaster.sweeps < ENOUGH_SWEEPS and forecaster.has_time_to_sweep(deadline):
                 if forecaster.sweep_seconds > SWEEP_SHARE * (time.monotonic() - started):
                     break
                 forecaster.sweep(latest, min(deadline, time.monotonic() + SWEEP_SHARE * seconds))
@@ -154,6 +158,6 @@ def _warnings(sampler: TrafficSampler, job: EvalJob) -> list[str]:
     if sampler.cut_by_default_limit > len(turns) / 2:
         warnings.append(
             f"{sampler.cut_by_default_limit} of {len(turns)} replies were cut off at {job.settings.max_tokens} tokens. "
-            "If yours run longer, raise --max-tokens, or each row's own limit."
+            "If yours run longer, raise --max-tokens."
         )
     return warnings

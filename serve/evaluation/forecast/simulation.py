@@ -18,8 +18,11 @@ from ...options import MAX_DEPTH
 from ...shape import Shape
 
 Array = NDArray[np.float64]
-# The tokens that lookup gets right are easier for a head too. Its odds on them are this many times those on the rest.
-ODDS_RATIO = 3.0
+# A real tree spends its nodes where the head is confident, which is worth this factor on the odds that a node is right.
+CONFIDENCE_GAIN = 1.3
+# The tokens that lookup gets right are easier for a head too, and the more so the more repetitive the traffic is. The
+# head's odds on them, over its odds on the rest, are the share of tokens that lookup misses to the power of minus this.
+CORRELATION = 1.0
 CHOICES = 5  # a head's later choices are so seldom right that they are left out
 HIT_COUNTS = np.arange(MAX_DEPTH + 1)
 
@@ -100,8 +103,10 @@ class _HeadChoices:
     """The probability that each of a head's choices is right, depending on what lookup did at the same token."""
 
     def __init__(self, accuracy: float, lookup_accuracy: float) -> None:
+        accuracy = _with_odds_times(accuracy, CONFIDENCE_GAIN)
+
         def on_hits(on_misses: float) -> float:
-            return ODDS_RATIO * on_misses / (1 + (ODDS_RATIO - 1) * on_misses)
+            return _with_odds_times(on_misses, max(1 - lookup_accuracy, 0.01) ** -CORRELATION)
 
         on_misses = _bisect(lambda rate: lookup_accuracy * on_hits(rate) + (1 - lookup_accuracy) * rate < accuracy)
         self.first_on_hits = on_hits(on_misses)
@@ -144,6 +149,10 @@ def _grow_tree(shape: Shape, frequencies: Array, head: _HeadChoices) -> Array:
         _, _, depth, is_right = heapq.heappop(candidates)
         at_least[:, depth - 1] += is_right
     return at_least
+
+
+def _with_odds_times(probability: float, factor: float) -> float:
+    return factor * probability / (1 + (factor - 1) * probability)
 
 
 def _by_rank(accuracy: float) -> list[float]:

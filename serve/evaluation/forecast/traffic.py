@@ -97,5 +97,7 @@ class TrafficSampler:
         if output.token_ids and not output.error:
             self.turns.append(SampledTurn(prompt, output.token_ids))
             self.cut_by_time += output.finish_reason is None
+            own = exchange.asked.own
             is_default_limit = len(output.token_ids) == self._job.settings.max_tokens
+            is_default_limit &= not (own and "max_tokens" in own.fields)
             self.cut_by_default_limit += output.finish_reason == "length" and is_default_limit
