@@ -78,7 +78,8 @@ def forecast(
         head=_describe_head(models.head.config, "an untrained" if head is None else f"{models.head_name}, a trained"),
         sample=sample,
         by_batch_size=forecaster.outlooks(sampler.turns, sampler.scale),
-        settings=job.with_settings(tolerance=None, injection=None).settings_for_report(models) | {"kernels": models.kernels.name},
+        settings=job.with_settings(tolerance=None, injection=None).settings_for_report(models)
+        | {"kernels": models.kernels.name},
         warnings=_warnings(sampler, job),
     )
 
