@@ -7,7 +7,6 @@ linked = dir=$$(mktemp -d) && ln -s "$$PWD" "$$dir/drafthead" && trap 'rm -r "$$
 	PYTHONPATH="$$dir:$$PYTHONPATH" MYPYPATH="$$dir"
 # The GPU targets install nothing: they use .venv if it exists, and the current environment otherwise.
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-needs_gpu = $(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no GPU.")'
 
 .PHONY: demo test test-extended lint gpu-check gpu-bench refresh-versions test-newest test-lowest
 
@@ -26,13 +25,12 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(linked) $(BIN)/mypy $(addprefix -p drafthead.,$(SOURCE))
 
+# Each ends within 10 minutes and writes one report. ARGS=--help lists the options.
 gpu-check:
-	@$(needs_gpu)
-	$(linked) $(GPU_PYTHON) -m pytest -q tests/serve/execution/test_gpu.py tests/kernels tests/serve/test_startup.py
+	$(linked) $(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 gpu-bench:
-	@$(needs_gpu)
-	$(linked) $(GPU_PYTHON) benchmarks/gpu.py
+	$(linked) $(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
 # torch goes first and alone, so that a CPU build of it is taken where the package index offers one.
 .venv/installed: pyproject.toml tested-versions.txt

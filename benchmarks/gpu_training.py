@@ -11,7 +11,8 @@ import sys
 import datasets
 import harness
 import torch
-from gpu import DEVICE, random_target, show
+from gpu_targets import DEVICE, DTYPE, eagle_head, target_config
+from transformers import AutoModelForCausalLM
 
 from drafthead.train.data.batches import Batches
 from drafthead.train.data.examples import REPLY
@@ -23,6 +24,10 @@ from drafthead.train.teacher.features import FeatureCache
 from drafthead.train.teacher.transformers_model import TeacherModel
 
 
+def show(name: str, value: float, goal: str) -> None:
+    print(f"{name:<66}{value:8.3f}  {goal}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
@@ -30,7 +35,10 @@ def main() -> None:
     if DEVICE.type != "cuda" and not tiny:
         sys.exit("error: torch sees no GPU. Add --tiny to try the script without one.")
     harness.print_machine(DEVICE)
-    model, head = random_target(tiny)
+    config = target_config("dense", tiny)
+    with DEVICE:
+        model = AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval().requires_grad_(False)
+    head = eagle_head(config)
     recipe = load_recipe(
         "llama-3.1-8b", {"train": {"batch_size": 4, "gradient_accumulation_steps": 1}, "wandb.mode": "disabled"}
     )
