@@ -15,7 +15,9 @@ from .rounds import RoundCosts
 from .simulation import Simulation
 
 ACCEPTANCE_LENGTHS = (1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 3.5)
-GOOD_ACCURACY = 0.6  # an acceptance length of 2.2, a little above what five minutes on a user's own traffic gave
+# The verdict assumes a head with this accuracy, which is an acceptance length of 2.2. Heads do better on repetitive
+# traffic, so it also has at least lookup's accuracy plus this share of the rest.
+GOOD_ACCURACY, GOOD_SHARE_OF_MISSES = 0.6, 0.4
 
 
 class SampledTurn(NamedTuple):
@@ -66,6 +68,7 @@ def predict(
 
     highest = simulation.acceptance_length(1.0)
     accuracies = [simulation.accuracy_for(length) for length in ACCEPTANCE_LENGTHS if length < highest - 0.1]
+    beyond_lookup = simulation.lookup_accuracy + GOOD_SHARE_OF_MISSES * (1 - simulation.lookup_accuracy)
     at_best = min(prefill + simulation.seconds_at_best(lookup), prefill_with_head + simulation.seconds_at_best(head))
     return Outlook(
         batch_size=size,
@@ -74,5 +77,5 @@ def predict(
         lookup_speedup=plain / (prefill + simulation.seconds(lookup, 0.0, by_grade=size == 1)),
         best_speedup=plain / at_best,
         speedups=[with_head(accuracy) for accuracy in ([0.0, *accuracies, 1.0] if highest > 1 else [0.0])],
-        good_head=with_head(GOOD_ACCURACY),
+        good_head=with_head(max(GOOD_ACCURACY, beyond_lookup)),
     )

@@ -22,7 +22,8 @@ from .prefill import MIN_PROMPT, shortened
 TIMED_REPLY = 96  # the most tokens that a request generates while rounds are timed
 STEPS_PER_SHAPE = 2  # in each sweep
 PREFILL_TOKENS = 48  # the length of the prompt on which the head's prefill is compared with the target's alone
-DEAR = 2.5  # a shape that costs this many plain rounds is worth timing only while larger shapes lower the cost per node
+# These are in plain rounds. Cheap shapes are always timed, and costly ones only while they lower the cost per node.
+CHEAP, COSTLY = 1.5, 2.5
 
 
 class RoundCosts(NamedTuple):
@@ -59,7 +60,7 @@ class RoundTimer:
         self._sweeps = 0
 
     def sweep(self, requests: Sequence[Request], size: int, deadline: float) -> None:
-        """Time the shapes on a batch of `size` of these requests. Past the deadline, only the smallest are timed."""
+        """Time the shapes on a batch of `size` of these requests. Past the deadline, only the cheap ones are timed."""
         first, self._sweeps = len(self._contexts[size]) * size % len(requests), self._sweeps + 1
         batch = [self._for_timing(each) for each in itertools.islice(itertools.cycle(requests), first, first + size)]
         self._contexts[size].append(statistics.fmean(len(request.prompt) for request in batch) + TIMED_REPLY / 4)
@@ -120,8 +121,7 @@ def _time_shapes(engine: EngineCore, batch: list[Request], plain: float, deadlin
     seconds: dict[Shape, float] = {}
     with _SteadyBatch(engine, batch) as steady:
         for shape in engine.shapes:
-            has_two_nodes = any(timed.nodes > 1 for timed in seconds)
-            is_optional = has_two_nodes and shape.nodes > 2
+            is_optional = shape.nodes > 2 and max(seconds.values(), default=0) > CHEAP * plain
             if seconds and len(batch) * shape.nodes > MAX_ROWS:
                 break
             if is_optional and (time.monotonic() > deadline or _is_saturated(seconds, shape, plain)):
@@ -131,7 +131,7 @@ def _time_shapes(engine: EngineCore, batch: list[Request], plain: float, deadlin
 
 
 def _is_saturated(seconds: dict[Shape, float], following: Shape, plain: float) -> bool:
-    """Return whether shapes are already dear, and the last size did little to lower the cost per token at best."""
+    """Return whether shapes are already costly, and the last size did little to lower the cost per token at best."""
     cheapest: dict[int, float] = {}
     for shape, each in seconds.items():
         if shape.nodes < following.nodes:
@@ -139,7 +139,7 @@ def _is_saturated(seconds: dict[Shape, float], following: Shape, plain: float) -
     if len(cheapest) < 2:
         return False
     (tokens, cost), (more_tokens, more_cost) = sorted(cheapest.items())[-2:]
-    return more_cost > DEAR * plain and more_cost / more_tokens > 0.85 * cost / tokens
+    return more_cost > COSTLY * plain and more_cost / more_tokens > 0.85 * cost / tokens
 
 
 class _SteadyBatch:

@@ -19,10 +19,8 @@ from ...shape import Shape
 
 Array = NDArray[np.float64]
 # A real tree spends its nodes where the head is confident, which is worth this factor on the odds that a node is right.
+# With it, the tokens per round are within 6% of a weak head's on chat, and of a strong head's on templated replies.
 CONFIDENCE_GAIN = 1.3
-# The tokens that lookup gets right are easier for a head too, and the more so the more repetitive the traffic is. The
-# head's odds on them, over its odds on the rest, are the share of tokens that lookup misses to the power of minus this.
-CORRELATION = 1.0
 CHOICES = 5  # a head's later choices are so seldom right that they are left out
 HIT_COUNTS = np.arange(MAX_DEPTH + 1)
 
@@ -100,13 +98,17 @@ class Simulation:
 
 
 class _HeadChoices:
-    """The probability that each of a head's choices is right, depending on what lookup did at the same token."""
+    """The probability that each of a head's choices is right, depending on what lookup did at the same token.
+
+    The tokens that lookup gets right are easier for a head too, and the more so the more repetitive the traffic is. If
+    lookup misses one token in five, the head's odds on the other four are taken to be five times those on the fifth.
+    """
 
     def __init__(self, accuracy: float, lookup_accuracy: float) -> None:
         accuracy = _with_odds_times(accuracy, CONFIDENCE_GAIN)
 
         def on_hits(on_misses: float) -> float:
-            return _with_odds_times(on_misses, max(1 - lookup_accuracy, 0.01) ** -CORRELATION)
+            return _with_odds_times(on_misses, 1 / max(1 - lookup_accuracy, 0.01))
 
         on_misses = _bisect(lambda rate: lookup_accuracy * on_hits(rate) + (1 - lookup_accuracy) * rate < accuracy)
         self.first_on_hits = on_hits(on_misses)
