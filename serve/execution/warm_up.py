@@ -115,13 +115,21 @@ def capture_prefills(executor: Executor, prefill_tokens: int, exact: bool) -> No
     def states_after_prefill(root: int) -> Tensor:
         return _run_sample_round(executor, layout, executor.eager(layout), root)[0].float()
 
-    expected = states_after_prefill(root=2)
-    try:
-        for each in prefiller.layouts(prefill_tokens):
-            prefiller.graphs[each] = capture(prefiller.padded_pass(each))
-        states_after_prefill(root=1)
+    def agrees() -> bool:
+        """Try the smallest graph that has been captured so far."""
         error = (states_after_prefill(root=2) - expected).norm()
-        if error <= (0 if exact else INEXACT_TOLERANCE * expected.norm()):
+        states_after_prefill(root=1)
+        return bool(error <= (0 if exact else INEXACT_TOLERANCE * expected.norm()))
+
+    expected = states_after_prefill(root=2)
+    states_after_prefill(root=1)  # this overwrites the KV, so that a graph which does nothing is noticed
+    largest, *others = prefiller.layouts(prefill_tokens)
+    try:
+        for group in ([largest], others):
+            prefiller.graphs |= {each: capture(prefiller.padded_pass(each)) for each in group}
+            if not agrees():
+                break
+        else:
             return
         cause = "a prefill graph's result differs from eager execution's"
     except Exception as failure:  # a driver can raise anything

@@ -1,18 +1,23 @@
-"""Engines for tests, and ways to put them under stress: scripted drafters, poisoned KV and a ledger of every page.
+"""Engines for tests, and ways to put them under stress: scripted drafters, a late device, poisoned KV and a ledger.
 
 This is the only test file that reaches inside an engine.
 """
 
 import contextlib
 import itertools
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
+from drafthead.kernels.cpu import replay
 from drafthead.serve import Engine
 from drafthead.serve.drafting.protocol import Drafter
 from drafthead.serve.drafting.tree import Drafts
+from drafthead.serve.execution import executor as executor_module
 
 SMALL = {"dtype": "float64", "device": "cpu", "block_size": 4, "kv_cache_tokens": 4096, "lookup": False}
 
@@ -115,6 +120,62 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+class LateQueue:
+    """A device that works on a thread of its own and, like a GPU, never gives work back.
+
+    Every third task starts at once, and races the host. The others start only when the host waits for them.
+    """
+
+    is_concurrent = True
+
+    def __init__(self):
+        self.thread, self.gates, self.futures, self.submitted = ThreadPoolExecutor(1), [], [], 0
+
+    @property
+    def unfinished(self):
+        return sum(not future.done() for future in self.futures)
+
+    def submit(self, work):
+        gate, self.submitted = threading.Event(), self.submitted + 1
+        if self.submitted % 3 == 0:
+            gate.set()
+        future = self.thread.submit(lambda: gate.wait(60) and torch.no_grad()(work)())
+        self.gates, self.futures = [*self.gates, gate], [*self.futures, future]
+        gates = self.gates
+
+        def result():
+            for earlier in gates:
+                earlier.set()
+            return future.result()
+
+        return SimpleNamespace(result=result, seconds=1e-3)
+
+    def withdraw_all(self):
+        return False
+
+    def clear(self):
+        for gate, future in zip(self.gates, self.futures):
+            gate.set()
+            future.exception()
+        self.gates, self.futures = [], []
+
+
+@contextlib.contextmanager
+def late_device():
+    """Make the engines that start or swap their heads in this context run on one `LateQueue`, and yield that."""
+    queue = LateQueue()
+
+    def capture(function):
+        queue.clear()  # a recording runs on this thread
+        return replay.capture(function)
+
+    with mock.patch.multiple(executor_module, queue_for=lambda _: queue, capture_for=lambda _: capture):
+        try:
+            yield queue
+        finally:
+            queue.clear()
+
+
 def check_ledger(scheduler):
     """Assert that every page and every request index is accounted for exactly once."""
     pool = scheduler.pool
@@ -129,11 +190,12 @@ def check_ledger(scheduler):
 
 
 def poison(engine):
-    """Before every step, check the ledger and fill with NaN every slot that holds no final KV."""
-    loop, step = engine._loop, engine._loop.step
+    """Before every launch, check the ledger and fill with NaN every slot that holds no final KV."""
+    loop, launch = engine._loop, engine._loop._launch
     size = loop.scheduler.page_size
 
-    def poisoned_step():
+    def poisoned_launch():
+        assert not getattr(loop.executor.queue, "unfinished", 0), "pages are handed out while the device may use them"
         check_ledger(loop.scheduler)
         for index, cache in enumerate((loop.executor.cache.target, loop.executor.cache.drafter)):
             dead = torch.ones(cache.shape[1] // size, size, dtype=torch.bool)
@@ -142,9 +204,9 @@ def poison(engine):
                 entries = torch.arange(request.observed if index else request.computed)
                 dead[torch.tensor(request.pages)[entries // size], entries % size] = False
             cache[:, dead.flatten()] = torch.nan
-        return step()
+        return launch()
 
-    loop.step = poisoned_step
+    loop._launch = poisoned_launch
     return engine
 
 
