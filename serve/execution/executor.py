@@ -152,7 +152,7 @@ class Executor:
         counts, nodes, sampled = outputs.counts.tolist()[:count], outputs.path.tolist(), outputs.sampled.tolist()
         alternatives = [own.logprobs for own in launched.settings]
         return RoundResult(
-            paths=[tuple(path[1 : length + 1]) if length else () for path, length in zip(nodes, counts)],
+            nodes=nodes,
             samples=[tokens[: length + 1] for tokens, length in zip(sampled, counts)],
             logprobs=round_logprobs(self.runner, outputs.tensors, counts, alternatives),
             seconds=seconds + mask_seconds + task.seconds,

@@ -18,6 +18,8 @@ def round_logprobs(
     runner: Runner, tensors: RoundTensors, counts: Sequence[int], alternatives: Sequence[int | None]
 ) -> list[list[Logprobs] | None]:
     """Return the logprobs of each request's emitted tokens, or None for a request whose `alternatives` is None."""
+    if alternatives.count(None) == len(alternatives):
+        return [None] * len(alternatives)
     results: list[list[Logprobs] | None] = [None if count is None else [] for count in alternatives]
     wanted = [(row, at) for row, own in enumerate(results) if own is not None for at in range(counts[row] + 1)]
     for first in range(0, len(wanted), LOGPROB_ROWS):

@@ -57,9 +57,13 @@ class Logprobs(NamedTuple):
 
 
 class RoundResult(NamedTuple):
-    paths: list[tuple[int, ...]]  # the accepted drafts, as nodes
+    nodes: list[list[int]]  # the node of each sample; the entries after a request's last sample are meaningless
     samples: list[list[int]]  # the target's samples at the root and at each accepted draft
     logprobs: list[list[Logprobs] | None]  # one per sample, if the request asked for them
     seconds: float  # how long the device took, including any wait for masks
     mask_seconds: float  # that wait
     broken_drafts: bool  # whether the drafter produced NaN
+
+    def paths(self) -> list[tuple[int, ...]]:
+        """Return the accepted drafts, as nodes."""
+        return [tuple(nodes[1 : len(samples)]) for nodes, samples in zip(self.nodes, self.samples)]

@@ -195,10 +195,10 @@ class EngineLoop:
             return
         sequences, plan, result, unreported, attributions = self._collected
         if not attributions:
-            attributions += self.planner.review(plan, result.paths, result.samples, result.seconds)
+            attributions += self.planner.review(plan, result.paths(), result.samples, result.seconds)
         while unreported:  # if this is interrupted, a second call goes on with the other requests
             row, tokens = unreported.popleft()
-            sequence, attribution, drafted = sequences[row], attributions[row], len(result.paths[row])
+            sequence, attribution, drafted = sequences[row], attributions[row], len(result.samples[row]) - 1
             delta = sequence.reply.describe(tokens, drafted, result.logprobs[row], attribution.by_lookup)
             if past_the_stop := len(tokens) - len(delta.token_ids):
                 self.scheduler.cut_back(sequence, past_the_stop)

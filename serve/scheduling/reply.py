@@ -38,6 +38,9 @@ class ReplyBuilder:
         if request.grammar:
             params = request.params
             self.cursor = GrammarCursor(request.grammar, request.stop_ids, params.min_tokens, bool(params.ignore_eos))
+        # A reply that is shorter than this can only end with one of `_last_tokens`, and needs no other check.
+        is_ordinary = not (request.forced or request.grammar) and request.params.logprobs is None
+        self._unchecked_tokens = request.max_tokens if is_ordinary else 0
         self._last_tokens = request.stop_ids | {NO_TOKEN}
         self._overridden: list[tuple[int, int]] = []  # `accept` leaves these two for `describe`
         self._error: str | None = None
@@ -52,9 +55,11 @@ class ReplyBuilder:
 
     def accept(self, samples: list[int], logprobs: Sequence[Logprobs] | None) -> list[int]:
         """Return the tokens that `samples` add, up to the first stop that can be seen without their text."""
-        request = self.request
-        may_end = self.accepted + len(samples) >= request.max_tokens or not self._last_tokens.isdisjoint(samples)
-        tokens = self._accept_each(samples, logprobs) if may_end or logprobs or request.forced else samples
+        accepted = self.accepted + len(samples)
+        if accepted < self._unchecked_tokens and self._last_tokens.isdisjoint(samples):  # the device waits for this
+            self.accepted = accepted
+            return samples
+        tokens = self._accept_each(samples, logprobs)
         self.accepted += len(tokens)
         if self.cursor and tokens:
             self.cursor.advance(tokens)

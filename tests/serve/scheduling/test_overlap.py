@@ -36,7 +36,7 @@ SETTINGS = [
     {"temperature": 4, "logit_bias": LETTERS, "stop": ["ab", "ca", "d"], "min_tokens": 3},
     {"temperature": 4, "logit_bias": LETTERS, "stop_token_ids": [70], "frequency_penalty": 0.5},
     {"temperature": 1, "structured_outputs": {"regex": "[a-f]{4}-[0-9]{9}"}, "prompt_logprobs": 1},
-    {"temperature": 1, "structured_outputs": {"regex": "[a-c]{30}"}, "stop": "ab", "logprobs": 0},
+    {"temperature": 1, "structured_outputs": {"regex": "[a-c]{4}-[a-c]{9}"}, "stop": "-", "logprobs": 0},
 ]
 PROMPTS = random_prompts(10, 2, 14)
 PARAMS = [SamplingParams(seed=i, max_tokens=12 + i, **SETTINGS[i % 5]) for i in range(10)]
@@ -133,7 +133,10 @@ def test_text_is_decoded_and_indexed_while_the_next_round_runs(target, monkeypat
 def test_a_grammar_drafts_once_and_gets_its_masks_during_the_targets_pass(target, monkeypatch):
     fast = engine(target, make_head(), dtype="float32", lookup=True, num_speculative_tokens=2, enforce_eager=True)
     executor, log = executor_of(fast), []
-    requests = [fast.intake.new_request([5, 6], params) for params in (replace(PARAMS[4], stop=None), LONG)]
+    requests = [
+        fast.intake.new_request([5, 6], params)
+        for params in (replace(LONG, structured_outputs={"regex": "[a-c]{30}"}), LONG)
+    ]
     executor.queue.submit = noting(log, "submit", executor.queue.submit)
     executor.runner.drafter.propose = noting(log, "draft", executor.runner.drafter.propose)
     monkeypatch.setattr(Matcher, "options", noting(log, "mask", Matcher.options))
