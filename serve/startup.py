@@ -133,6 +133,7 @@ def _bring_up(
     on_gpu = models.device.type != "cpu"
     if lender:
         executor.cache.borrow(lender.executor.cache)
+        executor.capture = lender.executor.capture  # engines that take turns can share their graphs' memory pool
     _ = executor.cache.state  # this allocates any recurrent state, which must not happen while a round is recorded
     working_memory = warm_up(executor, options.max_num_batched_tokens) if on_gpu else 0
     longest = options.max_model_len or models.max_model_len
