@@ -1,5 +1,5 @@
 # The demo, with a DSpark head of one layer.
-# Hardware: two CPU cores, or any GPU.
+# Hardware: two CPU cores, or a GPU of compute capability 8.0 or more, such as an A100 or an RTX 3090.
 # Command:  train-head demo-dspark
 # Result:   docs/benchmarks.md
 target: HuggingFaceTB/SmolLM2-135M-Instruct

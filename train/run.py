@@ -28,6 +28,7 @@ from .objectives import build_objective
 from .planning.memory import GIB
 from .planning.plan import Plan, make_plan, warn_of_dropped_rows
 from .planning.schedule import measure_schedule, warn_after_generating
+from .planning.smaller_settings import ways_to_save_memory
 from .planning.timing import waiting_replies
 from .planning.unused_keys import check_unused_keys
 from .progress import describe_spending, seconds_spent, showing_progress, spending
@@ -145,9 +146,10 @@ def check_memory(plan: Plan, accelerator: Any, folder: RunFolder) -> int:
             f"{recipe.target} does not fit on one device. Set deepspeed.stage=3 to shard it over the ranks."
         )
     free_bytes = free_memory_per_rank(accelerator)
-    if not on_main(accelerator, folder.is_finished):
-        remedy = plan.ways_to_save_memory(ranks, folder.has_weights())
-        plan.footprint(ranks).check_fits(free_bytes, plan.longest_example, plan.source.name, remedy)
+    footprint, length = plan.footprint(ranks, low_memory=True), plan.longest_example
+    if not on_main(accelerator, folder.is_finished) and footprint.total(length) > free_bytes:
+        remedy = ways_to_save_memory(plan, ranks, free_bytes, folder.has_weights())
+        footprint.check_fits(free_bytes, length, plan.source.name, remedy)
     return free_bytes
 
 
@@ -203,9 +205,10 @@ def fit_head(
         with spending("text"):
             teacher.prepare_features(dataset, fill_cache=examples_repeat and ranks == 1)
 
-    micro_batches = plan.micro_batches(ranks, int(batches.lengths.max()), teacher.free_bytes)
-    if micro_batches > recipe.train.gradient_accumulation_steps:
-        logger.info("To fit in %.1f GiB, each step runs as %d micro-batches.", teacher.free_bytes / GIB, micro_batches)
+    micro_batches, low_memory = plan.step_layout(ranks, int(batches.lengths.max()), teacher.free_bytes)
+    if micro_batches > recipe.train.gradient_accumulation_steps or low_memory:
+        mode, free = ", in low-memory mode" if low_memory else "", teacher.free_bytes / GIB
+        logger.info("To fit in %.1f GiB, each step runs as %d micro-batches%s.", free, micro_batches, mode)
     set_micro_batches(accelerator, micro_batches)
 
     model = teacher.model  # It is loaded before seeding, because loading may draw random numbers.
@@ -213,7 +216,7 @@ def fit_head(
     # The draft vocabulary is learned too, so held-out examples do not count towards it.
     text = dataset.select(np.sort(batches.training), keep_in_memory=True) if by_conversation else dataset
     head = starting_head(plan.head_config, plan.warm_start, recipe.head, model, text, folder)
-    trainer = Trainer(accelerator, recipe, build_objective(head, model, recipe.train), batches)
+    trainer = Trainer(accelerator, recipe, build_objective(head, model, recipe.train, low_memory), batches)
     pacer = Pacer(schedule, folder, accelerator, recipe.train.warmup_steps) if is_timed else None
     with explaining_out_of_memory(accelerator, recipe):
         weights, progress = trainer.fit(folder, tracker, pacer)

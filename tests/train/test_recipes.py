@@ -14,6 +14,7 @@ from drafthead.heads import UserError
 from drafthead.heads.formats.checkpoint import save_head
 from drafthead.train import train
 from drafthead.train.cli import next_command
+from drafthead.train.planning import smaller_settings
 from drafthead.train.planning.dry_run import describe
 from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe_reader import load_recipe, shipped_recipes
@@ -161,9 +162,13 @@ def test_the_next_command_loads_the_target_as_training_did():
 
 
 @pytest.mark.parametrize("fault", ["new", "warm", "begun"])
-def test_the_advice_on_memory_names_only_keys_that_the_run_can_change(target, tmp_path, fault):
+def test_the_advice_on_memory_names_only_keys_that_the_run_can_change(target, tmp_path, monkeypatch, fault):
+    expected = {"new": ["data.max_length", "head.intermediate_size"], "warm": ["data.max_length"], "begun": []}[fault]
     save_head(make_head(), tmp_path / "start")
     head = {"head.init_from": str(tmp_path / "start")} if fault == "warm" else {"head_type": "eagle"}
-    advice = make_plan(load_recipe(None, {"target": target} | head)).ways_to_save_memory(1, fault == "begun")
-    expected = {"new": ["data.max_length", "head.intermediate_size"], "warm": ["data.max_length"], "begun": []}
-    assert re.findall(r"(?:head|data)\.\w+", advice) == expected[fault]
+    plan = make_plan(load_recipe(None, {"target": target} | head))
+    monkeypatch.setattr(smaller_settings, "SHORTEST_LENGTH", 8)
+    # Memory is counted as the number of keys that were left alone, so every key that may change has to.
+    monkeypatch.setattr(smaller_settings, "_needed_bytes", lambda _, __, settings: len(expected) - len(settings))
+    advice = smaller_settings.ways_to_save_memory(plan, 1, 0, has_weights=fault == "begun")
+    assert re.findall(r"(?:head|data)\.\w+", advice) == expected

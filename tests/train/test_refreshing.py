@@ -129,7 +129,7 @@ def test_training_without_an_estimate_predicts_its_end_from_its_own_rate():
         progress.stage("Training", 1000, "step", 500, "training") as shown,
     ):
         assert str(shown).endswith("Training: 500/1000 steps")
-        shown.update(progress.MIN_UNITS_FOR_RATE)
+        shown.update(progress.MIN_STEPS_FOR_RATE)
         assert str(shown).endswith("to go)")
 
 

@@ -29,7 +29,7 @@ from ..recipe import Recipe
 from ..state.run_folder import Progress, RunFolder, Schedule
 from ..tracking import Tracker
 from .held_out import Choices, measure_acceptance
-from .optimizers import OUTPUT_LAYERS, Muon, build_optimizers, learning_rate_share
+from .optimizers import OUTPUT_LAYERS, Muon, build_optimizers, learning_rate_share, move_moments
 
 logger = logging.getLogger(__name__)
 CURVE_POINTS = 6  # The learning curve has at least this many points after step 0.
@@ -204,6 +204,9 @@ class Trainer:
         total_weights = self.objective.token_weights(self.batches.marks(indices)).sum((1, 2))
         own_indices = indices[accelerator.process_index :: ranks]
         loss, accuracy, grad_norm = total_weights.new_zeros(()), torch.zeros_like(total_weights), None
+        moments_wait_on_host = self.objective.low_memory and accelerator.state.deepspeed_plugin is None
+        if moments_wait_on_host:
+            move_moments(self.optimizers, torch.device("cpu"))
         for part in range(micro_batches):
             with accelerator.accumulate(self.model):
                 with self._droppable():
@@ -214,8 +217,10 @@ class Trainer:
                     accelerator.backward(part_loss * ranks * micro_batches)
                 loss += part_loss.detach()
                 accuracy += part_accuracy
-                del batch, part_loss  # The loss's graph holds the output layer's gradient.
+                del batch, part_loss
                 if accelerator.sync_gradients:
+                    if moments_wait_on_host:
+                        move_moments(self.optimizers, total_weights.device)
                     grad_norm = accelerator.clip_grad_norm_(self.objective.parameters(), self.settings.max_grad_norm)
                 for optimizer in self.optimizers:  # accelerate skips both calls until the last micro-batch.
                     optimizer.step()

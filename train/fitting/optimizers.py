@@ -31,7 +31,9 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for matrix in group["params"]:
-                velocity = self.state[matrix].setdefault("velocity", torch.zeros_like(matrix))
+                if "velocity" not in self.state[matrix]:
+                    self.state[matrix]["velocity"] = torch.zeros_like(matrix)
+                velocity = self.state[matrix]["velocity"]
                 velocity.lerp_(matrix.grad, 1 - self.MOMENTUM)
                 direction = _orthogonalise(matrix.grad.lerp(velocity, self.MOMENTUM), self.dtype)
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
@@ -50,6 +52,18 @@ def _orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return x.T if tall else x
 
 
+def is_for_muon(name: str, parameter: Tensor, recipe: Recipe) -> bool:
+    return recipe.uses_muon and parameter.ndim == 2 and not name.startswith(OUTPUT_LAYERS)
+
+
+def move_moments(optimizers: Iterable[Any], device: torch.device) -> None:
+    """Move the optimizers' moments, which only their own step reads, to `device`."""
+    for optimizer in optimizers:
+        for state in optimizer.state.values():
+            for name in [name for name, value in state.items() if isinstance(value, Tensor) and value.ndim]:
+                state[name] = state[name].to(device)
+
+
 def build_optimizers(head: Head, recipe: Recipe, dtype: torch.dtype) -> list[tuple[torch.optim.Optimizer, float]]:
     """Return each optimizer with its peak learning rate."""
     train = recipe.train
@@ -57,8 +71,7 @@ def build_optimizers(head: Head, recipe: Recipe, dtype: torch.dtype) -> list[tup
     for_muon: list[Tensor] = []
     for_adamw: list[Tensor] = []
     for name, parameter in trained.items():
-        is_inner_matrix = parameter.ndim == 2 and not name.startswith(OUTPUT_LAYERS)
-        (for_muon if recipe.uses_muon and is_inner_matrix else for_adamw).append(parameter)
+        (for_muon if is_for_muon(name, parameter, recipe) else for_adamw).append(parameter)
     optimizers: list[tuple[torch.optim.Optimizer, float]] = []
     if for_adamw:
         adamw = torch.optim.AdamW(

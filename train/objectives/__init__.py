@@ -19,5 +19,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
 }
 
 
-def build_objective(head: Head, teacher: TeacherModel, recipe: TrainRecipe) -> Objective:
-    return OBJECTIVES[head.config.head_type](head, teacher, recipe)
+def build_objective(head: Head, teacher: TeacherModel, recipe: TrainRecipe, low_memory: bool = False) -> Objective:
+    objective = OBJECTIVES[head.config.head_type](head, teacher, recipe)
+    objective.low_memory = low_memory
+    return objective

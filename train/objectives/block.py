@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from ...heads.block import BlockHead, DFlashConfig, default_block_taps
 from ...heads.kinds import LayerType
-from ...heads.modules import count_head_parameters
 from ..data.batches import TrainBatch
 from ..recipe import HeadRecipe
 from ..teacher.transformers_model import TeacherModel
@@ -119,13 +118,12 @@ class DFlashObjective(LayeredObjective):
 
     @classmethod
     def step_memory(cls, config: DFlashConfig, depth: int, itemsize: int, device: torch.device) -> StepMemory:
-        weight_copies = 0 if itemsize == 4 else count_head_parameters(config) * itemsize  # autocast makes these
         masks = len(config.layer_types) * mask_cells(device) * itemsize
         return StepMemory(
             per_token=cls.activation_bytes(config, depth, itemsize),
             loss_depths=1,  # the loss treats all slots as rows of one depth
             per_anchor=cls._anchor_bytes(config, itemsize),
-            fixed=weight_copies + masks,
+            fixed=masks,
         )
 
     @staticmethod

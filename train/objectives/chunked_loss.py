@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 LOGITS_AT_ONCE = 2**25  # the logits per chunk; a CPU takes a sixteenth of this, which fits in its cache
+LOW_MEMORY_DIVISOR = 4
 
 
-def rows_per_chunk(columns: int, device: torch.device) -> int:
+def rows_per_chunk(columns: int, device: torch.device, low_memory: bool = False) -> int:
     elements = LOGITS_AT_ONCE // 16 if device.type == "cpu" else LOGITS_AT_ONCE
-    return max(64, elements // columns)
+    return max(64, elements // (LOW_MEMORY_DIVISOR if low_memory else 1) // columns)
 
 
 class ChunkedLoss(torch.autograd.Function):
@@ -42,4 +43,5 @@ class ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return None, None, *(None if gradient is None else gradient * scale for gradient in ctx.gradients)
+        gradients, ctx.gradients = ctx.gradients, None  # the output layer's is large, so it is neither copied nor kept
+        return None, None, *(None if gradient is None else gradient.mul_(scale) for gradient in gradients)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ...base.hardware import without_cudnn_attention
 from ...heads.eagle import NORM_FLAGS, Eagle3Config, Eagle3Head, EagleConfig, EagleHead
@@ -14,7 +17,7 @@ from ...kernels.reference.layers import rotate
 from ..recipe import HeadRecipe
 from ..teacher.transformers_model import TeacherModel
 from .layered import LayeredObjective
-from .objective import copy_target_output_rows, draft_vocab_size
+from .objective import StepMemory, copy_target_output_rows, draft_vocab_size
 
 SPARE_CHANNELS = 8  # only two are used, but fused attention needs a head size that is a multiple of 8
 SMALLEST_CHANNEL_RMS = 0.005  # a channel that is idle on one text must not get a huge weight
@@ -27,13 +30,34 @@ class AutoregressiveObjective(LayeredObjective):
         head = self.head
         dtype = next(head.parameters()).dtype
         attention = UnrolledAttention(self._angles_for(tokens.shape[1] + depth), head.config.head_dim)
-        state = head.first_state(features.to(dtype))
-        hidden_by_depth = []
-        for ahead in range(1, depth + 1):
-            next_tokens = tokens.roll(-ahead, 1)  # the tokens that wrap around never count in the loss
-            hidden, state = head(self._embed(next_tokens).to(dtype), state, attention)
+
+        def first_state(features: Tensor) -> Tensor:
+            return head.first_state(features.to(dtype))
+
+        def draft_step(state: Tensor, at_depth: int) -> tuple[Tensor, Tensor]:
+            next_tokens = tokens.roll(-at_depth - 1, 1)  # the tokens that wrap around never count in the loss
+            return head(self._embed(next_tokens).to(dtype), state, functools.partial(attention.at, at_depth))
+
+        state, hidden_by_depth = self._run(first_state, features), []
+        for at_depth in range(depth):
+            hidden, state = self._run(draft_step, state, at_depth)
             hidden_by_depth.append(hidden)
         return hidden_by_depth
+
+    def _run(self, part: Callable[..., Any], *inputs: Any) -> Any:
+        """With `low_memory`, keep only the inputs, and have the backward pass compute the part again."""
+        if self.low_memory and torch.is_grad_enabled():
+            return checkpoint(part, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return part(*inputs)
+
+    @classmethod
+    def step_memory(cls, config: EagleConfig, depth: int, itemsize: int, device: torch.device) -> StepMemory:
+        usual = super().step_memory(config, depth, itemsize, device)
+        keys_and_values = 2 * config.num_q_heads * config.head_dim * itemsize
+        kept = (depth + 1) * config.hidden_size * 4 + depth * keys_and_values
+        one_depth = cls.activation_bytes(config, 2, itemsize) - cls.activation_bytes(config, 1, itemsize)
+        during_loss = kept + usual.per_token - cls.activation_bytes(config, depth, itemsize)
+        return usual._replace(recomputing=(during_loss, kept + depth * config.hidden_size * 4 + one_depth))
 
 
 class EagleObjective(AutoregressiveObjective):
@@ -100,7 +124,7 @@ def _layer_bytes(config: EagleConfig, itemsize: int) -> int:
 
 
 class UnrolledAttention:
-    """An attention function that is called once per draft depth, and remembers the keys of the earlier calls.
+    """Attention that is called once per draft depth, and remembers the keys of the earlier calls.
 
     In a single softmax, position t attends to the keys of depth 0 up to t, and to its own keys at later depths. This
     is what position 2 sees at depth 2:
@@ -121,27 +145,28 @@ class UnrolledAttention:
         self.keys: list[Tensor] = []  # [B, T, num_q_heads, D] for each depth so far
         self.values: list[Tensor] = []
 
-    def __call__(self, *qkv: Tensor) -> Tensor:
+    def at(self, depth: int, *qkv: Tensor) -> Tensor:
+        """Attend at this depth. A depth that is computed again for the backward pass leaves the stored keys alone."""
         q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in qkv)  # [B, T, heads, D]
-        depth, length = len(self.keys), q.shape[1]
-        angles = self.angles[depth : depth + length]
+        angles = self.angles[depth : depth + q.shape[1]]
         q, k = (rotate(x, angles).to(v.dtype) for x in (q, k))
-        queries_per_key = q.shape[2] // k.shape[2]
-        self.keys.append(k.repeat_interleave(queries_per_key, 2))
-        self.values.append(v.repeat_interleave(queries_per_key, 2))
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+        if depth == len(self.keys):
+            self.keys.append(k)
+            self.values.append(v)
         if depth == 0:
-            return self._causal(q, self.keys[0], self.values[0]).flatten(2)
-        own_score, own_value = self._attend_to_own_drafts(q)
+            return self._causal(q, k, v).flatten(2)
+        own_score, own_value = self._attend_to_own_drafts(q, [*self.keys[1:depth], k], [*self.values[1:depth], v])
         from_text, own_weight = self._attend_to_text(q, own_score)
         return (from_text + own_weight * own_value).flatten(2)
 
-    def _attend_to_own_drafts(self, q: Tensor) -> tuple[Tensor, Tensor]:
+    def _attend_to_own_drafts(self, q: Tensor, keys: list[Tensor], values: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Return the summary's unscaled score [B, T, heads, 1], and the output [B, T, heads, D] without the text."""
         wide = torch.promote_types(q.dtype, torch.float32)
-        products = [(q * key).sum(-1, dtype=wide) for key in self.keys[1:]]
+        products = [(q * key).sum(-1, dtype=wide) for key in keys]
         scores = torch.stack(products, -1) * self.head_dim**-0.5
         shares = scores.softmax(-1).to(q.dtype)
-        weighted = [shares[..., index, None] * value for index, value in enumerate(self.values[1:])]
+        weighted = [shares[..., index, None] * value for index, value in enumerate(values)]
         return scores.logsumexp(-1, keepdim=True) * self.head_dim**0.5, sum(weighted[1:], weighted[0])
 
     def _attend_to_text(self, q: Tensor, own_score: Tensor) -> tuple[Tensor, Tensor]:

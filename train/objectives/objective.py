@@ -32,6 +32,8 @@ class StepMemory(NamedTuple):
     per_token: int
     loss_depths: int  # the number of depths whose logits one chunk of the loss holds at once
     per_anchor: int = 0  # only a block head has anchors
+    # With `low_memory`, the bytes per token during the loss, and during the backward pass, if they are fewer.
+    recomputing: tuple[int, int] | None = None
     fixed: int = 0  # this part does not depend on the size of the batch
 
 
@@ -40,6 +42,8 @@ class Objective(nn.Module, ABC):
 
     Each kind of head has a subclass that implements the abstract methods.
     """
+
+    low_memory = False  # whether a step trades some speed for memory, which changes its result only by rounding
 
     def __init__(self, head: Head, teacher: TeacherModel, recipe: TrainRecipe) -> None:
         super().__init__()
@@ -199,7 +203,7 @@ class Objective(nn.Module, ABC):
     def _rows_at_once(self) -> int:
         whole_vocabulary = self.token_ids is None or not self.loss.renormalised
         columns = len(self.teacher.weight) if whole_vocabulary else self.head.config.draft_vocab_size
-        return rows_per_chunk(columns or 1, self.teacher.device)
+        return rows_per_chunk(columns or 1, self.teacher.device, self.low_memory)
 
 
 def copy_target_output_rows(head: Head, teacher: TeacherModel) -> None:

@@ -122,8 +122,9 @@ def _sizes(plan: Plan, samples: int) -> dict[str, float]:
     return {
         "memory: target": footprint.target,
         "memory: head and optimizer": footprint.head,
-        "memory: activations of one example": footprint.example(length),
-        f"memory: activations of {micro_batch} at once": footprint.example(length) * micro_batch,
+        "memory: one example at a time, in all": footprint.total(length),
+        f"memory: {micro_batch} at once, in all": footprint.total(length, micro_batch),
+        "memory: the least that it can run in": plan.footprint(low_memory=True).total(length),
         f"{'disk' if on_disk else 'memory'}: cached features": cached_features,
         "disk: text": all_tokens * 5,  # Each token has an int32 id and an int8 mark.
         "disk: head and two checkpoints": count_head_parameters(plan.head_config) * (4 + 2 * checkpoint),

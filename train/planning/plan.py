@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import math
 import sys
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,14 +16,15 @@ from ...base.hardware import choose_device, choose_dtype, exceeds
 from ...base.models.architecture import first_layer_config
 from ...base.models.opening import open_model
 from ...base.models.source import ModelSource
+from ...base.models.stored_weights import is_fp8
 from ...heads.config import HeadConfig
-from ...heads.kinds import unused_recipe_keys
 from ...heads.modules import Head
 from ...serve.evaluation import load_prompts
 from ...serve.targets.families import check_supported, context_limit, is_fused
 from ..data.corpus import Corpus
 from ..fitting.warm_start import plan_run_head
 from ..recipe import Recipe, Settings
+from ..teacher.narrow_weights import bytes_saved
 from ..teacher.transformers_model import Sharding
 from .memory import GIB, Footprint, estimate_footprint
 
@@ -41,6 +42,13 @@ PROBE_TEXT = (
     "the cup. If you would like it to be sweet, you can add a little sugar or honey. In the end, the most important "
     "thing is to find out what works best for you. Let me know if you have any other questions."
 )
+
+
+class StepLayout(NamedTuple):
+    """How a step is run. This changes its result only by rounding."""
+
+    micro_batches: int
+    low_memory: bool  # whether activations are recomputed, and the optimizers' moments wait in the host's memory
 
 
 @dataclass(frozen=True)
@@ -97,9 +105,25 @@ class Plan:
             gigabytes = DISK_CACHE_GB if on_disk else 0
         return int(gigabytes * GIB)
 
-    def footprint(self, ranks: int = 1) -> Footprint:
+    @property
+    def _may_hold_narrow_weights(self) -> bool:
+        """A CPU takes its features from the engine, and would gain too little for the time that dequantizing takes."""
+        return self.device.type != "cpu" and self.sharding is None
+
+    @property
+    def keeps_target_narrow(self) -> bool:
+        """Whether transformers' copy of the target holds its matrices quantized."""
+        is_quantized = self.recipe.quantization is not None or is_fp8(self.source.stored_quantization)
+        return is_quantized and self._may_hold_narrow_weights
+
+    @property
+    def can_be_narrowed(self) -> bool:
+        is_quantized = self.recipe.quantization or self.source.stored_quantization or self.source.uses_schemes
+        return not is_quantized and self._may_hold_narrow_weights
+
+    def footprint(self, ranks: int = 1, low_memory: bool = False) -> Footprint:
         target_shards = {None: 1, "ranks": ranks, "devices": max(1, torch.cuda.device_count())}[self.sharding]
-        return estimate_footprint(
+        footprint = estimate_footprint(
             self.recipe,
             self.head_config,
             first_layer_config(self.source.text_config),
@@ -108,28 +132,17 @@ class Plan:
             self.device,
             ranks=ranks,
             target_shards=target_shards,
+            low_memory=low_memory,
         )
+        saved = bytes_saved(self.source.skeleton, self.dtype.itemsize) if self.keeps_target_narrow else 0
+        return replace(footprint, target=footprint.target - saved)
 
-    def ways_to_save_memory(self, ranks: int, has_weights: bool) -> str:
-        """Name only what this run can change. One that has begun to train keeps its recipe."""
-        if has_weights:
-            return "Free some memory or use a larger device, and add --resume."
-        keys = ["train.num_anchors", "data.max_length"]
-        if self.warm_start is None:
-            keys += ["head.draft_vocab_size", "head.intermediate_size"]
-        keys = [key for key in keys if key not in unused_recipe_keys(self.head_config.head_type)]
-        remedy = f"Free some memory, or lower {' or '.join(keys)}."
-        if self.sharding is None and ranks > 1:
-            return f"{remedy} To split the target over the ranks, set deepspeed.stage=3 and train.shard_target=true."
-        if self.sharding is None and torch.cuda.device_count() > 1:
-            return f"{remedy} To split the target over the GPUs, set train.shard_target=true."
-        return remedy
-
-    def micro_batches(self, ranks: int, length: int, free_bytes: int) -> int:
-        """Return the recipe's gradient accumulation steps, or more if examples of `length` tokens would not fit."""
-        train = self.recipe.train
-        needed = self.footprint(ranks).micro_batches(free_bytes, math.ceil(train.batch_size / ranks), length)
-        return max(train.gradient_accumulation_steps, needed)
+    def step_layout(self, ranks: int, length: int, free_bytes: int) -> StepLayout:
+        """Choose the fastest way to run a step in which examples of `length` tokens fit in `free_bytes`."""
+        train, low_memory = self.recipe.train, self.footprint(ranks).total(length) > free_bytes
+        examples = math.ceil(train.batch_size / ranks)
+        needed = self.footprint(ranks, low_memory).micro_batches(free_bytes, examples, length)
+        return StepLayout(max(train.gradient_accumulation_steps, needed), low_memory)
 
 
 def make_plan(recipe: Recipe) -> Plan:

@@ -202,14 +202,15 @@ def time_head(plan: Plan, teacher: Teacher, accelerator: Any, samples: FirstSamp
     """Time a throwaway head on a whole batch of copies of one example."""
     recipe, example = plan.recipe, samples.typical
     batches = Batches(as_dataset([example]), teacher, 1, recipe.train.batch_size, recipe.seed)
-    micro_batches = plan.micro_batches(accelerator.num_processes, len(example.tokens), teacher.free_bytes)
-    set_micro_batches(accelerator, micro_batches)
-    objective = build_objective(build_head(plan.head_config).to(teacher.device), teacher.model, recipe.train)
+    layout = plan.step_layout(accelerator.num_processes, len(example.tokens), teacher.free_bytes)
+    set_micro_batches(accelerator, layout.micro_batches)
+    head = build_head(plan.head_config).to(teacher.device)
+    objective = build_objective(head, teacher.model, recipe.train, layout.low_memory)
     trainer = Trainer(accelerator, recipe, objective, batches)
     with explaining_out_of_memory(accelerator, recipe):
         step = _seconds(functools.partial(trainer.update, [0] * recipe.train.batch_size, 0.0), accelerator)
         measured_example = _seconds(trainer.acceptance, accelerator, repeats=2)
-    del trainer, objective
+    del trainer, objective, head
     accelerator.free_memory()
     release_memory()
     length_ratio = samples.mean_length / len(example.tokens)

@@ -52,7 +52,8 @@ class Teacher:
     @cached_property
     def model(self) -> TeacherModel:
         with self._loading("transformers"):
-            return TeacherModel.load(self.plan.source, self.plan.dtype, self.device, self.plan.sharding)
+            plan = self.plan
+            return TeacherModel.load(plan.source, plan.dtype, self.device, plan.sharding, plan.keeps_target_narrow)
 
     @contextlib.contextmanager
     def _loading(self, backend: str) -> Iterator[None]:

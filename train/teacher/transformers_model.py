@@ -25,6 +25,7 @@ from ..data.examples import up_to_eos
 from ..data.generation import NO_REQUESTS, Keep, OwnRequests, TextGenerator, generation_failure
 from ..data.shards import example_lengths, usable_examples
 from .features import FeatureCache, Text, group_by_length
+from .narrow_weights import keep_narrow
 
 # The target's weights are split over the ranks by ZeRO-3, over one process's GPUs, or not at all.
 Sharding = Literal["ranks", "devices"] | None
@@ -52,13 +53,19 @@ class TeacherModel:
         return scaling.logit_scale, scaling.cap
 
     @staticmethod
-    def load(source: ModelSource, dtype: torch.dtype, device: torch.device, sharding: Sharding = None) -> TeacherModel:
+    def load(
+        source: ModelSource, dtype: torch.dtype, device: torch.device, sharding: Sharding = None, narrow: bool = False
+    ) -> TeacherModel:
+        """Load the target. With `narrow`, which needs an unsharded one, its quantized matrices stay quantized."""
         if sharding == "ranks":
             return _shard_over_ranks(source, dtype, device)
         if sharding == "devices":
             return TeacherModel(source.load_transformers(dtype, device_map="auto"), device)
         try:
-            return TeacherModel(source.load_transformers(dtype, device_map={"": device}), device)
+            model = (source.load_unrounded if narrow else source.load_transformers)(dtype, device_map={"": device})
+            if narrow:
+                keep_narrow(model, source)
+            return TeacherModel(model, device)
         except torch.OutOfMemoryError:
             raise UserError(f"{source.name} does not fit on {device}. Set train.shard_target=true.") from None
 

@@ -46,7 +46,7 @@ def test_unrolled_attention_equals_a_dense_mask():
     for step, qkv in enumerate(steps):
         mask = torch.cat([torch.ones(7, 7).tril(), *[torch.eye(7)] * step], 1).bool()
         keys, values = (torch.cat(list(steps[: step + 1, part]), 1) for part in (1, 2))
-        found, expected = attention(*qkv), F.scaled_dot_product_attention(qkv[0], keys, values, mask)
+        found, expected = attention.at(step, *qkv), F.scaled_dot_product_attention(qkv[0], keys, values, mask)
         assert_close(found, expected)
         assert_close(*(torch.autograd.grad(x.square().sum(), steps, retain_graph=True) for x in (found, expected)))
 

@@ -1,7 +1,7 @@
 """Checks, without a GPU, how training would use one: its memory, its devices and its attention backend."""
 
-import functools
 import gc
+import re
 import weakref
 from unittest import mock
 
@@ -12,40 +12,41 @@ import torch
 import torch.fx.experimental._config as fx_config
 import torch.nn.functional as F
 from accelerate.state import AcceleratorState
+from step_memory import (
+    LLAMA_8B,
+    META,
+    QWEN3_8B,
+    PeakBytes,
+    allocated_bytes,
+    plan_on_a_gpu,
+    reading_no_positions,
+    tensors_in,
+)
 from tiny import make_head, quick_recipe
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM, LlamaConfig
 
 from drafthead.base.errors import run_command
+from drafthead.base.models.architecture import matrices
 from drafthead.base.models.source import ModelSource
 from drafthead.heads import UserError, load_head
 from drafthead.heads.modules import build_head
 from drafthead.train import export as ending
 from drafthead.train import ranks, train
-from drafthead.train.data.batches import Batches, TrainBatch
+from drafthead.train.data.batches import Batches
 from drafthead.train.data.corpus import Corpus
 from drafthead.train.data.examples import REPLY
 from drafthead.train.fitting.loop import Trainer
 from drafthead.train.fitting.new_head import new_config
-from drafthead.train.fitting.optimizers import build_optimizers
-from drafthead.train.objectives import OBJECTIVES, build_objective, chunked_loss
+from drafthead.train.objectives import OBJECTIVES, build_objective
 from drafthead.train.planning.memory import GIB, estimate_footprint
 from drafthead.train.planning.plan import make_plan
+from drafthead.train.planning.smaller_settings import ways_to_save_memory
 from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.teacher.features import FeatureCache
 from drafthead.train.teacher.transformers_model import TeacherModel
 
-META, GPU = torch.device("meta"), torch.device("cuda")
-LLAMA_8B = LlamaConfig(
-    hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8, vocab_size=128256
-)
-PARAMETERS_8B = 8_030_261_248
-
-
-def tensors_in(*trees):
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
+GPU, PARAMETERS_8B = torch.device("cuda"), 8_030_261_248
+CARD_24_GB = int(0.97 * 22.5 * GIB)  # what `free_memory` allows on the smallest of these cards
 
 
 class OneDevice(TorchDispatchMode):
@@ -57,15 +58,9 @@ class OneDevice(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def read_no_positions(monkeypatch):
-    """transformers reads the positions on the host to look for packed sequences, which a meta tensor cannot give."""
-    monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
-
-
 @pytest.fixture
 def meta_trainer(target, monkeypatch):
     """Return a function that builds a trainer whose teacher, head, batches and optimizers are on the meta device."""
-    read_no_positions(monkeypatch)
     monkeypatch.setattr(TeacherModel, "_measure_logit_scaling", lambda _: (2.0, 0.0))
     adamw = torch.optim.AdamW  # whose fused kernel refuses the meta device
     monkeypatch.setattr(torch.optim, "AdamW", lambda *args, **options: adamw(*args, **options | {"fused": False}))
@@ -80,7 +75,7 @@ def meta_trainer(target, monkeypatch):
         accelerator = accelerate.Accelerator(cpu=True, device_placement=False, gradient_accumulation_steps=2)
         return Trainer(accelerator, recipe, build_objective(head, teacher, recipe.train), batches)
 
-    with fx_config.patch(meta_nonzero_assume_all_nonzero=True):
+    with fx_config.patch(meta_nonzero_assume_all_nonzero=True), reading_no_positions():
         yield build
     AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -105,70 +100,9 @@ def test_a_stray_cpu_tensor_fails_that_check(meta_trainer, monkeypatch):
         trainer.update(trainer.batches.indices(0), 1.0)
 
 
-class PeakBytes(TorchDispatchMode):
-    """Records the peak of the bytes held by the tensors that are created inside it."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = {}, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        given = {id(tensor.untyped_storage()) for tensor in tensors_in(args, kwargs)}
-        for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
-            if id(storage) not in given and id(storage) not in self.live:
-                self.live[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, id(storage))
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
-
-
-def head_for_8b(recipe):
-    return new_config(recipe.head, LLAMA_8B)
-
-
-def footprint_at_8b(recipe, dtype=torch.bfloat16, **options):
-    return estimate_footprint(recipe, head_for_8b(recipe), LLAMA_8B, PARAMETERS_8B, dtype, GPU, **options)
-
-
-def allocated_at_8b(recipe, examples, length, monkeypatch, dtype=torch.bfloat16):
-    """Measure the peak bytes of a second micro-batch, on tensors without data. The target's weights do not count."""
-    # Every chunk of the loss allocates the same, so two chunks of a GPU's size stand for all of them.
-    monkeypatch.setattr(chunked_loss, "LOGITS_AT_ONCE", 16 * chunked_loss.LOGITS_AT_ONCE)
-    monkeypatch.setattr(chunked_loss, "range", lambda *bounds: range(*bounds)[:2], raising=False)
-    monkeypatch.setattr(torch.Tensor, "nonzero", lambda x, as_tuple: (torch.empty(x.numel(), dtype=torch.long),) * 2)
-    read_no_positions(monkeypatch)
-    config = head_for_8b(recipe)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        teacher = TeacherModel.__new__(TeacherModel)
-        matrix = torch.empty(128256, 4096, dtype=dtype)
-        vars(teacher).update(device=matrix.device, embedding=matrix, weight=matrix, bias=None, _cap=0, logit_scale=1)
-        with PeakBytes() as memory:
-            objective = build_objective(build_head(config), teacher, recipe.train)
-            optimizers = [optimizer for optimizer, _ in build_optimizers(objective.head, recipe, dtype)]
-            for parameter in objective.parameters():
-                parameter.grad = torch.zeros_like(parameter)
-            for optimizer in optimizers:
-                optimizer.step()
-            resident = sum(memory.live.values())
-            tokens = torch.empty(examples, length, dtype=torch.long)
-            features = torch.empty(examples, length, len(config.taps_for(32)) * 4096, dtype=dtype)
-            batch = TrainBatch(tokens, tokens, features, torch.empty(examples, length, 4096, dtype=dtype))
-            with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-                loss, _ = objective(batch, torch.empty(objective.depth))
-            loss.backward()
-    return max(memory.peak, resident + examples * teacher_pass_at_8b(length))
-
-
-@functools.cache
-def teacher_pass_at_8b(length):
-    with META:
-        model = AutoModelForCausalLM.from_config(LLAMA_8B, dtype=torch.bfloat16)
-    # The meta device has no fused attention, which allocates only its result.
-    fused = mock.patch.object(F, "scaled_dot_product_attention", lambda q, *_, **__: torch.empty_like(q))
-    with fused, torch.no_grad(), PeakBytes() as memory:
-        model.model(torch.empty(1, length, dtype=torch.long, device=META), output_hidden_states=True, use_cache=False)
-    return memory.peak
+def footprint_at_8b(recipe, **options):
+    head = new_config(recipe.head, LLAMA_8B)
+    return estimate_footprint(recipe, head, LLAMA_8B, PARAMETERS_8B, torch.bfloat16, GPU, **options)
 
 
 @pytest.mark.slow
@@ -183,19 +117,75 @@ def teacher_pass_at_8b(length):
         ({"head.type": "dflash"}, 2),
     ],
 )
-def test_the_estimate_bounds_a_step_at_8b(settings, examples, monkeypatch):
+def test_the_estimate_bounds_a_step_at_8b(settings, examples):
     recipe = load_recipe(None, {"target": "8B"} | settings)
     footprint = footprint_at_8b(recipe)
     estimate = footprint.total(2048, examples) - footprint.target
-    allocated = allocated_at_8b(recipe, examples, 2048, monkeypatch)
+    allocated = allocated_bytes(recipe, LLAMA_8B, examples, 2048)
     assert allocated <= estimate <= 1.35 * allocated
 
 
-def test_which_cards_train_an_8b_head():
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [QWEN3_8B, LLAMA_8B], ids=["qwen3", "llama"])
+def test_the_default_head_for_an_8b_trains_on_a_24_gb_card(target, tmp_path):
+    plan = plan_on_a_gpu(tmp_path, target, has_data=True)  # Self-prompted examples are shorter.
+    assert plan.step_layout(1, plan.longest_example, CARD_24_GB) == (16, True)
+    footprint = plan.footprint(low_memory=True)
+    allocated = footprint.target + allocated_bytes(plan.recipe, target, 1, plan.longest_example, low_memory=True)
+    assert allocated <= footprint.total(plan.longest_example) <= CARD_24_GB
+
+
+@pytest.mark.parametrize("recipe", ["qwen3-8b-dflash", pytest.param("qwen3-8b-dspark", marks=pytest.mark.extended)])
+def test_a_recipe_that_is_too_large_prints_settings_that_fit(recipe, tmp_path):
+    advice = ways_to_save_memory(plan_on_a_gpu(tmp_path, QWEN3_8B, recipe), 1, CARD_24_GB, has_weights=False)
+    suggestions = re.findall("if you add: (.*)", advice)
+    assert len(suggestions) == 2
+    for words in suggestions:
+        plan = plan_on_a_gpu(tmp_path, QWEN3_8B, recipe, **dict(word.split("=") for word in words.split()))
+        assert plan.footprint(low_memory=True).total(plan.longest_example) <= CARD_24_GB
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "eagle"])
+def test_low_memory_mode_lowers_a_real_steps_peak_and_keeps_its_bits(target, kind):
+    recipe = load_recipe(None, {"target": target, "head.type": kind, "train.batch_size": 2})
+    source, cpu, length = ModelSource(target), torch.device("cpu"), 200
+    teacher, config = TeacherModel.load(source, torch.float32, cpu), new_config(recipe.head, source.text_config)
+    tokens = torch.randint(100, (3, length), generator=torch.Generator().manual_seed(0)).tolist()
+    rows = datasets.Dataset.from_list([{"tokens": row, "marks": [REPLY] * length, "length": length} for row in tokens])
+    batches = Batches(rows, FeatureCache(teacher, config.taps_for(3)), 1, 2, 0)
+    peaks, heads = [], []
+    for low_memory in (False, True):
+        torch.manual_seed(0)
+        with PeakBytes() as memory:
+            head = build_head(config)
+            for parameter in head.parameters():
+                torch.nn.init.normal_(parameter, std=0.1)
+            objective = build_objective(head, teacher, recipe.train, low_memory)
+            trainer = Trainer(ranks.start_accelerator(recipe, torch.float32), recipe, objective, batches)
+            for _ in range(2):
+                trainer.update([0, 1], 1.0)
+        footprint = estimate_footprint(recipe, config, source.text_config, 0, torch.float32, cpu, low_memory=low_memory)
+        assert memory.peak <= footprint.total(length, 2)
+        peaks.append(memory.peak)
+        heads.append(head.state_dict())
+    assert peaks[1] < 0.8 * peaks[0]
+    torch.testing.assert_close(*heads, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "fp8", "q4_0"])
+def test_a_narrow_teacher_gives_the_same_features_without_its_wide_matrices(target, quantization):
+    source, tokens = ModelSource(target, quantization=quantization), torch.arange(20)[None]
+    wide, narrow = (TeacherModel.load(source, torch.float32, tokens.device, narrow=each) for each in (False, True))
+    for _ in range(2):
+        torch.testing.assert_close(narrow.features(tokens, [1, 2]), wide.features(tokens, [1, 2]), atol=0, rtol=0)
+    assert {matrix.parameter.untyped_storage().nbytes() for matrix in matrices(narrow.model.model)} == {4}
+
+
+def test_larger_cards_take_as_many_examples_at_once_as_fit():
     recipe = load_recipe(None, {"target": "8B"})
     footprint = footprint_at_8b(recipe)
-    with pytest.raises(UserError, match=r"23\.0 GiB is free: 15\.0 for 8B"):
-        footprint.check_fits(23 * GIB, 650, "8B")
+    with pytest.raises(UserError, match=r"16\.0 GiB is free: 15\.0 for 8B"):
+        footprint.check_fits(16 * GIB, 650, "8B")
     for free in (38 * GIB, 46 * GIB, 77 * GIB):
         footprint.check_fits(free, 2048, "8B")
         parts = footprint.micro_batches(free, 16, 2048)
@@ -209,7 +199,7 @@ def test_which_cards_train_an_8b_head():
 def test_a_run_that_cannot_fit_is_refused_before_it_generates(target, tmp_path, monkeypatch):
     settings = quick_recipe(target, tmp_path / "run")
     plan = make_plan(load_recipe(None, settings))
-    monkeypatch.setattr(ranks, "free_memory", lambda _: plan.footprint().total(plan.longest_example) - 1)
+    monkeypatch.setattr(ranks, "free_memory", lambda _: plan.footprint(low_memory=True).total(plan.longest_example) - 1)
     monkeypatch.setattr(Corpus, "write", None)
     with pytest.raises(UserError, match=r"(?s)training needs about.*data\.max_length"):
         train(**settings)
