@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SMALLEST_BLOCK = 32
+ROUNDED_AT_ONCE = 2**18  # A CPU rounds this many weights at a time, which is several times faster within its cache.
 EIGHT_BIT_FORMATS = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}  # the dtype and its largest number
 
 
@@ -209,14 +210,18 @@ def round_rows(weight: Tensor, name: str = "int8") -> EightBit:
 def round_blocks(weight: Tensor, name: str) -> BlockQuantized:
     """Round to "q8_0" or "q4_0". The codes and scales are those that llama.cpp's quantizer would give."""
     scheme, inputs = SCHEMES[name.upper()], weight.shape[-1]
+    rows_at_once = max(1, ROUNDED_AT_ONCE // inputs)
+    if weight.is_cpu and weight.ndim == 2 and len(weight) > rows_at_once:
+        first, *others = (round_blocks(rows, name) for rows in weight.split(rows_at_once))
+        return first.followed_by(*others)
     blocks = F.pad(weight.float(), (0, -inputs % scheme.block)).unflatten(-1, (-1, scheme.block))
-    extremes = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
-    # Q4_0 runs from -8 to 7, so the sign of its scale is chosen to map the largest weight to -8.
-    scales = extremes.abs() / 127 if scheme.bits == 8 else extremes / -8
+    if scheme.bits == 8:
+        scales = blocks.abs().amax(-1, keepdim=True) / 127
+    else:  # Q4_0 runs from -8 to 7, so the sign of its scale is chosen to map the largest weight to -8.
+        scales = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
     scaled = blocks * scales.reciprocal().nan_to_num(0, 0, 0)
     if scheme.bits == 8:
-        sizes = scaled.abs()
-        codes = (sizes.floor() + (sizes.frac() >= 0.5)).copysign_(scaled).add_(scheme.zero)  # ties round away from 0
+        codes = scaled.frac().mul_(2).trunc_().add_(scaled.trunc_()).add_(scheme.zero)  # ties round away from 0
     else:
         codes = scaled.add_(scheme.zero + 0.5).clamp_(max=15)
     no_factors = scales[..., :0].to(torch.int8)
