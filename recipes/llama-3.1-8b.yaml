@@ -1,5 +1,5 @@
 # An EAGLE-3 head for Llama-3.1-8B-Instruct. Add --data with your own traffic, if you have any.
-# Hardware: one or more GPUs with 80 GB.
+# Hardware: one or more GPUs with 80 GB. A single GPU with 24 GB is enough, but slower.
 # Command:  train-head llama-3.1-8b
 #           torchrun --nproc-per-node 8 -m drafthead.train llama-3.1-8b train.gradient_accumulation_steps=1
 target: meta-llama/Llama-3.1-8B-Instruct

@@ -23,7 +23,8 @@ def keep_narrow(model: Any, source: ModelSource) -> None:
     quantize, layers = source.matrix_quantizer(model), _layers(model)
     in_layers = {id(matrix.parameter) for layer in layers for matrix in matrices(layer)}
     records: dict[int, Weight] = {}  # by the id of the parameter
-    for key, matrix in {id(matrix.parameter): matrix for matrix in all_matrices(model)}.items():
+    for matrix in all_matrices(model):
+        key = id(matrix.parameter)
         # Rounding changes the matrix in place. Finding it in a quantized checkpoint needs a copy on the host.
         given = matrix if source.rounding else matrix._replace(parameter=matrix.parameter.cpu())
         for record in quantize([given]).values():
@@ -45,8 +46,8 @@ def bytes_saved(skeleton: Any, itemsize: int) -> int:
 
 def _layers(model: Any) -> list[nn.Module]:
     """Return the decoder's layers. A layer may read the weights of its modules without calling them."""
-    stacks = [child for child in text_decoder(model).children() if isinstance(child, nn.ModuleList)]
-    return list(max(stacks, key=len, default=nn.ModuleList()))
+    stacks = [list(child) for child in text_decoder(model).children() if isinstance(child, nn.ModuleList)]
+    return max([[], *stacks], key=len)
 
 
 def _widen(records: list[tuple[Matrix, Weight]], *_: Any) -> None:

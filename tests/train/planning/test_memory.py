@@ -201,7 +201,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_generates(target, tmp_path, 
     plan = make_plan(load_recipe(None, settings))
     monkeypatch.setattr(ranks, "free_memory", lambda _: plan.footprint(low_memory=True).total(plan.longest_example) - 1)
     monkeypatch.setattr(Corpus, "write", None)
-    with pytest.raises(UserError, match=r"(?s)training needs about.*data\.max_length"):
+    with pytest.raises(UserError, match=r"(?s)training needs about.*if you add: head\."):
         train(**settings)
     assert not (tmp_path / "run").exists()
 
