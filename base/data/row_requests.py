@@ -42,7 +42,8 @@ _FOREIGN_FIELDS = (
 _AMBIGUOUS_FIELDS = ("n", "parallel_tool_calls", "suffix", "modalities", "verbosity", "grammar", "json_schema")
 _BULKY_FIELDS = ("audio", "documents")  # These are ambiguous too, and are never read from a columnar file.
 _PLAIN_FIELDS = (*REPLY_FIELDS, *_RENDERING_FIELDS, *_RENAMED, *_FOREIGN_FIELDS)
-REQUEST_COLUMNS = (*_PLAIN_FIELDS, *_AMBIGUOUS_FIELDS, "extra_body", "function_call", "url")
+_BY_LETTERS = {name.replace("_", ""): name for name in _PLAIN_FIELDS}  # for "Max Tokens" and "maxTokens"
+REQUEST_COLUMNS = frozenset({*_PLAIN_FIELDS, *_BY_LETTERS, *_AMBIGUOUS_FIELDS, "extra_body", "function_call", "url"})
 # In a logged body, these are read as the prompt, or cannot change the reply's tokens. Gateways add the last ones.
 _NOT_SETTINGS = frozenset({
     "model", "messages", "prompt", "system", "tools", "functions", "function_call", "chat_template_kwargs",
@@ -125,7 +126,8 @@ def request_fields(row: Fields, body: LoggedBody | None, tools: list[Any] | None
 
 
 def _filled(stored: Fields) -> Fields:
-    parsed = {name: _parsed(name, value) if name in REQUEST_COLUMNS else value for name, value in stored.items()}
+    named = {_BY_LETTERS.get(name.replace(" ", "").replace("-", ""), name): value for name, value in stored.items()}
+    parsed = {name: _parsed(name, value) if name in REQUEST_COLUMNS else value for name, value in named.items()}
     return {name: value for name, value in parsed.items() if value not in (None, "", [], {})}
 
 

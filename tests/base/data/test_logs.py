@@ -176,6 +176,7 @@ def test_a_rows_settings_survive_any_format(tmp_path, name):
 
 def test_only_fields_that_affect_the_reply_are_gathered():
     assert plain(prompt="a", seed="def f(): ...", n=12, stop=3, verbosity=4, user="u").request is None
+    assert plain(**{"prompt": "a", "Max Tokens": "5", "topP": 0.5}).request.fields == {"max_tokens": 5, "top_p": 0.5}
     noise = {"user": "u", "stream": True, "logprobs": True, "litellm_call_id": "c", "metadata": {"a": 1}, "n": 1}
     logged = plain(request={"messages": ASKED, "novel": 1, "extra_body": {"top_k": 3}} | noise)
     assert logged.request.fields == {"novel": 1, "top_k": 3}
