@@ -79,7 +79,7 @@ class FusedAttention:
             qk_norm = torch.cat((of_queries.weight.expand(q_heads, -1), of_keys.weight.expand(kv_heads, -1)))
             eps = of_queries.eps
         qkv = join([module.q_proj, module.k_proj, module.v_proj])
-        return qkv and FusedAttention(module, qkv, qk_norm, eps)
+        return None if qkv is None else FusedAttention(module, qkv, qk_norm, eps)
 
     def __call__(self, hidden_states: Tensor, position_embeddings: Sequence[Tensor], **_: Any) -> tuple[Tensor, None]:
         forward = current_pass.get()

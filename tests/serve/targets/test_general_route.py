@@ -1,6 +1,8 @@
 """How the general route loads: a layer at a time, with fused modules, and within the memory that is free."""
 
 import importlib
+import json
+import shutil
 import sys
 import types
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 from families import make_family
 from rigs import assert_same, engine, executor_of, target_of
+from safetensors.torch import load_file, save_file
 from tiny import make_head, random_prompts
 
 from drafthead.base.models.deferred import DeferredTensor
@@ -48,8 +51,20 @@ def test_a_fused_module_that_differs_from_transformers_is_dropped(moe, monkeypat
     assert "Loading it again" in caplog.text
 
 
-@pytest.mark.parametrize("quantization", [None, "fp8"])
-def test_the_host_holds_one_layers_matrices_at_a_time(moe, monkeypatch, quantization):
+def stored_in_fp8(target, folder):
+    shutil.copytree(target, folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(())}
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("weights", ["plain", "rounded at load", "stored in FP8"])
+def test_the_host_holds_one_layers_matrices_at_a_time(moe, tmp_path, monkeypatch, weights):
+    target = stored_in_fp8(moe, tmp_path / "fp8") if weights == "stored in FP8" else moe
     decoders, held = [], []
     trace, convert = ModelTrace.__init__, Packer.convert
 
@@ -60,7 +75,7 @@ def test_the_host_holds_one_layers_matrices_at_a_time(moe, monkeypatch, quantiza
 
     monkeypatch.setattr(ModelTrace, "__init__", lambda *given: decoders.append(given[1]) or trace(*given))
     monkeypatch.setattr(Packer, "convert", count_and_convert)
-    engine(moe, quantization=quantization, **QUICK)
+    engine(target, quantization="fp8" if weights == "rounded at load" else None, **QUICK)
     assert held == [7, 7, 7, 0]  # attention has four matrices, and an MLP or a router with its experts has three
 
 
