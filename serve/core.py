@@ -55,7 +55,8 @@ class EngineCore:
         elif models.target.recurrent_shape:
             options = replace(options, max_num_seqs=min(options.max_num_seqs, caches_of.options.max_num_seqs))
         loop, capacity = start_loop(models, options, drafter, caches_of._loop if caches_of else None)
-        self.options, self.tokenizer = options, models.source.tokenizer
+        self.options: EngineOptions = options
+        self.tokenizer = models.source.tokenizer
         self.intake = Intake(models.source, models.max_model_len, capacity)
         self.exact = models.exact  # whether a request's logits always have the same bits
         self.head_config = models.head.config if models.head and drafter is model_drafter else None
