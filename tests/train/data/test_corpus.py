@@ -21,6 +21,7 @@ from drafthead.train.data.row_digest import RowDigest
 from drafthead.train.data.shards import open_corpus
 from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe_reader import load_recipe
+from drafthead.train.run import recipe_to_resume
 from drafthead.train.state.run_folder import RunFolder
 from drafthead.train.teacher.engine_model import EngineModel
 from drafthead.train.teacher.transformers_model import TeacherModel
@@ -159,7 +160,7 @@ def test_template_options_reach_training_and_evaluation(tmp_path, monkeypatch):
 
 def claim(recipe=None, **settings):
     """Claim the run's folder as a resumed run does, and return its corpus."""
-    corpus = corpus_of(recipe, **settings)
+    corpus = make_plan(recipe_to_resume(recipe, settings)).corpus if recipe else corpus_of(**settings)
     folder = RunFolder(corpus.recipe.folder)
     try:
         folder.claim(corpus.recipe, corpus.key, 1, corpus.text_rules)
