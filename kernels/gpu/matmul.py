@@ -109,7 +109,7 @@ def matmul_kernel(
         if tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") == PARTS - 1:
             tl.store(arrivals + tl.program_id(0), 0)
             total = tl.zeros((BM, BN), tl.float32)
-            for index in tl.static_range(PARTS):
+            for index in tl.range(PARTS, loop_unroll_factor=4 if BM <= 32 else 1):  # large tiles would spill
                 stored = tl.load(partials + index * rows * OUT + at, mask=inside, other=0.0, cache_modifier=".cg")
                 total = add_unfused(stored, total)
             tl.store(y + at, scale_and_shift(total, scales, bias, w_rows, GROUP == IN, HAS_BIAS), mask=inside)
