@@ -28,7 +28,7 @@ from ..run import each_note_once
 from .forecaster import Forecaster
 from .prefill import TimedPrompt
 from .result import Forecast, SampleSize
-from .traffic import TrafficSampler
+from .traffic import FIRST_WAVE, TrafficSampler
 
 SECONDS = 40  # with Python's start and the simulation, the command then takes under a minute
 MEASURING_SHARE = 0.5  # measuring gets this share of the seconds, however long the target takes to load
@@ -144,6 +144,8 @@ def _describe_head(config: HeadConfig, kind: str) -> str:
 
 def _warnings(sampler: TrafficSampler, job: EvalJob) -> list[str]:
     turns, warnings = sampler.turns, []
+    if len(turns) < FIRST_WAVE and sampler.scale > 1:
+        warnings.append(f"only {counted(len(turns), 'request')} fitted in the time, so the figures are rough.")
     if problems := sampler.problems:
         warnings.append(f"left out {counted(len(problems), 'request')}. For example, {problems[0]}")
     if lengths := [len(prompt.request.prompt) for prompt, _ in turns if prompt.seconds is None]:

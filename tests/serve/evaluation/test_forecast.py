@@ -120,8 +120,8 @@ def test_it_stops_on_time_however_many_and_long_the_prompts(tmp_path, monkeypatc
     rows = [{"prompt": "abcd"[row % 4] * 3000 + str(row), "ignore_eos": True} for row in range(50)]
     predicted = forecast(model, prompts=rows, max_tokens=1000, time_limit=4, **EAGER)
     assert clock() < 4 * 1.25
-    assert "were shortened" in predicted.warnings[0]
-    assert "had not ended" in predicted.warnings[1]
+    for warning, words in zip(predicted.warnings, ("are rough", "were shortened", "had not ended"), strict=True):
+        assert words in warning
 
 
 def test_a_rows_schema_gives_drafts(target, work_clock):
