@@ -107,7 +107,7 @@ class RoundTimer:
     def _time_head_prefill(self, request: Request) -> None:
         length = min(PREFILL_TOKENS, self.plain.intake.max_model_len - 1)
         prompt = tuple(itertools.islice(itertools.cycle(request.prompt), length))
-        seconds, engines = {}, [self.plain, self._engines["head"]]
+        seconds, engines = dict[EngineCore, float](), [self.plain, self._engines["head"]]
         for engine in engines[:: 1 if self._sweeps % 2 else -1]:
             params = replace(request.params, cache_salt=f"prefill {self._sweeps} {len(seconds)}")
             started = time.perf_counter()
