@@ -214,10 +214,12 @@ class EngineLoop:
             logger.warning("warning: the drafter produced NaN. Replies are unchanged but slower. Try bfloat16.")
 
     def _let_waiting_requests_join(self) -> None:
-        """Take back a round that the device has not begun, so that a request need not wait for it to be admitted."""
-        work, scheduler = self._in_flight, self.scheduler
-        could_admit = scheduler.waiting and scheduler.free_indices
-        if work and could_admit and not work.prefills and self.executor.queue.withdraw_all():
+        """Take back work that the device has not begun, so that a request need not wait for it to be admitted.
+
+        Nothing is committed before it is collected, so the next step simply schedules that work again.
+        """
+        could_admit = self.scheduler.waiting and self.scheduler.free_indices
+        if self._in_flight and could_admit and self.executor.queue.withdraw_all():
             self._in_flight = None
 
     def _drop_work(self) -> None:

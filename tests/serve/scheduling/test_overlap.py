@@ -199,6 +199,15 @@ def test_a_cpu_runs_no_round_before_it_is_needed(target):
     assert (fast.step(), len(ran)) == ([], 3)
 
 
+def test_on_a_cpu_a_new_request_joins_the_prefill_that_was_launched_before_it_came(target, plain):
+    fast, prompts = poison(engine(target, dtype="float32", max_num_batched_tokens=8)), [list(range(10, 21)), [5, 6]]
+    add(fast, prompts[0], LONG)
+    assert fast.step() == []
+    add(fast, prompts[1], LONG)
+    expected = plain.generate(prompts, replace(LONG, max_tokens=1))
+    assert [list(delta.token_ids) for delta in fast.step()] == [output.token_ids for output in expected]
+
+
 def test_requests_that_do_not_fit_in_one_round_take_turns(target):
     fast = engine(target, dtype="float32")
     executor_of(fast).max_requests, rounds = 2, record_rounds(fast)
