@@ -25,7 +25,9 @@ def with_prefill_graphs(fast):
     return fast
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "medusa", "dflash", "model", pytest.param("hybrid", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["eagle3", "medusa", "dflash", "model", pytest.param("hybrid", marks=pytest.mark.slow)]
+)
 def test_padding_changes_no_reply_and_no_draft(target, tmp_path, kind):
     if kind == "hybrid":
         target = make_family(tmp_path, "qwen3_5_text")
