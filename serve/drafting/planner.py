@@ -10,7 +10,8 @@ from ..grammar.cursor import GrammarCursor
 from ..options import EngineOptions
 from ..shape import PLAIN, Shape
 from .costs import CostModel, Timer
-from .lookup.ngram_drafts import DraftArrays, Lookup, NgramChains, Text
+from .lookup.chains import DraftArrays, NgramChains
+from .lookup.ngram_drafts import Lookup, Text
 from .policy import GOOD_GRADE, Outcome, Policy, shapes_allowed
 from .protocol import Drafter
 
@@ -155,7 +156,7 @@ class DraftPlanner:
         """Learn from each request's accepted drafts and the target's samples, and say where the drafts came from."""
         if plan.policy:
             plan.policy.costs.record(plan.padded, plan.shape, seconds)
-        hits = self._lookup.review(plan.chains, samples) if self._lookup and plan.chains else [0] * len(paths)
+        hits = plan.chains.review(samples) if plan.chains else [0] * len(paths)
         if not plan.shape.depth:
             return [Attribution(False, 0, False)] * len(paths)
         if plan.policy:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..drafting.lookup.ngram_drafts import DraftArrays
+from ..drafting.lookup.chains import DraftArrays
 from ..params import SamplingParams
 from ..shape import Shape
 

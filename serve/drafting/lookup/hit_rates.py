@@ -33,11 +33,23 @@ class HitRates:
         self.rates = np.array(by_kind * SOURCES * RELATIONS)
         self._outcomes = np.full(len(self.rates), PRIOR_WEIGHT)
         self._starts = np.arange(0, len(self.rates), len(by_kind)).reshape(SOURCES, RELATIONS)
+        self._start_lists = self._starts.tolist()
 
     def evidence(self, matches: Integers, tokens: Integers) -> Integers:
         """Return the indices into `rates` for both sources' `matches` [2, B], whose tokens are `tokens`."""
         relations = _DIFFERENCES.searchsorted(tokens[0] ^ tokens[1])
         return (matches >> TOKEN_BITS) + self._starts.take(relations, 1)
+
+    def evidence_of_one(self, own: int, shared: int) -> list[int]:
+        """Return what `evidence` would for one request's matches."""
+        difference = (own ^ shared) & NO_TOKEN
+        relation = (difference > 0) + (difference > NO_TOKEN >> 1)
+        return [(match >> TOKEN_BITS) + starts[relation] for match, starts in zip((own, shared), self._start_lists)]
+
+    def record_one(self, evidence: int, was_right: bool) -> None:
+        outcomes = self._outcomes[evidence] = min(self._outcomes.item(evidence) + 1, REMEMBERED)
+        rate = self.rates.item(evidence)
+        self.rates[evidence] = max(rate + (was_right - rate) / outcomes, LOWEST)
 
     def record(self, evidence: Integers, was_right: NDArray[np.bool_]) -> None:
         """Update the hit rates with the outcomes of these guesses."""

@@ -5,30 +5,18 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ...grammar.cursor import GrammarCursor
-from ...options import MAX_DEPTH, EngineOptions
-from .hit_rates import SOURCES, HitRates
-from .ngrams import NO_TOKEN, Integers, NgramTable, Places, Region, Span
+from ...options import EngineOptions
+from .chains import FewChains, ManyChains, NgramChains
+from .hit_rates import HitRates
+from .ngrams import NgramTable, Region, Span
 
-LEAST_CHANCE = 0.03  # a draft ends once the probability that all of it is right has fallen below this
-GRADES = np.array([0, 0.5, 1.5, 4])  # the boundaries between grades, in tokens that a draft is expected to get right
-GRADED_DEPTH, ASSUMED_HIT_RATE = 8, 0.85  # a draft that could go on is graded as if it did, this far and this well
+FEW_REQUESTS = 2  # up to this many get their drafts in plain Python
 INDEXED_PER_ROUND = 2048  # a long prompt is indexed over several rounds, so that it stalls no other request
 SHARED_SLOTS = 2**20
 SLOTS_PER_NGRAM = 4  # a request's own region has at least this many, so that few of its n-grams collide
 LEAST_OWN_SLOTS = 2**13
-
-
-class DraftArrays(NamedTuple):
-    """A round's n-gram drafts on the host. Both arrays are [B, K], and hold zeros after the end of a draft."""
-
-    tokens: NDArray[np.int64]
-    hit_rates: NDArray[np.float32]  # the probability that each token is right, given that those before it are
 
 
 @dataclass(eq=False, slots=True)
@@ -109,99 +97,13 @@ class Lookup:
 
     def draft(self, texts: Sequence[Text], depth: int) -> NgramChains:
         """Return the texts' drafts of up to `depth` tokens. A text that has never been indexed is indexed first."""
-        places = None
-        if self.table:
-            if new := [text for text in texts if text.region is None]:
-                self.index(new)
-            _, shift, offset = self._replies.address(0)
-            both = [(*text.region.address(0), text.salt, shift, offset) for text in texts if text.region]
-            places = self.table.places(np.array(both).reshape(len(texts), 1, SOURCES, 3).T)
-        chains = NgramChains(self, texts, places)
+        table, cursors = self.table, [text.cursor for text in texts]
+        if table and (new := [text for text in texts if text.region is None]):
+            self.index(new)
+        recent = [table.context(text.tokens, end := len(text.tokens), end) if table else [] for text in texts]
+        _, shift, offset = self._replies.address(0)
+        addresses = [(text.region.address(0), (text.salt, shift, offset)) for text in texts if text.region]
+        kind = FewChains if len(texts) <= FEW_REQUESTS else ManyChains
+        chains = kind(table, self.hit_rates, recent, addresses, cursors)
         chains.extend(depth)
         return chains
-
-    def review(self, chains: NgramChains, following: Sequence[Sequence[int]]) -> list[int]:
-        """Learn from the tokens that followed each text, and return how many of them its draft got right."""
-        depth = chains.depth
-        if not depth:
-            return [0] * len(following)
-        padding = [-1] * depth
-        actual = np.array([[*tokens, *padding][:depth] for tokens in following]).T
-        has_guess = chains.hit_rates[:depth] > 0
-        is_right = np.logical_and.accumulate((chains.tokens[:depth] == actual) & has_guess)
-        is_judged = has_guess & (actual >= 0)
-        is_judged[1:] &= is_right[:-1]  # the guesses after a miss assumed a token that did not come
-        guesses = chains.guesses[:depth]
-        judged = is_judged[:, None] & (guesses != NO_TOKEN)
-        self.hit_rates.record(chains.evidence[:depth][judged], (guesses == actual[:, None])[judged])
-        return is_right.sum(0).tolist()
-
-
-class NgramChains:
-    """One chain of guessed tokens per request. They grow together, by one array operation at a time.
-
-    A chain is built token by token, so its source can change along the way. In `{"name": "Ada", "age":`, the grammar
-    forces `name`, the prompt has `Ada`, and earlier replies show that the model puts a space after a colon.
-    """
-
-    def __init__(self, lookup: Lookup, texts: Sequence[Text], places: Places | None) -> None:
-        self._table, self._rates, self._places = lookup.table, lookup.hit_rates, places
-        self._cursors = [(row, text.cursor) for row, text in enumerate(texts) if text.cursor]
-        longest = self._table.longest if self._table else 0
-        self._texts = np.zeros((longest + MAX_DEPTH, len(texts)), np.int64)  # each text's end, and then its chain
-        if table := self._table:
-            self._texts.T[:, :longest] = [table.context(text.tokens, end := len(text.tokens), end) for text in texts]
-        self.depth = 0  # the length of the longest chain; the following arrays are filled this far
-        self.tokens = self._texts[longest:]
-        self.hit_rates = np.zeros((MAX_DEPTH, len(texts)), np.float32)  # 0 after the end of a chain
-        self.guesses, self.evidence = np.empty((2, MAX_DEPTH, SOURCES, len(texts)), np.int64)
-        self._rows = np.arange(len(texts))
-        self._chances = np.ones(len(texts))  # the probability that all of a chain is right
-        self._is_growing = np.ones(len(texts), np.bool_)
-
-    def extend(self, depth: int) -> None:
-        """Grow the chains to `depth` tokens. Call this before the texts or the index change."""
-        while self.depth < depth and np.count_nonzero(self._is_growing):
-            at, matches = self.depth, self._matches()
-            guesses = np.bitwise_and(matches, NO_TOKEN, out=self.guesses[at])
-            evidence = self.evidence[at] = self._rates.evidence(matches, guesses)
-            rates = self._rates.rates[evidence]
-            chosen = rates.argmax(0), self._rows
-            self.tokens[at] = guesses[chosen]
-            best = self.hit_rates[at] = rates[chosen] * self._is_growing
-            self._chances *= best
-            self._is_growing = self._chances >= LEAST_CHANCE
-            self.depth += 1
-
-    def _matches(self) -> Integers:
-        """Return both sources' matches [2, B] for the next token. A grammar may replace them or rule them out."""
-        at, no_guess = self.depth, self._rates.no_guess
-        if self._table and self._places:
-            matches = self._table.match(self._texts[at : at + self._table.longest], self._places)
-        else:
-            matches = np.full((SOURCES, len(self._chances)), no_guess)
-        for row, cursor in self._cursors:
-            if not self._is_growing[row]:
-                continue
-            path = tuple(self.tokens[:at, row].tolist())
-            if (forced := cursor.forced(path)) is not None:
-                matches[:, row] = self._rates.forced + forced, no_guess
-                continue
-            for source, match in enumerate(matches[:, row].tolist()):
-                if match != no_guess and not cursor.allows(path, match & NO_TOKEN):
-                    matches[source, row] = no_guess
-        return matches
-
-    @property
-    def grades(self) -> list[int]:
-        """Return for each chain how many of GRADES its expected number of right tokens exceeds.
-
-        Hit rates of 0.8 and 0.5 in a chain that has ended give an expected 0.8 + 0.4 tokens, which is grade 2.
-        """
-        unbuilt = sum(ASSUMED_HIT_RATE**step for step in range(1, GRADED_DEPTH - self.depth + 1))
-        expected = self.hit_rates[: self.depth].cumprod(0).sum(0) + self._chances * unbuilt
-        return GRADES.searchsorted(expected).tolist()
-
-    def arrays(self, depth: int) -> DraftArrays:
-        hit_rates = self.hit_rates[:depth].T
-        return DraftArrays(self.tokens[:depth].T * (hit_rates > 0), hit_rates)

@@ -6,10 +6,15 @@ A slot is one int64. Its upper half holds 32 bits of the n-gram's hash, and its 
 
 The rank is 0 for the longest n-gram, so the smallest of several matches is that of the longest. The state says how
 regularly the token has followed the n-gram. In shapes, L is the number of n-gram lengths.
+
+Between two rounds on a CPU the caches are cold, and a few dozen numpy calls then take a twentieth of a small model's
+round. So reading and writing each have a second form in plain Python, which is faster for a few tokens.
 """
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,10 +23,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
+Address = tuple[int, int, int]  # see Region.address
 
 TOKEN_BITS = 21
 NO_TOKEN = (1 << TOKEN_BITS) - 1  # this is also the mask that takes the token out of a match
 LEAST_SPARE_SLOTS = 2**18
+FEW_TOKENS = 16  # up to this many are written in plain Python
 MOST_VOTES = 6
 # A state is the stored token's votes, plus one of these.
 UNCONTESTED, CONTESTED, JUST_MISSED = 0, 8, 16  # no other token has followed; one has; one did the last time
@@ -51,7 +58,7 @@ class Region:
     start: int
     size: int
 
-    def address(self, salt: int) -> tuple[int, int, int]:
+    def address(self, salt: int) -> Address:
         """Return the salt, and the shift and the offset that turn a signed hash into a slot of the region."""
         return salt, 65 - self.size.bit_length(), self.start + self.size // 2
 
@@ -62,7 +69,7 @@ class Span(NamedTuple):
     tokens: list[int]
     start: int
     end: int
-    address: tuple[int, int, int]
+    address: Address
 
 
 class Places(NamedTuple):
@@ -83,12 +90,14 @@ class NgramTable:
         self.longest, self.lengths = longest, range(longest, shortest - 1, -1)
         self.kinds = len(self.lengths) * STATES  # a match's kind is its rank and state together
         self.no_match = self.kinds << TOKEN_BITS | NO_TOKEN
-        # An n-gram's hash is the sum of its tokens, each times a random factor, and one more random number.
-        random = np.random.default_rng(0).integers(-(2**63), 2**63, (len(self.lengths), longest + 1)) | 1
+        # An n-gram's hash is the sum of its tokens, each times a random factor, and a random number for its length.
+        factors, constants = np.random.default_rng(0).integers(-(2**63), 2**63, (2, longest)) | 1
         is_in_ngram = np.arange(longest) >= np.arange(len(self.lengths))[:, None]
-        self._factors, self._constants = random[:, 1:] * is_in_ngram, random[:, :1].copy()
+        self._factors, self._constants = factors * is_in_ngram, constants[: len(self.lengths), None]
+        self._factors_from_last, self._constant_list = factors[::-1].tolist(), self._constants[:, 0].tolist()
         self._first_kinds = np.arange(0, self.kinds, STATES)[:, None]
         changes = [[_next_state(event, state) for state in range(STATES)] for event in range(3)]
+        self._changes = changes
         self._next_states, self._replaces = np.array(changes).reshape(-1, 2).T.copy()
         self.slots: Integers = np.zeros(0, np.int64)
         self._regions: dict[Region, None] = {}  # in the order of their starts
@@ -150,11 +159,16 @@ class NgramTable:
         return np.minimum.reduce(matches.view(np.uint64), axis=-2, initial=self.no_match).view(np.int64)
 
     def add(self, spans: Sequence[Span]) -> None:
-        """Store the spans' n-grams. Where several of them share a slot, only the last counts."""
+        """Store the spans' n-grams. Where several of many share a slot, only the last counts."""
+        counts = [span.end - span.start for span in spans]
+        if sum(counts) <= FEW_TOKENS:
+            for tokens, start, end, address in spans:
+                for at in range(start, end):
+                    self._add_one(self.hashes_of(self.context(tokens, at, at)), tokens[at], address)
+            return
         joined: list[int] = []
         for tokens, start, end, _ in spans:
             joined += self.context(tokens, start, end)
-        counts = [span.end - span.start for span in spans]
         contexts_before = np.arange(0, len(spans) * self.longest, self.longest).repeat(counts)
         firsts = contexts_before + np.arange(len(contexts_before))
         windows = np.array(joined).take(firsts + np.arange(self.longest + 1)[:, None])
@@ -176,3 +190,37 @@ class NgramTable:
         """Return the slots [..., L, B] of all suffixes of `ngrams` [longest, B], and the upper halves to expect."""
         hashes = self._factors.dot(ngrams) + places.salts
         return (hashes >> places.shifts) + places.offsets, hashes << 32
+
+    def hashes_of(self, recent: list[int]) -> list[int]:
+        """Return the unsalted hashes of the n-grams that `recent` ends with, longest first."""
+        sums = list(itertools.accumulate(map(operator.mul, self._factors_from_last, reversed(recent))))
+        return list(map(operator.add, reversed(sums), self._constant_list))
+
+    def match_one(self, hashes: list[int], address: Address) -> int:
+        """Return what `match` would for one request and one region."""
+        salt, shift, offset = address
+        for unsalted in hashes:
+            hashed = _signed(unsalted + salt)
+            stored = self.slots.item((hashed >> shift) + offset)
+            if (stored >> 32 ^ hashed) & 0xFFFFFFFF == 0:
+                return min(stored & 0xFFFFFFFF, self.no_match)
+        return self.no_match
+
+    def _add_one(self, hashes: list[int], follower: int, address: Address) -> None:
+        salt, shift, offset = address
+        for rank, unsalted in enumerate(hashes):
+            hashed = _signed(unsalted + salt)
+            slot = (hashed >> shift) + offset
+            stored = self.slots.item(slot)
+            is_same_ngram = (stored >> 32 ^ hashed) & 0xFFFFFFFF == 0
+            state = ((stored & 0xFFFFFFFF) >> TOKEN_BITS) % STATES
+            new_state, replaces = self._changes[is_same_ngram * (OTHER_TOKEN + (stored & NO_TOKEN == follower))][state]
+            if replaces:
+                self.slots[slot] = _signed(hashed << 32) | (rank * STATES + new_state) << TOKEN_BITS | follower
+            else:
+                self.slots[slot] = stored + ((new_state - state) << TOKEN_BITS)
+
+
+def _signed(number: int) -> int:
+    """Wrap a number around as an int64 does."""
+    return (number + 2**63 & 2**64 - 1) - 2**63

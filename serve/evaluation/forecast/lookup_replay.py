@@ -37,7 +37,7 @@ class LookupReplay:
             if cursor:
                 cursor.budget.seconds = MASK_SECONDS
             chains = lookup.draft([text], self._depth)
-            found.append((chains.grades[0], lookup.review(chains, [reply[at : at + self._depth]])[0]))
+            found.append((chains.grades[0], chains.review([reply[at : at + self._depth]])[0]))
             lookup.index([text])
             tokens.append(token)
             if cursor:

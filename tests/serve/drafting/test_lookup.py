@@ -43,7 +43,7 @@ def serve(lookup, prompt, reply, tenant=b"tenant"):
     for token in reply:
         chains = lookup.draft([text], 1)
         lookup.index([text])
-        lookup.review(chains, [[token]])
+        chains.review([[token]])
         text.tokens.append(token)
     lookup.close(text)
 
@@ -68,9 +68,29 @@ def test_a_batch_gives_each_request_the_draft_that_it_gets_alone():
     rng, lookup = random.Random(0), new_lookup()
     prompts = [[rng.randrange(6) for _ in range(rng.randrange(1, 30))] for _ in range(20)]
     texts = [lookup.open(prompt, b"", None) for prompt in prompts]
+    for prompt in prompts[:5]:
+        serve(lookup, [1], prompt, b"")
     together = drafts(lookup, texts, 8)
+    for depth in (1, 8):
+        assert lookup.draft(texts, depth).grades == [lookup.draft([text], depth).grades[0] for text in texts]
+    following = [[*tokens[:2], row % 6] for row, (tokens, _) in enumerate(together)]
+    alone = [lookup.draft([text], 8) for text in texts]
     assert together == [drafts(lookup, [text], 8)[0] for text in texts]
     assert len({len(tokens) for tokens, _ in together}) > 3
+    hits = lookup.draft(texts, 8).review(following)
+    assert hits == [chains.review([tokens])[0] for chains, tokens in zip(alone, following)]
+
+
+def test_few_tokens_are_stored_as_many_are(monkeypatch):
+    def slots(few_tokens):
+        monkeypatch.setattr("drafthead.serve.drafting.lookup.ngrams.FEW_TOKENS", few_tokens)
+        table, rng = NgramTable(2, 2), random.Random(0)
+        address, text = table.allocate(16).address(-(2**62)), [rng.choice([0, 1, 2, 150_000]) for _ in range(300)]
+        for at in range(1, len(text)):
+            table.add([Span(text, at, at + 1, address)])
+        return table.slots[:16].tolist()
+
+    assert slots(0) == slots(1)
 
 
 def test_the_calls_that_build_drafts_do_not_multiply_with_requests_and_depth():
@@ -84,7 +104,7 @@ def test_the_calls_that_build_drafts_do_not_multiply_with_requests_and_depth():
         assert chains.depth == depth
         return len(events)
 
-    assert calls(64, 8) == calls(1, 8) > calls(1, 3)
+    assert calls(64, 8) == calls(4, 8) > calls(4, 3)
 
 
 def test_earlier_replies_count_by_frequency():
@@ -128,11 +148,12 @@ def test_the_hit_rate_follows_what_is_accepted(chance):
     assert hit_rates(lookup, [7, 8, 9, 7, 8], 1) == [pytest.approx(chance, abs=0.06)]
 
 
-def test_guesses_past_a_miss_are_not_judged():
+@pytest.mark.parametrize("requests", [1, 4])
+def test_guesses_past_a_miss_are_not_judged(requests):
     lookup, prompt = Lookup(EngineOptions(shared_lookup=False)), [1, 2, 3, 4, 1, 2]
     first, second = hit_rates(lookup, prompt, 2)
-    assert lookup.review(lookup.draft([lookup.open(prompt, b"", None)], 2), [[9, 4]]) == [0]
-    assert hit_rates(lookup, prompt, 2) == [pytest.approx(0.8 * first), second]
+    assert lookup.draft([lookup.open(prompt, b"", None)] * requests, 2).review([[9, 4]] * requests) == [0] * requests
+    assert hit_rates(lookup, prompt, 2) == [pytest.approx(4 / (4 + requests) * first), second]
 
 
 def test_a_grade_counts_the_tokens_to_expect():

@@ -5,12 +5,14 @@ import random
 import statistics
 from unittest import mock
 
+import numpy as np
 import pytest
 from rigs import assert_same, engine, force_shapes, poison
 from tiny import make_head, random_prompts
 
 from drafthead.serve import SamplingParams
 from drafthead.serve.drafting.costs import CostModel
+from drafthead.serve.drafting.lookup.chains import DraftArrays
 from drafthead.serve.drafting.lookup.drafter import LookupDrafter
 from drafthead.serve.drafting.lookup.hit_rates import HitRates
 from drafthead.serve.drafting.lookup.ngram_drafts import Lookup
@@ -28,16 +30,12 @@ def test_an_ngram_draft_continues_below_the_heads_last_step(target, steps):
     expected = engine(target, num_speculative_tokens=0).generate(prompts, params)
     texts = [prompt + result.token_ids + [0] * 8 for prompt, result in zip(prompts, expected)]
 
-    build = Lookup.draft
-
     def scripted_drafts(lookup, open_texts, depth):
-        chains = build(lookup, open_texts, 0)
-        chains.depth, chains.hit_rates[:] = 8, 0.8
-        for row, each in enumerate(open_texts):
-            text = next(text for text in texts if text[: len(each.tokens)] == each.tokens)
-            chains.tokens[:8, row] = text[len(each.tokens) :][:8]
-        chains.guesses[:] = chains.evidence[:] = 0
-        return chains
+        ahead = [
+            text[len(own.tokens) :] for own in open_texts for text in texts if text[: len(own.tokens)] == own.tokens
+        ]
+        drafts = DraftArrays(np.array([tokens[:5] for tokens in ahead]), np.full((len(ahead), 5), 0.8, np.float32))
+        return mock.Mock(grades=[4] * len(ahead), arrays=lambda _: drafts, review=lambda samples: [5] * len(samples))
 
     fast = poison(engine(target, make_head(), lookup=True))
     force_shapes(fast, [Shape(5, 7 if steps else 5, 5 - steps)])
@@ -55,6 +53,7 @@ def test_a_round_shows_what_smaller_shapes_would_have_accepted():
 def test_a_neighbour_does_not_change_acceptance(target, trained, monkeypatch):
     """Hit rates are frozen here, because lookup would otherwise learn from the neighbour."""
     monkeypatch.setattr(HitRates, "record", lambda *_: None)
+    monkeypatch.setattr(HitRates, "record_one", lambda *_: None)
     params = SamplingParams(temperature=0, max_tokens=30)
     fast = engine(target, trained().head_path, num_speculative_tokens=3, tree_nodes=6, lookup=True, shared_lookup=False)
     alone = fast.generate(["abc"], params)[0]
