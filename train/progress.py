@@ -86,7 +86,7 @@ class Stage(tqdm):
             return max(0.0, clock.deadline - time.monotonic())
         later_phases = sum(clock.expected.values())
         if self.expected_seconds is None:
-            return later_phases or None
+            return later_phases if "training" in clock.expected else None
         own_seconds = self._own_seconds_left(self.expected_seconds)
         return None if own_seconds is None else later_phases + own_seconds
 
@@ -121,6 +121,11 @@ def expect(seconds_by_phase: dict[Phase, float], deadline: float | None = None, 
     """Tell the display how long each phase should take, or when a run with a time budget will end."""
     if clock := _clock.get():
         clock.expected, clock.deadline, clock.text_head_start = seconds_by_phase, deadline, text_head_start
+
+
+def expect_evaluation(seconds: float) -> None:
+    if clock := _clock.get():
+        clock.expected["evaluation"] = seconds
 
 
 @contextlib.contextmanager

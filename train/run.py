@@ -27,7 +27,7 @@ from .fitting.warm_start import keep_warm_start, starting_head
 from .objectives import build_objective
 from .planning.memory import GIB
 from .planning.plan import Plan, make_plan, warn_of_dropped_rows
-from .planning.schedule import measure_schedule, warn_after_generating
+from .planning.schedule import measure_schedule, review_text
 from .planning.smaller_settings import ways_to_save_memory
 from .planning.timing import waiting_replies
 from .planning.unused_keys import check_unused_keys
@@ -78,8 +78,6 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
                 schedule = stored_schedule or measure_schedule(plan, teacher, accelerator, folder, started)
                 with spending("text"):
                     dataset = generate_text(plan, schedule, teacher, accelerator, folder)
-                if accelerator.is_main_process and not folder.has_weights():
-                    warn_after_generating(plan, teacher, dataset)
                 trained = fit_head(plan, schedule, teacher, dataset, accelerator, folder, tracker)
                 save_trained_head(plan, trained, teacher.model, accelerator, folder.head)
             if not accelerator.is_main_process:
@@ -201,6 +199,7 @@ def fit_head(
     is_timed = schedule.seconds is not None
     steps = schedule.steps[-1][1] if schedule.steps else count_steps(recipe, batches.steps_per_epoch)
     if folder.saved_step() < steps:  # Otherwise the head only has to be exported, which needs no features.
+        review_text(plan, schedule, teacher, accelerator, dataset)
         examples_repeat = is_timed or steps > batches.steps_per_epoch
         with spending("text"):
             teacher.prepare_features(dataset, fill_cache=examples_repeat and ranks == 1)

@@ -15,7 +15,7 @@ from typing import Any
 from ..data.examples import Example
 from ..data.split import HELD_OUT_SHARE
 from ..fitting.loop import CURVE_POINTS, CURVE_SHARE, count_steps
-from ..progress import Phase, duration_in_words, expect, spending, stage
+from ..progress import Phase, duration_in_words, expect, expect_evaluation, spending, stage
 from ..ranks import on_main
 from ..state.run_folder import RunFolder, Schedule
 from ..teacher.teacher import Teacher
@@ -51,13 +51,22 @@ def measure_schedule(plan: Plan, teacher: Teacher, accelerator: Any, folder: Run
     return Schedule(corpus.size)
 
 
-def warn_after_generating(plan: Plan, teacher: Teacher, dataset: Any) -> None:
-    """Warn if a head cannot pay, in a run that was too small to make its first samples ahead of the others."""
-    if plan.recipe.time is None and plan.corpus.size < MIN_SAMPLES_TO_ESTIMATE and plan.recipe.data.path is not None:
-        rows = dataset[:MIN_SAMPLES_TO_ESTIMATE]
-        warn_if_head_cannot_pay(plan, teacher, list(map(Example, rows["tokens"], rows["marks"])))
+def review_text(plan: Plan, schedule: Schedule, teacher: Teacher, accelerator: Any, dataset: Any) -> None:
+    """Once the text exists, do what `measure_schedule` leaves out for a small or a resumed run."""
+    if schedule.seconds is not None:
+        expect_evaluation(schedule.evaluation_seconds)
+        return
+    rows = dataset[:MIN_SAMPLES_TO_ESTIMATE]
+    examples = list(map(Example, rows["tokens"], rows["marks"]))
+    if plan.corpus.size < MIN_SAMPLES_TO_ESTIMATE and plan.recipe.data.path is not None:
+        if accelerator.is_main_process:
+            warn_if_head_cannot_pay(plan, teacher, examples)
         if "engine" in teacher.loading_seconds:
             teacher.stop_generating()
+    if examples and plan.evaluated_prompts:
+        with spending("planning"):
+            target = time_target(plan, teacher, accelerator, FirstSamples(examples, len(examples), 0.0, False))
+        expect_evaluation(target.evaluation(plan.evaluated_prompts))
 
 
 def _first_samples(

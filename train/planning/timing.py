@@ -34,10 +34,11 @@ from .plan import Plan
 REPEAT_SECONDS = 2  # A measurement is repeated, up to three times, until it has taken this long.
 TIMED_PREFILL_TOKENS = 256
 TIMED_ROUNDS, WIDEST_TIMED_ROUND = 4, 64  # In wider rounds, a token hardly gets any cheaper.
-# An evaluation is counted in the time that transformers takes for a token, and in prefills of each prompt.
-EVALUATION_PASSES = 2  # transformers generates a reply once, and the engine's faster passes together take as long.
-EVALUATION_PREFILLS = 8  # Each pass prefills the prompt, and that is hardly faster in the engine.
-WARM_UP_TOKENS, WARM_UP_PREFILLS = 40, 3  # Starting its engines costs about this much.
+# In an evaluation transformers generates each reply once, and the engine does so in each mode and for the acceptance.
+ENGINE_PASSES = 3.5
+EVALUATION_PREFILLS = 8  # Each pass and each check prefills the prompt.
+WARM_UP_TOKENS, WARM_UP_PREFILLS = 250, 3  # Starting and checking its engines costs about this much.
+ENGINE_SPEEDUP = 3  # over transformers, where the engine is not loaded and so cannot be timed
 SHORTEST_REPLY = 20  # Under a time limit, it generates at least this many tokens.
 
 
@@ -68,6 +69,7 @@ class TargetTimes(NamedTuple):
     features: float  # computing those of an average example
     loading: float  # loading it in the engine and in transformers
     token: float  # one token in transformers
+    engine_token: float
     prefill: float  # prefilling an average prompt
     reply_tokens: float  # the length of an evaluated reply
 
@@ -79,8 +81,9 @@ class TargetTimes(NamedTuple):
         return self._evaluation(1, min(self.reply_tokens, SHORTEST_REPLY))
 
     def _evaluation(self, prompts: int, reply_tokens: float) -> float:
-        start = self.loading + WARM_UP_TOKENS * self.token + WARM_UP_PREFILLS * self.prefill
-        per_prompt = EVALUATION_PASSES * reply_tokens * self.token + EVALUATION_PREFILLS * self.prefill
+        start = self.loading + WARM_UP_TOKENS * self.engine_token + WARM_UP_PREFILLS * self.prefill
+        per_token = self.token + ENGINE_PASSES * self.engine_token
+        per_prompt = reply_tokens * per_token + EVALUATION_PREFILLS * self.prefill
         return start + prompts * per_prompt if prompts else 0.0
 
 
@@ -183,6 +186,9 @@ def waiting_replies(plan: Plan) -> Journal:
 def time_target(plan: Plan, teacher: Teacher, accelerator: Any, samples: FirstSamples) -> TargetTimes:
     cache, model, tokens = teacher.cache, teacher.model, samples.typical.tokens
     token = _seconds(lambda: model.compute_features([[0]], [FINAL]), accelerator)
+    engine_token = token / ENGINE_SPEEDUP
+    if cache.backend is not model:  # The engine leaves out a text's last token.
+        engine_token = _seconds(lambda: cache.backend.compute_features([[0, 0]], [FINAL]), accelerator)
     if cache.store.room and tokens not in cache:  # The timed steps need these features anyway.
         per_token = _seconds(lambda: cache.features_of([tokens]), accelerator, repeats=1) / len(tokens)
     else:
@@ -195,7 +201,7 @@ def time_target(plan: Plan, teacher: Teacher, accelerator: Any, samples: FirstSa
     reply_tokens = min(recipe.eval.max_tokens, mean_reply) if evaluates_such_rows else recipe.eval.max_tokens
     prefill = per_token * (samples.mean_length - mean_reply)
     loading = 2 * statistics.fmean(teacher.loading_seconds.values())
-    return TargetTimes(per_token * samples.mean_length, loading, token, prefill, reply_tokens)
+    return TargetTimes(per_token * samples.mean_length, loading, token, engine_token, prefill, reply_tokens)
 
 
 def time_head(plan: Plan, teacher: Teacher, accelerator: Any, samples: FirstSamples) -> HeadTimes:

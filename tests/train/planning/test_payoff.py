@@ -56,7 +56,7 @@ def test_long_prompts_with_short_answers_are_warned_of_before_the_text_is_made(r
 
 
 def test_replies_that_lookup_drafts_are_warned_of_before_training(run_until):
-    log = run_until("fit_head", [(text(8, row), text(60, -1)) for row in range(8)])
+    log = run_until("starting_head", [(text(8, row), text(60, -1)) for row in range(8)])
     assert "Use lookup alone" in log
 
 
@@ -68,4 +68,4 @@ def test_replies_that_lookup_drafts_are_warned_of_before_training(run_until):
 def test_other_traffic_gets_no_warning_and_times_nothing(run_until, monkeypatch, prompt_length, settings):
     monkeypatch.delattr(payoff, "Forecaster")
     pairs = [(text(prompt_length, row), text(40, 100 + row)) for row in range(8)]
-    assert WARNING not in run_until("fit_head", pairs, **settings)
+    assert WARNING not in run_until("starting_head", pairs, **settings)

@@ -114,6 +114,13 @@ def test_replies_that_an_interrupted_timing_made_are_kept_and_do_not_seem_free(t
     assert clock.now - resumed_at == pytest.approx(BUDGET, abs=2)
 
 
+def test_a_run_too_small_for_an_estimate_still_counts_its_evaluation(target, tmp_path, clock, monkeypatch, capsys):
+    monkeypatch.setattr(export, "evaluate", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt, match="The head is saved"):
+        train(**quick_recipe(target, tmp_path, num_samples=4, max_steps=1))
+    assert "Evaluating (about 60 seconds to go)" in capsys.readouterr().err
+
+
 def test_the_time_per_sample_is_that_of_full_batches(monkeypatch):
     """A round costs 1 s and 0.1 s per reply, and a sample costs 2 s besides."""
     now = SimpleNamespace(monotonic=lambda: now.seconds, seconds=0.0)

@@ -23,6 +23,12 @@ from drafthead.train.teacher.transformers_model import TeacherModel
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """The estimate of the evaluation's time runs the target on a few tokens, which the counts here leave out."""
+    monkeypatch.setattr("drafthead.train.run.review_text", lambda *_: None)
+
+
 def counting(owner, method):
     return mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method))
 
