@@ -33,7 +33,7 @@ NOT_RUN = {
     r"^make ": "CI runs make itself, and the fixture below stands in for `make demo`",
     r"^torchrun ": "tests/train/test_training.py starts two ranks",
     r"--push-to-hub": "tests/heads/formats pushes to a mock of the Hub",
-    r"vllm_exports\.py|speculators": "these need another tool's environment",
+    r"vllm_exports\.py|speculators|llama_?cpp": "these need another tool's environment",
     r"^train-head qwen3-8b": "it needs an 80 GB GPU; its recipe is loaded below",
     r"\.gguf|^serve-head runs/mine": "tests/base/models runs each command on a GGUF file",
 }
