@@ -1,4 +1,6 @@
-"""Stands in for users: it sends each prompt of a file to a running server, and prints a hash of the greedy replies.
+"""Stands in for users: it sends each prompt of a file to a running server, and prints a hash of the replies.
+
+A row's own settings, such as its schema, are sent with it. A row without a temperature is answered greedily.
 
 python benchmarks/traffic.py FILE [--port 8000] [--clients 32] [--max-tokens 128]
 """
@@ -30,6 +32,7 @@ def main() -> None:
     def ask(dialogue: Dialogue) -> dict:
         messages = dialogue.messages[: 1 + [each and each["role"] for each in dialogue.messages].index("user")]
         body = {"messages": messages, "temperature": 0, "max_tokens": args.max_tokens}
+        body |= dialogue.request.fields if dialogue.request else {}
         return client.post("/v1/chat/completions", json=body).raise_for_status().json()
 
     started = time.perf_counter()

@@ -38,6 +38,9 @@ NOT_RUN = {
     r"\.gguf|^serve-head runs/mine": "tests/base/models runs each command on a GGUF file",
 }
 
+# The first three are not user docs. The last two need root, a container engine or a real model.
+PAGES_NOT_RUN = ("benchmarks", "architecture", "extending", "deployment", "walkthrough")
+
 
 def pages():
     """Return the examples by page. One that an earlier page has is left out, unless later ones may depend on it."""
@@ -46,7 +49,7 @@ def pages():
         for section in re.split(r"^## ", release.read_text(), flags=re.M)[1:]:
             texts[f"{release.stem}:{section.split()[0]}"] = section
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        if page.stem not in ("benchmarks", "architecture", "extending"):  # These are not user docs.
+        if page.stem not in PAGES_NOT_RUN:
             texts[f"today:{page.relative_to(ROOT)}"] = page.read_text()
 
     seen, by_page = set(), {}
