@@ -19,7 +19,7 @@ from .ngrams import NO_TOKEN, Address, Integers, NgramTable
 
 LEAST_CHANCE = 0.03  # a draft ends once the probability that all of it is right has fallen below this
 GRADES = (0, 0.5, 1.5, 4)  # the boundaries between grades, in tokens that a draft is expected to get right
-GRADED_DEPTH, ASSUMED_HIT_RATE = 8, 0.85  # a draft that could go on is graded as if it did, this far and this well
+GRADED_DEPTH, ASSUMED_HIT_RATE = 8, 0.7  # a draft that could go on is graded as if it did, this far and this well
 
 
 class DraftArrays(NamedTuple):

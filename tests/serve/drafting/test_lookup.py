@@ -161,7 +161,7 @@ def test_a_grade_counts_the_tokens_to_expect():
     lookup.hit_rates.rates[lookup.hit_rates.rates > 0.7] = 0.99
     texts = [lookup.open(prompt, b"", None) for prompt in ([1, 2], [1, 2, 1], [1, 2, 3, 1, 2], [1, 2, 3] * 5)]
     assert lookup.draft(texts, 8).grades == [0, 1, 2, 4]
-    assert lookup.draft(texts, 1).grades[::3] == [0, 4]  # a good draft is recognized before it has been built
+    assert lookup.draft(texts, 1).grades[::3] == [0, 3]  # a good draft is recognized before it has been built
 
 
 def test_a_rounds_work_grows_with_neither_the_context_nor_the_traffic():
