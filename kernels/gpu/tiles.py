@@ -73,8 +73,10 @@ def choose_tile(rows: int, outputs: int, parts: int, operands: Operands, device:
         width //= 2
     parallel_parts = parts > 1 and (rows <= min(height, 64) or 2 * tiles() <= MULTIPROCESSORS)
     warps = 8 if height * width >= 128 * 128 else 4
-    if operands.scaled_in_blocks and parts > 1 and not parallel_parts and not has_warpgroups(device):
-        width, warps = NARROWEST, 8  # here the scales and both operands need registers too
+    if operands.weight_bytes == 1 and not has_warpgroups(device):  # both operands and their conversion need registers
+        sums_parts_in_turn = parts > 1 and not parallel_parts
+        if sums_parts_in_turn or (operands.scaled_in_blocks and height == 128):
+            width, warps = max(width // 2, NARROWEST), 8
     depth = 32 if is_float32 else DEEPEST if height + width <= 128 else 64
     # Two programs of four warps share a multiprocessor of an H100, so each gets half of its shared memory.
     memory = min(shared_memory(device), (200 if warps == 8 else 100) * 1024)
