@@ -17,8 +17,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "base", "kernels", "heads", "serve", "serve/targets", "serve/drafting", "serve/execution", "serve/scheduling",
-    "serve/loading", "serve/startup", "serve/core", "serve/engine", "serve/chat", "serve/openai", "serve/transformers_replies",
-    "serve/remote_replies", "serve/evaluation", "serve/http", "train",
+    "serve/loading", "serve/startup", "serve/core", "serve/engine", "serve/chat", "serve/openai",
+    "serve/transformers_replies", "serve/remote_replies", "serve/evaluation", "serve/http", "train",
 ]  # fmt: skip
 FILES = [file.relative_to(ROOT) for layer in LAYERS if "/" not in layer for file in (ROOT / layer).rglob("*.py")]
 HOMES = {

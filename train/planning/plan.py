@@ -32,9 +32,7 @@ logger = logging.getLogger(__name__)
 HELD_OUT_PROMPTS = 24  # The evaluation takes this many held-out rows, unless eval.num_prompts or the time decides.
 GATED_PROMPTS = 12  # Under a time budget, eval.min_gain is judged on this many prompts.
 DISK_CACHE_GB = 16
-TURN_TOKENS = (
-    32  # A self-prompted example also has an opener, and the template's text before the reply.
-)
+TURN_TOKENS = 32  # A self-prompted example also has an opener, and the template's text before the reply.
 SHORT_RUN_SECONDS = 30 * 60
 VERY_SHORT_RUN_SECONDS = 5 * 60
 DEMO_WIDTH = 576  # The settings for short runs were tuned on SmolLM2-135M, which has this hidden size.
