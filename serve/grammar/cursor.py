@@ -158,7 +158,8 @@ class GrammarCursor:
         if not in_background:
             self.budget.seconds -= time.thread_time() - started
         assert self._matcher is not None
-        if self._matcher.error:
+        # Which limit is met first depends on the drafts, so any failure except a timeout is left to the replay.
+        if self._matcher.error or (options.error and self.expected_seconds <= MASK_SECONDS):
             self.is_costly, self._matcher = True, None
         else:
             self._keep(path, options)
