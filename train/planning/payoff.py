@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+import shlex
 import time
 from collections.abc import Sequence
 
@@ -48,8 +49,8 @@ def warn_if_head_cannot_pay(plan: Plan, teacher: Teacher, examples: Sequence[Exa
     if outlook.verdict != TRAIN:
         logger.warning(
             "warning: a head is unlikely to pay on this traffic, judging by its first %d replies on this machine. %s\n"
-            "Training continues. For a fuller forecast: eval-head --target %s --prompts %s --forecast",
-            len(turns), outlook.advice, _target_arguments(plan), plan.recipe.data.path,
+            "Training continues. For a fuller forecast: %s",
+            len(turns), outlook.advice, _forecast_command(plan),
         )  # fmt: skip
 
 
@@ -98,6 +99,8 @@ def _forecast(plan: Plan, models: Models, turns: Sequence[Turn]) -> Outlook:
     return forecaster.outlooks(sampled, scale=max(plan.corpus.size / len(turns), 1))[0]
 
 
-def _target_arguments(plan: Plan) -> str:
-    quantization = plan.recipe.quantization
-    return f"{plan.recipe.target} --quantization {quantization}" if quantization else plan.recipe.target
+def _forecast_command(plan: Plan) -> str:
+    recipe = plan.recipe
+    rounding = ["--quantization", recipe.quantization] if recipe.quantization else []
+    prompts = ["--prompts", str(recipe.data.path)]
+    return shlex.join(["eval-head", "--target", recipe.target, *rounding, *prompts, "--forecast"])
