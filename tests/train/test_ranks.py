@@ -33,9 +33,9 @@ import json, os, weakref
 from drafthead.train import export, train
 from drafthead.train.planning import schedule
 from drafthead.train.fitting.loop import Trainer
-from drafthead.train.planning.plan import Plan
+from drafthead.train.planning.memory import Footprint
 
-fit, evaluate, choose, seen = Trainer.fit, export.evaluate, Plan.micro_batches, {}
+fit, evaluate, choose, seen = Trainer.fit, export.evaluate, Footprint.micro_batches, {}
 
 def watched_fit(self, *args):
     model = self.objective.teacher.model
@@ -47,7 +47,7 @@ def watched_evaluate(*args, **options):
     return evaluate(*args, **options)
 
 Trainer.fit, export.evaluate = watched_fit, watched_evaluate
-Plan.micro_batches = lambda *args: choose(*args) + 1  # This happens when memory is short.
+Footprint.micro_batches = lambda *args: choose(*args) + 1  # This happens when memory is short.
 schedule.MIN_SAMPLES_TO_ESTIMATE = 1  # The steps that are timed for the estimate must leave no trace.
 for settings in json.load(open("settings.json")):
     train(**settings)

@@ -166,7 +166,7 @@ def test_only_rows_that_need_more_than_the_template_have_a_rendering_digest():
     rows.append({"tools": TOOLS, "messages": [*HELLO, calling(WEATHER, WAIT), DONE | SNOW, SNOW | DONE, ANSWER]})
     digests = [digest(row) for row in rows]
     assert all(each.rendering for each in digests)
-    assert len({(each.hexdigest(), each.rendering) for each in digests}) == len(rows) - 1  # named is like required
+    assert len({(each.hexdigest(), each.rendering) for each in digests}) == len(rows)
 
 
 def rendering_of(family, generates, *messages, **fields):

@@ -37,12 +37,13 @@ def record_drafts(fast):
 
     def recording(batch, frontier, kv):
         logits, states = step(batch, frontier, kv)
+        by_node = logits.expand(*frontier.tokens.shape, -1)  # a head may give one row for all nodes
         requests = {request.request_index: request for request in scheduler_of(fast).running}
         for row, index in enumerate(batch.request_indices.tolist()):
             for lane, token in enumerate(frontier.tokens[row].tolist()):
                 node = frontier.first + lane
                 paths[index, node] = [*paths[index, int(frontier.parents[row, node])], token] if frontier.depth else []
-                records.append((list(requests[index].tokens), paths[index, node], logits[row, lane].clone()))
+                records.append((list(requests[index].tokens), paths[index, node], by_node[row, lane].clone()))
         return logits, states
 
     model.step = recording
