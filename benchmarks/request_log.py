@@ -31,8 +31,7 @@ SCHEMA = {
     "properties": {
         "product": {"type": "string", "maxLength": 30},
         "topic": {"enum": ["care", "buying", "repair", "safety", "other"]},
-        "advice": {"type": "array", "items": {"type": "string", "minLength": 40, "maxLength": 160}, "minItems": 2,
-                   "maxItems": 3},
+        "advice": {"type": "string", "maxLength": 400},
         "needs_a_person": {"type": "boolean"},
     },
     "required": ["product", "topic", "advice", "needs_a_person"],
