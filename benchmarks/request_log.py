@@ -1,4 +1,4 @@
-"""Prints a made-up log of requests with a JSON schema, as a shop's help desk might send them. One line is one request.
+"""Prints a made-up log of requests with a JSON schema, as a homework app might send them. One line is one request.
 
 python benchmarks/request_log.py COUNT [--skip N] > requests.jsonl
 
@@ -12,41 +12,48 @@ import itertools
 import json
 import random
 
-PRODUCTS = [
-    "kettle", "router", "desk lamp", "bicycle", "printer", "sofa", "tent", "blender", "guitar", "backpack", "camera",
-    "lawn mower", "mattress", "wool coat", "coffee grinder", "telescope", "drill", "aquarium", "keyboard", "frying pan",
-    "sewing machine", "treadmill", "stroller", "watch", "dishwasher", "kayak", "oil painting", "bookshelf", "drone",
-    "pair of hiking boots",
-]  # fmt: skip
+TOPICS = (
+    """
+volcanoes, photosynthesis, inflation, the Roman Empire, gravity, jazz, vaccines, democracy, earthquakes, the
+internet, chess, antibiotics, black holes, the French Revolution, recycling, electricity, poetry, evolution,
+insurance, the tides, calculus, bread, migration, solar panels, sleep, copyright, glaciers, the printing press,
+opera, encryption, coral reefs, taxes, bridges, memory, the Silk Road, DNA, photography, deserts, probability, trade
+unions, honey bees, the moon, yoga, databases, the Renaissance, magnets, rainforests, mortgages, grammar, steam
+engines, viruses, maps, ballet, hurricanes, elections, fossils, batteries, philosophy, the Cold War, digestion,
+satellites, pottery, whales, advertising, prime numbers, ancient Egypt, airplanes, friendship, wind power,
+journalism, mushrooms, the stock market, telescopes, theatre, rivers, robots, the Olympic Games, cheese, human
+rights, lightning, algorithms, the Vikings, exercise, architecture, plastics, the seasons, cinema, irrigation,
+nuclear power, mythology
+""".replace("\n", " ")
+    .strip()
+    .split(", ")
+)
 QUESTIONS = [
-    "How do I clean my {}?", "What should I look for when I buy a {}?", "How should I store a {} over the winter?",
-    "My {} makes a strange noise. What could be wrong?", "How do I pack a {} for a move?",
-    "Is a {} safe around small children?", "How can I make my {} last longer?", "Is a used {} worth buying?",
-    "My {} got wet. What now?", "How do I get rid of an old {}?", "Would a {} make a good present?",
-    "What mistakes do beginners make with a {}?",
+    "Explain {} to a child.", "Why should we learn about {}?", "Give a short history of {}.",
+    "What do people get wrong about {}?", "Tell me a surprising fact about {}.", "How can I start to study {}?",
+    "What is the future of {}?", "Give an everyday example of {}.", "Write the opening of an essay on {}.",
+    "What are the main problems with {}?",
 ]  # fmt: skip
-OPENINGS = ["", "Hello! ", "Quick question. ", "I am new to this. ", "Good morning. ", "Sorry to bother you. "]
 SCHEMA = {
     "type": "object",
     "properties": {
-        "product": {"type": "string", "maxLength": 30},
-        "topic": {"enum": ["care", "buying", "repair", "safety", "other"]},
-        "advice": {"type": "string", "maxLength": 400},
-        "needs_a_person": {"type": "boolean"},
+        "answer": {"type": "string", "maxLength": 400},
+        "subject": {"enum": ["science", "history", "society", "arts", "other"]},
+        "is_difficult": {"type": "boolean"},
     },
-    "required": ["product", "topic", "advice", "needs_a_person"],
+    "required": ["answer", "subject", "is_difficult"],
     "additionalProperties": False,
-}  # fmt: skip
+}
 
 
 def request(message: str) -> dict[str, object]:
     return {
-        "model": "help-desk",
+        "model": "tutor",
         "messages": [
-            {"role": "system", "content": "You advise a shop's customers. Answer in JSON."},
+            {"role": "system", "content": "You are a tutor. Answer in JSON, in a few sentences."},
             {"role": "user", "content": message},
         ],
-        "response_format": {"type": "json_schema", "json_schema": {"name": "advice", "schema": SCHEMA}},
+        "response_format": {"type": "json_schema", "json_schema": {"name": "lesson", "schema": SCHEMA}},
         "temperature": 0,
         "max_tokens": 160,
     }
@@ -57,8 +64,7 @@ def main() -> None:
     parser.add_argument("count", type=int)
     parser.add_argument("--skip", type=int, default=0)
     args = parser.parse_args()
-    parts = itertools.product(OPENINGS, QUESTIONS, PRODUCTS)
-    messages = [opening + question.format(product) for opening, question, product in parts]
+    messages = [question.format(topic) for question, topic in itertools.product(QUESTIONS, TOPICS)]
     if args.skip + args.count > len(messages):
         parser.error(f"there are only {len(messages)} different requests")
     random.Random(0).shuffle(messages)
