@@ -30,7 +30,7 @@ from .teacher.transformers_model import TeacherModel
 from .tracking import Tracker
 
 logger = logging.getLogger(__name__)
-NO_TIME_TO_EVALUATE = "the time budget went to training. eval-head checks the output and measures the speed."
+NO_TIME_TO_EVALUATE = "The time budget went to training. eval-head checks the output and measures the speed."
 
 
 class TrainedHead(NamedTuple):
