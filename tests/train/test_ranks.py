@@ -3,6 +3,7 @@
 Each launch is slow, so one launch tries several settings. ALL_RANK_SETTINGS=1 tries every combination.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -28,14 +29,19 @@ BLOCK_HEAD = {
     "head.draft_vocab_size": 64, "train.num_anchors": 3, "train.shard_target": False,
 }  # fmt: skip
 
-EACH_RANK = """
-import json, os, weakref
+# Adam divides a gradient by its own size plus this. At the default of 1e-8, a gradient that happens to be near zero
+# turns the rounding of the ranks' sum into a visible step. A usual gradient here is 1e-4.
+ADAM_EPS = 1e-6
+
+EACH_RANK = f"""
+import functools, json, os, weakref, torch
 from drafthead.train import export, train
 from drafthead.train.planning import schedule
 from drafthead.train.fitting.loop import Trainer
 from drafthead.train.planning.memory import Footprint
 
-fit, evaluate, choose, seen = Trainer.fit, export.evaluate, Footprint.micro_batches, {}
+fit, evaluate, choose, seen = Trainer.fit, export.evaluate, Footprint.micro_batches, dict()
+torch.optim.AdamW.__init__ = functools.partialmethod(torch.optim.AdamW.__init__, eps={ADAM_EPS})
 
 def watched_fit(self, *args):
     model = self.objective.teacher.model
@@ -56,9 +62,11 @@ for settings in json.load(open("settings.json")):
 
 
 @pytest.mark.slow
-def test_each_setting_matches_one_process(target, tmp_path):
+def test_each_setting_matches_one_process(target, tmp_path, monkeypatch):
     import peft
 
+    adamw = torch.optim.AdamW
+    monkeypatch.setattr(adamw, "__init__", functools.partialmethod(adamw.__init__, eps=ADAM_EPS))
     lora = peft.LoraConfig(r=2, lora_alpha=16, target_modules=["v_proj", "down_proj"], init_lora_weights=False)
     peft.get_peft_model(ModelSource(target).load_transformers(torch.float32), lora).save_pretrained(tmp_path / "lora")
     (tmp_path / "a.txt").write_text("\n".join(f"prompt {'x' * index}" for index in range(9)))
