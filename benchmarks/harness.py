@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from drafthead.base.data.turns import Turns
+from drafthead.base.errors import UserError
 from drafthead.base.hardware import describe
 from drafthead.serve import Engine
 from drafthead.serve.drafting.tree import Accepted, Tree
@@ -62,6 +63,19 @@ def first_turns(models: Models, file: str | None, num_prompts: int | None) -> li
     count = min(num_prompts or len(dialogues), len(dialogues))
     chosen = [dialogues[index * len(dialogues) // count] for index in range(count)]
     return [Turns(models.source.tokenizer, dialogue).prompt() for dialogue in chosen]
+
+
+def check_heads(heads: list[str], find_problem: Callable[[str], str | None]) -> int:
+    """Say whether each head passes, and return the exit status. One head's `UserError` does not stop the others."""
+    failed = False
+    for head in heads:
+        try:
+            problem = find_problem(head)
+        except UserError as error:
+            problem = str(error)
+        print(f"{head}: " + (f"FAILED: {problem}" if problem else "passed"), flush=True)
+        failed |= problem is not None
+    return int(failed)
 
 
 def server_arguments(args: argparse.Namespace) -> list[str]:

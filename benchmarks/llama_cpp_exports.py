@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 import harness
-from llama_server import LlamaServerError, llama_server
+from llama_server import llama_server
 
 from drafthead.base.errors import UserError, run_command
 from drafthead.heads import export_head
@@ -39,7 +39,7 @@ def our_rounds(models: Models, depth: int, prompts: list[list[int]], replies: li
         return engine.stats.rounds
 
 
-def compare(head: str, args: argparse.Namespace) -> bool:
+def problem_with(head: str, args: argparse.Namespace) -> str | None:
     models = Models(args.target, head, None, EngineOptions())
     prompts = harness.first_turns(models, args.prompts, args.num_prompts)
     context = max(map(len, prompts)) + args.max_tokens + 64
@@ -58,7 +58,7 @@ def compare(head: str, args: argparse.Namespace) -> bool:
     )
     if ours < LOWEST_LENGTH:
         raise UserError("too few drafts were accepted to compare. Give a better head.")
-    return theirs >= LOWEST_SHARE * ours
+    return None if theirs >= LOWEST_SHARE * ours else f"the share is below {LOWEST_SHARE}"
 
 
 def main() -> int:
@@ -70,15 +70,7 @@ def main() -> int:
     parser.add_argument("--num-prompts", type=int, help="spread evenly over the file")
     parser.add_argument("--max-tokens", type=int, default=128)
     args = parser.parse_args()
-    failed = False
-    for head in args.heads:
-        try:
-            problem = None if compare(head, args) else f"the share is below {LOWEST_SHARE}"
-        except (UserError, LlamaServerError) as error:
-            problem = str(error)
-        print(f"{head}: " + (f"FAILED: {problem}" if problem else "passed"), flush=True)
-        failed |= problem is not None
-    return int(failed)
+    return harness.check_heads(args.heads, lambda head: problem_with(head, args))
 
 
 if __name__ == "__main__":

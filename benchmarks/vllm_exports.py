@@ -194,15 +194,7 @@ def main() -> int:
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--one-key-norm", action="store_true", help="for block heads on vLLM's CPU backend")
     args = parser.parse_args()
-    failed = False
-    for head in args.heads:
-        try:
-            problem = compare(head, args).problem
-        except UserError as error:
-            problem = str(error)
-        print(f"{head}: " + (f"FAILED: {problem}" if problem else "passed"), flush=True)
-        failed |= problem is not None
-    return int(failed)
+    return harness.check_heads(args.heads, lambda head: compare(head, args).problem)
 
 
 if __name__ == "__main__":

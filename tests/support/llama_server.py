@@ -9,9 +9,7 @@ import time
 import httpx
 import torch
 
-
-class LlamaServerError(Exception):
-    pass
+from drafthead.base.errors import UserError
 
 
 @contextlib.contextmanager
@@ -31,7 +29,7 @@ def llama_server(program, printed_command, log, *more_flags, context=2048):
         try:
             while not _is_healthy(client):
                 if server.poll() is not None:
-                    raise LlamaServerError(f"llama.cpp did not start:\n{log.read_text(errors='replace')[-2000:]}")
+                    raise UserError(f"llama.cpp did not start:\n{log.read_text(errors='replace')[-2000:]}")
                 time.sleep(0.1)
             yield complete
         finally:
