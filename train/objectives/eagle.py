@@ -11,15 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ...base.hardware import without_cudnn_attention
 from ...heads.eagle import NORM_FLAGS, Eagle3Config, Eagle3Head, EagleConfig, EagleHead
-from ...kernels.reference.layers import rotate
 from ..recipe import HeadRecipe
 from ..teacher.transformers_model import TeacherModel
 from .layered import LayeredObjective
 from .objective import StepMemory, copy_target_output_rows, draft_vocab_size
+from .unrolled_attention import UnrolledAttention
 
-SPARE_CHANNELS = 8  # only two are used, but fused attention needs a head size that is a multiple of 8
 SMALLEST_CHANNEL_RMS = 0.005  # a channel that is idle on one text must not get a huge weight
 
 
@@ -121,73 +119,3 @@ def _layer_bytes(config: EagleConfig, itemsize: int) -> int:
     projections = (2 * config.hidden_size + 4 * config.intermediate_size) * itemsize
     attention = 8 * config.num_q_heads * config.head_dim * itemsize
     return stream + projections + attention
-
-
-class UnrolledAttention:
-    """Attention that is called once per draft depth, and remembers the keys of the earlier calls.
-
-    In a single softmax, position t attends to the keys of depth 0 up to t, and to its own keys at later depths. This
-    is what position 2 sees at depth 2:
-
-        position   0  1  2  3
-        depth 0    x  x  x  .      the text
-        depth 1    .  .  x  .      its own drafts
-        depth 2    .  .  x  .
-
-    No mask is built. Instead, one summary key is placed before the text, and stands for the keys of a position's own
-    drafts. Its score is the log-sum-exp of their scores, which the query carries in spare channels. Its value is a 1
-    in a spare channel, so the output shows how much weight the summary received. That weight is then divided among
-    the drafts' values. Each depth thus takes one call of plain causal attention.
-    """
-
-    def __init__(self, angles: Tensor, head_dim: int) -> None:
-        self.angles, self.head_dim = angles, head_dim
-        self.keys: list[Tensor] = []  # [B, T, num_q_heads, D] for each depth so far
-        self.values: list[Tensor] = []
-
-    def at(self, depth: int, *qkv: Tensor) -> Tensor:
-        """Attend at this depth. A depth that is computed again for the backward pass leaves the stored keys alone."""
-        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in qkv)  # [B, T, heads, D]
-        angles = self.angles[depth : depth + q.shape[1]]
-        q, k = (rotate(x, angles).to(v.dtype) for x in (q, k))
-        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
-        if depth == len(self.keys):
-            self.keys.append(k)
-            self.values.append(v)
-        if depth == 0:
-            return self._causal(q, k, v).flatten(2)
-        own_score, own_value = self._attend_to_own_drafts(q, [*self.keys[1:depth], k], [*self.values[1:depth], v])
-        from_text, own_weight = self._attend_to_text(q, own_score)
-        return (from_text + own_weight * own_value).flatten(2)
-
-    def _attend_to_own_drafts(self, q: Tensor, keys: list[Tensor], values: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """Return the summary's unscaled score [B, T, heads, 1], and the output [B, T, heads, D] without the text."""
-        wide = torch.promote_types(q.dtype, torch.float32)
-        products = [(q * key).sum(-1, dtype=wide) for key in keys]
-        scores = torch.stack(products, -1) * self.head_dim**-0.5
-        shares = scores.softmax(-1).to(q.dtype)
-        weighted = [shares[..., index, None] * value for index, value in enumerate(values)]
-        return scores.logsumexp(-1, keepdim=True) * self.head_dim**0.5, sum(weighted[1:], weighted[0])
-
-    def _attend_to_text(self, q: Tensor, own_score: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the text's part of the output [B, T, heads, D], and the summary's weight [B, T, heads, 1]."""
-        spare = self.head_dim  # the first spare channel
-        coarse = own_score.detach().to(q.dtype)  # the score takes two channels, since bfloat16 has too few bits
-        fine = (own_score - coarse).to(q.dtype)
-        q = self._widen_and_shift(torch.cat((q, coarse, fine), -1))
-        k, v = self._widen_and_shift(self.keys[0]), self._widen_and_shift(self.values[0])
-        k[:, 0, :, spare : spare + 2] = 1  # the summary's score is then coarse + fine
-        v[:, 0, :, spare] = 1
-        out = self._causal(q, k, v)[:, 1:]
-        return out[..., :spare], out[..., spare, None]
-
-    def _widen_and_shift(self, x: Tensor) -> Tensor:
-        """Pad with zeros to add the spare channels, and a first position for the summary."""
-        channels = self.head_dim + SPARE_CHANNELS - x.shape[-1]
-        return F.pad(x, (0, channels, 0, 0, 1, 0))
-
-    def _causal(self, *qkv: Tensor) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in qkv)
-        with without_cudnn_attention():
-            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.head_dim**-0.5)
-        return out.transpose(1, 2)
