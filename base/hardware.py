@@ -20,6 +20,8 @@ from .errors import UserError
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # These files hold a CPU quota and its period, in version 2 of cgroups and in version 1.
 _QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
+USABLE_GPU_SHARE = 0.97  # of its free memory
+WEIGHTS_SHARE = 0.85  # Weights that fill more of a device's memory leave too little to work with.
 
 
 def choose_device(name: str) -> torch.device:
@@ -66,7 +68,7 @@ def cpu_quota() -> float:
     return min(quotas)
 
 
-def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, config: Any, assume_bfloat16: bool = False) -> torch.dtype:
     """Return the dtype called `name`. "auto" means float32 on a CPU, and a 16-bit dtype on a GPU."""
     if name == "float64" and device.type != "cpu":
         raise UserError("float64 runs on the CPU only. Add --device cpu.")
@@ -74,10 +76,10 @@ def choose_dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
         return getattr(torch, name)
     if device.type == "cpu":
         return torch.float32
-    wants_half = getattr(config, "dtype", None) == torch.float16
-    return (
-        torch.float16 if wants_half or not torch.cuda.is_bf16_supported(including_emulation=False) else torch.bfloat16
-    )
+    if getattr(config, "dtype", None) == torch.float16:
+        return torch.float16
+    has_bfloat16 = assume_bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float16
 
 
 @contextlib.contextmanager
@@ -128,7 +130,7 @@ def free_memory(device: torch.device, gpu_share: float = 1.0) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
-        return int(min(free * 0.97, total * gpu_share - torch.cuda.memory_reserved(device)))
+        return int(min(free * USABLE_GPU_SHARE, total * gpu_share - torch.cuda.memory_reserved(device)))
     try:
         free = _proc_bytes("meminfo", "MemAvailable")
     except (OSError, IndexError):
@@ -153,7 +155,7 @@ def describe(device: torch.device) -> str:
 
 def exceeds(weight_bytes: int, device: torch.device) -> bool:
     """Return whether weights of that size would leave the device too little memory to work with."""
-    return weight_bytes > 0.85 * total_memory(device)
+    return weight_bytes > WEIGHTS_SHARE * total_memory(device)
 
 
 def total_memory(device: torch.device) -> int:

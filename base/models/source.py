@@ -236,6 +236,10 @@ class ModelSource:
             return None
         return weights_hash[:16] + (f"+{self.rounding}" if self.rounding else "")
 
+    def forgo_fingerprint(self) -> None:
+        """Treat the fingerprint as unknown, so that asking for it neither downloads nor reads the weights."""
+        vars(self)["fingerprint"] = None
+
     def _weights_hash(self) -> str | None:
         if not self._tensors:
             return None

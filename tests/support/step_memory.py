@@ -2,7 +2,6 @@
 
 import contextlib
 import weakref
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -18,6 +17,7 @@ from drafthead.train.data.batches import TrainBatch
 from drafthead.train.fitting.new_head import new_config
 from drafthead.train.fitting.optimizers import build_optimizers, move_moments
 from drafthead.train.objectives import build_objective, chunked_loss
+from drafthead.train.planning.hardware import Hardware
 from drafthead.train.planning.plan import make_plan
 from drafthead.train.recipe_reader import load_recipe
 from drafthead.train.teacher.transformers_model import TeacherModel
@@ -38,9 +38,7 @@ def plan_on_a_gpu(folder, target, recipe=None, has_data=False, **settings):
     settings |= {"target": str(folder / "target"), "output": str(folder / "run")}
     if has_data:
         settings["data"] = str(folder / "prompts.txt")
-    with mock.patch("drafthead.train.planning.plan.exceeds", return_value=False):
-        plan = make_plan(load_recipe(recipe, settings))
-    return replace(plan, device=torch.device("cuda"), dtype=torch.bfloat16)
+    return make_plan(load_recipe(recipe, settings), Hardware.parse("24GB"))
 
 
 def tensors_in(*trees):

@@ -12,7 +12,6 @@ import torch
 
 from ...base.data.chat import encode
 from ...base.errors import UnservableError, first_line
-from ...base.hardware import choose_device, choose_dtype, exceeds
 from ...base.models.architecture import first_layer_config
 from ...base.models.opening import open_model
 from ...base.models.source import ModelSource
@@ -26,6 +25,7 @@ from ..fitting.warm_start import plan_run_head
 from ..recipe import Recipe, Settings
 from ..teacher.narrow_weights import bytes_saved
 from ..teacher.transformers_model import Sharding
+from .hardware import Hardware
 from .memory import GIB, Footprint, estimate_footprint
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class StepLayout(NamedTuple):
 class Plan:
     recipe: Recipe
     source: ModelSource
-    device: torch.device
+    hardware: Hardware
     dtype: torch.dtype  # the target's
     sharding: Sharding
     too_large: bool  # whether the target is too large for one device
@@ -68,6 +68,10 @@ class Plan:
     time_chooses_samples: bool
     most_samples: int  # It limits that choice, if the data are known to have no more rows.
     evaluated_prompts: int
+
+    @property
+    def device(self) -> torch.device:
+        return self.hardware.device
 
     @property
     def taps(self) -> list[int]:
@@ -123,7 +127,7 @@ class Plan:
         return not is_quantized and self._may_hold_narrow_weights
 
     def footprint(self, ranks: int = 1, low_memory: bool = False) -> Footprint:
-        target_shards = {None: 1, "ranks": ranks, "devices": max(1, torch.cuda.device_count())}[self.sharding]
+        target_shards = {None: 1, "ranks": ranks, "devices": self.hardware.count}[self.sharding]
         footprint = estimate_footprint(
             self.recipe,
             self.head_config,
@@ -146,10 +150,13 @@ class Plan:
         return StepLayout(max(train.gradient_accumulation_steps, needed), low_memory)
 
 
-def make_plan(recipe: Recipe) -> Plan:
+def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
+    """Plan a run on this machine, or on other `hardware`."""
     source = open_model(recipe.target, recipe.trust_remote_code, recipe.quantization)
-    device = choose_device("auto")
-    dtype = choose_dtype(recipe.dtype, device, source.config)
+    hardware = hardware or Hardware.of_this_machine()
+    if hardware.is_described:
+        source.forgo_fingerprint()
+    device, dtype = hardware.device, hardware.choose_dtype(recipe.dtype, source.config)
     if recipe.time is not None and recipe.time <= SHORT_RUN_SECONDS and device.type == "cpu":
         recipe = recipe.with_settings(_short_run_defaults(recipe, source.text_config.hidden_size))
     head_config, warm_start = plan_run_head(recipe, source)
@@ -158,7 +165,7 @@ def make_plan(recipe: Recipe) -> Plan:
         recipe.eval.prompts, num_prompts=recipe.eval.num_prompts, ignore_fields=recipe.data.ignore_fields
     )
 
-    too_large = exceeds(source.skeleton.num_parameters() * dtype.itemsize, device)
+    too_large = hardware.is_too_small_for(source.skeleton.num_parameters() * dtype.itemsize)
     sharding: Sharding = None
     if too_large or recipe.train.shard_target:
         sharding = "ranks" if recipe.deepspeed.stage else "devices"
@@ -190,7 +197,7 @@ def make_plan(recipe: Recipe) -> Plan:
     return Plan(
         recipe=recipe,
         source=source,
-        device=device,
+        hardware=hardware,
         dtype=dtype,
         sharding=sharding,
         too_large=too_large,

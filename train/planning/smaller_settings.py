@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
 from ...base.models.architecture import first_layer_config
 from ...heads.kinds import unused_recipe_keys
 from ..fitting.new_head import new_config
@@ -33,7 +31,7 @@ def ways_to_save_memory(plan: Plan, ranks: int, free_bytes: int, has_weights: bo
     ways = ways or ["No smaller head or data.max_length would fit. Free some memory, or use a larger device."]
     if plan.sharding is None and ranks > 1:
         ways.append("To split the target over the ranks, set deepspeed.stage=3 and train.shard_target=true.")
-    elif plan.sharding is None and torch.cuda.device_count() > 1:
+    elif plan.sharding is None and plan.hardware.count > 1:
         ways.append("To split the target over the GPUs, set train.shard_target=true.")
     return "\n".join(ways)
 
