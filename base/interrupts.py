@@ -1,4 +1,4 @@
-"""Makes Ctrl-C and SIGTERM end a command promptly, without a traceback, and with a word on how to go on.
+"""Makes Ctrl-C, SIGTERM and SIGUSR1 end a command promptly, without a traceback, and with a word on how to go on.
 
 Raising `KeyboardInterrupt` is not enough. Python raises it only once a call into C returns, a library may swallow it or
 turn it into another error, and Python waits for its threads before it exits. So a watchdog thread ends the process if
@@ -17,7 +17,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Schedulers send SIGUSR1 as a warning before a job must end. Windows lacks it, and must get as far as being refused.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *([signal.SIGUSR1] if hasattr(signal, "SIGUSR1") else []))
 GRACE_SECONDS = 3.0  # A command has this long to stop by itself, for example to close its W&B run.
 POLL_SECONDS = 0.1
 EXIT_STATUS = 130
@@ -87,6 +88,21 @@ class InterruptibleCommand:
             with contextlib.suppress(OSError, ValueError):  # Ctrl-C also ends a pipe's reader, such as tee.
                 print("\n" * sys.stderr.isatty() + self.message(), file=sys.stderr, flush=True)
                 sys.stdout.flush()
+
+
+def stop_with_parent() -> None:
+    """Send this process SIGTERM once its parent has gone.
+
+    By default torchrun dies of SIGUSR1 without passing it on, and its ranks would then train on unwatched.
+    """
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(POLL_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, name="launcher watchdog", daemon=True).start()
 
 
 class DeferredStop:

@@ -33,6 +33,7 @@ _FIRST_RELEASE_SETTINGS: dict[str, Any] = {
     "data.chat_template_kwargs": {},
     "data.endpoint": None,
     "data.endpoint_model": None,
+    "train.schedule": "linear",
 }
 
 

@@ -235,7 +235,7 @@ def test_a_run_that_began_without_requests_keeps_its_text(served, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [BODIES[8] | {"best_of": 3}])
     without_settings = write_rows(tmp_path / "bare.jsonl", [{"messages": BODIES[8]["messages"]}])
     old, folder = corpus_for(served.target, without_settings, tmp_path / "run"), RunFolder(tmp_path / "run")
-    folder.claim(old.recipe, old.key, 1, text_rules=3)
+    folder.claim(old.recipe, old.key, text_rules=3)
     folder.release()
     resumed = corpus_for(served.target, rows, tmp_path / "run")
     assert (resumed.key, resumed.text_rules) == (old.key, 3)

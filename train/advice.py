@@ -6,6 +6,7 @@ A small run is mostly noise. So the verdict gives advice only if the steps and t
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -47,18 +48,19 @@ class Learning:
         gap_noise = math.sqrt(2) * self._noise  # Both figures are measured on the same number of examples.
         return steps >= FEW_STEPS and steps > self.steps_per_epoch and self._has_gap(gap_noise)
 
-    def verdict(self, recipe: Recipe) -> str:
+    def verdict(self, recipe: Recipe, samples: int) -> str:
+        """Say what would help a run on this many samples, with the command that extends it in that way."""
         last = self.points[-1]
         halfway = min(self.points[:-1], key=lambda point: abs(point.step - last.step / 2))
         rise = last.held_out - halfway.held_out
         change = f"from {halfway.held_out:.2f} at step {halfway.step} to {last.held_out:.2f} at step {last.step}"
-        more_steps = _way_to_more_steps(recipe, last.step)
+        more_steps = f"To extend this run: {_extending(recipe)} --max-steps {max(2 * last.step, AMPLE_STEPS)}"
         if last.step < FEW_STEPS and recipe.head.init_from is None:
             return f"More steps would help: a new head needs hundreds, and this one had {last.step}. {more_steps}"
         if self.is_overfitted:
             return (
                 f"More data would help most: the acceptance length is {last.training:.2f} on rows that the head "
-                f"trained on, and {last.held_out:.2f} on held-out rows. {_way_to_more_data(recipe)}"
+                f"trained on, and {last.held_out:.2f} on held-out rows. {_way_to_more_data(recipe, samples)}"
             )
         may_overfit = last.step > self.steps_per_epoch and self._has_gap(0)
         if last.step >= FEW_STEPS and math.isfinite(self._noise) and not may_overfit:
@@ -76,14 +78,12 @@ class Learning:
         )
 
 
-def _way_to_more_steps(recipe: Recipe, steps: int) -> str:
-    if recipe.time is not None:
-        return "Train again with a longer --time."
-    return f"Train again with --max-steps {max(2 * steps, AMPLE_STEPS)}."
+def _extending(recipe: Recipe) -> str:
+    return f"train-head --output {shlex.quote(str(recipe.folder))} --resume"
 
 
-def _way_to_more_data(recipe: Recipe) -> str:
-    if recipe.data.path is not None:
-        limit = ", and raise --num-samples to use them" if recipe.data.num_samples is not None else ""
-        return f"Train again with more rows in --data{limit}."
-    return "Train again with a larger --num-samples" + (" and a longer --time." if recipe.time is not None else ".")
+def _way_to_more_data(recipe: Recipe, samples: int) -> str:
+    command = f"{_extending(recipe)} --num-samples {2 * samples}"
+    if recipe.data.path is None:
+        return f"To extend this run: {command}"
+    return f"To extend this run, see that --data has more rows after the first {samples}, and then use: {command}"

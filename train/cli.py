@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import gc
 import json
+import os
 import shlex
 import time
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..base.errors import UserError, run_command
 from ..base.flags import CommandParser
-from ..base.interrupts import InterruptibleCommand
+from ..base.interrupts import InterruptibleCommand, stop_with_parent
 from ..base.package import version
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def build_parser() -> CommandParser:
     parser.add_argument(
         "--resume",
         action="store_true",
-        help="Continue the run in DIR, if there is one, with the recipe that it stored.",
+        help="Continue the run in DIR, if there is one, with its stored recipe. More steps or samples extend it.",
     )
     parser.add_argument(
         "--dry-run",
@@ -136,5 +137,7 @@ def next_command(recipe: Recipe, head: Path, can_serve: bool, is_unevaluated: bo
 
 
 def main() -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        stop_with_parent()
     command = InterruptibleCommand(lambda: "interrupted before any work was done. Run the same command again.")
     run_command(lambda: command.run(lambda: _run(command)))

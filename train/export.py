@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..heads.config import HeadConfig, LayeredConfig
-from ..heads.formats.checkpoint import assemble, save_head
-from ..heads.modules import build_head
+from ..heads.formats.checkpoint import assemble, load_head, save_head
+from ..heads.modules import Head, build_head
 from ..serve.evaluation import Advice, LearningCurve, Report, TrainingRecord, check_gain, evaluate
 from .advice import FEW_STEPS, Learning
 from .data.batches import Batches
@@ -40,6 +40,7 @@ class TrainedHead(NamedTuple):
     weights: dict[str, Tensor] | None  # They are on the CPU, and only the first rank has them.
     progress: Progress
     batches: Batches
+    extended_at: int | None = None  # the step from which the run was last extended
 
 
 def no_worse_than_start(trained: TrainedHead, plan: Plan, model: TeacherModel) -> TrainedHead:
@@ -57,13 +58,24 @@ def no_worse_than_start(trained: TrainedHead, plan: Plan, model: TeacherModel) -
         return trained
     start = build_head(config)
     start.load_state_dict(plan.warm_start.state_dict())
-    weights = dict(start.state_dict())
-    objective = build_objective(start.to(model.device), model, plan.recipe.train)
+    return _better_head(trained, start, 0, plan, model)
+
+
+def no_worse_than_earlier(trained: TrainedHead, earlier: Path, plan: Plan, model: TeacherModel) -> TrainedHead:
+    """Return the head that the run had before it was extended, if that is better on today's held-out examples."""
+    head = load_head(earlier).float()
+    return _better_head(trained, head, int(earlier.parent.name.removeprefix("step-")), plan, model)
+
+
+def _better_head(trained: TrainedHead, other: Head, step: int, plan: Plan, model: TeacherModel) -> TrainedHead:
+    """Measure the weights that the run had at `step`, and return them if they beat the trained ones."""
+    weights = dict(other.state_dict())
+    objective = build_objective(other.to(model.device), model, plan.recipe.train)
     held_out = measure_acceptance(objective, objective, trained.batches)
-    if held_out.mean_acceptance_length <= best:
+    if held_out.mean_acceptance_length <= trained.progress.best_stats.mean_acceptance_length:
         return trained
-    progress.set_best(0, held_out)
-    return TrainedHead(config, weights, progress, trained.batches)
+    trained.progress.set_best(step, held_out)
+    return trained._replace(config=other.config, weights=weights)
 
 
 def save_trained_head(plan: Plan, trained: TrainedHead, model: TeacherModel, accelerator: Any, path: Path) -> None:
@@ -126,7 +138,7 @@ def write_report(plan: Plan, schedule: Schedule, trained: TrainedHead, folder: R
     else:
         with stage("Evaluating", phase="evaluation"):
             report = _evaluate(plan, schedule, trained.batches, folder.head)
-    learning, warning = _learning_curve(plan, trained), _training_warning(plan, trained)
+    learning, warning = _learning_curve(plan, schedule, trained), _training_warning(plan, trained)
     if warning:
         learning = learning and replace(learning, verdict=_advice_after_warning(trained))
         report = replace(report, findings=replace(report.findings, warnings=[warning, *report.findings.warnings]))
@@ -158,6 +170,11 @@ def _gated(recipe: Recipe, report: Report) -> Report:
 def _training_warning(plan: Plan, trained: TrainedHead) -> str | None:
     if not trained.batches.has_held_out:
         return "the data are a single prompt or conversation, so the held-out figures are those of training text."
+    if trained.extended_at and trained.progress.best_step <= trained.extended_at:
+        return (
+            f"the extension did not improve on step {trained.progress.best_step}, whose held-out acceptance length is "
+            f"{trained.progress.best_stats.mean_acceptance_length:.2f}, so that step's weights were kept."
+        )
     if trained.progress.step and not trained.progress.best_step:
         return (
             f"training did not improve on {plan.recipe.head.init_from}, whose held-out acceptance length is "
@@ -204,12 +221,12 @@ def _evaluate(plan: Plan, schedule: Schedule, batches: Batches, head: Path) -> R
     )
 
 
-def _learning_curve(plan: Plan, trained: TrainedHead) -> LearningCurve | None:
+def _learning_curve(plan: Plan, schedule: Schedule, trained: TrainedHead) -> LearningCurve | None:
     progress, batches = trained.progress, trained.batches
     if len(progress.curve) < 2:
         return None
     learning = Learning(progress.curve, batches.steps_per_epoch, len(batches.held_out), progress.best_margin)
-    return LearningCurve(list(progress.curve), learning.verdict(plan.recipe))
+    return LearningCurve(list(progress.curve), learning.verdict(plan.recipe, schedule.num_samples))
 
 
 def _advice_beside_curve(plan: Plan, report: Report) -> list[Advice]:

@@ -30,6 +30,7 @@ from pydantic import (
 
 from ..heads.kinds import KINDS, MAX_BLOCK_SIZE, LayerType
 from ..serve.options import DTYPES, QUANTIZATIONS, name_or_none
+from .fitting.rates import SCHEDULES
 from .losses import LOSSES
 
 Settings = dict[str, Any]  # Its keys are dotted, as in "train.epochs".
@@ -173,6 +174,7 @@ class TrainRecipe(Section):
     learning_rate: PositiveFloat = 1e-3
     muon_learning_rate: PositiveFloat = 3e-3
     weight_decay: NonNegativeFloat = 0.01
+    schedule: Annotated[str, _one_of(SCHEDULES)] = "linear"
     warmup_steps: NonNegativeInt = 20
     max_grad_norm: PositiveFloat = 1.0
     loss: Annotated[str, _one_of(LOSSES)] = "ce"

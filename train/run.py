@@ -15,13 +15,21 @@ import numpy as np
 import torch
 
 from ..base.errors import UserError
+from ..base.files import read_json
 from ..base.hardware import release_memory, without_cudnn_attention
 from ..serve.evaluation import Report
 from .data.batches import Batches
 from .data.corpus import Corpus
 from .data.shards import open_corpus
 from .data.split import conversation_hashes
-from .export import TrainedHead, no_worse_than_start, save_trained_head, stored_report, write_report
+from .export import (
+    TrainedHead,
+    no_worse_than_earlier,
+    no_worse_than_start,
+    save_trained_head,
+    stored_report,
+    write_report,
+)
 from .fitting.loop import Pacer, Trainer, count_steps, explaining_out_of_memory
 from .fitting.warm_start import keep_warm_start, starting_head
 from .objectives import build_objective
@@ -35,7 +43,10 @@ from .progress import describe_spending, seconds_spent, showing_progress, spendi
 from .ranks import free_memory_per_rank, on_main, set_micro_batches, start_accelerator
 from .recipe import Recipe
 from .recipe_reader import build_recipe, load_recipe, read_settings, validate_settings
+from .state.extension import Extension, TextGrowth
+from .state.resuming import StoredRun
 from .state.run_folder import RunFolder, Schedule
+from .state.zero_checkpoints import convert_if_ranks_changed
 from .teacher.teacher import Teacher
 from .tracking import Tracker
 
@@ -64,7 +75,7 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
         check_unused_keys(plan)
         accelerator = start_accelerator(recipe, plan.dtype)
         free_bytes = check_memory(plan, accelerator, folder)
-        run_id = claim(folder, plan.recipe, plan.corpus, accelerator)
+        stored = claim(folder, plan.recipe, plan.corpus, accelerator)
         if on_main(accelerator, folder.is_finished):
             logger.info("%s is finished; this is its report.", folder.path)
             return Run(folder.head, stored_report(recipe, folder) if accelerator.is_main_process else None)
@@ -72,13 +83,15 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
         if not plan.time_chooses_samples:  # Otherwise the text's folder is not known yet.
             on_main(accelerator, plan.corpus.protect_folder)
 
-        with Tracker(accelerator, plan.recipe, run_id) as tracker, spending("other"):
+        with Tracker(accelerator, plan.recipe, stored.id) as tracker, spending("other"):
             with open_teacher(plan, accelerator, free_bytes) as teacher:
                 stored_schedule = on_main(accelerator, lambda: folder.stored_schedule(recipe.time))
+                if stored.extension:  # It takes the samples and steps that it was asked for, whatever time they need.
+                    stored_schedule = Schedule(plan.corpus.size)
                 schedule = stored_schedule or measure_schedule(plan, teacher, accelerator, folder, started)
                 with spending("text"):
                     dataset = generate_text(plan, schedule, teacher, accelerator, folder)
-                trained = fit_head(plan, schedule, teacher, dataset, accelerator, folder, tracker)
+                trained = fit_head(plan, schedule, teacher, dataset, accelerator, folder, tracker, stored.extension)
                 save_trained_head(plan, trained, teacher.model, accelerator, folder.head)
             if not accelerator.is_main_process:
                 return Run(folder.head, None)
@@ -151,11 +164,21 @@ def check_memory(plan: Plan, accelerator: Any, folder: RunFolder) -> int:
     return free_bytes
 
 
-def claim(folder: RunFolder, recipe: Recipe, corpus: Corpus, accelerator: Any) -> str:
-    """Store the recipe and the key of its text in the folder, and return the run's id."""
+def claim(folder: RunFolder, recipe: Recipe, corpus: Corpus, accelerator: Any) -> StoredRun:
+    """Store the recipe and the key of its text in the folder, as a run that begins, goes on or is extended."""
     accelerator.wait_for_everyone()  # Otherwise a slower rank could mistake the new files for an older run.
     corpus.agree(lambda action: on_main(accelerator, action))
-    return on_main(accelerator, lambda: folder.claim(recipe, corpus.key, accelerator.num_processes, corpus.text_rules))
+
+    def growth_since(run: StoredRun) -> TextGrowth | None:
+        earlier = corpus.folder.with_name(run.data_key)
+        size = read_json(earlier / "manifest.json")["size"] if (earlier / "manifest.json").exists() else corpus.size
+        if size >= corpus.size or corpus.with_size(size).key != run.data_key:
+            return None
+        return TextGrowth(size, len(open_corpus(earlier)), corpus.size)
+
+    return on_main(
+        accelerator, lambda: folder.claim(recipe, corpus.key, text_rules=corpus.text_rules, growth_since=growth_since)
+    )
 
 
 def generate_text(plan: Plan, schedule: Schedule, teacher: Teacher, accelerator: Any, folder: RunFolder) -> Any:
@@ -190,14 +213,17 @@ def fit_head(
     accelerator: Any,
     folder: RunFolder,
     tracker: Tracker,
+    extension: Extension | None,
 ) -> TrainedHead:
     """Train a new or warm-started head, from the latest checkpoint if there is one."""
     recipe, ranks = plan.recipe, accelerator.num_processes
     by_conversation = on_main(accelerator, folder.splits_by_conversation)
     conversations = conversation_hashes(dataset, plan.corpus.encoder) if by_conversation else None
     batches = Batches(dataset, teacher, recipe.data.holdout, recipe.train.batch_size, recipe.seed, conversations)
+    if extension and extension.first_examples and not by_conversation:
+        batches.hold_out_among_first(extension.first_examples, recipe.data.holdout)
     is_timed = schedule.seconds is not None
-    steps = schedule.steps[-1][1] if schedule.steps else count_steps(recipe, batches.steps_per_epoch)
+    steps = schedule.steps[-1][1] if schedule.steps else count_steps(recipe, batches.steps_per_epoch, extension)
     if folder.saved_step() < steps:  # Otherwise the head only has to be exported, which needs no features.
         review_text(plan, schedule, teacher, accelerator, dataset)
         examples_repeat = is_timed or steps > batches.steps_per_epoch
@@ -215,9 +241,12 @@ def fit_head(
     # The draft vocabulary is learned too, so held-out examples do not count towards it.
     text = dataset.select(np.sort(batches.training), keep_in_memory=True) if by_conversation else dataset
     head = starting_head(plan.head_config, plan.warm_start, recipe.head, model, text, folder)
-    trainer = Trainer(accelerator, recipe, build_objective(head, model, recipe.train, low_memory), batches)
+    convert_if_ranks_changed(on_main(accelerator, folder.latest_checkpoint), accelerator)
+    trainer = Trainer(accelerator, recipe, build_objective(head, model, recipe.train, low_memory), batches, extension)
     pacer = Pacer(schedule, folder, accelerator, recipe.train.warmup_steps) if is_timed else None
     with explaining_out_of_memory(accelerator, recipe):
         weights, progress = trainer.fit(folder, tracker, pacer)
-        trained = TrainedHead(head.config, weights, progress, batches)
+        trained = TrainedHead(head.config, weights, progress, batches, extension.step if extension else None)
+        if earlier_head := on_main(accelerator, folder.earlier_head):
+            trained = no_worse_than_earlier(trained, earlier_head, plan, model)
         return trained if plan.warm_start is None else no_worse_than_start(trained, plan, model)

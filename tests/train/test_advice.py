@@ -20,23 +20,23 @@ TOO_SMALL = "too small to tell"
 
 def verdict(curve, steps=400, steps_per_epoch=100, held_out_examples=32, margin=0.1, **recipe):
     points = list(map(CurvePoint, (0, steps // 2, steps), *curve))
-    return Learning(points, steps_per_epoch, held_out_examples, margin).verdict(Recipe(target="t", **recipe))
+    return Learning(points, steps_per_epoch, held_out_examples, margin).verdict(Recipe(target="t", **recipe), 500)
 
 
 @pytest.mark.parametrize(
     ("curve", "run", "words"),
     [
-        (OVERFITTING, {}, "a larger --num-samples."),
-        (OVERFITTING, {"data": {"path": "log.jsonl"}}, "more rows in --data."),
-        (OVERFITTING, {"data": {"path": "log.jsonl", "num_samples": 9}}, "raise --num-samples"),
+        (OVERFITTING, {}, "train-head --output runs/t-eagle3 --resume --num-samples 1000"),
+        (OVERFITTING, {"data": {"path": "log.jsonl"}}, "--data has more rows after the first 500"),
+        (OVERFITTING, {"data": {"path": "log.jsonl", "num_samples": 9}}, "--resume --num-samples"),
         (OVERFITTING, {"steps": 4, "steps_per_epoch": 1}, "a new head needs hundreds"),
         (OVERFITTING, {"steps": 4, "steps_per_epoch": 1} | WARM, TOO_SMALL),
         (OVERFITTING, {"held_out_examples": 3}, TOO_SMALL),
         (OVERFITTING, {"margin": 0.5}, TOO_SMALL),
         (OVERFITTING, {"margin": None}, TOO_SMALL),  # Earlier releases did not store it.
         (OVERFITTING, {"steps_per_epoch": 1000, "margin": 0.05}, "More steps"),  # It has not used up its data.
-        (RISING, {}, "--max-steps 800"),
-        (RISING, {"time": 60}, "a longer --time"),
+        (RISING, {}, "--resume --max-steps 800"),
+        (RISING, {"time": 60}, "--resume --max-steps 800"),
         (RISING, {"margin": 0.4}, TOO_SMALL),
         (LEVEL, {}, "enough"),
         (LEVEL, {"steps": 60, "steps_per_epoch": 20}, TOO_SMALL),

@@ -55,13 +55,24 @@ class Batches:
         if not len(usable):
             raise UserError("the target generated nothing to learn from. Give it prompts with --data.")
         if conversations is None:
-            self.held_out, self.training = split_by_position(usable, holdout)
+            self.held_out, training = split_by_position(usable, holdout)
         else:
-            self.held_out, self.training = split_by_conversation(usable, conversations, holdout)
-        self.has_held_out = self.held_out[0] not in self.training  # A single conversation is on both sides.
-        self.training_tokens = int(self.lengths[self.training].sum())
-        self.steps_per_epoch = math.ceil(len(self.training) / batch_size)
+            self.held_out, training = split_by_conversation(usable, conversations, holdout)
+        self._train_on(training)
         self._epoch = functools.lru_cache(1)(self._plan_epoch)
+
+    def hold_out_among_first(self, count: int, holdout: int) -> None:
+        """Keep the random split that the first `count` examples had alone, and train on all the later ones."""
+        usable = usable_examples(self.lengths)
+        first = np.random.default_rng(self.seed).permutation(usable[usable < count])
+        self.held_out, training = split_by_position(first, holdout)
+        self._train_on(np.concatenate((training, usable[usable >= count])))
+
+    def _train_on(self, training: np.ndarray) -> None:
+        self.training = training
+        self.has_held_out = self.held_out[0] not in training  # A single conversation is on both sides.
+        self.training_tokens = int(self.lengths[training].sum())
+        self.steps_per_epoch = math.ceil(len(training) / self.batch_size)
 
     def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the order in which the examples are cut into batches, and the order in which those batches run."""

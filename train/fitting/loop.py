@@ -26,10 +26,12 @@ from ..objectives import Objective
 from ..progress import duration_in_words, spending, stage
 from ..ranks import matmul_dtype, on_main, sum_over_ranks
 from ..recipe import Recipe
+from ..state.extension import Extension
 from ..state.run_folder import Progress, RunFolder, Schedule
 from ..tracking import Tracker
 from .held_out import Choices, measure_acceptance
-from .optimizers import OUTPUT_LAYERS, Muon, build_optimizers, learning_rate_share, move_moments
+from .optimizers import OUTPUT_LAYERS, Muon, build_optimizers, move_moments
+from .rates import learning_rate_share, warmup_share
 
 logger = logging.getLogger(__name__)
 CURVE_POINTS = 6  # The learning curve has at least this many points after step 0.
@@ -52,9 +54,17 @@ class Update:
 
 
 class Trainer:
-    def __init__(self, accelerator: Any, recipe: Recipe, objective: Objective, batches: Batches) -> None:
+    def __init__(
+        self,
+        accelerator: Any,
+        recipe: Recipe,
+        objective: Objective,
+        batches: Batches,
+        extension: Extension | None = None,
+    ) -> None:
         self.accelerator, self.settings, self.objective, self.batches = accelerator, recipe.train, objective, batches
-        self.steps = count_steps(recipe, batches.steps_per_epoch)
+        self.steps, self._extension = count_steps(recipe, batches.steps_per_epoch, extension), extension
+        self._rate_share_when_extended = 1.0
         device, width = accelerator.device, objective.head.config.hidden_size
         dtype = matmul_dtype(recipe, device, objective.teacher.weight.dtype, width)
         self._casts_on_cpu = device.type == "cpu" and dtype == torch.bfloat16  # On a GPU, accelerate does the casts.
@@ -92,8 +102,11 @@ class Trainer:
             # Training must beat the head that it starts from, but any step replaces random weights.
             self._has_best = self._is_warm_start
             self._best_weights = self.weights() if self._has_best else None
+        elif self._extension and progress.step == self._extension.step:
+            self._begin_extension(self._extension, progress)
         elif progress.curve and self._evaluation_is_due(progress):  # The run was stopped during this measurement.
             tracker.log(progress.step, self._evaluate(progress))
+        self._rate_share_when_extended = progress.rate_share_when_extended
         with self._stop:
             try:
                 self._take_steps(progress, folder, tracker, pacer)
@@ -104,12 +117,22 @@ class Trainer:
                 raise
         return self._best_weights if self.steps else self.weights(), progress
 
+    def _begin_extension(self, extension: Extension, progress: Progress) -> None:
+        logger.info("Extending the run from step %d to step %d, with its optimizer's state.", progress.step, self.steps)
+        progress.rate_share_when_extended = progress.rate_share
+        if extension.text_step == progress.step:  # More text has other held-out rows, on which the best must be found.
+            progress.curve = [point for point in progress.curve if point.step < progress.step]
+            self._has_best = False
+            with stage("Measuring the head on the new held-out rows"):
+                self._evaluate(progress)
+
     def _take_steps(self, progress: Progress, folder: RunFolder, tracker: Tracker, pacer: Pacer | None) -> None:
         settings = self.settings
         with stage("Training", self.steps, "step", progress.step, phase="training") as shown:
             while progress.step < self.steps:
                 with spending("optimizer steps"):
                     metrics = self.step(progress.step)
+                progress.rate_share = self._rate_share(progress.step)
                 progress.step += 1
                 if pacer:
                     self._pace(pacer, progress.step, metrics["train/tokens_per_second"])
@@ -180,8 +203,9 @@ class Trainer:
     def step(self, step: int) -> dict[str, float]:
         """Train on the batch of this step, counted from 0, and return its metrics."""
         started = time.perf_counter()
-        rate_share = learning_rate_share(step, self.steps, self.settings.warmup_steps)
-        indices = self.batches.indices(step)
+        rate_share = self._rate_share(step)
+        skipped = -self._extension.text_step % self.batches.steps_per_epoch if self._extension else 0
+        indices = self.batches.indices(step + skipped)  # New text begins a new epoch, so that all of it is seen.
         update = self.update(indices, rate_share, step)
         loss, grad_norm = float(update.loss), float(update.grad_norm or 0)
         if not math.isfinite(loss + grad_norm):
@@ -193,6 +217,15 @@ class Trainer:
             **{f"train/{name}": peak * rate_share for name, peak in zip(self._rate_names, self.peak_rates)},
             "train/tokens_per_second": float(self.batches.lengths[indices].sum()) / (time.perf_counter() - started),
         }
+
+    def _rate_share(self, step: int) -> float:
+        """An extension follows the schedule of its new total, and warms up to that from the rate at which it began."""
+        warmup, extension = self.settings.warmup_steps, self._extension
+        share = learning_rate_share(step, self.steps, warmup, self.settings.schedule)
+        if extension is None or step < extension.step:
+            return share
+        risen = warmup_share(step - extension.step, self.steps - extension.step, warmup)
+        return min(share, self._rate_share_when_extended + risen)
 
     def update(self, indices: list[int], rate_share: float, step: int = 0) -> Update:
         """Take one optimizer step on these examples. Each rank runs its share of them, one micro-batch at a time."""
@@ -309,7 +342,9 @@ class Pacer:
         on_main(self._accelerator, lambda: self._folder.save_schedule(self.schedule))
 
 
-def count_steps(recipe: Recipe, steps_per_epoch: int) -> int:
+def count_steps(recipe: Recipe, steps_per_epoch: int, extension: Extension | None = None) -> int:
+    if extension is not None:
+        return extension.total_steps(recipe, steps_per_epoch)
     max_steps = recipe.train.max_steps
     return recipe.train.epochs * steps_per_epoch if max_steps is None else max_steps
 

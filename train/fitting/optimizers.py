@@ -82,9 +82,3 @@ def build_optimizers(head: Head, recipe: Recipe, dtype: torch.dtype) -> list[tup
         muon = Muon(for_muon, train.muon_learning_rate, train.weight_decay, dtype)
         optimizers.append((muon, train.muon_learning_rate))
     return optimizers
-
-
-def learning_rate_share(step: int, total: int, warmup: int) -> float:
-    """Return the share of the peak rate at `step`, counted from 0. It rises linearly and then decays linearly."""
-    warmup = max(1, min(warmup, total // 4))
-    return min((step + 1) / warmup, 1 - step / total)

@@ -39,7 +39,8 @@ def starting_head(
     config: HeadConfig, warm_start: Head | None, recipe: HeadRecipe, teacher: TeacherModel, text: Any, folder: RunFolder
 ) -> Head:
     """Build the head that training starts from. A resumed warm start is built from its checkpoint."""
-    saved = {} if warm_start is None else folder.checkpoint_tensors()
+    # An extended run keeps its draft vocabulary, although its text may have grown.
+    saved = {} if warm_start is None and not folder.is_extended() else folder.checkpoint_tensors()
     if not saved:
         return new_head(config, warm_start, recipe, teacher, text)
     if "token_ids" in saved:  # The run may have extended its draft vocabulary.

@@ -17,12 +17,12 @@ from ...base.models.opening import open_model
 from ...base.models.source import ModelSource
 from ..recipe import Affects, Recipe, Settings, keys_that_affect
 from ..recipe_reader import build_recipe, superseded_keys, validate_settings
+from .extension import LENGTH_KEYS, Extension
 
 # A run stores these beside the recipe's keys. An error shows the name of the one that has changed.
 DATA_KEY = "the data or the target's weights"
 _TARGET_HASH = "the target's weights or config"
 _DTYPE = "the dtype in use"
-_RANKS = "ZeRO ranks"
 _PATH_KEYS = ("target", "head.init_from", "data.path", "data.cache_dir", "eval.prompts")
 _IRRELEVANT_CONFIG_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 
@@ -36,6 +36,7 @@ class StoredRun:
     split_rules: int  # the version of the code that chose its held-out examples
     working_folder: str | None  # where its command ran, and so where its relative paths start
     settings: Settings
+    extension: Extension | None = None
 
     def seen_from_here(self) -> StoredRun:
         """Return the run with paths that work from the current folder, if its command ran in another."""
@@ -62,6 +63,9 @@ class StoredRun:
             del stored["head.type"]  # The user may not have chosen it, and then a warm start's own type applies.
         if after.time != before.time or after.train.max_steps != before.train.max_steps:
             stored = {key: value for key, value in stored.items() if key not in superseded_keys(typed)}
+        adds_epochs = has_weights and after.train.epochs > before.train.epochs and "train.max_steps" not in typed
+        if adds_epochs:
+            stored.pop("train.max_steps", None)
         if not has_weights and (after.time, after.head.type) != (before.time, before.head.type):
             # Both bring defaults of their own, which apply only to keys that are not set.
             defaults = validate_settings({"target": "", "head.type": before.head.type}).flat()
@@ -71,7 +75,9 @@ class StoredRun:
         recipe = build_recipe(stored, typed)
         # What the run has already accepted is not checked again, so a release that refuses more cannot stop it.
         now, earlier = recipe.flat(), before.flat()
-        return recipe.with_typed_keys({key for key in recipe.typed_keys if now.get(key) != earlier.get(key)})
+        changed = {key for key in recipe.typed_keys if now.get(key) != earlier.get(key)}
+        # More epochs also extend a run whose time budget would have left them without effect.
+        return recipe.with_typed_keys(changed - {"train.epochs"} if adds_epochs else changed)
 
     def asks_for_same_text(self, recipe: Recipe) -> bool:
         """Return whether `recipe` has the stored value for every key that the text depends on."""
@@ -80,16 +86,23 @@ class StoredRun:
         keys = (keys_that_affect(Affects.TEXT) | others) & self.settings.keys()
         return all(_normalized(key, self.settings) == _normalized(key, now) for key in keys)
 
-    def first_change(self, now: Settings) -> str | None:
+    def first_change(self, now: Settings, step: int = 0) -> str | None:
         """Describe the first change that would alter the weights and how to undo it, or return None."""
         stored = Recipe(target="").flat() | self.settings
         for key in now:
             if key in stored and _normalized(key, stored) != _normalized(key, now) and _matters(key, stored, now):
-                return f"{key} changed from {stored[key]} to {now[key]}. {_how_to_undo(key, stored)}"
+                return f"{key} changed from {stored[key]} to {now[key]}. {_how_to_undo(key, stored, step)}"
         return None
 
+    def without_extension(self, now: Settings, has_grown: bool) -> Settings:
+        """Return `now` with the stored value of every key that an extension may change."""
+        keys = [*LENGTH_KEYS, *([DATA_KEY, "data.num_samples"] if has_grown else [])]
+        if now["time"] is None:  # --max-steps replaces a time budget.
+            keys.append("time")
+        return now | {key: self.settings[key] for key in keys if key in self.settings}
 
-def run_settings(recipe: Recipe, data_key: str, ranks: int) -> Settings:
+
+def run_settings(recipe: Recipe, data_key: str) -> Settings:
     """Return what run.json stores: the recipe's keys, and what they resolve to on this machine."""
     source = open_model(recipe.target, recipe.trust_remote_code, recipe.quantization)
     dtype = choose_dtype(recipe.dtype, choose_device("auto"), source.config)
@@ -97,16 +110,22 @@ def run_settings(recipe: Recipe, data_key: str, ranks: int) -> Settings:
         _DTYPE: str(dtype).removeprefix("torch."),
         _TARGET_HASH: _target_hash(source),
         DATA_KEY: data_key,
-        _RANKS: ranks if recipe.deepspeed.stage else 0,
     }
 
 
-def _how_to_undo(key: str, stored: Settings) -> str:
+def _how_to_undo(key: str, stored: Settings, step: int) -> str:
+    if key in ("time", *LENGTH_KEYS):
+        steps = max(step, stored["train.max_steps"] or 0)
+        return (
+            f"To extend the run, give a --max-steps above {steps} or a larger --num-samples. Otherwise change it back"
+        )
     remedies = {
-        DATA_KEY: "Give it the rows that it began with (if rows were only added at the end, --num-samples omits them)",
+        DATA_KEY: (
+            "Give it the rows that it began with (if rows were only added at the end, --num-samples omits them, or "
+            "extends the run with them)"
+        ),
         _TARGET_HASH: "Give it the model that it began with as --target",
         _DTYPE: f"Set dtype={stored.get(_DTYPE)}",
-        _RANKS: f"Start it on {stored.get(_RANKS)} ranks",
     }
     return remedies.get(key, "Change it back")
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import re
 import secrets
 import shlex
+import shutil
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,14 +20,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...base.errors import UserError, first_line, is_out_of_memory
-from ...base.files import commit, partial_path, read_json, read_tensors, remove, write_json
+from ...base.files import atomic, commit, partial_path, read_json, read_tensors, remove, write_json
 from ...base.migrations import migrate_run
 from ...base.stats import HeldOutStats, Stats
 from ...serve.evaluation import CurvePoint
 from ..ranks import on_main
-from ..recipe import Recipe
+from ..recipe import Recipe, Settings
+from .extension import Extension, TextGrowth, plan_extension
 from .privacy import is_private, make_private_folder, restrict_contents
-from .resuming import StoredRun, run_settings
+from .resuming import DATA_KEY, StoredRun, run_settings
+from .zero_checkpoints import folder_to_load
 
 FORMAT_VERSION = 1
 # This counts the changes to how rows become text. A resumed run keeps its text, whichever rules produced it.
@@ -64,6 +69,8 @@ class Progress:
     best_rounds: list[int] = field(default_factory=list)  # held-out rounds at the best step, by drafts accepted
     curve: list[CurvePoint] = field(default_factory=list)
     best_margin: float | None = None  # of the 95% interval at the best step; earlier releases did not store it
+    rate_share: float = 0.0  # the last step's learning rate, as a share of the peak
+    rate_share_when_extended: float = 1.0  # An extension warms up again from this.
 
     @property
     def best_stats(self) -> Stats:
@@ -78,6 +85,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.head, self.checkpoints = path, path / "head", path / "checkpoints"
         self.start = path / "start"  # a copy of head.init_from, whose own folder may change while the run lasts
+        self.earlier = path / "earlier"  # the head and the report that the run had before each extension
         self.is_claimed = self._is_private = False
         self._lock = FileLock(path / ".lock", blocking=False)
 
@@ -91,23 +99,81 @@ class RunFolder:
         elif self.path.is_file() or any(not item.name.startswith(".") for item in self.path.glob("*")):
             raise UserError(f"{self.path} exists and is not a training run. Choose another --output.")
 
-    def claim(self, recipe: Recipe, data_key: str, ranks: int, text_rules: int = TEXT_RULES) -> str:
-        """Lock the folder, check that any weights in it belong to this recipe, store it, and return the run's id."""
+    def claim(
+        self,
+        recipe: Recipe,
+        data_key: str,
+        *,
+        text_rules: int = TEXT_RULES,
+        growth_since: Callable[[StoredRun], TextGrowth | None] = lambda _: None,
+    ) -> StoredRun:
+        """Lock the folder, check that this recipe continues or extends any weights in it, and store the run.
+
+        `growth_since` says whether the recipe's text is that of a stored run with more samples.
+        """
         self._is_private = is_private(recipe) or self._holds_private_start()
         if self._is_private:
             make_private_folder(self.path)
         self._take_lock()
-        settings, stored = run_settings(recipe, data_key, ranks), self.stored_run()
-        split_rules = SPLIT_RULES
+        settings, stored = run_settings(recipe, data_key), self.stored_run()
+        split_rules, extension = SPLIT_RULES, None
         if stored and self.has_weights():
-            split_rules = stored.split_rules
-            if change := stored.first_change(settings):
-                raise UserError(f"{self.path} cannot resume, because {change}, or {self._way_to_start_again(recipe)}")
+            split_rules, extension = stored.split_rules, stored.extension
+            if stored.first_change(settings):
+                extension = self._extend(stored, recipe, settings, growth_since)
         run_id = stored.id if stored else secrets.token_hex(4)
-        run = StoredRun(run_id, text_rules, split_rules, str(Path.cwd()), settings)
+        run = StoredRun(run_id, text_rules, split_rules, str(Path.cwd()), settings, extension)
         _write_versioned(self.path / "run.json", asdict(run))
         self.is_claimed = True
-        return run.id
+        return run
+
+    def _extend(
+        self,
+        stored: StoredRun,
+        recipe: Recipe,
+        settings: Settings,
+        growth_since: Callable[[StoredRun], TextGrowth | None],
+    ) -> Extension | None:
+        """Return the extension that these changed settings ask for, and refuse any other change.
+
+        The checkpoint keeps the run as it was before. So until a step is saved, an extension can be changed or undone.
+        """
+        checkpoint, step = self.latest_checkpoint(), self.saved_step()
+        before = (checkpoint and self._read_run(checkpoint / "run.json")) or stored
+        if not before.first_change(settings):
+            return before.extension
+        # Rows that are added to a file must not change a run that is under way, unless the user asks for them.
+        may_grow = self.is_finished() or settings[DATA_KEY] == stored.data_key
+        may_grow |= settings["data.num_samples"] != before.settings["data.num_samples"]
+        growth = growth_since(before) if may_grow and settings[DATA_KEY] != before.data_key else None
+        extension = plan_extension(before.settings, settings, before.extension, step, growth)
+        refusal = before.first_change(before.without_extension(settings, bool(growth)) if extension else settings, step)
+        if not refusal and checkpoint is None and before.settings["train.max_steps"] != 0:
+            refusal = f"{self.checkpoints} no longer holds the optimizer's state. Restore it"
+        if refusal:
+            raise UserError(f"{self.path} cannot resume, because {refusal}, or {self._way_to_start_again(recipe)}")
+        if checkpoint:
+            _write_versioned(checkpoint / "run.json", asdict(before))
+        if self.head.exists():
+            if recipe.head.init_from is not None and self.is_finished() and not self.start.exists():
+                _copy_folder(self.head, self.start)  # Earlier releases kept no copy of a warm start.
+            self._keep_finished_head(checkpoint)
+        return extension
+
+    def _keep_finished_head(self, checkpoint: Path | None) -> None:
+        """Copy the head, which also stays in place, and move its report away so that the run is unfinished again."""
+        kept, weights = self.earlier_head(), "model.safetensors"
+        if kept is None or not filecmp.cmp(kept / weights, self.head / weights, shallow=False):
+            best_step = _read_versioned(checkpoint / "progress.json").get("best_step", 0) if checkpoint else 0
+            kept = self.earlier / f"step-{best_step:09}" / "head"
+            _copy_folder(self.head, kept)
+        for name in ("report.json", "report.html"):
+            with contextlib.suppress(FileNotFoundError):
+                (self.path / name).replace(kept.with_name(name))
+
+    def earlier_head(self) -> Path | None:
+        """Return the head that the run had when it was last extended. Its parent is named after the weights' step."""
+        return max(self.earlier.glob("step-" + "[0-9]" * 9 + "/head"), default=None)
 
     def _holds_private_start(self) -> bool:
         return self.start.exists() and not self.path.stat().st_mode & 0o077
@@ -137,15 +203,21 @@ class RunFolder:
         self._lock.release(force=True)
 
     def stored_run(self) -> StoredRun | None:
-        path = self.path / "run.json"
+        return self._read_run(self.path / "run.json")
+
+    def _read_run(self, path: Path) -> StoredRun | None:
         if not path.exists():
             return None
         run = _read_versioned(path)
         if "id" not in run or not isinstance(run.get("settings"), dict):
             raise _damaged(path, "it lacks the run's id or settings")
         run = migrate_run(run, has_schedule=(self.path / "plan.json").exists())
+        try:
+            extension = Extension(**run["extension"]) if run.get("extension") else None
+        except TypeError:
+            raise _damaged(path, "its extension is not valid") from None
         stored = StoredRun(
-            str(run["id"]), run["text_rules"], run["split_rules"], run["working_folder"], run["settings"]
+            str(run["id"]), run["text_rules"], run["split_rules"], run["working_folder"], run["settings"], extension
         )
         return stored.seen_from_here()
 
@@ -177,11 +249,17 @@ class RunFolder:
         if not (self.path / "run.json").exists():
             return "interrupted before any work was done. Run the same command again."
         state = "interrupted. The replies so far are kept."
-        if self.head.exists():
+        if self.head.exists() and self.earlier.exists():
+            state = f"stopped and saved at step {self.saved_step()}. The last finished head is in {self.head}."
+        elif self.head.exists():
             state = f"interrupted. The head is saved in {self.head}."
         elif step := self.saved_step():
             state = f"stopped and saved at step {step}."
         return f"{state} To go on: train-head --output {shlex.quote(str(self.path))} --resume"
+
+    def is_extended(self) -> bool:
+        run = self.stored_run()
+        return run is not None and run.extension is not None
 
     def is_finished(self) -> bool:
         return (self.path / "report.json").exists() and self.head.exists()
@@ -232,12 +310,13 @@ class RunFolder:
         try:
             saved = _read_versioned(folder / "progress.json")
             curve = [CurvePoint(**point) for point in saved.get("curve", ())]
+            optional = saved.keys() & {"best_margin", "rate_share", "rate_share_when_extended"}
             progress = Progress(
-                saved["step"], saved["best_step"], saved["best_rounds"], curve, saved.get("best_margin")
+                saved["step"], saved["best_step"], saved["best_rounds"], curve, **{key: saved[key] for key in optional}
             )
             best_weights = read_tensors(best) if progress.best_step or best.exists() else None
             with accelerator.register_load_state_pre_hook(_load_weights):
-                accelerator.load_state(str(folder))
+                accelerator.load_state(str(folder_to_load(folder, accelerator)))
         except Exception as error:  # A damaged pickle can raise anything.
             if isinstance(error, PermissionError | _LaterFormatError) or is_out_of_memory(error):
                 raise  # The checkpoint itself is sound.
@@ -264,6 +343,11 @@ class _LaterFormatError(UserError):
 
 def _damaged(path: Path, cause: str) -> UserError:
     return UserError(f"{path} is damaged: {cause}. Restore it, or {_START_AGAIN}.")
+
+
+def _copy_folder(source: Path, destination: Path) -> None:
+    with atomic(destination) as partial:
+        shutil.copytree(source, partial)
 
 
 def _load_weights(models: list[Any], folder: str) -> None:

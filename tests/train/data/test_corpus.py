@@ -163,7 +163,7 @@ def claim(recipe=None, **settings):
     corpus = make_plan(recipe_to_resume(recipe, settings)).corpus if recipe else corpus_of(**settings)
     folder = RunFolder(corpus.recipe.folder)
     try:
-        folder.claim(corpus.recipe, corpus.key, 1, corpus.text_rules)
+        folder.claim(corpus.recipe, corpus.key, text_rules=corpus.text_rules)
     finally:
         folder.release()
     return corpus

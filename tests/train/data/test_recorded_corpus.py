@@ -44,7 +44,7 @@ def test_training_takes_the_newest_records_and_resumes_with_them(source, tmp_pat
     corpus = corpus_of(source, folder, run, num_samples=9)
     assert not corpus.generates and dict(corpus.dropped) == {"with a prompt that fills data.max_length (32)": 1}
     run_folder = RunFolder(run)
-    run_folder.claim(corpus.recipe, corpus.key, 1)
+    run_folder.claim(corpus.recipe, corpus.key)
     run_folder.release()
 
     for segment in segments(folder):  # A server deletes them between the check and the writing.

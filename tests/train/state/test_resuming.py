@@ -34,8 +34,8 @@ def test_a_run_is_never_overwritten(target, tmp_path):
     written = (first.head_path / "model.safetensors").stat().st_mtime_ns
     with pytest.raises(UserError, match="already holds a run"):
         train(**settings)
-    with pytest.raises(UserError, match=r"train\.max_steps changed from 6 to 7"):
-        train(**settings | {"max_steps": 7}, resume=True)
+    with pytest.raises(UserError, match=r"train\.max_steps changed from 6 to 5.* a --max-steps above 6"):
+        train(**settings | {"max_steps": 5}, resume=True)
     with pytest.raises(UserError, match="not a training run"):
         train(**settings | {"output": tmp_path}, resume=True)
     assert train(**settings, resume=True) == first
@@ -83,7 +83,7 @@ train(**{resumable[0] | {"output": str(tmp_path)}!r})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_signals_save_first(resumable, tmp_path, monkeypatch, number):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="saved at step 7"):
         after_step(patch, 7, lambda _: os.kill(os.getpid(), number))
@@ -186,7 +186,7 @@ def test_a_run_without_weights_takes_the_defaults_of_a_new_budget_or_kind(target
 def test_a_second_run_cannot_enter_a_folder_in_use(target, tmp_path):
     settings = quick_recipe(target, tmp_path, num_samples=4, max_steps=1)
     first = run_folder.RunFolder(tmp_path)
-    first.claim(load_recipe(None, settings), "key", 1)
+    first.claim(load_recipe(None, settings), "key")
     with pytest.raises(UserError, match="another train-head is writing"):
         train(**settings, resume=True)
     first.release()
