@@ -86,6 +86,10 @@ class DFlashConfig(LayeredConfig):
         return "sliding_attention" in self.layer_types
 
     @property
+    def context_tokens(self) -> int | None:
+        return None if "full_attention" in self.layer_types else self.sliding_window
+
+    @property
     def layer_masks(self) -> list[BlockMask]:
         sliding = BlockMask(self.causal is not False, self.sliding_window or 0, self.window_from_anchor)
         full = BlockMask(self.causal is True, window=0, window_from_anchor=False)

@@ -80,6 +80,11 @@ class HeadConfig:
         """Return the number of KV entries that the head writes from the root on, however small the round's tree is."""
         return 0
 
+    @property
+    def context_tokens(self) -> int | None:
+        """Return how many tokens before the root can affect a draft, or None if the head has no sliding window."""
+        return None
+
     def taps_for(self, num_layers: int) -> list[int]:
         """Return the taps that the head reads from a target with this many layers."""
         return self.taps or [FINAL]

@@ -1,4 +1,4 @@
-"""EAGLE-1, EAGLE-2 and EAGLE-3: one Llama layer that drafts a token at a time.
+"""EAGLE-1, EAGLE-2 and EAGLE-3: one Llama layer, or in EAGLE-3 several, that draft a token at a time.
 
 The row at position t takes the target's features at t and the embedding of token t + 1, and predicts token t + 2.
 Each further draft step takes the state that the step before it returned, in place of the target's features.
@@ -26,8 +26,25 @@ class EagleConfig(LayeredConfig):
 
     qkv_bias: bool = False
     fc_bias: bool = False
+    sliding_window: int | None = None  # a row attends to this many positions, including its own; None means all
 
-    qk_norm = False  # Eagle3Config makes this a field
+    # Eagle3Config makes these two into fields.
+    qk_norm = False
+    num_layers = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_positive("sliding_window", "num_layers")
+
+    @property
+    def context_tokens(self) -> int | None:
+        """Each layer looks one window further back than the layer before it."""
+        return self.sliding_window and self.num_layers * self.sliding_window
+
+    def to_json(self) -> dict[str, Any]:
+        """Leave out the settings that earlier releases lack, unless they are in use."""
+        unused = {"qk_norm": False, "sliding_window": None, "num_layers": 1}
+        return {key: value for key, value in super().to_json().items() if (key, value) not in unused.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +58,7 @@ class Eagle3Config(EagleConfig):
     norm_before_fc: bool = False  # normalise all taps together before `fc`
     norm_before_residual: bool = False  # start the residual stream from the normalised state
     qk_norm: bool = False  # normalise each attention head's query and key, as Qwen3 does
+    num_layers: int = 1  # only the first layer takes the embedding
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,10 +71,6 @@ class Eagle3Config(EagleConfig):
 
     def taps_for(self, num_layers: int) -> list[int]:
         return self.taps or default_taps(num_layers)
-
-    def to_json(self) -> dict[str, Any]:
-        """Leave out `qk_norm` unless it is on, so that releases without it can open every other head."""
-        return {key: value for key, value in super().to_json().items() if key != "qk_norm" or value}
 
 
 def default_taps(num_layers: int) -> list[int]:
@@ -91,6 +105,14 @@ class DraftLayer(nn.Module):
         return residual + self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
+class LaterLayer(DraftLayer):
+    """A whole Llama layer, as all of a head's layers after the first are."""
+
+    def __init__(self, config: EagleConfig) -> None:
+        super().__init__(config, config.hidden_size)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+
 class EagleHead(Head):
     """The head of EAGLE-1 and EAGLE-2, which predicts the target's next final hidden state."""
 
@@ -100,6 +122,7 @@ class EagleHead(Head):
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size or 0, config.hidden_size) if config.own_embedding else None
         self._build_layers()
+        self.later_layers: Any = nn.ModuleList(LaterLayer(config) for _ in range(config.num_layers - 1))
 
     def _build_layers(self) -> None:
         hidden = self.config.hidden_size
@@ -111,7 +134,7 @@ class EagleHead(Head):
         return features
 
     def enter(self, embedding: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the two inputs of the layer: the attention's input and the residual stream."""
+        """Return the two inputs of the first layer: the attention's input and the residual stream."""
         x = self.fc(torch.cat((embedding, state), -1))
         return x, x
 
@@ -119,9 +142,12 @@ class EagleHead(Head):
         """Return the hidden state that the output layer reads, and the state for the next draft step."""
         return layer_output, layer_output
 
-    def forward(self, embedding: Tensor, state: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
-        """Run one draft step, and return the same two tensors as `leave`."""
-        return self.leave(self.layer(*self.enter(embedding, state), attention))
+    def forward(self, embedding: Tensor, state: Tensor, *attentions: Attention) -> tuple[Tensor, Tensor]:
+        """Run one draft step, with one attention function per layer. Return the same two tensors as `leave`."""
+        stream = self.layer(*self.enter(embedding, state), attentions[0])
+        for layer, attention in zip(self.later_layers, attentions[1:], strict=True):
+            stream = layer(layer.input_layernorm(stream), stream, attention)
+        return self.leave(stream)
 
 
 class Eagle3Head(EagleHead):

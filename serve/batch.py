@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -32,9 +32,13 @@ class DecodeBatch:
     penalties: Penalties | None  # None if no request changes its logits
     masks: TreeMasks | None = None  # None whenever `penalties` is
     ngram_drafts: NgramDrafts | None = None  # [B, K]; None in a round without drafts
+    window_tables: Tensor | None = None  # [B, P] the page tables of a drafter that has a sliding window
 
     def __len__(self) -> int:
         return self.roots.shape[0]
+
+    def for_drafter(self) -> DecodeBatch:
+        return self if self.window_tables is None else replace(self, tables=self.window_tables)
 
 
 @dataclass(frozen=True)
@@ -43,3 +47,11 @@ class PrefillBatch:
     tokens: Tensor  # [T]
     next_tokens: Tensor  # [T]
     request_indices: Tensor  # [B]
+
+
+@dataclass(frozen=True)
+class WindowPrefill:
+    """The part of a prefill that a drafter with a sliding window takes, on the drafter's own pages."""
+
+    batch: PrefillBatch | None  # None if all the rows are behind the window
+    target_rows: Tensor | None = None  # the row of the target's pass for each of its rows; None if they are the same

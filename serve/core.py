@@ -174,7 +174,7 @@ class EngineCore:
         with self._lock:
             if running_too:
                 self._loop.preempt_all()
-            self._loop.scheduler.pool.drop_cached()
+            self._loop.scheduler.drop_cached()
             self._loop.planner.forget_replies()
 
     def load_head(self, head: Name | Head) -> None:

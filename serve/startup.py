@@ -28,7 +28,7 @@ from .execution.warm_up import (
 from .loading import Models
 from .options import EngineOptions
 from .scheduling.loop import EngineLoop, OpenRequest
-from .scheduling.pages import PagePool
+from .scheduling.pages import PagePool, WindowPages
 from .scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -152,6 +152,9 @@ def _bring_up(
     if caches_prefixes and models.target.recurrent_shape:
         logger.warning("note: prefix caching is off, since the recurrent state is kept only for running requests.")
         caches_prefixes = False
+    window = None
+    if (context := executor.runner.drafter.context_tokens) is not None:
+        window = WindowPages(executor.drafter_pages(pool.num_pages), options.block_size, context)
     scheduler: Scheduler[OpenRequest] = Scheduler(
         pool,
         options.block_size,
@@ -160,6 +163,7 @@ def _bring_up(
         options.max_num_batched_tokens,
         caches_prefixes,
         GPU_PREFILL_BESIDE_REPLIES if on_gpu else CPU_PREFILL_BESIDE_REPLIES,
+        window,
     )
     return EngineLoop(scheduler, planner, executor, models.source.tokenizer), capacity
 

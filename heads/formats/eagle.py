@@ -1,12 +1,13 @@
 """The EAGLE layout, in which vLLM and SGLang load EAGLE-1 and EAGLE-3 heads.
 
-It is a Llama config with one layer. The original EAGLE code, SpecForge, Model-Optimizer, AngelSlim, TorchSpec and
-DeepSpec all write it, and each adds keys of its own.
+It is a Llama config, usually with one layer. The original EAGLE code, SpecForge, Model-Optimizer, AngelSlim, TorchSpec
+and DeepSpec all write it, and each adds keys of its own.
 """
 
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -24,7 +25,6 @@ from .shapes import count_modules
 logger = logging.getLogger(__name__)
 _Config = TypeVar("_Config", bound=EagleConfig)
 
-ONE_LLAMA_LAYER = {"model_type": "llama", "num_hidden_layers": 1}
 # Model-Optimizer turns these on for EAGLE-3 and off for EAGLE-1.
 _EAGLE3_PARTS = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
 # These replacements, applied in order, turn published tensor names into ours.
@@ -34,7 +34,9 @@ _OUR_NAMES = {
     r"^aux_norm_low\.": "fc_norm.0.",
     r"^aux_norm_mid\.": "fc_norm.1.",
     r"^aux_norm_high\.": "fc_norm.2.",
+    r"^(layers\.\d+)\.(self_attn|mlp)\.": r"\1.",
 }
+_UNUSED_NORM = re.compile(r"later_layers\.\d+\.hidden_norm\.weight")  # vLLM builds one in every layer
 
 
 def matches(saved: dict[str, Any]) -> bool:
@@ -51,18 +53,22 @@ def read(
     """Convert a published config and its tensors to ours. `layer` is the layer's config, if it is kept apart."""
     published.refuse_whole_model(tensors)
     tensors = published.with_our_names(tensors, _OUR_NAMES)
-    if more_layers := count_modules(tensors, "layers"):  # the first layer has been renamed
-        raise UserError(f"it has {1 + more_layers} layers, and drafthead implements EAGLE heads with one.")
+    tensors = _renumbered(tensors, "layers", "later_layers", -1)  # the first layer has been renamed
+    tensors = {name: tensor for name, tensor in tensors.items() if not _UNUSED_NORM.fullmatch(name)}
+    num_layers = 1 + count_modules(tensors, "later_layers")
     layer, nested = layer or saved, saved.get("eagle_config") or {}
     is_eagle3 = bool(tensors.keys() & {"hidden_norm.weight", "d2t"})
+    if num_layers > 1 and not is_eagle3:
+        raise UserError(f"it has {num_layers} layers, and drafthead implements EAGLE-1 heads with one.")
     for section in (saved, layer, nested):
         published.refuse_unknown_keys(section, also_known=() if is_eagle3 else _EAGLE3_PARTS)
-    shared: dict[str, Any] = published.read_layer_config(layer | {"layer_types": _layer_type(layer)}, tensors) | {
+    layer_types = (layer.get("layer_types") or [])[:num_layers]  # the config may list all of the target's layers
+    shared: dict[str, Any] = published.read_layer_config(layer | {"layer_types": layer_types}, tensors) | {
         "target": published.read_target(saved),
         "qkv_bias": published.has_qkv_bias(tensors),
         "fc_bias": "fc.bias" in tensors,
+        "sliding_window": _read_window(layer, layer_types),
     }
-    _warn_of_sliding_window(layer)
     if not is_eagle3:
         return EagleConfig(**shared), tensors
 
@@ -70,6 +76,7 @@ def read(
     flags = {key: value for section in (layer, saved, nested) for key, value in section.items() if value is not None}
     config = Eagle3Config(
         **shared,
+        num_layers=num_layers,
         fc_norm="fc_norm.0.weight" in tensors,
         norm_before_fc="input_norm.weight" in tensors,
         qk_norm="layer.q_norm.weight" in tensors,
@@ -83,9 +90,21 @@ def read(
     return config, tensors
 
 
-def _layer_type(layer: dict[str, Any]) -> list[str]:
-    """Return the type of the head's one layer, as a list. The config may list all of the target's layers."""
-    return (layer.get("layer_types") or [])[:1]
+def _renumbered(tensors: Tensors, old_list: str, new_list: str, shift: int) -> Tensors:
+    """Rename a list of modules, and add `shift` to each one's number."""
+    pattern = re.compile(rf"^{old_list}\.(\d+)")
+    return {pattern.sub(lambda found: f"{new_list}.{int(found[1]) + shift}", name): x for name, x in tensors.items()}
+
+
+def _read_window(layer: dict[str, Any], layer_types: list[str]) -> int | None:
+    """Return the sliding window. Qwen's configs state one even if they do not use it."""
+    if len(set(layer_types)) > 1:
+        raise UserError(
+            "only some of its layers have a sliding window, which drafthead does not implement for EAGLE-3. Give them "
+            "all the same layer_types in config.json."
+        )
+    slides = "sliding_attention" in layer_types if layer_types else layer.get("use_sliding_window", True)
+    return (layer.get("sliding_window") or None) if slides else None
 
 
 def _read_taps(saved: dict[str, Any], flags: dict[str, Any]) -> list[int] | None:
@@ -114,14 +133,13 @@ def _read_taps(saved: dict[str, Any], flags: dict[str, Any]) -> list[int] | None
     return by_input or None
 
 
-def _warn_of_sliding_window(layer: dict[str, Any]) -> None:
-    slides = "sliding_attention" in _layer_type(layer) or layer.get("use_sliding_window")
-    if slides and (window := layer.get("sliding_window")):
-        logger.warning(
-            "note: this head was trained with a sliding window of %s tokens, and drafthead attends to the whole text. "
-            "Beyond that length fewer drafts may be accepted. The output is unaffected.",
-            window,
-        )
+def llama_config(config: EagleConfig, format: str, target: ExportTarget) -> dict[str, Any]:
+    """Return the config of the head's layers. vLLM applies a window only to the layers that `layer_types` names."""
+    keys: dict[str, Any] = {"model_type": "llama", "num_hidden_layers": config.num_layers}
+    if config.sliding_window:
+        keys["layer_types"] = ["sliding_attention"] * config.num_layers
+        keys |= {"sliding_window": config.sliding_window, "use_sliding_window": True}
+    return published.write_layer_config(config, format, keys, target)
 
 
 def write_eagle(config: EagleConfig, tensors: Tensors, format: str, target: ExportTarget) -> ExportedHead:
@@ -129,10 +147,14 @@ def write_eagle(config: EagleConfig, tensors: Tensors, format: str, target: Expo
         raise cannot_express(format, "fc_bias. Use --format sglang")
     _check_layer(config, format)
     config, tensors = pad_attention_heads(config, tensors)
-    layer = published.write_layer_config(config, format, ONE_LLAMA_LAYER, target)
+    layer = llama_config(config, format, target)
     tensors = with_llama_names(tensors, "layers.0")
     if format == "vllm":
+        # vLLM numbers a head's layers after the target's, and subtracts this to index `layer_types`. It fills in the
+        # number itself only for EAGLE-3.
+        layer |= {"target_layer_count": target.num_layers} if config.sliding_window else {}
         return ExportedHead(config, {"architectures": ["LlamaForCausalLM"], **layer, "bias": False}, tensors)
+    note_ignored_window(config, "SGLang")
     # SGLang's `fc` always has a bias. The "bias" key is left out, since Llama layers read it as an attention bias.
     tensors.setdefault("fc.bias", tensors["fc.weight"].new_zeros(config.hidden_size))
     return ExportedHead(config, {"architectures": ["LlamaForCausalLMEagle"], **layer}, tensors)
@@ -141,12 +163,24 @@ def write_eagle(config: EagleConfig, tensors: Tensors, format: str, target: Expo
 def write_eagle3(config: Eagle3Config, tensors: Tensors, format: str, target: ExportTarget) -> ExportedHead:
     check_eagle3(config, format)
     config, tensors = pad_attention_heads(config, tensors)
-    layer = published.write_layer_config(config, format, ONE_LLAMA_LAYER, target)
+    layer = llama_config(config, format, target)
     saved = {"architectures": ["LlamaForCausalLMEagle3"], **layer, **eagle3_keys(config)}
     if format == "sglang" and config.taps is not None and config.taps != default_taps(target.num_layers):
         saved["eagle_config"] = {TAPS_KEY: [tap - 1 for tap in config.taps]}  # it names layers by their output
-    tensors = published.write_draft_vocabulary(with_llama_names(tensors, "midlayer"), config.vocab_size)
-    return ExportedHead(config, saved, tensors)
+    if format == "sglang" and config.num_layers > 1:
+        logger.warning("note: older releases of SGLang refuse an EAGLE-3 head with more than one layer.")
+    tensors = with_llama_names(tensors, "midlayer" if config.num_layers == 1 else "layers.0")
+    return ExportedHead(config, saved, published.write_draft_vocabulary(tensors, config.vocab_size))
+
+
+def note_ignored_window(config: EagleConfig, engine: str) -> None:
+    """Say that this engine lets the head attend to the whole text, if the head has a sliding window."""
+    if config.sliding_window:
+        logger.warning(
+            "note: %s has no sliding window for this kind of head, so the head's window of %d tokens is not applied "
+            "there. On longer texts fewer drafts may be accepted. The output is unaffected.",
+            engine, config.sliding_window,
+        )  # fmt: skip
 
 
 def _check_layer(config: EagleConfig, format: str) -> None:
@@ -204,20 +238,19 @@ def pad_attention_heads(config: _Config, tensors: Tensors) -> tuple[_Config, Ten
         by_head = rows.unflatten(0, (kv_heads, heads_per_kv, config.head_dim))
         return F.pad(by_head, (0, 0, 0, 0, 0, extra_per_kv, 0, wider_kv - kv_heads)).flatten(0, 2)
 
-    padded = {
-        "layer.q_proj.weight": pad(tensors["layer.q_proj.weight"], group, wider_group - group),
-        "layer.k_proj.weight": pad(tensors["layer.k_proj.weight"], 1, 0),
-        "layer.v_proj.weight": pad(tensors["layer.v_proj.weight"], 1, 0),
-        "layer.o_proj.weight": pad(tensors["layer.o_proj.weight"].T, group, wider_group - group).T,
-    }
+    padded = {}
+    for layer in ("layer", *(f"later_layers.{index}" for index in range(config.num_layers - 1))):
+        q, k, v, o = (f"{layer}.{letter}_proj.weight" for letter in "qkvo")
+        padded |= {k: pad(tensors[k], 1, 0), v: pad(tensors[v], 1, 0)}
+        padded |= {q: pad(tensors[q], group, wider_group - group), o: pad(tensors[o].T, group, wider_group - group).T}
     return replace(config, num_q_heads=wider_kv * wider_group, num_kv_heads=wider_kv), tensors | padded
 
 
 def with_llama_names(tensors: Tensors, layer: str) -> Tensors:
-    """Rename our tensors as Llama does, with `layer` as the name of the one layer."""
+    """Rename our tensors as Llama does, with `layer` as the name of the first layer."""
     replacements = {
-        r"^layer\.(?=[qkvo]_proj)": "layer.self_attn.",
-        r"^layer\.(?=gate|up|down)": "layer.mlp.",
+        r"\.(?=[qkvo]_proj)": ".self_attn.",
+        r"\.(?=(gate|up|down)_proj)": ".mlp.",
         r"^(layer\.|(?=input_layernorm|hidden_norm))": f"{layer}.",
     }
-    return published.rename_tensors(tensors, replacements)
+    return published.rename_tensors(_renumbered(tensors, "later_layers", "layers", 1), replacements)

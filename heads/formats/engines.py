@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..block import DFlashConfig
 from ..config import HeadConfig
+from ..eagle import Eagle3Config
 from .card import TARGET_PLACEHOLDER, hub_name
 
 DRAFTS = 3  # the drafts per round for a head that can draft to any depth
@@ -91,6 +92,8 @@ def _sglang_words(head: HeadConfig, location: str, model: ServedModel) -> list[s
     if not isinstance(head, DFlashConfig):
         words += ["--speculative-num-steps", str(drafts), "--speculative-eagle-topk", "1"]
     words += ["--speculative-num-draft-tokens", str(drafts + 1)]  # SGLang counts the root as a draft
+    if isinstance(head, Eagle3Config) and head.sliding_window:  # SGLang reads only a block head's from its config
+        words += ["--speculative-draft-window-size", str(head.sliding_window)]
     if model.adapter is not None:
         words += ["--enable-lora", "--lora-paths", f"{ADAPTER_NAME}={model.adapter}"]
     return words

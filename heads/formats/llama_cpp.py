@@ -21,7 +21,7 @@ from ..block import DFlashConfig
 from ..config import HeadConfig, LayeredConfig
 from ..eagle import Eagle3Config
 from ..rotary import check_rope, rotary_frequencies
-from . import dflash
+from . import dflash, eagle
 from .engines import drafts_per_round
 from .export_target import EMBEDDING, open_checked_target
 from .published import Tensors
@@ -158,6 +158,9 @@ def _eagle3_settings(config: Eagle3Config) -> dict[str, Any]:
             )
     if config.num_taps != 3:
         raise _cannot_run(f"an EAGLE-3 head with {config.num_taps} taps. Train one with three")
+    if config.num_layers != 1:
+        raise _cannot_run(f"an EAGLE-3 head with {config.num_layers} layers. Train one with head.num_layers=1")
+    eagle.note_ignored_window(config, "llama.cpp")
     return {
         "block_count": 1,
         "target_hidden_size": config.feature_size,

@@ -56,7 +56,7 @@ _ABOUT_OTHER_LAYERS = {
     "num_target_layers", "mlp_only_layers", "decoder_sparse_step", "first_k_dense_replace", "norm_topk_prob",
     "n_group", "topk_group", "topk_method", "scoring_func", "routed_scaling_factor", "aux_loss_alpha", "seq_aux",
     "ep_size", "attention_head_dim", "cla_share_factor", "dense_list", "org_vocab_size", "pool_type",
-    "target_num_hidden_layers", "full_attention_interval",
+    "target_num_hidden_layers", "full_attention_interval", "target_layer_count",
 }  # fmt: skip
 _ACCEPTED = _READ | _SHOWN_BY_TENSORS | _BOOKKEEPING | _FOR_TRAINING | _FOR_DECODING | _ABOUT_OTHER_LAYERS
 # This matches private keys, special tokens, and keys about the target's family, its mixture of experts, its recurrent

@@ -18,7 +18,7 @@ from ..eagle import Eagle3Config
 from . import dflash, eagle
 from .engines import drafts_per_round
 from .export_target import EMBEDDING, ExportTarget
-from .published import ExportedHead, Tensors, cannot_express, write_draft_vocabulary, write_layer_config
+from .published import ExportedHead, Tensors, cannot_express, write_draft_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def write_eagle3(config: Eagle3Config, tensors: Tensors, format: str, target: Ex
         raise cannot_express(format, "a head without an output layer of its own")
     eagle.check_eagle3(config, format)
     config, tensors = eagle.pad_attention_heads(config, tensors)
-    layer = write_layer_config(config, format, eagle.ONE_LLAMA_LAYER, target)
+    layer = eagle.llama_config(config, format, target)
     saved = _shared_keys("Eagle3Speculator", config, layer, target) | eagle.eagle3_keys(config)
     tensors = write_draft_vocabulary(eagle.with_llama_names(tensors, "layers.0"), config.vocab_size)
     if EMBEDDING not in tensors:  # with transformers 5.19, speculators silently leaves a missing embedding random

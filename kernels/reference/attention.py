@@ -94,9 +94,9 @@ def _causal_groups(rows: CausalRows, window: int) -> Iterator[_Group]:
         slots = slots_of(table[None], entries[None], rows.page_size)
         step = max(1, MASK_CELLS // end)
         for first in range(prefix, end, step):
-            seen = entries[: first + step]
-            own = seen[first:, None]
-            yield _Group(slots[:, : len(seen)], ((seen <= own) & (seen > own - window))[None])
+            in_reach = slice(max(0, first + 1 - window), first + step)
+            seen, own = entries[in_reach], entries[first : first + step, None]
+            yield _Group(slots[:, in_reach], ((seen <= own) & (seen > own - window))[None])
 
 
 def _tree_groups(rows: TreeRows, window: int, window_from_root: bool, two_way: bool) -> Iterator[_Group]:
@@ -110,10 +110,12 @@ def _tree_groups(rows: TreeRows, window: int, window_from_root: bool, two_way: b
     visible = (entries < prefix) & (entries >= oldest)
     steps_back = torch.arange(lines.shape[2], device=lines.device).minimum(positions - prefix)  # the root repeats
     visible.scatter_(2, lines, positions - steps_back >= oldest)
-    # Entries that no row sees may hold NaN, which a mask does not stop, so the request's first entry is read instead.
-    slots = slots_of(rows.tables, entries * visible.any(1), rows.page_size)
+    # Entries that no row sees may hold NaN, which a mask does not stop, so the request's root is read instead.
+    slots = slots_of(rows.tables, entries.where(visible.any(1), rows.prefix[:, None]), rows.page_size)
+    begins = oldest.flatten(1).amin(1).minimum(rows.prefix).clamp(min=0).tolist()
     step = max(1, GATHERED_SLOTS[lines.device.type] // max(ends))
     for first in range(0, len(ends), step):
         some, end = slice(first, first + step), max(ends[first : first + step])
-        first_draft = int(rows.prefix[some].min()) + 1 if lines.shape[1] > 1 else None
-        yield _Group(slots[some, :end], visible[some, :, :end], first_draft)
+        begin = min(begins[some])
+        first_draft = int(rows.prefix[some].min()) + 1 - begin if lines.shape[1] > 1 else None
+        yield _Group(slots[some, begin:end], visible[some, :, begin:end], first_draft)

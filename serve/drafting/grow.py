@@ -29,6 +29,7 @@ class TreeDrafter(Drafter):
         self.model, self.kernels, self.page_size = model, kernels, page_size
         self.taps, self.kv_shape, self.max_depth = model.taps, model.kv_shape, model.max_depth
         self.lookahead, self.drafts_block = model.lookahead, model.drafts_block
+        self.context_tokens = model.context_tokens
         self._lookup_alone = LookupDrafter()
 
     def propose(self, batch: DecodeBatch, kv: Tensor) -> Drafts:

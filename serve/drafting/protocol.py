@@ -33,14 +33,15 @@ class FinalTokens:
 class Drafter(ABC):
     """Proposes trees on the device. It holds no reference to the engine, and its output is always verified.
 
-    `kv` is the drafter's part of the KV cache, which shares the target's page tables. `propose` and `observe` must not
-    read a tensor on the host, because rounds are recorded and replayed.
+    `kv` is the drafter's part of the KV cache, which shares the target's page tables unless `context_tokens` is set.
+    `propose` and `observe` must not read a tensor on the host, because rounds are recorded and replayed.
     """
 
     taps: Sequence[int] = ()  # the layers of the target whose features it needs
     kv_shape = NO_KV
     max_depth = MAX_DEPTH
     lookahead = 0  # how many KV entries it writes from the root on, however small the round's shape is
+    context_tokens: int | None = None  # how many tokens before the root it needs the KV of; None means all
     branches = False  # whether it can fill a tree without n-gram drafts
     drafts_block = False  # whether one pass drafts all depths, so that deep trees cost little
 

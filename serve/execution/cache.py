@@ -1,4 +1,4 @@
-"""The KV of the target and of the drafter, which share page tables, and a hybrid model's recurrent state."""
+"""The KV of the target and of the drafter, and a hybrid model's recurrent state."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class KVCache:
         self._layouts = [(target.kv_shape, target.precision.kv_cache), (drafter_shape, target.dtype)]
         self._recurrent_shape, self._requests, self._dtype = target.recurrent_shape, requests, target.dtype
         self._lender: KVCache | None = None
-        self.allocate(0)
+        self.allocate(0, 0)
 
     @cached_property
     def state(self) -> RecurrentState | None:
@@ -58,13 +58,13 @@ class KVCache:
     def borrow(self, lender: KVCache) -> None:
         """Use the lender's recurrent state and KV of the target from now on. Only the drafter's KV stays separate."""
         self._lender, self.state = lender, lender.state
-        self.allocate(0)
+        self.allocate(0, 0)
 
-    def allocate(self, num_slots: int) -> None:
+    def allocate(self, num_slots: int, drafter_slots: int) -> None:
         (target_shape, target_dtype), (drafter_shape, drafter_dtype) = self._layouts
         lender, device = self._lender, self._device
         self.target: Tensor = lender.target if lender else target_shape.empty(num_slots, target_dtype, device)
-        self.drafter = drafter_shape.empty(num_slots, drafter_dtype, device)
+        self.drafter = drafter_shape.empty(drafter_slots, drafter_dtype, device)
         if lender:  # the lender's cached pages have no KV of this drafter, which must not find NaN there
             self.drafter.zero_()
 

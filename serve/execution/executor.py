@@ -33,6 +33,7 @@ CPU_REPLAY_ROWS, CPU_REPLAY_ROWS_OF_FEW, FEW_REQUESTS = 16, 32, 4
 CPU_REPLAY_AFTER = 12  # this many eager rounds of a layout lose about as much time as recording it takes
 NAN_CHECK_INTERVAL = 16  # in rounds that have drafts
 TIMINGS = 2
+WINDOWS_PER_REQUEST = 2  # the second is room for the prefix cache
 
 
 def padded_size(requests: int, max_requests: int) -> int:
@@ -86,13 +87,17 @@ class Executor:
         self._batches: dict[Layout, DecodeBatch] = {}
         self._eager_runs = Counter[Layout]()
         self._drafted_rounds = 0
+        # A drafter with a sliding window has at most this many pages, however many the target has.
+        self.most_window_pages: int | None = None
+        if (context := runner.drafter.context_tokens) is not None:
+            pages_per_request = -(-(context + self.lookahead) // self.page_size) + 2  # both ends may be within a page
+            self.most_window_pages = WINDOWS_PER_REQUEST * options.max_num_seqs * pages_per_request
         self.cache = KVCache(runner.target, runner.drafter.kv_shape, self.spare_index + 1)
         self.prefiller = Prefiller(runner, self.cache, self.spare_index, max_pages)
         self.allocate(0)
 
     def _input_buffers(self, requests: int, pages: int) -> InputBuffers:
-        lookahead = self.runner.drafter.lookahead
-        return InputBuffers(requests, pages, self.spare_index, self.page_size, self.device, lookahead)
+        return InputBuffers(requests, pages, self.spare_index, self.page_size, self.device, self.runner.drafter)
 
     @property
     def pads(self) -> bool:
@@ -103,7 +108,13 @@ class Executor:
         """Replace the KV cache with one of that many pages, besides the scratch page."""
         self.graphs.clear()
         self.prefiller.graphs.clear()
-        self.cache.allocate((num_pages + 1) * self.page_size)
+        self.cache.allocate((num_pages + 1) * self.page_size, (self.drafter_pages(num_pages) + 1) * self.page_size)
+        if self.most_window_pages is not None:  # it stands for the pages behind the window, and masks do not stop NaN
+            self.cache.drafter[:, : self.page_size].zero_()
+
+    def drafter_pages(self, num_pages: int) -> int:
+        """Return how many pages the drafter has if the target has `num_pages`."""
+        return min(num_pages, self.most_window_pages or num_pages)
 
     def padded(self, requests: int) -> int:
         return padded_size(requests, self.max_requests) if self.pads else requests
@@ -231,7 +242,7 @@ class Executor:
 
     def time_drafting(self, requests: int, shape: Shape) -> float:
         drafter, kv = self.runner.drafter, self.cache.drafter
-        return self._time(lambda batch: drafter.propose(batch, kv), Layout(requests, shape, False))
+        return self._time(lambda batch: drafter.propose(batch.for_drafter(), kv), Layout(requests, shape, False))
 
     def _time(self, work: Callable[[DecodeBatch], object], layout: Layout) -> float:
         """Return the best time of a few runs on padding. The work is replayed if rounds are."""

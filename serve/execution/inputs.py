@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...kernels.records import NgramDrafts, Penalties, Sampling
 from ..batch import DecodeBatch, TreeMasks
+from ..drafting.protocol import Drafter
 from ..grammar.masks import mask_size
 from ..options import MAX_DEPTH
 from ..params import SamplingParams
@@ -69,14 +70,20 @@ class InputBuffers:
     """
 
     def __init__(
-        self, max_requests: int, max_pages: int, spare_index: int, page_size: int, device: torch.device, lookahead: int
+        self,
+        max_requests: int,
+        max_pages: int,
+        spare_index: int,
+        page_size: int,
+        device: torch.device,
+        drafter: Drafter,
     ) -> None:
-        """Allocate the buffers. `lookahead` is that of the drafter."""
         room = max_requests + max_requests % 2  # every field then is 16-byte aligned, which Triton specializes on
         self._field_words = len(_FIELDS) * room
         self._ngram_start = self._field_words + room * (MAX_DEPTH + 1)  # n-gram drafts follow the forced tokens
         self._host = torch.zeros(self._ngram_start + 2 * room * MAX_DEPTH, dtype=torch.long)
-        self._host_tables = torch.zeros(room, max_pages, dtype=torch.long)
+        self._has_window = drafter.context_tokens is not None  # the drafter's page tables then follow the target's
+        self._host_tables = torch.zeros(1 + self._has_window, room, max_pages, dtype=torch.long)
         self._device, self._device_tables = self._host.to(device), self._host_tables.to(device)
         by_field = self._host[: self._field_words].view(len(_FIELDS), room).numpy()
         self._by_request, (self._prefixes, self._roots, self._min_tokens_left) = by_field.T, by_field[: len(_CHANGING)]
@@ -90,7 +97,7 @@ class InputBuffers:
         self._page_counts: list[int] = []  # how many pages of each row's table have been written
         self._min_tokens: list[int] = []  # empty if no request has any
         self._holds_forced = True
-        self._page_size, self._lookahead = page_size, lookahead
+        self._page_size, self._lookahead = page_size, drafter.lookahead
 
     def _ngram_parts(self, words: Tensor) -> tuple[Tensor, Tensor]:
         """Return the flat buffers for the n-gram drafts' tokens and hit rates."""
@@ -112,19 +119,20 @@ class InputBuffers:
             arrays: Sequence[np.ndarray] = round_input.ngram_drafts or (_NOTHING, _NOTHING)
             for buffer, drafts in zip(self._ngram_arrays, arrays):
                 buffer[: drafts.size], buffer[drafts.size : layout.requests * depth] = drafts.ravel(), 0
-        has_new_pages = self._write_new_pages(round_input.pages)
+        has_new_pages = self._write_new_pages(round_input.pages, round_input.window_pages or round_input.pages)
         if self._device is not self._host:
             upload(self._device, self._host)
             if has_new_rows or has_new_pages:
                 used = (slice(layout.requests), slice(max([padding_pages, *self._page_counts])))
-                upload(self._device_tables[used], self._host_tables[used])
+                for on_device, on_host in zip(self._device_tables, self._host_tables):
+                    upload(on_device[used], on_host[used])
 
     def _write_requests(
         self, rows: int, padding_pages: int, settings: list[RequestSettings], request_indices: Sequence[int]
     ) -> None:
         """Write what stays the same for as long as the same requests run, and the padding."""
         count = len(settings)
-        self._by_request[:rows], self._tables[count:rows, :padding_pages] = self._padding, 0
+        self._by_request[:rows], self._tables[:, count:rows, :padding_pages] = self._padding, 0
         if count:
             fields = [(index, *own.fields) for index, own in zip(request_indices, settings)]
             self._by_request[:count, len(_CHANGING) :] = fields
@@ -137,14 +145,18 @@ class InputBuffers:
         for row, tokens in enumerate(forced):
             self._forced[row * path_length : row * path_length + len(tokens)] = tokens
 
-    def _write_new_pages(self, pages: Sequence[Sequence[int]]) -> bool:
-        """Extend the page tables, which only grow while a request runs. Return whether any of them grew."""
+    def _write_new_pages(self, pages: Sequence[Sequence[int]], window_pages: Sequence[Sequence[int]]) -> bool:
+        """Extend the page tables, which only grow while a request runs. Return whether any of them grew.
+
+        A page that has fallen behind the drafter's window stays in its table, where no row attends to it any more.
+        """
         written, self._page_counts = self._page_counts, list(map(len, pages))
         if written == self._page_counts:
             return False
         for row, (old, new) in enumerate(zip(written, self._page_counts)):
             if old < new:
-                self._tables[row, old:new] = pages[row][old:]
+                for tables, by_request in zip(self._tables, (pages, window_pages)):
+                    tables[row, old:new] = by_request[row][old:]
         return True
 
     def write_padding(self, layout: Layout) -> None:
@@ -164,12 +176,13 @@ class InputBuffers:
             fields["request_indices"],
             fields["prefix"],
             fields["roots"],
-            tables=self._device_tables[:requests],
+            tables=self._device_tables[0, :requests],
             forced=self._device[self._field_words :][: requests * path_length].view(requests, path_length),
             sampling=Sampling(**{name: fields[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed")}),
             penalties=penalties if layout.penalties else None,
             masks=masks.views(fields["masked"], layout.shape.nodes) if layout.penalties else None,
             ngram_drafts=NgramDrafts(*ngram_parts) if depth else None,
+            window_tables=self._device_tables[1, :requests] if self._has_window else None,
         )
 
 

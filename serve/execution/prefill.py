@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.rows import CausalRows
-from ..batch import PrefillBatch
+from ..batch import PrefillBatch, WindowPrefill
 from ..shape import PLAIN
 from .cache import KVCache
 from .device_queue import upload
@@ -31,6 +31,7 @@ class PrefillLayout(NamedTuple):
 
     rows: int
     drafter_only: bool = False
+    target_only: bool = False  # for rows that are all behind the drafter's sliding window
 
 
 class Prefiller:
@@ -38,6 +39,7 @@ class Prefiller:
 
     def __init__(self, runner: Runner, cache: KVCache, spare_index: int, max_pages: int) -> None:
         self.runner, self.cache, self.spare_index, self.max_pages = runner, cache, spare_index, max_pages
+        self.context_tokens = runner.drafter.context_tokens
         self.graphs: dict[PrefillLayout, Callable[[], None]] = {}
 
     def layouts(self, budget: int) -> list[PrefillLayout]:
@@ -46,16 +48,21 @@ class Prefiller:
         steps = itertools.pairwise((0, *GRAPH_ROWS))
         sizes = [rows for smaller, rows in steps if smaller < budget and rows - smaller <= max_padding]
         kinds = (False,) if self.runner.drafter.keeps_up(PLAIN) else (False, True)
-        return [PrefillLayout(rows, drafter_only) for rows in reversed(sizes) for drafter_only in kinds]
+        layouts = [PrefillLayout(rows, drafter_only) for rows in reversed(sizes) for drafter_only in kinds]
+        if self.context_tokens is not None:  # a smaller pass costs the drafter no more than its window does
+            layouts += [PrefillLayout(rows, target_only=True) for rows in reversed(sizes) if rows > self.context_tokens]
+        return sorted(layouts, key=lambda layout: -layout.rows)
 
     def padded_pass(self, layout: PrefillLayout) -> Callable[[], None]:
         """Fill the graphs' buffers with padding, and return a function that runs a pass on whatever they hold."""
-        batch, longest = self._buffers.batch(layout.rows, layout.rows), self.runner.target.max_positions
+        batch, *on_window_pages = (buffers.batch(layout.rows, layout.rows) for buffers in self._buffers)
+        window = WindowPrefill(None if layout.target_only else on_window_pages[0]) if on_window_pages else None
+        longest = self.runner.target.max_positions
         counts = [min(longest, layout.rows - done) for done in range(0, layout.rows, longest)]
-        self._buffers.write(self._pack_padded([self.padding(count) for count in counts], layout.rows))
+        self._write_padded(self._pack_padded([self.padding(count) for count in counts], layout.rows))
 
         def run() -> None:
-            self.runner.prefill(batch, self.cache, layout.drafter_only)
+            self.runner.prefill(batch, self.cache, layout.drafter_only, window)
 
         return run
 
@@ -68,17 +75,20 @@ class Prefiller:
         rows = sum(chunk.rows for chunk in chunks)
         # A graph does not keep the final states, which logprobs need.
         if any(chunk.scored for chunk in chunks) or self._smallest_graph(rows, drafter_only) is None:
-            return functools.partial(self.run_eagerly, chunks, self.pack(chunks), drafter_only)
+            return functools.partial(self.run_eagerly, chunks, self.pack(chunks), drafter_only, self._in_window(chunks))
         passes = []
         for first in range(0, len(chunks), CHUNKS_PER_GRAPH):
             some = chunks[first : first + CHUNKS_PER_GRAPH]
             layout = self._smallest_graph(sum(chunk.rows for chunk in some), drafter_only)
             assert layout is not None
+            target_only = layout._replace(target_only=True)
+            if target_only in self.graphs and all(chunk.rows_behind_window == chunk.rows for chunk in some):
+                layout = target_only
             passes.append((self._pack_padded(some, layout.rows), self.graphs[layout]))
 
         def replay() -> list[list[Logprobs]]:
             for packed, graph in passes:
-                self._buffers.write(packed)
+                self._write_padded(packed)
                 graph()
             return [[] for _ in chunks]
 
@@ -87,34 +97,60 @@ class Prefiller:
     def pack(self, chunks: Sequence[PrefillChunk]) -> PackedChunks:
         return PackedChunks(chunks, self.runner.page_size)
 
+    def _in_window(self, chunks: Sequence[PrefillChunk]) -> PackedChunks | None:
+        """Pack the rows that a drafter with a sliding window needs, if there are any."""
+        if self.context_tokens is None:
+            return None
+        parts = [chunk.on_window_pages(chunk.rows_behind_window) for chunk in chunks]
+        return self.pack(needed) if (needed := [part for part in parts if part.rows]) else None
+
     def run_eagerly(
-        self, chunks: Sequence[PrefillChunk], packed: PackedChunks, drafter_only: bool
+        self, chunks: Sequence[PrefillChunk], packed: PackedChunks, drafter_only: bool, in_window: PackedChunks | None
     ) -> list[list[Logprobs]]:
-        requests, pages = packed.tables.shape
-        buffers = PrefillBuffers(packed.rows, requests, pages, self.runner.page_size, self.runner.target.device)
-        buffers.write(packed)
-        hidden = self.runner.prefill(buffers.batch(packed.rows, packed.longest), self.cache, drafter_only)
+        window = None if self.context_tokens is None else WindowPrefill(None)
+        if in_window is not None:
+            is_needed = np.concatenate([np.arange(chunk.rows) >= chunk.rows_behind_window for chunk in chunks])
+            target_rows = torch.empty(in_window.rows, dtype=torch.long, device=self.runner.target.device)
+            upload(target_rows, torch.from_numpy(np.flatnonzero(is_needed)))
+            window = WindowPrefill(self._uploaded(in_window), None if is_needed.all() else target_rows)
+        hidden = self.runner.prefill(self._uploaded(packed), self.cache, drafter_only, window)
         first_rows = itertools.accumulate((chunk.rows for chunk in chunks), initial=0)
         return [
             [] if hidden is None else chunk_logprobs(self.runner, chunk, hidden[first:])
             for chunk, first in zip(chunks, first_rows)
         ]
 
+    def _uploaded(self, packed: PackedChunks) -> PrefillBatch:
+        requests, pages = packed.tables.shape
+        buffers = PrefillBuffers(packed.rows, requests, pages, self.runner.page_size, self.runner.target.device)
+        buffers.write(packed)
+        return buffers.batch(packed.rows, packed.longest)
+
     @functools.cached_property
-    def _buffers(self) -> PrefillBuffers:
-        runner = self.runner
-        return PrefillBuffers(
-            GRAPH_ROWS[-1], CHUNKS_PER_GRAPH + 1, self.max_pages, runner.page_size, runner.target.device
-        )
+    def _buffers(self) -> list[PrefillBuffers]:
+        """Allocate the graphs' input for the target, and a second one for a drafter that has a sliding window."""
+        runner, count = self.runner, 1 if self.context_tokens is None else 2
+        sizes = (GRAPH_ROWS[-1], CHUNKS_PER_GRAPH + 1, self.max_pages, runner.page_size)
+        return [PrefillBuffers(*sizes, runner.target.device) for _ in range(count)]
 
     def _smallest_graph(self, rows: int, drafter_only: bool) -> PrefillLayout | None:
         fitting = (layout for layout in self.graphs if layout.rows >= rows and layout.drafter_only == drafter_only)
         return min(fitting, default=None)
 
-    def _pack_padded(self, chunks: Sequence[PrefillChunk], rows: int) -> PackedChunks:
-        """Pack the chunks with one that fills the unused rows, and with empty ones for the unused requests."""
+    def _pack_padded(self, chunks: Sequence[PrefillChunk], rows: int) -> list[PackedChunks]:
+        """Pack the chunks for each of `_buffers`, with one that fills the unused rows and empty ones for the rest.
+
+        A graph's size is fixed, so a drafter with a window takes every row, and those behind it go to the scratch page.
+        """
         filling = self.padding(rows - sum(chunk.rows for chunk in chunks))
-        return self.pack([*chunks, filling, *[self.padding(0)] * (CHUNKS_PER_GRAPH - len(chunks))])
+        padded = [*chunks, filling, *[self.padding(0)] * (CHUNKS_PER_GRAPH - len(chunks))]
+        if self.context_tokens is None:
+            return [self.pack(padded)]
+        return [self.pack(padded), self.pack([chunk.on_window_pages() for chunk in padded])]
+
+    def _write_padded(self, packed: list[PackedChunks]) -> None:
+        for buffers, own in zip(self._buffers, packed, strict=True):
+            buffers.write(own)
 
 
 class PackedChunks:

@@ -28,10 +28,21 @@ class PrefillChunk(NamedTuple):
     tokens: Sequence[int]  # the tokens to prefill, and the one after them
     scored: range = range(0)  # the positions at which the next token's logprob is wanted
     alternatives: int = 0  # how many likely tokens to list at each of those positions
+    window_pages: Sequence[int] = ()  # the pages of a drafter that has a sliding window; by default, `pages`
+    window_start: int = 0  # that drafter needs no KV before this position
 
     @property
     def rows(self) -> int:
         return len(self.tokens) - 1
+
+    @property
+    def rows_behind_window(self) -> int:
+        return min(self.rows, max(0, self.window_start - self.start))
+
+    def on_window_pages(self, skipped: int = 0) -> PrefillChunk:
+        """Return the chunk as a drafter with a sliding window takes it, without its first `skipped` rows."""
+        pages = self.window_pages or self.pages
+        return PrefillChunk(self.request_index, pages, self.start + skipped, self.tokens[skipped:])
 
 
 class RoundInput(NamedTuple):
@@ -44,6 +55,7 @@ class RoundInput(NamedTuple):
     forced: Sequence[Sequence[int]] = ()  # the next tokens to emit whatever is sampled; usually there are none
     ngram_drafts: DraftArrays | None = None
     needs_masks: bool = False  # whether a request has a grammar
+    window_pages: Sequence[Sequence[int]] = ()  # the pages of a drafter that has a sliding window; by default, `pages`
 
 
 # It takes the tokens and the parents of each request's tree. For a request with a grammar it returns each node's mask,

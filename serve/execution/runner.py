@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...kernels.records import Penalties
 from ...kernels.rows import TreeRows
-from ..batch import DecodeBatch, PrefillBatch, TreeMasks
+from ..batch import DecodeBatch, PrefillBatch, TreeMasks, WindowPrefill
 from ..drafting.protocol import Drafter, FinalTokens
 from ..drafting.tree import Accepted, Drafts, Tree
 from ..params import MAX_LOGPROBS
@@ -88,7 +88,7 @@ class Runner:
         return Stages(draft, score, lambda: self.accept(batch, drafted.pop(), scored.pop(), cache))
 
     def draft(self, batch: DecodeBatch, cache: KVCache) -> Drafted:
-        drafts = self.drafter.propose(batch, cache.drafter) if batch.shape.depth else None
+        drafts = self.drafter.propose(batch.for_drafter(), cache.drafter) if batch.shape.depth else None
         proposed = Tree.build(batch.roots, drafts)
         return Drafted(drafts, proposed, proposed.within(self.target.vocab_size) if drafts else proposed)
 
@@ -113,7 +113,7 @@ class Runner:
         cache.keep(rows, accepted, recurrence)
         if batch.penalties:
             _count_emitted(batch.penalties, accepted)
-        self.drafter.observe(batch, tree, accepted, features, cache.drafter)
+        self.drafter.observe(batch.for_drafter(), tree, accepted, features, cache.drafter)
         return RoundTensors(drafts, hidden, accepted)
 
     def _follow(self, batch: DecodeBatch, tree: Tree, sampled: Tensor) -> Accepted:
@@ -134,7 +134,9 @@ class Runner:
         top_logits, top_ids = logits.topk(min(MAX_LOGPROBS, logits.shape[1]))
         return (logits.gather(1, tokens[:, None]) - normalizer)[:, 0], top_logits - normalizer, top_ids
 
-    def prefill(self, batch: PrefillBatch, cache: KVCache, drafter_only: bool = False) -> Tensor | None:
+    def prefill(
+        self, batch: PrefillBatch, cache: KVCache, drafter_only: bool = False, window: WindowPrefill | None = None
+    ) -> Tensor | None:
         """Write the KV of tokens that are already known, and return the target's final states [T, H] if it ran.
 
         Nothing is sampled here. A prompt's last token becomes the root of its first round.
@@ -143,6 +145,12 @@ class Runner:
         if not drafter_only:
             recurrence = cache.recurrence(rows, batch.request_indices)
             hidden, features = self.target(batch.tokens, rows, cache.target, self.drafter.taps, recurrence)
+        if window is not None:
+            if window.batch is None:
+                return hidden
+            batch, rows = window.batch, window.batch.rows
+            if features is not None and window.target_rows is not None:
+                features = features.index_select(0, window.target_rows)
         last_rows = rows.starts[1:] - 1
         final = FinalTokens(rows, batch.tokens, batch.next_tokens, features, last_rows, batch.request_indices)
         self.drafter.prefill(final, cache.drafter)

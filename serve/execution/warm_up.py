@@ -86,7 +86,11 @@ def measure_capacity(executor: Executor, options: EngineOptions, max_model_len: 
     free = free_memory(device, options.gpu_memory_utilization)
     budget = int(free * CPU_SHARE) if device.type == "cpu" else free - working_memory
     overhead = executor.lookahead + 2 * executor.page_size  # the scratch page, and rounding up to a page
-    capacity = min(budget // token_bytes - overhead, options.max_num_seqs * max_model_len)
+    fitting = budget // token_bytes
+    if executor.most_window_pages is not None:  # beyond those pages, only the target's KV grows
+        window_bytes = (executor.most_window_pages + 1) * executor.cache.drafter.nbytes
+        fitting = max(fitting, (budget - window_bytes) // (executor.cache.target.nbytes // executor.page_size))
+    capacity = min(fitting - overhead, options.max_num_seqs * max_model_len)
     if capacity < min(max_model_len, SMALLEST_POOL):
         raise UserError(
             f"no memory is left on {device} for the KV cache. Free some, or use a smaller model or dtype. When serving "

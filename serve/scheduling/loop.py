@@ -259,7 +259,8 @@ class EngineLoop:
 
     def _launch_prefill(self, work: _InFlight, chunks: list[Chunk[OpenRequest]], drafter_only: bool = False) -> None:
         self._at_work = [chunk.sequence for chunk in chunks]
-        work.prefills.append((chunks, self.executor.launch_prefill(list(map(_prefill_chunk, chunks)), drafter_only)))
+        for_device = [_prefill_chunk(chunk, self.scheduler.page_size) for chunk in chunks]
+        work.prefills.append((chunks, self.executor.launch_prefill(for_device, drafter_only)))
 
     def _commit_prefill(self, chunks: list[Chunk[OpenRequest]], scores: list[list[Logprobs]]) -> None:
         for chunk, logprobs in zip(chunks, scores):
@@ -333,12 +334,13 @@ class EngineLoop:
             self._let_waiting_requests_join()
 
 
-def _prefill_chunk(chunk: Chunk[OpenRequest]) -> PrefillChunk:
+def _prefill_chunk(chunk: Chunk[OpenRequest], page_size: int) -> PrefillChunk:
     sequence, end = chunk.sequence, chunk.start + chunk.count
     tokens = sequence.tokens[chunk.start : end + 1]
     scored = range(sequence.unscored.start, min(sequence.unscored.stop, end))
     alternatives = sequence.request.params.prompt_logprobs or 0
-    return PrefillChunk(sequence.request_index, sequence.pages, chunk.start, tokens, scored, alternatives)
+    window = sequence.window_pages, sequence.first_window_page * page_size
+    return PrefillChunk(sequence.request_index, sequence.pages, chunk.start, tokens, scored, alternatives, *window)
 
 
 def _round_input(sequences: list[OpenRequest], plan: DraftPlan) -> RoundInput:
@@ -355,4 +357,5 @@ def _round_input(sequences: list[OpenRequest], plan: DraftPlan) -> RoundInput:
         forced=[tokens[done : done + path_length] for tokens, done in zip(forced, generated)] if any(forced) else (),
         ngram_drafts=plan.ngram_drafts,
         needs_masks=any(cursors),
+        window_pages=[sequence.window_pages for sequence in sequences] if sequences[0].window_pages else (),
     )

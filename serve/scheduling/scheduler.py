@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from .pages import PagePool
+from .pages import SCRATCH_PAGE, PagePool, WindowPages
 
 
 @dataclass(eq=False)
@@ -25,6 +25,9 @@ class SequenceState:
     pages: array[int] = field(default_factory=lambda: array("q"))
     published: int = 0  # how many leading pages were offered to the prefix cache
     keys: list[bytes] = field(default_factory=list)
+    # These two are for a drafter that has a sliding window.
+    window_pages: array[int] = field(default_factory=lambda: array("q"))
+    first_window_page: int = 0  # the index of the first one that the request holds
 
     @property
     def is_running(self) -> bool:
@@ -65,13 +68,14 @@ class Scheduler(Generic[S]):
         prefill_budget: int,
         prefix_caching: bool,
         budget_beside_replies: int | None = None,
+        window: WindowPages | None = None,
     ) -> None:
         """Set the limits. Both budgets are in prompt tokens per step.
 
         `budget_beside_replies` applies while any request is decoding, because its reply has to wait for the prefill.
         """
         self.budget_beside_replies = min(budget_beside_replies or prefill_budget, prefill_budget)
-        self.pool, self.page_size = pool, page_size
+        self.pool, self.page_size, self.window = pool, page_size, window
         self.lookahead = lookahead  # how many KV entries a round may write from its root on
         self.prefill_budget, self.prefix_caching = prefill_budget, prefix_caching
         self.waiting: OrderedDict[S, None] = OrderedDict()
@@ -89,13 +93,20 @@ class Scheduler(Generic[S]):
         self.free_indices.append(sequence.request_index)
         for page in reversed(sequence.pages):  # so that a prefix's end is evicted before its start
             self.pool.release(page)
-        del sequence.pages[:]
+        if self.window:
+            self.window.release(sequence.window_pages, sequence.first_window_page, len(sequence.window_pages))
+        del sequence.pages[:], sequence.window_pages[:]
         sequence.request_index, sequence.computed, sequence.observed, sequence.published = -1, 0, 0, 0
 
     def preempt(self, sequence: S) -> None:
         self.remove(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
+
+    def drop_cached(self) -> None:
+        self.pool.drop_cached()
+        if self.window:
+            self.window.pool.drop_cached()
 
     def is_short_of_pages(self) -> bool:
         """Return whether `schedule` would have to preempt a request."""
@@ -150,7 +161,10 @@ class Scheduler(Generic[S]):
     def publish(self, sequence: S) -> None:
         """Offer the prefix cache the pages whose target and drafter KV are both final."""
         while self.prefix_caching and sequence.published < sequence.observed // self.page_size:
-            self.pool.publish(sequence.pages[sequence.published], self._key(sequence, sequence.published))
+            index, key = sequence.published, self._key(sequence, sequence.published)
+            self.pool.publish(sequence.pages[index], key)
+            if self.window and sequence.window_pages[index] != SCRATCH_PAGE:
+                self.window.pool.publish(sequence.window_pages[index], key)
             sequence.published += 1
 
     def _key(self, sequence: S, index: int) -> bytes:
@@ -176,7 +190,16 @@ class Scheduler(Generic[S]):
                 self.preempt(self.running[-1])
             if sequence.request_index >= 0:
                 sequence.pages.extend(self.pool.allocate() for _ in range(self._missing(sequence)))
+                self._slide_window(sequence)
         return before - len(self.running)
+
+    def _slide_window(self, sequence: S) -> None:
+        """Release the drafter's pages behind its window, and give it as many new ones as the target got."""
+        if self.window:
+            first = self.window.first_needed(len(sequence.tokens))
+            self.window.release(sequence.window_pages, sequence.first_window_page, first)
+            self.window.extend(sequence.window_pages, len(sequence.pages))
+            sequence.first_window_page = first
 
     def _is_being_prefilled(self, sequence: S, index: int) -> bool:
         """Return whether a running request is about to write the very page that `sequence` needs at `index`."""
@@ -194,12 +217,18 @@ class Scheduler(Generic[S]):
                     return False  # it waits a step, and then shares that page
                 break
             hits.append(page)
+        if self.window:
+            del hits[self.window.usable_hits(sequence.keys[: len(hits)], len(sequence.tokens)) :]
         if self._missing(sequence) - sum(page in self.pool.holders for page in hits) > self.pool.available:
             return False
         for page in hits:
             self.pool.share(page)
         sequence.pages.extend(hits)
         sequence.pages.extend(self.pool.allocate() for _ in range(self._missing(sequence)))
+        if self.window:
+            self.window.share(sequence.window_pages, sequence.keys[: len(hits)], len(sequence.tokens))
+            sequence.first_window_page = self.window.first_needed(len(sequence.tokens))
+            self._slide_window(sequence)
         sequence.published = len(hits)
         sequence.computed = sequence.observed = len(hits) * self.page_size
         sequence.request_index = self.free_indices.pop()

@@ -41,7 +41,8 @@ def test_a_config_is_written_in_the_current_version_with_only_its_own_keys(kind)
 def test_a_stored_head_opens_whole_and_survives_saving(tmp_path, name):
     saved, head = json.loads((STORED / name / "config.json").read_text()), load_head(STORED / name)
     assert head.config.head_type == saved["head_type"]
-    assert vars(head.config) == {item.name: (saved | {"qk_norm": False})[item.name] for item in fields(head.config)}
+    unused = {"qk_norm": False, "sliding_window": None, "num_layers": 1}
+    assert vars(head.config) == {item.name: (unused | saved)[item.name] for item in fields(head.config)}
     save_head(head, tmp_path)
     again = load_head(tmp_path)
     assert (again.config, again.facts) == (head.config, head.facts)

@@ -178,13 +178,16 @@ def late_device():
 
 def check_ledger(scheduler):
     """Assert that every page and every request index is accounted for exactly once."""
-    pool = scheduler.pool
-    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
-    assert held == pool.holders
-    assert sorted([*pool.free, *pool.cached, *held]) == list(range(1, pool.num_pages + 1))
-    assert set(pool.cached) <= set(pool.key_of) <= {*pool.cached, *held}
-    assert {page: key for key, page in pool.page_of.items()} == pool.key_of
-    assert not any(sequence.pages for sequence in scheduler.waiting)
+    tables = [(scheduler.pool, [sequence.pages for sequence in scheduler.running])]
+    if scheduler.window:
+        tables.append((scheduler.window.pool, [filter(None, sequence.window_pages) for sequence in scheduler.running]))
+    for pool, by_request in tables:
+        held = Counter(itertools.chain(*by_request))
+        assert held == pool.holders
+        assert sorted([*pool.free, *pool.cached, *held]) == list(range(1, pool.num_pages + 1))
+        assert set(pool.cached) <= set(pool.key_of) <= {*pool.cached, *held}
+        assert {page: key for key, page in pool.page_of.items()} == pool.key_of
+    assert not any(sequence.pages or sequence.window_pages for sequence in scheduler.waiting)
     indices = [*scheduler.free_indices, *(sequence.request_index for sequence in scheduler.running)]
     assert sorted(indices) == list(range(len(indices)))
 
@@ -198,12 +201,16 @@ def poison(engine):
         assert not getattr(loop.executor.queue, "unfinished", 0), "pages are handed out while the device may use them"
         check_ledger(loop.scheduler)
         for index, cache in enumerate((loop.executor.cache.target, loop.executor.cache.drafter)):
+            window = index and loop.scheduler.window
             dead = torch.ones(cache.shape[1] // size, size, dtype=torch.bool)
-            dead[list(loop.scheduler.pool.key_of)] = False
+            dead[list((window or loop.scheduler).pool.key_of)] = False
             for request in loop.scheduler.running:
                 entries = torch.arange(request.observed if index else request.computed)
-                dead[torch.tensor(request.pages)[entries // size], entries % size] = False
+                pages = torch.tensor(request.window_pages if window else request.pages)
+                dead[pages[entries // size], entries % size] = False
             cache[:, dead.flatten()] = torch.nan
+            if window:  # the deeper layers' first rows attend to the scratch page, but no draft may depend on them
+                cache[:, :size] = 100
         return launch()
 
     loop._launch = poisoned_launch

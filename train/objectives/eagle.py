@@ -1,4 +1,4 @@
-"""The objectives of the EAGLE heads. At each depth, their one layer takes its own last state and the next token."""
+"""The objectives of the EAGLE heads. At each depth, the head takes its own last state and the next token."""
 
 from __future__ import annotations
 
@@ -27,14 +27,18 @@ class AutoregressiveObjective(LayeredObjective):
     def unroll(self, tokens: Tensor, features: Tensor, depth: int) -> list[Tensor]:
         head = self.head
         dtype = next(head.parameters()).dtype
-        attention = UnrolledAttention(self._angles_for(tokens.shape[1] + depth), head.config.head_dim)
+        angles, config = self._angles_for(tokens.shape[1] + depth), head.config
+        attentions = [
+            UnrolledAttention(angles, config.head_dim, config.sliding_window) for _ in range(config.num_layers)
+        ]
 
         def first_state(features: Tensor) -> Tensor:
             return head.first_state(features.to(dtype))
 
         def draft_step(state: Tensor, at_depth: int) -> tuple[Tensor, Tensor]:
             next_tokens = tokens.roll(-at_depth - 1, 1)  # the tokens that wrap around never count in the loss
-            return head(self._embed(next_tokens).to(dtype), state, functools.partial(attention.at, at_depth))
+            by_layer = (functools.partial(attention.at, at_depth) for attention in attentions)
+            return head(self._embed(next_tokens).to(dtype), state, *by_layer)
 
         state, hidden_by_depth = self._run(first_state, features), []
         for at_depth in range(depth):
@@ -51,7 +55,7 @@ class AutoregressiveObjective(LayeredObjective):
     @classmethod
     def step_memory(cls, config: EagleConfig, depth: int, itemsize: int, device: torch.device) -> StepMemory:
         usual = super().step_memory(config, depth, itemsize, device)
-        keys_and_values = 2 * config.num_q_heads * config.head_dim * itemsize
+        keys_and_values = 2 * config.num_layers * config.num_q_heads * config.head_dim * itemsize
         kept = (depth + 1) * config.hidden_size * 4 + depth * keys_and_values
         one_depth = cls.activation_bytes(config, 2, itemsize) - cls.activation_bytes(config, 1, itemsize)
         during_loss = kept + usual.per_token - cls.activation_bytes(config, depth, itemsize)
@@ -110,7 +114,9 @@ class Eagle3Objective(AutoregressiveObjective):
         normed_taps = tap_width * (2 * 4 + itemsize)  # two copies in float32, and fc's input
         norms = 3 * 2 * config.hidden_size * 4  # the norms of the embedding, the state and the output
         joined_input = 3 * 2 * config.hidden_size * itemsize  # autocast copies it for each of q, k and v
-        return normed_taps + depth * (norms + joined_input + _layer_bytes(config, itemsize))
+        later_input = config.hidden_size * (2 * 4 + 3 * itemsize)  # a later layer's input norm, and those three copies
+        layers = config.num_layers * _layer_bytes(config, itemsize) + (config.num_layers - 1) * later_input
+        return normed_taps + depth * (norms + joined_input + layers)
 
 
 def _layer_bytes(config: EagleConfig, itemsize: int) -> int:

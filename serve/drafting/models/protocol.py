@@ -37,6 +37,7 @@ class DraftModel(Protocol):
     kv_shape: KVShape
     max_depth: int
     lookahead: int  # the KV entries that it writes from the root on, however small the round's tree is
+    context_tokens: int | None  # how many tokens before the root it needs the KV of; None means all
     drafts_block: bool  # whether one pass drafts all depths, so that further steps cost little
     token_ids: Tensor  # [C] the target's id for each draft logit
 

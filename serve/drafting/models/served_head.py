@@ -56,6 +56,7 @@ class ServedHead(ABC):
         if isinstance(target.logits, OutputLayer) and not head.config.predicts_final_state:
             self.target_logits = target.logits.linear
         self.max_depth, self.lookahead = min(head.config.max_depth or MAX_DEPTH, MAX_DEPTH), head.config.lookahead
+        self.context_tokens = head.config.context_tokens
         self.prepare(target)
 
     @abstractmethod

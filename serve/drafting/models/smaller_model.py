@@ -21,6 +21,7 @@ class SmallerModel:
     taps: Sequence[int] = ()
     max_depth = MAX_DEPTH
     lookahead = 0
+    context_tokens: int | None = None
     drafts_block = False
 
     def __init__(self, model: Target, target_vocab_size: int, page_size: int) -> None:

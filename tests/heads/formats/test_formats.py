@@ -41,6 +41,10 @@ def deep_target(tmp_path_factory):
         ("eagle3", "sglang", {"taps": [2, 4, 6], "norm_output": True}),
         ("eagle3", "sglang", {"taps": [2, 5, 8], "norm_before_fc": True}),
         ("eagle3", "speculators", {"norm_before_fc": True, "norm_output": True, "rope_parameters": LLAMA3}),
+        ("eagle3", "vllm", {"sliding_window": 3, "num_layers": 3}),
+        ("eagle3", "sglang", {"sliding_window": 3, "num_layers": 2, "taps": [2, 4, 6]}),
+        ("eagle3", "speculators", {"sliding_window": 3, "num_layers": 2}),
+        ("eagle", "vllm", {"sliding_window": 3}),
         ("eagle", "vllm", {}),
         ("eagle", "sglang", {}),
         ("eagle", "sglang", {"fc_bias": True}),
@@ -53,7 +57,10 @@ def test_exports_round_trip(deep_target, tmp_path, kind, format, settings):
     loaded = load_head(tmp_path / "it's out")
     embedding = load_file(f"{deep_target}/model.safetensors")["model.embed_tokens.weight"]
     torch.testing.assert_close(draft_logits(loaded, embedding), draft_logits(head, embedding), atol=1e-5, rtol=0)
-    assert loaded.config.taps == head.config.taps
+    assert (loaded.config.taps, loaded.config.context_tokens) == (head.config.taps, head.config.context_tokens)
+    assert ("--speculative-draft-window-size 3" in shlex.join(command)) == (
+        format == "sglang" and "num_layers" in settings
+    )
     if format == "sglang":
         assert command[command.index("--speculative-draft-model-path") + 1] == str(tmp_path / "it's out")
     else:

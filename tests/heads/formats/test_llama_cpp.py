@@ -105,6 +105,11 @@ def test_a_block_heads_command_asks_for_its_whole_block(file, tmp_path, name, sp
     assert ("markov_w1.weight" in tensors) == (spec_type == "draft-dspark")
 
 
+def test_an_eagle3_head_with_a_window_is_exported_with_a_note(file, tmp_path, caplog):
+    export_head(make_head(sliding_window=32), "gguf", tmp_path / "head.gguf", file)
+    assert "llama.cpp has no sliding window" in caplog.text and (tmp_path / "head.gguf").exists()
+
+
 def test_tables_are_fitted_to_a_vocabulary_with_other_padding(file, tmp_path):
     export_head(make_head("dspark", vocab_size=VOCAB + 9), "gguf", tmp_path / "head.gguf", file)
     tensors = read(tmp_path / "head.gguf")[1]
@@ -120,6 +125,7 @@ def test_tables_are_fitted_to_a_vocabulary_with_other_padding(file, tmp_path):
         ("eagle3", {"norm_output": True}, "with norm_output"),
         ("eagle3", {"qk_norm": True}, "with qk_norm"),
         ("eagle3", {"taps": [0, 1]}, "2 taps"),
+        ("eagle3", {"num_layers": 2}, "with 2 layers"),
         ("eagle3", {"taps": [0, 1, 3]}, "taps layer 3"),
         ("eagle3", {"hidden_size": 48}, "hidden size 48"),
         ("eagle3", {"tokenizer_fingerprint": "other"}, "another tokenizer"),

@@ -138,7 +138,7 @@ def test_an_eagle3_head_with_qwen3s_attention(target, tmp_path):
 
 def test_an_eagle_head_with_more_layers_is_refused(target, tmp_path):
     _, config, tensors = published(target, tmp_path)
-    with pytest.raises(UserError, match="it has 2 layers"):
+    with pytest.raises(UserError, match=r"later_layers\.0\.down_proj\.weight is missing"):
         load_head(write(tmp_path, config, tensors | {"layers.1.input_layernorm.weight": torch.ones(40)}))
 
 
@@ -158,12 +158,32 @@ def test_sglangs_names_for_the_tap_norms(target, tmp_path):
     assert torch.equal(draft_logits(loaded), draft_logits(head))
 
 
-def test_a_sliding_window_head_loads_with_a_note(target, tmp_path, caplog):
-    head, config, tensors = published(target, tmp_path, "speculators", own_embedding=True)
-    window = {"layer_types": ["sliding_attention"], "sliding_window": 2048, "use_sliding_window": True}
-    config["transformer_layer_config"] |= window
-    assert torch.equal(draft_logits(load_head(write(tmp_path, config, tensors))), draft_logits(head))
-    assert "sliding window of 2048" in caplog.text
+@pytest.mark.parametrize(
+    ("keys", "window"),
+    [
+        ({}, 64),
+        ({"use_sliding_window": True}, 64),
+        ({"use_sliding_window": False}, None),
+        ({"layer_types": ["sliding_attention", "full_attention"]}, 64),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, None),
+    ],
+    ids=str,
+)
+def test_a_sliding_window_is_read_if_the_head_uses_it(target, tmp_path, keys, window):
+    _, config, tensors = published(target, tmp_path, "speculators", own_embedding=True)
+    config["transformer_layer_config"] |= keys | {"sliding_window": 64}
+    assert load_head(write(tmp_path, config, tensors)).config.sliding_window == window
+
+
+def test_later_layers_have_the_names_and_sizes_that_vllm_gives_them(target, tmp_path):
+    head, config, tensors = published(target, tmp_path, num_layers=2, sliding_window=9)
+    assert (config["num_hidden_layers"], config["layer_types"]) == (2, ["sliding_attention"] * 2)
+    assert [tensors[f"layers.{index}.self_attn.q_proj.weight"].shape[1] for index in (0, 1)] == [80, 40]
+    tensors["layers.1.hidden_norm.weight"] = torch.rand(40)  # vLLM has this norm, and never uses it
+    torch.testing.assert_close(draft_logits(load_head(write(tmp_path, config, tensors))), draft_logits(head))
+    assert load_head(tmp_path).config.context_tokens == head.config.context_tokens == 18
+    with pytest.raises(UserError, match="only some of its layers"):
+        load_head(write(tmp_path, config | {"layer_types": ["sliding_attention", "full_attention"]}, tensors))
 
 
 @pytest.mark.parametrize("format", ["vllm", "speculators"])

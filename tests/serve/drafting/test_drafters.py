@@ -22,10 +22,13 @@ HEADS = {
     "eagle3-norm_before_fc-norm_before_residual": {"norm_before_fc": True, "norm_before_residual": True},
     "eagle3-own-embedding-yarn": {"own_embedding": True, "taps": [2, 1], "rope_parameters": YARN},
     "eagle3-qk_norm": {"qk_norm": True},
+    "eagle3-window": {"sliding_window": 5},
+    "eagle3-two-layers-window": {"num_layers": 2, "sliding_window": 3, "qk_norm": True},
     "eagle": {},
-    "eagle-biases": {"fc_bias": True, "qkv_bias": True},
+    "eagle-biases": {"fc_bias": True, "qkv_bias": True, "sliding_window": 7},
     "medusa": {},
     "medusa-deep-unshared": {"medusa_layers": 2, "shared_lm_head": False},
+    "dflash-window": {"layer_types": ["sliding_attention"] * 2, "sliding_window": 6, "causal": False},
     **BLOCK_HEADS,
 }
 

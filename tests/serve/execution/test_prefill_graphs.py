@@ -26,12 +26,14 @@ def with_prefill_graphs(fast):
 
 
 @pytest.mark.parametrize(
-    "kind", ["eagle3", "medusa", "dflash", "model", pytest.param("hybrid", marks=pytest.mark.slow)]
+    "kind", ["eagle3", "window", "medusa", "dflash", "model", pytest.param("hybrid", marks=pytest.mark.slow)]
 )
 def test_padding_changes_no_reply_and_no_draft(target, tmp_path, kind):
     if kind == "hybrid":
         target = make_family(tmp_path, "qwen3_5_text")
-    drafter = {"draft_model": target} if kind == "model" else {} if kind == "hybrid" else {"head": make_head(kind)}
+    drafter = {"draft_model": target} if kind == "model" else {}
+    if kind not in ("model", "hybrid"):
+        drafter["head"] = make_head(sliding_window=6, num_layers=2) if kind == "window" else make_head(kind)
     engines = [
         poison(engine(target, **drafter, dtype="float32", num_speculative_tokens=2, max_num_batched_tokens=BUDGET))
         for _ in range(2)

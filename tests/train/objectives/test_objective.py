@@ -18,7 +18,7 @@ from drafthead.train.data.batches import Batches, TrainBatch
 from drafthead.train.data.examples import IGNORED, PROMPT, REPLY
 from drafthead.train.fitting.held_out import measure_acceptance
 from drafthead.train.objectives import build_objective
-from drafthead.train.objectives.eagle import UnrolledAttention
+from drafthead.train.objectives.unrolled_attention import UnrolledAttention
 from drafthead.train.recipe import TrainRecipe
 from drafthead.train.teacher.features import FeatureCache
 from drafthead.train.teacher.transformers_model import TeacherModel
@@ -39,12 +39,16 @@ def gradients(objective, loss):
     return torch.autograd.grad(loss, list(objective.parameters()))
 
 
-def test_unrolled_attention_equals_a_dense_mask():
+@pytest.mark.parametrize("window", [None, 2, 5, 8])
+def test_unrolled_attention_equals_a_dense_mask(monkeypatch, window):
+    monkeypatch.setattr("drafthead.train.objectives.unrolled_attention.QUERIES_PER_CALL", 3)
     still = torch.stack((torch.ones(20, 1, 8), torch.zeros(20, 1, 8)), 2)
     steps = torch.randn(4, 3, 2, 7, 8, dtype=torch.float64, requires_grad=True)
-    attention = UnrolledAttention(still, 8)
+    attention = UnrolledAttention(still, 8, window)
     for step, qkv in enumerate(steps):
         mask = torch.cat([torch.ones(7, 7).tril(), *[torch.eye(7)] * step], 1).bool()
+        positions = torch.arange(step + 1)[:, None] + torch.arange(7)
+        mask &= positions[-1, :, None] - positions.flatten() < (window or 99)
         keys, values = (torch.cat(list(steps[: step + 1, part]), 1) for part in (1, 2))
         found, expected = attention.at(step, *qkv), F.scaled_dot_product_attention(qkv[0], keys, values, mask)
         assert_close(found, expected)
