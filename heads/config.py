@@ -15,7 +15,7 @@ from ..base.models.architecture import FINAL
 from .kinds import KINDS
 from .rotary import ROPE_TYPES
 
-FORMAT_VERSION = 2
+NEWEST_FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,16 +96,22 @@ class HeadConfig:
         """
         return None
 
+    @property
+    def format_version(self) -> int:
+        """Return the oldest version that can describe this head, so that as many releases as possible open it."""
+        return 2
+
     def to_json(self) -> dict[str, Any]:
-        return {"format": "drafthead", "format_version": FORMAT_VERSION, "head_type": self.head_type, **asdict(self)}
+        header = {"format": "drafthead", "format_version": self.format_version, "head_type": self.head_type}
+        return header | asdict(self)
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> HeadConfig:
         """Build the config of the kind that `saved` names. Unknown and missing keys are errors."""
         version, head_type = saved.get("format_version"), saved.get("head_type")
-        if version not in (1, FORMAT_VERSION):
+        if version not in range(1, NEWEST_FORMAT_VERSION + 1):
             raise UserError(
-                f"it has format version {version!r}, and this drafthead reads versions 1 and {FORMAT_VERSION}. "
+                f"it has format version {version!r}, and this drafthead reads versions 1 to {NEWEST_FORMAT_VERSION}. "
                 "Upgrade drafthead."
             )
         if not isinstance(head_type, str) or head_type not in KINDS:

@@ -41,6 +41,11 @@ class EagleConfig(LayeredConfig):
         """Each layer looks one window further back than the layer before it."""
         return self.sliding_window and self.num_layers * self.sliding_window
 
+    @property
+    def format_version(self) -> int:
+        """Earlier releases would accept a window and then ignore it."""
+        return 3 if self.sliding_window or self.num_layers > 1 else 2
+
     def to_json(self) -> dict[str, Any]:
         """Leave out the settings that earlier releases lack, unless they are in use."""
         unused = {"qk_norm": False, "sliding_window": None, "num_layers": 1}

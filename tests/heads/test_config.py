@@ -37,6 +37,14 @@ def test_a_config_is_written_in_the_current_version_with_only_its_own_keys(kind)
     assert HeadConfig.from_json(saved) == config
 
 
+@pytest.mark.parametrize("settings", [{"sliding_window": 8}, {"num_layers": 2}], ids=str)
+def test_a_head_that_earlier_releases_would_misread_has_version_3(settings):
+    config = make_head(**settings).config
+    assert config.to_json()["format_version"] == 3
+    assert HeadConfig.from_json(config.to_json()) == config
+    assert not settings.keys() & make_head().config.to_json().keys()
+
+
 @pytest.mark.parametrize("name", STORED_HEADS)
 def test_a_stored_head_opens_whole_and_survives_saving(tmp_path, name):
     saved, head = json.loads((STORED / name / "config.json").read_text()), load_head(STORED / name)

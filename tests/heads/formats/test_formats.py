@@ -225,7 +225,7 @@ def test_damaged_heads_are_named(tmp_path):
     save_head(make_head(), folder)
     config, tensors = read(folder)
     for change, cause in (
-        ({"format_version": 3}, "Upgrade"),
+        ({"format_version": 4}, "Upgrade"),
         ({"fc_norm": "yes"}, "fc_norm"),
         ({"vocab_size": 50}, "outside"),
     ):
