@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 LayerType = Literal["full_attention", "sliding_attention"]
 MAX_BLOCK_SIZE = 64
+NATIVE_HEAD = "mtp"  # as the name of a head, this stands for the target's own MTP layer
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class HeadKind:
     recipe_defaults: dict[str, Any] = field(default_factory=dict)  # these replace the defaults of the recipe's `head`
     # These are the recipe's keys that this kind uses, among those that some kinds ignore. None accepts all of them.
     recipe_keys: tuple[str, ...] | None = None
+    is_native: bool = False  # whether a target ships with such a head, which training then starts from
+    # These dotted keys of the recipe replace both the usual defaults and those of a short run.
+    training_defaults: dict[str, Any] = field(default_factory=dict)
 
     @property
     def config_class(self) -> Any:
@@ -48,6 +52,11 @@ _DSPARK_KEYS = (
     "train.confidence_weight",
 )  # fmt: skip
 _DSPARK_DEFAULTS = {"draft_vocab_size": None, "block_size": 7, "sample_from_anchor": True}
+# The layer is trained already, and the rates that suit random weights would undo that. The depths count as in FastMTP.
+_MTP_TRAINING = {
+    "train.optimizer": "adamw", "train.learning_rate": 1e-4, "train.muon_learning_rate": 1e-4,
+    "train.weight_decay": 0.01, "train.unroll_steps": 3, "train.depth_decay": 0.6,
+}  # fmt: skip
 
 KINDS = {
     "eagle3": HeadKind("EAGLE-3", "eagle", "Eagle3Config", "Eagle3Head", {}, _EAGLE3_KEYS),
@@ -55,6 +64,7 @@ KINDS = {
     "medusa": HeadKind("Medusa", "medusa", "MedusaConfig", "MedusaHead", {}, (*_OUTPUT_KEYS, "head.medusa_depth")),
     "dflash": HeadKind("DFlash", "block", "DFlashConfig", "BlockHead", {"draft_vocab_size": None}, _DFLASH_KEYS),
     "dspark": HeadKind("DSpark", "block", "DSparkConfig", "BlockHead", _DSPARK_DEFAULTS, _DSPARK_KEYS),
+    "mtp": HeadKind("MTP", "mtp", "MtpConfig", "MtpHead", {}, ("train.unroll_steps",), True, _MTP_TRAINING),
 }
 
 

@@ -67,10 +67,9 @@ class Models:
             target = head.config.target if isinstance(head, Head) else head and recorded_target(head)
         if target is None:
             raise UserError("name a target: the model to run.")
-        if isinstance(head, str | Path):
-            head = load_head(head, taps=options.taps, rope_theta=options.rope_theta)
         overrides = Overrides(options.hf_overrides, options.generation_config, options.override_generation_config)
-        self.head, self.source = head, open_model(target, options.trust_remote_code, options.quantization, overrides)
+        self.source = open_model(target, options.trust_remote_code, options.quantization, overrides)
+        self.head = head = self._open_head(head, options) if isinstance(head, str | Path) else head
         self.head_warning: str | None = None  # from the head's self-check, once the weights are loaded
         self._may_fuse = options.model_impl == "auto"
         if refuse_early:
@@ -99,7 +98,7 @@ class Models:
         """Return models that share this target and draft with `head`. Raise `UserError` if the head fails a check."""
         name = "the head" if isinstance(head, Head) else str(head)
         if not isinstance(head, Head):
-            head = load_head(head, taps=options.taps, rope_theta=options.rope_theta)
+            head = self._open_head(head, options)
         check_fit(name, head.config, self.source)
         check_finite(name, head)
         target = self.target
@@ -109,6 +108,9 @@ class Models:
         other.head_warning = warning
         other.head, other.head_name, other._draft_source, other._loaded = head, name, None, (target, None)
         return other
+
+    def _open_head(self, name: Name, options: EngineOptions) -> Head:
+        return load_head(name, taps=options.taps, rope_theta=options.rope_theta, target=self.source)
 
     def _open_draft_model(self, name: Name) -> ModelSource:
         source = open_model(name, self.source.trust_remote_code)

@@ -55,7 +55,7 @@ class Learning:
         rise = last.held_out - halfway.held_out
         change = f"from {halfway.held_out:.2f} at step {halfway.step} to {last.held_out:.2f} at step {last.step}"
         more_steps = f"To extend this run: {_extending(recipe)} --max-steps {max(2 * last.step, AMPLE_STEPS)}"
-        if last.step < FEW_STEPS and recipe.head.init_from is None:
+        if last.step < FEW_STEPS and recipe.head.start is None:
             return f"More steps would help: a new head needs hundreds, and this one had {last.step}. {more_steps}"
         if self.is_overfitted:
             return (

@@ -111,7 +111,7 @@ def _training_facts(plan: Plan, batches: Batches, progress: Progress) -> dict[st
         "Examples": f"{len(batches.training)}, with {batches.training_tokens} tokens in all",
         **_training_record(plan, batches, progress).to_facts(),
         "Steps": f"{progress.step}, with {train.batch_size} examples each; weights from step {progress.best_step}",
-        "Start": "random weights" if plan.warm_start is None else "another head",
+        "Start": "another head" if plan.warm_start else recipe.head.start or "random weights",
         "Optimizer": "Muon and AdamW" if recipe.uses_muon else "AdamW",
         "Loss": train.loss,
         "Seed": str(recipe.seed),
@@ -177,7 +177,7 @@ def _training_warning(plan: Plan, trained: TrainedHead) -> str | None:
         )
     if trained.progress.step and not trained.progress.best_step:
         return (
-            f"training did not improve on {plan.recipe.head.init_from}, whose held-out acceptance length is "
+            f"training did not improve on {plan.recipe.head.start}, whose held-out acceptance length is "
             f"{trained.progress.best_stats.mean_acceptance_length:.2f}, so its weights were kept."
         )
     return None

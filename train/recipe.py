@@ -116,6 +116,11 @@ class HeadRecipe(Section):
     confidence_head: bool = True
     confidence_head_with_markov: bool = True
 
+    @property
+    def start(self) -> str | None:
+        """Name the trained weights that the run starts from, or return None if it starts from random ones."""
+        return self.init_from or ("the target's own MTP layer" if KINDS[self.type].is_native else None)
+
     @model_validator(mode="before")
     @classmethod
     def _with_defaults_of_its_kind(cls, values: Any) -> Any:

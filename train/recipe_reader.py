@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from ..base.data.chat import check_template_kwargs
 from ..base.errors import UserError, suggest
+from ..heads.kinds import KINDS
 from .recipe import TEMPLATE_KWARGS, Recipe, Settings, flags, flatten
 
 
@@ -45,6 +46,8 @@ def read_settings(name: str | Path | None, overrides: dict[str, Any]) -> GivenSe
         return GivenSettings({}, {key: value for key, value in in_file.items() if key not in changes} | changes)
     if changes.get("target", in_file.get("target")) != in_file.get("target"):
         in_file.pop("quantization", None)  # A shipped recipe may quantize its own target, but never the user's.
+    kind = KINDS.get(str(changes.get("head.type")))  # A shipped recipe's rates are tuned for its own kind of head.
+    in_file = {key: value for key, value in in_file.items() if not kind or key not in kind.training_defaults}
     return GivenSettings(in_file, changes)
 
 

@@ -31,6 +31,7 @@ from .export import (
     write_report,
 )
 from .fitting.loop import Pacer, Trainer, count_steps, explaining_out_of_memory
+from .fitting.native_head import native_start
 from .fitting.warm_start import keep_warm_start, starting_head
 from .objectives import build_objective
 from .planning.memory import GIB
@@ -240,7 +241,9 @@ def fit_head(
     torch.manual_seed(recipe.seed)
     # The draft vocabulary is learned too, so held-out examples do not count towards it.
     text = dataset.select(np.sort(batches.training), keep_in_memory=True) if by_conversation else dataset
-    head = starting_head(plan.head_config, plan.warm_start, recipe.head, model, text, folder)
+    start = plan.warm_start or native_start(plan.head_config, plan.source)
+    head = starting_head(plan.head_config, start, recipe.head, model, text, folder)
+    del start
     convert_if_ranks_changed(on_main(accelerator, folder.latest_checkpoint), accelerator)
     trainer = Trainer(accelerator, recipe, build_objective(head, model, recipe.train, low_memory), batches, extension)
     pacer = Pacer(schedule, folder, accelerator, recipe.train.warmup_steps) if is_timed else None

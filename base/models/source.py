@@ -22,6 +22,7 @@ from ..files import TensorOnDisk, find_folder, open_safetensors, read_json, read
 from .adapter import Adapter, is_adapter
 from .architecture import Matrix, all_matrices, auto_class, is_vocabulary_layer, vocabulary_matrices
 from .deferred import defer_matrices
+from .mtp import refuse_assistant
 from .overrides import GENERATION_FILE, Overrides
 from .state_dicts import check_all_used, read_shards, without_values
 from .stored_weights import (
@@ -133,8 +134,14 @@ class ModelSource:
                 f"{self.name} is in Mistral's or Meta's own format (params.json), which transformers does not load. "
                 "Use the model's release for transformers, which has a config.json, or a GGUF file."
             )
-        if read_json(self.folder / "config.json").get("format") == "drafthead":
+        saved = read_json(self.folder / "config.json")
+        if saved.get("format") == "drafthead":
             raise UserError(f"{self.name} is a head, not a model. Pass it as the head.")
+        refuse_assistant(self.name, saved)
+        if saved.get("model_type") == "mimo" and not self.trust_remote_code:  # its code only adds an MTP layer to Qwen2
+            return AutoConfig.for_model(
+                "qwen2", **{key: saved[key] for key in saved.keys() - {"model_type", "auto_map"}}
+            )
         return self._load("config", AutoConfig, self.folder)
 
     def _load(self, what: str, loader: Any, path: str | Path | None, **options: Any) -> Any:

@@ -65,7 +65,7 @@ def takes_no_part(tensor_name: str, config: Any) -> bool:
     That holds for computed buffers, for the encoders of images and sound, and for multi-token prediction layers.
     """
     text = config.get_text_config()
-    if _COMPUTED_BUFFER.search(tensor_name) or not {"mtp", "nextn"}.isdisjoint(tensor_name.split(".")):
+    if _COMPUTED_BUFFER.search(tensor_name) or not {"mtp", "mtp_layers", "nextn"}.isdisjoint(tensor_name.split(".")):
         return True
     if text is not config and _OTHER_MODALITY.search(tensor_name):
         return True

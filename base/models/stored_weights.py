@@ -22,7 +22,7 @@ from ..errors import UnavailableError, UserError, first_line
 from ..files import TensorOnDisk, read_json
 from .architecture import is_vocabulary_layer
 from .state_dicts import LazyTensor
-from .weights import EightBit, Part, Quantized, Weight, dequantized, join_rows
+from .weights import EIGHT_BIT_FORMATS, EightBit, Part, Quantized, Weight, dequantized, join_rows
 
 logger = logging.getLogger(__name__)
 Readers = Mapping[str, Callable[[], Part]]  # for each tensor's name, a function that reads it
@@ -146,6 +146,21 @@ class Fp8Weights(StoredWeights):
                 )
         per_row = grid.repeat_interleave(spans[0], -2)[..., :outputs, :]
         return per_row.flatten(0, -2), spans[1]
+
+    def quantize_like(self, key: str, weight: Tensor) -> dict[str, Tensor]:
+        """Return the tensors that store `weight` in place of tensor `key`, with the same dtypes and shapes.
+
+        The stored scales are doubled until the weight fits. That costs FP8 no precision, and keeps powers of two.
+        """
+        if key not in self._scale_of:
+            return {key: weight}
+        scales, group = self._read_scales(key)
+        scaled = weight.flatten(0, -2) / scales.repeat_interleave(group, 1)[:, : weight.shape[-1]]
+        scaled, largest = scaled.nan_to_num(0, 0, 0), EIGHT_BIT_FORMATS["fp8"][1]
+        doublings = int((scaled.abs().max() / largest).clamp(min=1).log2().ceil())
+        grid = self.tensors[self._scale_of[key]].read()
+        grid = grid + doublings if grid.dtype == torch.uint8 else (grid.float() * 2**doublings).to(grid.dtype)
+        return {key: (scaled / 2**doublings).to(torch.float8_e4m3fn).view(weight.shape), self._scale_of[key]: grid}
 
     def quantized_matrices(self, dtype: torch.dtype) -> Iterator[StoredMatrix]:
         for key in self._scale_of:

@@ -20,10 +20,12 @@ from torch import Tensor
 from ...base.errors import UserError, first_line
 from ...base.files import SHARD_INDEX, atomic, find_folder, open_safetensors, read_json, read_tensors, write_json
 from ...base.models.gguf.file import is_gguf
+from ...base.models.mtp import refuse_assistant
+from ...base.models.source import ModelSource
 from ..config import HeadConfig, LayeredConfig
 from ..modules import Head, Probe, build_head
 from ..rotary import ROPE_TYPES, check_rope_values, rotary_table
-from . import dflash, eagle, medusa, speculators
+from . import dflash, eagle, medusa, mtp, speculators
 from .card import FACTS_FILE, own_commands, read_facts, write_card
 from .published import read_target, refuse_whole_model
 
@@ -62,15 +64,25 @@ def write_folder(folder: Path, config: dict, tensors: dict[str, Tensor]) -> None
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)  # safetensors creates it owner-only
 
 
-def load_head(name: str | Path, *, taps: Sequence[int] | None = None, rope_theta: float | None = None) -> Head:
+def load_head(
+    name: str | Path,
+    *,
+    taps: Sequence[int] | None = None,
+    rope_theta: float | None = None,
+    target: ModelSource | None = None,
+) -> Head:
     """Load a head from a folder or the Hub, in drafthead's format or a published one.
 
     `taps` and `rope_theta` replace the head's own settings. They are for checkpoints whose config differs from what
-    they were trained with.
+    they were trained with. The name of a model stands for its MTP layer, and so does "mtp" for that of `target`.
     """
+    if target is not None and mtp.means_native_head(name):
+        return _load_mtp_layer(target, taps, rope_theta)
     folder = _find_head(name)
     saved = read_json(folder / "config.json")
     is_ours = saved.get("format") == "drafthead"
+    if not is_ours and (model := mtp.open_if_it_holds_a_layer(name, saved)):
+        return _load_mtp_layer(model, taps, rope_theta)
     if not is_ours:
         with _errors_naming(name), _published_config_errors():
             _check_supported(saved)
@@ -86,6 +98,14 @@ def load_head(name: str | Path, *, taps: Sequence[int] | None = None, rope_theta
             _check_rotary(config)
         head = assemble(config, tensors)
     head.facts = read_facts(folder)
+    return head
+
+
+def _load_mtp_layer(model: ModelSource, taps: Sequence[int] | None, rope_theta: float | None) -> Head:
+    config, tensors = mtp.read(model)
+    with _errors_naming(f"the MTP layer of {model.name}"):
+        head = assemble(_with_overrides(config, taps, rope_theta), tensors)
+    head.facts = read_facts(model.folder)
     return head
 
 
@@ -161,13 +181,16 @@ def is_head(name: str | Path) -> bool:
     """Return whether `name` is a head in any layout, and not a whole model or an adapter. This downloads no weights."""
     if is_gguf(str(name)):
         return False
+    if mtp.means_native_head(name):
+        return True
     folder = find_folder(name, ["config.json", "adapter_config.json"])
     if (folder / "adapter_config.json").exists():
         return False
     if not (folder / "config.json").exists():
         return True  # The head's loader gives the best message about what is missing.
     saved = read_json(folder / "config.json")
-    if saved.get("format") == "drafthead":
+    refuse_assistant(name, saved)
+    if saved.get("format") == "drafthead" or saved.get(mtp.EXPORT_KEY):
         return True
     with _errors_naming(name), _published_config_errors():
         if any(layout.matches(saved) for layout in (speculators, dflash, medusa, eagle)):
@@ -216,7 +239,11 @@ def _mismatches(tensors: dict[str, Tensor], expected: dict[str, Tensor], also_ex
 
 def _find_head(name: str | Path) -> Path:
     """Return the head's folder. For a head on the Hub, this downloads only its config and training facts."""
+    if mtp.means_native_head(name):
+        raise UserError(f"the head {name} is the target's own MTP layer, so name the target with --target MODEL.")
     folder = find_folder(name, ["config.json", FACTS_FILE])
+    if (folder / "config.json").exists():
+        refuse_assistant(name, read_json(folder / "config.json"))
     if not (folder / "config.json").exists() and (folder / "head/config.json").exists():
         raise UserError(f"{name} is a training run. Its head is {folder / 'head'}.")
     return folder

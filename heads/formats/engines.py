@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..block import DFlashConfig
 from ..config import HeadConfig
 from ..eagle import Eagle3Config
+from ..mtp import MtpConfig
 from .card import TARGET_PLACEHOLDER, hub_name
 
 DRAFTS = 3  # the drafts per round for a head that can draft to any depth
@@ -56,6 +57,8 @@ def drafts_per_round(head: HeadConfig) -> int:
 
 def support_warning(format: str, head: HeadConfig, family: str) -> str | None:
     """Return a warning unless the engine that serves `format` is known to run this head for targets of `family`."""
+    if isinstance(head, MtpConfig):  # both engines run the layers of all the families that we read
+        return None
     if format == "sglang":  # even for EAGLE-1, the model's code must expose its embedding and its output layer
         engine, is_known = "SGLang", family in (_SGLANG_BLOCKS if isinstance(head, DFlashConfig) else _SGLANG_EAGLE)
     else:
@@ -88,7 +91,8 @@ def _vllm_words(head: HeadConfig, location: str, model: ServedModel) -> list[str
 def _sglang_words(head: HeadConfig, location: str, model: ServedModel) -> list[str]:
     drafts = drafts_per_round(head)
     words = ["python", "-m", "sglang.launch_server", "--model-path", model.whole]
-    words += ["--speculative-algorithm", head.head_type.upper(), "--speculative-draft-model-path", location]
+    algorithm = "NEXTN" if isinstance(head, MtpConfig) else head.head_type.upper()
+    words += ["--speculative-algorithm", algorithm, "--speculative-draft-model-path", location]
     if not isinstance(head, DFlashConfig):
         words += ["--speculative-num-steps", str(drafts), "--speculative-eagle-topk", "1"]
     words += ["--speculative-num-draft-tokens", str(drafts + 1)]  # SGLang counts the root as a draft

@@ -18,9 +18,10 @@ from huggingface_hub.utils import validate_repo_id
 
 from ...base.errors import UserError, first_line, suggest
 from ...base.files import atomic
+from ...base.models.opening import open_model
 from ..fit import check_finite
 from ..modules import Head
-from . import dflash, eagle, llama_cpp, medusa, speculators
+from . import dflash, eagle, llama_cpp, medusa, mtp, speculators
 from .card import FACTS_FILE, TAG, hub_name, own_commands, write_card
 from .checkpoint import load_head, stored_tensors, write_folder
 from .engines import serving_command, support_warning
@@ -34,6 +35,7 @@ _ENGINE_WRITERS: dict[str, Callable[..., ExportedHead]] = {
     "eagle": eagle.write_eagle,
     "dflash": dflash.write,
     "dspark": dflash.write,
+    "mtp": mtp.write,
 }
 # For each format, this gives the function that writes each kind of head. A kind that is not listed is refused.
 WRITERS: dict[str, dict[str, Callable[..., ExportedHead]]] = {
@@ -81,9 +83,10 @@ def export_head(
     `output` may be None.
     """
     _check_arguments(format, output, push_to_hub)
-    name, loaded = ("the head", head) if isinstance(head, Head) else (str(head), load_head(head))
-    check_finite(name, loaded)
     given_target = os.path.expanduser(target) if target else None
+    owner = open_model(given_target) if given_target and mtp.means_native_head(head) else None
+    name, loaded = ("the head", head) if isinstance(head, Head) else (str(head), load_head(head, target=owner))
+    check_finite(name, loaded)
     if format == "gguf":
         assert output is not None
         return _export_gguf(loaded, name, given_target, Path(output).expanduser())

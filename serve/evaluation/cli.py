@@ -23,7 +23,7 @@ def build_parser() -> CommandParser:
         "The exit status is 1 if the output changed or a minimum was missed.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
-    add_engine_flags(parser, head_help="Evaluate this head, a folder or a Hub name.")
+    add_engine_flags(parser, "Evaluate this head: a folder, a Hub name, or mtp for the target's own MTP layer.")
     parser.add_argument("more_heads", nargs="*", metavar="HEAD", help="Compare these heads with the first.")
     source = parser.add_mutually_exclusive_group()
     source.add_argument(

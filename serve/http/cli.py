@@ -44,7 +44,9 @@ def build_parser() -> CommandParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     add_engine_flags(
-        parser, "Draft with this head, a folder or a Hub name. As with `vllm serve`, it may also name the model itself."
+        parser,
+        "Draft with this head: a folder, a Hub name, or mtp for the target's own MTP layer. As with `vllm serve`, it "
+        "may also name the model itself.",
     )
     add_flags(parser.add_argument_group("server options"), ServerOptions)
     add_vllm_flags(parser)
@@ -102,6 +104,7 @@ def _ask_to_go_back(watcher: HeadWatcher | None) -> None:
 def start_worker(command: ServeCommand) -> "Worker":
     """Start the engine on its own thread. Everything that can be refused is checked before the weights load."""
     from ...base.hardware import share_one_heap
+    from ...heads.formats.mtp import has_mtp_layer
     from ..core import EngineCore
     from ..loading import Models
     from .metrics import RetrainingAdvice
@@ -116,6 +119,11 @@ def start_worker(command: ServeCommand) -> "Worker":
         models = Models(command.target, command.head, command.draft_model, command.engine)
         head_type = models.head.config.head_type if models.head else None
         check_speculative_config(command.speculative_config, head_type, str(models.dtype).removeprefix("torch."))
+        if not models.has_draft_model and not command.speculative_config and has_mtp_layer(models.source):
+            logger.warning(
+                """note: %s ships with an MTP layer. To draft with it, add --speculative-config '{"method": "mtp"}'""",
+                models.source.name,
+            )
         if options.record is not None:
             store = RecordStore(Path(options.record).expanduser(), options.record_max_size, models.source)
             logger.info("Recording prompts and replies in %s, up to %d bytes.", options.record, store.max_bytes)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...base.errors import UserError, suggest
 from ...base.flags import CommandParser
-from ...heads.kinds import KINDS
+from ...heads.kinds import KINDS, NATIVE_HEAD
 from ..options import DTYPES, MAX_DEPTH, json_object
 
 logger = logging.getLogger(__name__)
@@ -218,6 +218,8 @@ def _speculative_config(args: argparse.Namespace) -> dict[str, Any]:
         config.setdefault("method", "ngram")
     if config.get("method") == "ngram_gpu":
         config["method"] = "ngram"
+    if str(config.get("method")).endswith("_mtp"):  # vLLM used to have a name for each family, such as deepseek_mtp.
+        config["method"] = NATIVE_HEAD
     if type(depth := config.get("num_speculative_tokens")) is int and depth > MAX_DEPTH:  # A block may be longer.
         logger.info("Drafting %d tokens deep, which is the limit here, instead of %d.", MAX_DEPTH, depth)
         config["num_speculative_tokens"] = MAX_DEPTH
@@ -234,6 +236,8 @@ def _drafter_settings(args: argparse.Namespace, config: dict[str, Any]) -> dict[
         if args.head or args.draft_model or model not in (None, *_NGRAM):
             raise UserError("--speculative-config's method ngram takes no head or draft model. Drop one of them.")
         return {"lookup": True}
+    if model is None and method == NATIVE_HEAD and not args.head:
+        return {"head": args.target if os.path.isdir(NATIVE_HEAD) else NATIVE_HEAD}  # Either names the target's layer.
     if model is None:
         if method and not getattr(args, _MODEL_ROLES[method]):
             raise UserError(f"--speculative-config's method {method} needs a model. Give one as the key model.")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from paths import STORED
-from tiny import SHAPE, make_head
+from tiny import NEW_KINDS, SHAPE, make_head
 
 from drafthead.heads import UserError, load_head
 from drafthead.heads.config import HeadConfig
@@ -27,7 +27,7 @@ STORED_HEADS += [f"99caffd/heads/{kind}" for kind in ("eagle3", "eagle", "medusa
 FOLDERS_WITH_A_FILE_PER_KIND = ("heads", "train/objectives", "serve/drafting/models")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", NEW_KINDS)
 def test_a_config_is_written_in_the_current_version_with_only_its_own_keys(kind):
     config = make_head(kind).config
     saved = config.to_json()
@@ -78,7 +78,7 @@ def test_a_config_names_its_wrong_field(kind, wrong):
         HeadConfig.from_json(make_head(kind).config.to_json() | wrong)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", NEW_KINDS)
 def test_a_kind_lists_exactly_the_recipe_keys_that_shape_it(kind):
     changes = {
         "draft_vocab_size": 50, "taps": [1, 2], "intermediate_size": 24, "num_kv_heads": 1, "fc_norm": True,

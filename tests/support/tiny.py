@@ -21,6 +21,7 @@ SHAPE = {
     "hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 12, "max_position_embeddings": 256, "vocab_size": VOCAB,
 }  # fmt: skip
+NEW_KINDS = [name for name, kind in KINDS.items() if not kind.is_native]  # those that any target can have
 MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "sliding_window": 6}
 BLOCK_HEADS = {  # settings for `make_head`; each name starts with the head's type
     "dflash": {},

@@ -70,7 +70,7 @@ class Trainer:
         self._casts_on_cpu = device.type == "cpu" and dtype == torch.bfloat16  # On a GPU, accelerate does the casts.
         optimizers, self.peak_rates = zip(*build_optimizers(objective.head, recipe, dtype))
         self._rate_names = ["muon_learning_rate" if isinstance(each, Muon) else "learning_rate" for each in optimizers]
-        self._is_warm_start = recipe.head.init_from is not None
+        self._is_warm_start = recipe.head.start is not None
         self._way_out_of_divergence = _way_out_of_divergence(recipe, objective.teacher.weight.dtype)
         self._has_best = False  # whether any step's weights have been kept as the best
         self.model, *self.optimizers = accelerator.prepare(objective, *optimizers)

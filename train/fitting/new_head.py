@@ -14,6 +14,7 @@ from ...base.models.source import ModelSource
 from ...heads.config import HeadConfig, LayeredConfig
 from ...heads.fit import check_fit
 from ...heads.formats.checkpoint import load_head
+from ...heads.formats.mtp import stored_layer
 from ...heads.kinds import KINDS
 from ...heads.modules import Head, build_head
 from ..objectives import OBJECTIVES
@@ -28,9 +29,11 @@ def plan_head(recipe: HeadRecipe, source: ModelSource) -> tuple[HeadConfig, Head
     """Return the head's config, and the head to warm-start from if there is one. This loads no target weights."""
     target = source.text_config
     if recipe.init_from is None:
+        if KINDS[recipe.type].is_native:
+            stored_layer(source).check_exists()
         config, warm_start = new_config(recipe, first_layer_config(target)), None
     else:
-        warm_start = load_head(recipe.init_from)
+        warm_start = load_head(recipe.init_from, target=source)
         config = _warm_start_config(recipe, warm_start.config, source)
     if config.has_taps:
         layers = target.num_hidden_layers

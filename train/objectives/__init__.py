@@ -6,6 +6,7 @@ from ..teacher.transformers_model import TeacherModel
 from .block import DFlashObjective, DSparkObjective
 from .eagle import Eagle3Objective, EagleObjective
 from .medusa import MedusaObjective
+from .mtp import MtpObjective
 from .objective import Objective
 
 __all__ = ["OBJECTIVES", "Objective", "build_objective"]
@@ -16,6 +17,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "medusa": MedusaObjective,
     "dflash": DFlashObjective,
     "dspark": DSparkObjective,
+    "mtp": MtpObjective,
 }
 
 

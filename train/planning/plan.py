@@ -21,6 +21,7 @@ from ...heads.modules import Head
 from ...serve.evaluation import load_prompts
 from ...serve.targets.families import check_supported, context_limit, is_fused
 from ..data.corpus import Corpus
+from ..fitting.native_head import defaults_of_kind, suggest_native_head
 from ..fitting.warm_start import plan_run_head
 from ..recipe import Recipe, Settings
 from ..teacher.narrow_weights import bytes_saved
@@ -157,9 +158,12 @@ def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
     if hardware.is_described:
         source.forgo_fingerprint()
     device, dtype = hardware.device, hardware.choose_dtype(recipe.dtype, source.config)
+    given = recipe
     if recipe.time is not None and recipe.time <= SHORT_RUN_SECONDS and device.type == "cpu":
         recipe = recipe.with_settings(_short_run_defaults(recipe, source.text_config.hidden_size))
     head_config, warm_start = plan_run_head(recipe, source)
+    recipe = recipe.with_settings(defaults_of_kind(given, head_config))
+    suggest_native_head(recipe, source)
     head_config.taps_for(source.text_config.num_hidden_layers)  # This refuses taps that the target does not have.
     eval_prompts = load_prompts(
         recipe.eval.prompts, num_prompts=recipe.eval.num_prompts, ignore_fields=recipe.data.ignore_fields

@@ -7,6 +7,7 @@ from ...targets.protocol import TargetEnds
 from .block import ServedBlockHead
 from .eagle import ServedEagle
 from .medusa import ServedMedusa
+from .mtp import ServedMtp
 from .protocol import DraftModel
 from .served_head import ServedHead
 
@@ -16,6 +17,7 @@ SERVED_HEADS: dict[str, type[ServedHead]] = {
     "medusa": ServedMedusa,
     "dflash": ServedBlockHead,
     "dspark": ServedBlockHead,
+    "mtp": ServedMtp,
 }
 
 

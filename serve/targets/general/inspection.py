@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ....base.models.architecture import Matrix
 from ....kernels.records import Scoring
 from ..protocol import AttentionShape
-from .layers import AttentionCall
+from .layers import AttentionCall, choose_implementation
 
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 # These bound the relative error, by the dtype's size in bytes. Families compute norms in float32 at most.
@@ -24,13 +24,6 @@ NORM_TOLERANCES = {2: 0.01, 4: 1e-6, 8: 1e-6}
 
 class Unsupported(Exception):
     """The model does something that the engine cannot do. The message continues the words "layer 3 ..."."""
-
-
-def choose_implementation(decoder: nn.Module, kind: str, name: str) -> None:
-    """Make the decoder use the implementation registered as `name`. `kind` is "attn" or "experts"."""
-    for module in decoder.modules():
-        if hasattr(config := getattr(module, "config", None), f"_{kind}_implementation"):
-            setattr(config, f"_{kind}_implementation", name)
 
 
 @contextmanager
@@ -65,8 +58,10 @@ def _pytorch_version_of(value: Any) -> Any:
 class ModelTrace(TorchFunctionMode):
     """A record of the attention calls, linear layers and norms in one forward pass of the unmodified model."""
 
-    def __init__(self, decoder: Any, layers: nn.ModuleList, device: torch.device) -> None:
-        """Run the pass on the CPU. `device` is where the target will run."""
+    def __init__(
+        self, decoder: Any, layers: nn.ModuleList, device: torch.device, run: Callable[[], Any] | None = None
+    ) -> None:
+        """Run the pass on the CPU. `device` is where the target will run. `run` is for a module that takes no ids."""
         from transformers import AttentionInterface, AttentionMaskInterface
 
         super().__init__()
@@ -85,7 +80,7 @@ class ModelTrace(TorchFunctionMode):
                     hooks.enter_context(module.register_forward_pre_hook(self._record_norm, with_kwargs=True))
             tokens = torch.ones(2, 1, dtype=torch.long)
             try:
-                decoder(input_ids=tokens, position_ids=tokens, use_cache=False)
+                run() if run else decoder(input_ids=tokens, position_ids=tokens, use_cache=False)
             except Unsupported as error:
                 raise Unsupported(f"layer {self._layer} {error}") from None
 

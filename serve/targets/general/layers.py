@@ -64,6 +64,24 @@ class ForwardPass:
 current_pass: ContextVar[ForwardPass] = ContextVar("current_pass")
 
 
+def choose_implementation(decoder: nn.Module, kind: str, name: str) -> None:
+    """Make the decoder use the implementation registered as `name`. `kind` is "attn" or "experts"."""
+    for module in decoder.modules():
+        if hasattr(config := getattr(module, "config", None), f"_{kind}_implementation"):
+            setattr(config, f"_{kind}_implementation", name)
+
+
+def use_kernels(decoder: nn.Module) -> None:
+    """Make the decoder's attention and experts call `paged_attention` and `run_experts`."""
+    from transformers import AttentionInterface
+    from transformers.integrations.moe import ExpertsInterface
+
+    ExpertsInterface.register("drafthead", run_experts)
+    choose_implementation(decoder, "experts", "drafthead")
+    AttentionInterface.register("drafthead", paged_attention)  # no mask function has that name, so no mask is built
+    choose_implementation(decoder, "attn", "drafthead")
+
+
 def kv_shape_for(calls: list[AttentionCall]) -> KVShape:
     """Return a shape whose slots fit the widest layer, and divide into a whole number of any layer's heads."""
     head_size = math.lcm(*(call.shape.head_size for call in calls))

@@ -74,7 +74,9 @@ class Packer:
                 vars(module)[name] = parameter
 
     def _can_pack(self, parameter: Tensor) -> bool:
-        return id(parameter) in self._unpacked and parameter.dtype == self.precision.weights  # some routers are wider
+        """A router may stay in float32 in a 16-bit model, as DeepSeek's does. It is then packed in float32."""
+        is_wider = parameter.dtype == torch.float32 and self.precision.weights.itemsize == 2
+        return id(parameter) in self._unpacked and (parameter.dtype == self.precision.weights or is_wider)
 
     def _join(self, layers: Sequence[nn.Linear]) -> Linear | None:
         """Pack layers that share their input into one matrix, unless that would dequantize some of them."""
@@ -87,7 +89,9 @@ class Packer:
         return self._pack(weight, torch.cat(biases) if biases else None)
 
     def _pack(self, weight: Weight, bias: Tensor | None) -> Linear:
-        linear = self.linear_of_size[weight.shape] = self.kernels.pack_linear(weight, self._on_device(bias))
+        linear = self.kernels.pack_linear(weight, self._on_device(bias))
+        if weight.dtype.itemsize <= self.precision.activations.itemsize:  # the start-up check feeds these activations
+            self.linear_of_size[weight.shape] = linear
         return linear
 
     def pack_vocabulary_layers(self, embedding: Any, output: Any) -> Linear:
@@ -106,7 +110,9 @@ class Packer:
     def _take(self, matrix: Matrix) -> Weight:
         """Move a weight out of the model and onto the device, so that no matrix is in memory twice for long."""
         weight = self.quantized.pop(id(matrix.parameter), matrix.weight).to(self.device)
-        matrix.parameter.data = matrix.parameter.new_empty(0, dtype=self.precision.activations)
+        # A family that casts the parameter must get the same object back, since `Routing` finds it by its id.
+        dtype = torch.promote_types(matrix.parameter.dtype, self.precision.activations)
+        matrix.parameter.data = matrix.parameter.new_empty(0, dtype=dtype)
         return weight
 
     def _on_device(self, parameter: Tensor | None) -> Tensor | None:

@@ -39,17 +39,17 @@ from ..protocol import Parts, run_from_start
 from ..recurrence import Recurrence
 from .check import Expected, HostReads, InexactOperations, first_difference, stream_in, stream_out
 from .fusions import FusedAttention
-from .inspection import ModelTrace, Unsupported, choose_implementation, without_kernel_packages
+from .inspection import ModelTrace, Unsupported, without_kernel_packages
 from .layers import (
     DeltaNet,
     ForwardPass,
     OutputLayer,
+    choose_implementation,
     current_pass,
     is_delta_net,
     kv_shape_for,
-    paged_attention,
     recurrent_shape_of,
-    run_experts,
+    use_kernels,
 )
 from .packing import Packer
 from .routing import Routing
@@ -161,13 +161,7 @@ class GeneralTarget:
             return Expected.record(model, self.layers, self.vocab_size)
 
     def _hook_into_transformers(self) -> None:
-        from transformers import AttentionInterface
-        from transformers.integrations.moe import ExpertsInterface
-
-        ExpertsInterface.register("drafthead", run_experts)
-        choose_implementation(self.decoder, "experts", "drafthead")
-        AttentionInterface.register("drafthead", paged_attention)  # no mask function has that name, so no mask is built
-        choose_implementation(self.decoder, "attn", "drafthead")
+        use_kernels(self.decoder)
         nets = [module for module in self.decoder.modules() if is_delta_net(module)]
         self.recurrent_shape = recurrent_shape_of(nets) if nets else None
         for index, module in enumerate(nets):

@@ -6,13 +6,12 @@ import shlex
 import httpx
 import pytest
 from servers import running_server
-from tiny import make_head, make_target
+from tiny import NEW_KINDS, make_head, make_target
 
 from drafthead.heads import UserError
 from drafthead.heads.formats.checkpoint import load_head, save_head
 from drafthead.heads.formats.engines import ServedModel, serving_command
 from drafthead.heads.formats.export import export_head
-from drafthead.heads.kinds import KINDS
 from drafthead.serve.http import cli
 from drafthead.serve.http.vllm_flags import apply_vllm_flags, check_speculative_config
 from drafthead.serve.options import engine_arguments
@@ -113,12 +112,12 @@ def test_the_positional_name_is_a_head_or_a_model_by_what_it_holds(paths, tmp_pa
     [
         (["--tensor-parallel-size", "2"], "--tensor-parallel-size is supported only as 1"),
         (["--tensor_parallel_size=2"], "--tensor-parallel-size is supported only as 1"),
-        (["--speculative-config.method", "mtp"], "method mtp"),
+        (["--speculative-config.method", "suffix"], "method suffix"),
         (["--speculative-config.method"], "needs a value"),
         (["--speculative-model", "a", "-sc.model", "b"], "Drop one"),
         (["--shutdown-timeout", "-1"], "--shutdown-timeout must be"),
         (["--enable-lora"], "--enable-lora is not supported"),
-        (["--speculative-config", '{"method": "mtp"}'], "method mtp"),
+        (["--speculative-config", '{"method": "mtp"}'], "type is eagle3"),
         (["--speculative-config", '{"disable_by_batch_size": 4}'], "disable_by_batch_size"),
         (["--speculative-config", '{"method": "medusa"}'], "type is eagle3"),
         (["--speculative-config", '{"dtype": "float16"}'], "dtype is float16"),
@@ -137,7 +136,7 @@ def test_unsupported_options_are_refused_by_name(trained, arguments, cause):
         cli.serve(cli.parse_command([str(trained().head_path), "--port", "0", *arguments]))
 
 
-@pytest.mark.parametrize("head_type", KINDS)
+@pytest.mark.parametrize("head_type", NEW_KINDS)
 def test_the_command_that_export_head_prints_is_accepted(paths, tmp_path, head_type):
     save_head(make_head(head_type), tmp_path / "ours")
     exported = str(tmp_path / "exported")

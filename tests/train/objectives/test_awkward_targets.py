@@ -9,11 +9,10 @@ import pytest
 import torch
 from families import FAMILIES, make_family
 from rigs import engine, target_of
-from tiny import make_head, quick_recipe, random_prompts
+from tiny import NEW_KINDS, make_head, quick_recipe, random_prompts
 
 from drafthead.base.models.source import ModelSource
 from drafthead.heads import load_head
-from drafthead.heads.kinds import KINDS
 from drafthead.serve import SamplingParams
 from drafthead.serve.drafting.models.self_check import replay_probe
 from drafthead.train import train
@@ -42,7 +41,7 @@ def plain_replies(awkward_target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", NEW_KINDS)
 def test_every_kind_trains_and_serves(awkward_target, plain_replies, tmp_path, kind):
     settings = {"head_type": kind, "num_samples": 8, "max_steps": 2, "data.max_new_tokens": 8, "eval.max_tokens": 2}
     run = train(**quick_recipe(awkward_target, tmp_path, **settings))
