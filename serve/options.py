@@ -216,7 +216,9 @@ def _normalize(value: Any, default: Any) -> Any:
 
 
 def add_engine_flags(
-    parser: argparse.ArgumentParser, head_help: str = "Draft with this head (a folder or Hub name)."
+    parser: argparse.ArgumentParser,
+    head_help: str = "Draft with this head (a folder or Hub name).",
+    several_targets: bool = False,
 ) -> None:
     """Add the arguments that name the models, and a flag for each engine option."""
     parser.add_argument("head", nargs="?", metavar="HEAD", help=head_help)
@@ -224,7 +226,10 @@ def add_engine_flags(
         "--target",
         "--model",
         metavar="MODEL",
-        help="Run this model: a folder, a Hub name or a GGUF file. (default: the model that HEAD was trained for)",
+        action="append" if several_targets else "store",
+        help="Run this model: a folder, a Hub name or a GGUF file. "
+        + "Repeat the flag to compare HEAD on several, such as a base and its fine-tune. " * several_targets
+        + "(default: the model that HEAD was trained for)",
     )
     parser.add_argument("--draft-model", metavar="MODEL", help="Draft with this smaller model instead of a head.")
     add_flags(parser.add_argument_group("engine options"), EngineOptions)

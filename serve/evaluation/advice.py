@@ -86,11 +86,15 @@ class Observations:
         return self.fails_self_check and weights in (OTHER_WEIGHTS, OTHER_ROUNDING)
 
     def warm_start(self, *settings: str) -> str:
-        """Return the command that trains this head further, on the user's own file."""
-        words = ["train-head", "--target", self.target, "--data", "FILE", "--output", "NEW"]
-        words += ["--quantization", self.options.quantization] if self.options.quantization else []
-        words += ["trust_remote_code=true"] if self.options.trust_remote_code else []
-        return shlex.join([*words, f"head.init_from={self.head_name}", *settings])
+        return warm_start_command(self.target, self.head_name, self.options, *settings)
+
+
+def warm_start_command(target: str, head: str, options: EngineOptions, *settings: str) -> str:
+    """Return the command that trains the head further, on the user's own file."""
+    words = ["train-head", "--target", target, "--data", "FILE", "--output", "NEW"]
+    words += ["--quantization", options.quantization] if options.quantization else []
+    words += ["trust_remote_code=true"] if options.trust_remote_code else []
+    return shlex.join([*words, f"head.init_from={head}", *settings])
 
 
 def advise(seen: Observations) -> list[Advice]:

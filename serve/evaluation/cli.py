@@ -23,7 +23,8 @@ def build_parser() -> CommandParser:
         "The exit status is 1 if the output changed or a minimum was missed.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
-    add_engine_flags(parser, "Evaluate this head: a folder, a Hub name, or mtp for the target's own MTP layer.")
+    head_help = "Evaluate this head: a folder, a Hub name, or mtp for the target's own MTP layer."
+    add_engine_flags(parser, head_help, several_targets=True)
     parser.add_argument("more_heads", nargs="*", metavar="HEAD", help="Compare these heads with the first.")
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
@@ -59,6 +60,8 @@ def run(argv: list[str] | None = None) -> int:
         raise UserError("--wandb-text needs a project to send the text to. Add --wandb PROJECT.")
     if args.forecast and (args.html or args.wandb):
         raise UserError("a forecast has no web page, and is not logged to W&B. Save it with --json FILE.")
+    if args.target and len(args.target) == 1:
+        arguments["target"] = args.target[0]
     if args.more_heads:
         arguments["head"] = [args.head, *args.more_heads]
     for path in map(Path, filter(None, (args.json, args.html))):
@@ -67,7 +70,7 @@ def run(argv: list[str] | None = None) -> int:
         path.parent.mkdir(parents=True, exist_ok=True)
 
     from .forecast.run import forecast  # these are imported late, so that --help does not wait for torch
-    from .report import HeadComparison
+    from .report import ReportComparison
     from .run import evaluate
     from .tracking import log_in_new_run
 
@@ -85,7 +88,7 @@ def run(argv: list[str] | None = None) -> int:
     if args.html:
         result.save_html(args.html)
     if args.wandb:
-        for report in result.reports if isinstance(result, HeadComparison) else [result]:
+        for report in result.reports if isinstance(result, ReportComparison) else [result]:
             log_in_new_run(args.wandb, report, args.wandb_text)
     return int(result.is_failure)
 

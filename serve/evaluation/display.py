@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from .estimate import Difference, counted
-from .results import MINIMUMS, OTHER_ROUNDING, OTHER_WEIGHTS, SAME_WEIGHTS, LearningCurve, Results, RoundGroup
+from .results import MINIMUMS, OTHER_ROUNDING, OTHER_WEIGHTS, SAME_WEIGHTS, Advice, LearningCurve, Results, RoundGroup
 
 MODE_LABELS = {
     "transformers": "transformers",
@@ -30,7 +30,7 @@ TARGET_LABELS = {
     None: "unknown, since the head or the target has no fingerprint",
 }
 SHOWN_DIVERGENCES = 10  # in the terminal
-SHOWN_CHARACTERS = 120  # of each question in the table that compares heads
+SHOWN_CHARACTERS = 120  # of each question in the table of a comparison
 UNKNOWN = "-"
 
 
@@ -44,6 +44,31 @@ class Bar(NamedTuple):
     label: str
     value: float
     text: str
+
+
+class Compared(NamedTuple):
+    """What a comparison shows."""
+
+    varied: str  # "head" or "target"
+    names: Sequence[str]  # of each report's head or target
+    reports: Sequence[Results]
+    differences: Sequence[Difference | None]
+    verdict: str
+    advice: Sequence[str] = ()  # that which follows from the comparison itself
+
+    @property
+    def named(self) -> list[tuple[str, Results]]:
+        return list(zip(self.names, self.reports))
+
+    @property
+    def all_advice(self) -> list[Advice]:
+        """Name the report that each item comes from, except for advice that a head gets on every target."""
+        items = []
+        for name, report in self.named:
+            for item in report.advice:
+                is_common = self.varied == "target" and all(item in other.advice for other in self.reports)
+                items.append(item if is_common else replace(item, text=f"{name}: {item.text}"))
+        return list(dict.fromkeys([*items, *(Advice("target", text) for text in self.advice)]))
 
 
 def report_text(report: Results) -> str:
@@ -90,29 +115,31 @@ def report_page(report: Results) -> str:
     )
 
 
-def comparison_text(reports: Sequence[Results], differences: Sequence[Difference | None], verdict: str) -> str:
-    table = aligned(_table_of_heads(reports, differences))
-    lines = _findings_by_head(reports) + [f"{each.setup.head}: {line}" for each in reports for line in _advice(each)]
-    return "\n".join([f"Prompts: {reports[0].setup.prompt_source}", *table, *lines, verdict])
+def comparison_text(compared: Compared) -> str:
+    setup = compared.reports[0].setup
+    head = [f"Head: {setup.head}"] if compared.varied == "target" and setup.head else []
+    lines = [*head, f"Prompts: {setup.prompt_source}", *aligned(_table_of_reports(compared)), *_own_findings(compared)]
+    return "\n".join([*lines, *(f"advice: {item.text}" for item in compared.all_advice), compared.verdict])
 
 
-def comparison_page(reports: Sequence[Results], differences: Sequence[Difference | None], verdict: str) -> str:
-    lengths, speedups = [], []
-    for report in reports:
-        lengths.append(Bar(str(report.setup.head), _length(report), f"{_length(report):.2f}"))
+def comparison_page(compared: Compared) -> str:
+    lengths, speedups, setup = [], [], compared.reports[0].setup
+    for name, report in compared.named:
+        lengths.append(Bar(name, _length(report), f"{_length(report):.2f}"))
         if speedup := report.performance.speedup:
-            speedups.append(Bar(str(report.setup.head), speedup, f"{speedup:.2f}x"))
+            speedups.append(Bar(name, speedup, f"{speedup:.2f}x"))
+    head = f"{setup.head} with " if compared.varied == "target" and setup.head else ""
     return _render(
-        reports,
-        subtitle=f"{len(reports)} heads on {reports[0].setup.prompt_source}",
-        verdict=verdict,
-        advice=[replace(item, text=f"{each.setup.head}: {item.text}") for each in reports for item in each.advice],
+        compared.reports,
+        subtitle=f"{head}{len(compared.reports)} {compared.varied}s on {setup.prompt_source}",
+        verdict=compared.verdict,
+        advice=compared.all_advice,
         plots={"Acceptance length": lengths, "Speed-up": speedups},
         tables={
-            "Heads": _table_of_heads(reports, differences),
-            "Acceptance length by prompt": _table_of_prompts(reports),
+            f"{compared.varied.capitalize()}s": _table_of_reports(compared),
+            "Acceptance length by prompt": _table_of_prompts(compared),
         },
-        problems=_findings_by_head(reports),
+        problems=_own_findings(compared),
     )
 
 
@@ -266,13 +293,14 @@ def _chart(curve: LearningCurve) -> dict[str, Any]:
     return {"caption": curve.verdict, "lines": lines, "levels": levels, "last_step": last_step}
 
 
-def _table_of_heads(reports: Sequence[Results], differences: Sequence[Difference | None]) -> list[Sequence[str]]:
-    """Return a header row and one row per head, without the columns that are empty for every head."""
-    rows = [["Head", "Acceptance (95%)", "Against the first (95%)", "Speed-up", "Over lookup", "Identical", "Shape"]]
-    for report, difference in zip(reports, differences):
+def _table_of_reports(compared: Compared) -> list[Sequence[str]]:
+    """Return a header row and one row per report, without the columns that are empty for every report."""
+    figures = ["Acceptance (95%)", "Against the first (95%)", "Speed-up", "Over lookup", "Identical", "Shape"]
+    rows = [[compared.varied.capitalize(), *figures]]
+    for name, report, difference in zip(compared.names, compared.reports, compared.differences):
         interval, speedup = report.acceptance and report.acceptance.interval, report.performance.speedup
         rows.append([
-            str(report.setup.head),
+            name,
             f"{_length(report):.2f}" + (" ({:.2f} to {:.2f})".format(*interval) if interval else ""),
             str(difference or UNKNOWN),
             UNKNOWN if speedup is None else f"{speedup:.2f}x",
@@ -284,22 +312,22 @@ def _table_of_heads(reports: Sequence[Results], differences: Sequence[Difference
     return list(zip(*filled_columns))
 
 
-def _table_of_prompts(reports: Sequence[Results]) -> list[list[str]]:
-    """Return a header row and one row per prompt, with each head's acceptance length on it."""
+def _table_of_prompts(compared: Compared) -> list[list[str]]:
+    """Return a header row and one row per prompt, with each report's acceptance length on it."""
     rows: dict[int, list[str]] = {}
-    for column, report in enumerate(reports, 2):
+    for column, report in enumerate(compared.reports, 2):
         for prompt in report.acceptance.prompts if report.acceptance else ():
             question = prompt.question[:SHOWN_CHARACTERS] + "…" * (len(prompt.question) > SHOWN_CHARACTERS)
-            empty = [prompt.id, question, *[UNKNOWN] * len(reports)]
+            empty = [prompt.id, question, *[UNKNOWN] * len(compared.reports)]
             rows.setdefault(prompt.prompt, empty)[column] = f"{prompt.length:.2f}"
-    return [["Id", "Prompt", *(str(report.setup.head) for report in reports)], *rows.values()]
+    return [["Id", "Prompt", *compared.names], *rows.values()]
 
 
-def _findings_by_head(reports: Sequence[Results]) -> list[str]:
+def _own_findings(compared: Compared) -> list[str]:
     lines = []
-    for report in reports:
+    for label, report in compared.named:
         own = _findings(report)
         own += [f"{name}: {report.findings.checks[name]['summary']}" for name in report.findings.failed_checks]
         own += [report.verdict] if report.is_failure else []
-        lines += [f"{report.setup.head}: {line}" for line in own]
+        lines += [f"{label}: {line}" for line in own]
     return lines

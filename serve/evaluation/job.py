@@ -57,7 +57,9 @@ class EvalJob:
     has_own_prompts: bool  # False for the built-in ones
 
     @staticmethod
-    def prepare(heads: list[Any], prompts: PromptSource, draft_model: Name | None, **keywords: Any) -> EvalJob:
+    def prepare(
+        heads: list[Any], prompts: PromptSource, draft_model: Name | None, num_targets: int = 1, /, **keywords: Any
+    ) -> EvalJob:
         """Check the arguments of `evaluate`, and load the prompts. No weights are loaded yet."""
         own_names, engine_names = ([item.name for item in fields(kind)] for kind in (EvalSettings, EngineOptions))
         for name in keywords.keys() - {*own_names, *engine_names}:
@@ -67,7 +69,7 @@ class EvalJob:
         given_options = {name: value for name, value in keywords.items() if name in engine_names}
         given_settings = {name: value for name, value in keywords.items() if name in own_names and value is not None}
         options, settings = EngineOptions(**given_options), EvalSettings(**given_settings).with_environment()
-        settings.refuse_conflicts(len(heads))
+        settings.refuse_conflicts(len(heads), num_targets)
         if settings.min_gain is not None:
             _check_gain_is_measured(options, draft_model is not None or all(head is not None for head in heads))
         limit = TimeLimit(settings.time_limit)

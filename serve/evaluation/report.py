@@ -1,11 +1,11 @@
-"""What `evaluate` returns: a report on one head or a comparison of several, which can be printed and saved."""
+"""What `evaluate` returns: a report on one head, or a comparison of heads or targets, which can be printed."""
 
 from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ...base.errors import UserError
 from ...base.files import atomic, read_json
@@ -13,6 +13,7 @@ from ...base.migrations import REPORT_VERSION, migrate_report
 from ...base.stats import Stats
 from . import display
 from .estimate import Acceptance, Difference, PromptAcceptance, paired_difference
+from .refresh_advice import RefreshAdvice
 from .results import (
     FLAT_SECTIONS,
     Advice,
@@ -45,7 +46,7 @@ class Report(Results):
         """Load a file that `save_json` wrote, in this release or an earlier one."""
         saved = read_json(Path(path).expanduser())
         if "reports" in saved:
-            raise UserError(f'{path} compares several heads. Read it as JSON: each head\'s report is under "reports".')
+            raise UserError(f'{path} compares several heads or targets. Read it as JSON, under "reports".')
         try:
             return _parse_report(migrate_report(saved, str(path)))
         except (KeyError, TypeError) as error:
@@ -74,10 +75,11 @@ class Report(Results):
 
 
 @dataclass(frozen=True)
-class HeadComparison:
-    """The reports of several heads on the same prompts. The first head is the baseline."""
+class ReportComparison:
+    """Reports on the same prompts that differ in one thing. The first is the baseline."""
 
     reports: list[Report]
+    varied: ClassVar[str]  # the field of `Setup` that they differ in
 
     @property
     def passed(self) -> bool:
@@ -89,38 +91,68 @@ class HeadComparison:
 
     @property
     def differences(self) -> list[Difference | None]:
-        """Return each head's acceptance length minus the first head's, paired by prompt. The first entry is None."""
+        """Return each acceptance length minus the first one, paired by prompt. The first entry is None."""
         baseline, *others = (report.acceptance for report in self.reports)
         return [None, *(paired_difference(other, baseline) if other and baseline else None for other in others)]
 
     @property
+    def names(self) -> list[str]:
+        return [str(getattr(report.setup, self.varied)) for report in self.reports]
+
+    @property
     def verdict(self) -> str:
-        """Say which heads differ from the first by more than chance, and which failed."""
-        baseline, sentences = self.reports[0].setup.head, []
-        for report, difference in zip(self.reports[1:], self.differences[1:]):
+        """Say which reports differ from the first by more than chance, and which failed."""
+        (baseline, *others), sentences = self.names, []
+        for name, difference in zip(others, self.differences[1:]):
             low, high = (difference and difference.interval) or (0, 0)
             if low > 0 or high < 0:
-                sentences.append(f"{report.setup.head} accepts {'more' if low > 0 else 'less'} than {baseline}.")
+                sentences.append(f"{name} accepts {'more' if low > 0 else 'less'} than {baseline}.")
             else:
-                sentences.append(f"These prompts do not tell {report.setup.head} from {baseline}.")
-        if failed := [str(report.setup.head) for report in self.reports if report.is_failure]:
+                sentences.append(f"These prompts do not tell {name} from {baseline}.")
+        if failed := [name for name, report in zip(self.names, self.reports) if report.is_failure]:
             sentences.append(f"FAILED: {', '.join(failed)}.")
         return " ".join(sentences)
 
-    def save_json(self, path: str | Path) -> None:
-        saved = {
+    def to_json(self) -> dict[str, Any]:
+        return {
             "format_version": REPORT_VERSION,
             "passed": self.passed,
+            "verdict": self.verdict,
             "differences": [difference and difference._asdict() for difference in self.differences],
             "reports": [report.to_json() for report in self.reports],
         }
-        _write_privately(path, json.dumps(saved, indent=2) + "\n")
+
+    def save_json(self, path: str | Path) -> None:
+        _write_privately(path, json.dumps(self.to_json(), indent=2) + "\n")
 
     def save_html(self, path: str | Path) -> None:
-        _write_privately(path, display.comparison_page(self.reports, self.differences, self.verdict))
+        _write_privately(path, display.comparison_page(self._shown()))
 
     def __str__(self) -> str:
-        return display.comparison_text(self.reports, self.differences, self.verdict)
+        return display.comparison_text(self._shown())
+
+    def _shown(self) -> display.Compared:
+        return display.Compared(self.varied, self.names, self.reports, self.differences, self.verdict)
+
+
+class HeadComparison(ReportComparison):
+    """The reports of several heads."""
+
+    varied = "head"
+
+
+@dataclass(frozen=True)
+class TargetComparison(ReportComparison):
+    """The reports of one head on several targets."""
+
+    advice: list[RefreshAdvice]  # one for each target after the first, if there is a head
+    varied = "target"
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"advice": [advice._asdict() for advice in self.advice]}
+
+    def _shown(self) -> display.Compared:
+        return super()._shown()._replace(advice=[advice.text for advice in self.advice])
 
 
 def _write_privately(path: str | Path, text: str) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
-from ...base.errors import UnservableError, first_line
+from ...base.errors import UnservableError, UserError, first_line
 from ...base.hardware import release_memory
 from ...base.stats import STANDARD_DEPTH
 from ...heads.modules import Head
@@ -17,14 +19,15 @@ from .. import startup
 from ..loading import Models, Name
 from ..options import EngineOptions
 from .acceptance import FixedShapeRun, describe_shape, measure_acceptance, teacher_forced_acceptance
-from .advice import Observations, advise
+from .advice import Observations, advise, warm_start_command
 from .comparison import compare_modes
 from .diagnosis import diagnose
 from .job import EvalJob
 from .modes import release_caches
 from .prompts import PromptSource
 from .reference import Answers, ask_reference
-from .report import HeadComparison, Report
+from .refresh_advice import advise_on_refresh
+from .report import HeadComparison, Report, TargetComparison
 from .results import Findings, Performance, Setup
 
 
@@ -32,8 +35,10 @@ from .results import Findings, Performance, Setup
 def evaluate(target: Name | None = ..., head: Name | Head | None = ..., *args: Any, **options: Any) -> Report: ...
 @overload
 def evaluate(target: Name | None, head: list[Any] | tuple[Any, ...], *args: Any, **options: Any) -> HeadComparison: ...
+@overload
+def evaluate(target: list[Any] | tuple[Any, ...], *args: Any, **options: Any) -> TargetComparison: ...
 def evaluate(  # type: ignore[misc]
-    target: Name | None = None,
+    target: Name | list[Any] | tuple[Any, ...] | None = None,
     head: Name | Head | list[Any] | tuple[Any, ...] | None = None,
     prompts: PromptSource = None,
     max_tokens: int = 128,
@@ -41,48 +46,80 @@ def evaluate(  # type: ignore[misc]
     *,
     draft_model: Name | None = None,
     **options: Any,
-) -> Report | HeadComparison:
+) -> Report | HeadComparison | TargetComparison:
     """Check that drafting leaves the target's output unchanged, and measure acceptance and speed.
 
     transformers answers the prompts first. The engine then decodes them with and without drafts, and its tokens are
     compared with those of transformers. `options` are the fields of `EvalSettings` and of `EngineOptions`, which
-    docs/evaluation.md explains. A list of heads gives a `HeadComparison`, with one report per head.
+    docs/evaluation.md explains. A list of heads gives a `HeadComparison`, with one report per head, and a list of
+    targets gives a `TargetComparison`.
     """
-    heads = list(head) if isinstance(head, list | tuple) else [head]
-    job = EvalJob.prepare(heads, prompts, draft_model, max_tokens=max_tokens, reference=reference, **options)
+    heads, targets = _as_list(head), _as_list(target)
+    if not targets:
+        raise UserError("the list of targets is empty. Name one, or pass None for the one that the head records.")
+    options |= {"max_tokens": max_tokens, "reference": reference}
+    job = EvalJob.prepare(heads, prompts, draft_model, len(targets), **options)
     reports: dict[int, Report] = {}
     with each_note_once():
         if job.settings.server is not None:
             from .remote import evaluate_server  # imported late, because everything else works without httpx
 
-            reports[0] = evaluate_server(job, target, heads[0])
+            reports[0] = evaluate_server(job, targets[0], heads[0])
         else:
-            groups = _open_heads(job, target, heads)
+            groups = _open_heads(job, targets, heads)
             while groups:  # popping a group frees its target before the next one loads
                 reports |= _evaluate_on_one_target(job, groups.pop(0))
-    in_order = [reports[place] for place in range(len(heads))]
+                if groups:
+                    release_memory()
+    in_order = [reports[place] for place in sorted(reports)]
+    if isinstance(target, list | tuple) and len(heads) == 1:
+        return _compare_targets(job, heads[0], in_order)
     return HeadComparison(in_order) if isinstance(head, list | tuple) else in_order[0]
 
 
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 class OpenedHead(NamedTuple):
-    place: int  # in the list of heads
+    place: int  # in the list of reports
     given: Any  # as the user gave it: a name, a `Head` or None
     name: str | None  # as the report shows it
     models: Models  # checked, but with no weights loaded yet
 
 
-def _open_heads(job: EvalJob, target: Name | None, heads: list[Any]) -> list[list[OpenedHead]]:
-    """Open every head, so that a bad one is refused before any slow step, and group the heads by their target."""
-    by_target: dict[str, list[OpenedHead]] = {}
-    for place, head in enumerate(heads):
-        models = Models(target, head, job.draft_model, job.options, refuse_early=head is None)
-        if models.source.name not in by_target:
+def _open_heads(job: EvalJob, targets: list[Any], heads: list[Any]) -> list[list[OpenedHead]]:
+    """Open every head for every target, so that a bad one is refused before any slow step. Group them by target."""
+    by_target: dict[str | int, list[OpenedHead]] = {}
+    for place, (target, head) in enumerate(itertools.product(targets, heads)):
+        try:
+            models = Models(target, head, job.draft_model, job.options, refuse_early=head is None)
+        except UserError as error:
+            if place and len(heads) > 1 and target is not None:  # `--target BASE TUNED` names a second head
+                error.args = (f"{error}\nIf this was meant as a second target, give it a --target of its own.",)
+            raise
+        group = place if len(targets) > 1 else models.source.name
+        if group not in by_target:
             job.check_requests(models)
         if isinstance(head, Head) and len(heads) > 1:
             models.head_name = f"head {place + 1}"
         opened = OpenedHead(place, head, None if head is None else models.head_name, models)
-        by_target.setdefault(models.source.name, []).append(opened)
+        by_target.setdefault(group, []).append(opened)
     return list(by_target.values())
+
+
+def _compare_targets(job: EvalJob, head: Any, reports: list[Report]) -> TargetComparison:
+    """Add the advice on a refresh. It replaces that of each report, which had no other target to go by."""
+    if head is None or len(reports) == 1:
+        return TargetComparison(reports, [])
+    command_for = functools.partial(warm_start_command, head=_name_in_commands(head), options=job.options)
+    advice = [advise_on_refresh(reports[0], other, command_for) for other in reports[1:]]
+    reports = [replace(each, advice=[item for item in each.advice if item.cause != "target"]) for each in reports]
+    return TargetComparison(reports, advice)
+
+
+def _name_in_commands(head: Any) -> str:
+    return "HEAD" if isinstance(head, Head) else str(head)
 
 
 def _evaluate_on_one_target(job: EvalJob, heads: list[OpenedHead]) -> dict[int, Report]:
@@ -151,7 +188,7 @@ def _diagnosed(report: Report, job: EvalJob, head: OpenedHead, measured: FixedSh
     seen = Observations(
         rounds=measured.rounds,
         head=models.head,
-        head_name="HEAD" if isinstance(head.given, Head) else str(head.given),
+        head_name=_name_in_commands(head.given),
         target=models.source.name,
         target_fingerprint=models.source.fingerprint,
         options=job.options,

@@ -17,8 +17,9 @@ MAX_BATCH_SIZE = 4096
 # Each mode, and what it cannot be combined with.
 CONFLICTS = {
     "acceptance_only": ("min_speedup", "min_gain", "reference", "stress", "batch_sizes", "server"),
-    "server": ("min_speedup", "min_gain", "stress", "batch_sizes", "time_limit", "several heads"),
-    "time_limit": ("stress", "batch_sizes", "several heads"),
+    "server": ("min_speedup", "min_gain", "stress", "batch_sizes", "time_limit", "several heads", "several targets"),
+    "time_limit": ("stress", "batch_sizes", "several heads", "several targets"),
+    "several targets": ("several heads", "reference"),
 }
 IN_REPORT, IN_REPLAY = "report", "replay"
 
@@ -144,11 +145,11 @@ class EvalSettings:
         if self.server_model is not None and self.server is None:
             raise UserError("server_model names a model of a server. Give the server's URL too.")
 
-    def refuse_conflicts(self, num_heads: int) -> None:
+    def refuse_conflicts(self, num_heads: int, num_targets: int) -> None:
         asked = {"acceptance_only": self.acceptance_only, "stress": self.stress, "batch_sizes": len(self.batch_sizes)}
         optional = ("min_speedup", "min_gain", "reference", "server", "time_limit")
         asked |= {name: vars(self)[name] is not None for name in optional}
-        asked["several heads"] = num_heads > 1
+        asked |= {"several heads": num_heads > 1, "several targets": num_targets > 1}
         for mode, others in CONFLICTS.items():
             for other in others:
                 if asked[mode] and asked[other]:

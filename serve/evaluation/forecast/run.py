@@ -51,6 +51,8 @@ def forecast(
     `options` are those of `evaluate`, and `batch_sizes` gives the concurrency. If `head` is given, rounds are timed
     with it, and otherwise with an untrained EAGLE-3 head.
     """
+    if isinstance(target, list | tuple):
+        raise UserError("a forecast is for one target. Make one for each.")
     started = time.monotonic()
     job = _prepare(head, prompts, options)
     seconds = SECONDS if job.settings.time_limit is None else job.settings.time_limit
