@@ -20,6 +20,7 @@ from ..base.interrupts import InterruptibleCommand, stop_with_parent
 from ..base.package import version
 
 if TYPE_CHECKING:
+    from .planning.hardware import Hardware
     from .recipe import Recipe
 
 
@@ -58,6 +59,11 @@ def build_parser() -> CommandParser:
         action="store_true",
         help="Print the recipe, one example and the memory and disk needed, then stop.",
     )
+    parser.add_argument(
+        "--hardware",
+        metavar="16x80GB",
+        help="Make --dry-run plan for these GPUs and project the time. A card may be named, as in 8xH100.",
+    )
     return parser
 
 
@@ -84,11 +90,25 @@ def _recipe_and_overrides(args: argparse.Namespace) -> tuple[str | None, dict[st
     return names[0] if names else None, overrides
 
 
+def _described_hardware(args: argparse.Namespace) -> Hardware | None:
+    if args.hardware is None:
+        return None
+    if not args.dry_run:
+        raise UserError(
+            "--hardware only plans a run, so add --dry-run. To train on several GPUs, leave it out and start one rank "
+            "per GPU: torchrun --nproc-per-node N -m drafthead.train ..."
+        )
+    from .planning.hardware import Hardware
+
+    return Hardware.parse(args.hardware)
+
+
 def _run(command: InterruptibleCommand) -> int:
     started = time.monotonic()  # A time budget includes the slow imports below.
     from .recipe_reader import load_recipe
 
     args = build_parser().parse_command()
+    hardware = _described_hardware(args)
     name, overrides = _recipe_and_overrides(args)
     recipe = None if args.resume else load_recipe(name, overrides)  # This reports a mistake before those imports.
 
@@ -105,7 +125,7 @@ def _run(command: InterruptibleCommand) -> int:
     gc.enable()
     recipe = recipe or recipe_to_resume(name, overrides)
     if args.dry_run:
-        print(describe(make_plan(recipe)))
+        print(describe(make_plan(recipe, hardware)))
         return 0
     command.message = RunFolder(recipe.folder).describe_interruption
     run = run_recipe(recipe, args.resume, started)

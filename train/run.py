@@ -34,6 +34,7 @@ from .fitting.loop import Pacer, Trainer, count_steps, explaining_out_of_memory
 from .fitting.native_head import native_start
 from .fitting.warm_start import keep_warm_start, starting_head
 from .objectives import build_objective
+from .planning.idle_ranks import warn_of_idle_ranks
 from .planning.memory import GIB
 from .planning.plan import Plan, make_plan, warn_of_dropped_rows
 from .planning.schedule import measure_schedule, review_text
@@ -81,6 +82,8 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
             logger.info("%s is finished; this is its report.", folder.path)
             return Run(folder.head, stored_report(recipe, folder) if accelerator.is_main_process else None)
         on_main(accelerator, lambda: keep_warm_start(plan.warm_start, folder))
+        if accelerator.is_main_process:
+            warn_of_idle_ranks(plan.recipe.train, accelerator.num_processes, plan.most_samples)
         if not plan.time_chooses_samples:  # Otherwise the text's folder is not known yet.
             on_main(accelerator, plan.corpus.protect_folder)
 

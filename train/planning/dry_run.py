@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -17,8 +18,9 @@ from ..fitting.loop import count_steps
 from ..fitting.vocabulary import TokenCounts, most_growth
 from ..progress import duration_in_words
 from ..recipe import HeadRecipe
-from .memory import GIB
+from .other_hardware import describe_on_hardware, size_rows
 from .plan import Plan
+from .projection import MeanSample
 from .unused_keys import check_unused_keys
 
 SAMPLED_ROWS = 64
@@ -28,16 +30,24 @@ ILLUSTRATIVE_ROWS = 1000  # Sizes are shown for this many rows when the time bud
 def describe(plan: Plan) -> str:
     check_unused_keys(plan)
     examples = _first_examples(plan)
-    rows = min(ILLUSTRATIVE_ROWS, plan.most_samples) if plan.time_chooses_samples else plan.corpus.size
     return "\n".join([
         yaml.safe_dump(_resolved_recipe(plan), sort_keys=False, allow_unicode=True),
         f"One example; ⟦replies⟧ have weight 1, ⟨prompts⟩ {plan.recipe.train.prompt_weight}, and the rest none:\n",
         _bracketed(plan, examples[0]),
         *_describe_warm_start(plan, examples),
-        f"\nEstimates for {rows} rows on one rank, if every text is as long as allowed:",
-        *(f"  {name:<38}{size / GIB:8.2f} GiB" for name, size in _sizes(plan, rows).items()),
-        f"\n{_describe_work(plan)}",
+        *_describe_needs(plan, examples),
     ])  # fmt: skip
+
+
+def _describe_needs(plan: Plan, examples: list[Example]) -> list[str]:
+    if plan.hardware.is_described:
+        return describe_on_hardware(plan, _mean_sample(plan, examples), functools.partial(_disk_sizes, plan))
+    rows = min(ILLUSTRATIVE_ROWS, plan.most_samples) if plan.time_chooses_samples else plan.corpus.size
+    return [
+        f"\nEstimates for {rows} rows on one rank, if every text is as long as allowed:",
+        *size_rows(_sizes(plan, rows)),
+        f"\n{_describe_work(plan)}",
+    ]
 
 
 def _describe_work(plan: Plan) -> str:
@@ -69,6 +79,22 @@ def _first_examples(plan: Plan) -> list[Example]:
     return corpus.encoder.with_new_replies(
         dialogues, seeds, data.max_new_tokens, lambda prompts, *_: [reply] * len(prompts)
     )
+
+
+def _mean_sample(plan: Plan, examples: list[Example]) -> MeanSample:
+    """Size a sample by the first ones, with every reply that is yet to be generated as long as allowed."""
+    data = plan.recipe.data
+    if data.path is None:
+        length = plan.longest_example
+        return MeanSample(1, length, min(length, data.self_prompt_tokens + data.max_new_tokens))
+    tokens = generated = 0
+    for example in examples:
+        replies = sum(mark == REPLY for mark, _ in itertools.groupby(example.marks)) if plan.corpus.generates else 0
+        given = len(example.marks) - (example.marks.count(REPLY) if replies else 0)
+        new = max(0, min(replies * data.max_new_tokens, plan.max_length - given))
+        tokens, generated = tokens + given + new, generated + new
+    rows = min(SAMPLED_ROWS, plan.corpus.size)
+    return MeanSample(len(examples) / rows, tokens / len(examples), generated / rows)
 
 
 def _resolved_recipe(plan: Plan) -> dict[str, Any]:
@@ -118,7 +144,6 @@ def _sizes(plan: Plan, samples: int) -> dict[str, float]:
     all_tokens = samples * length
     on_disk = plan.engine_gives_features
     cached_features = min(all_tokens * plan.feature_bytes_per_token, plan.feature_cache_bytes(on_disk))
-    checkpoint = 16  # bytes per parameter: the latest weights, the best weights and two moments
     return {
         "memory: target": footprint.target,
         "memory: head and optimizer": footprint.head,
@@ -126,6 +151,13 @@ def _sizes(plan: Plan, samples: int) -> dict[str, float]:
         f"memory: {micro_batch} at once, in all": footprint.total(length, micro_batch),
         "memory: the least that it can run in": plan.footprint(low_memory=True).total(length),
         f"{'disk' if on_disk else 'memory'}: cached features": cached_features,
-        "disk: text": all_tokens * 5,  # Each token has an int32 id and an int8 mark.
-        "disk: head and two checkpoints": count_head_parameters(plan.head_config) * (4 + 2 * checkpoint),
+        **{f"disk: {name}": size for name, size in _disk_sizes(plan, samples).items()},
+    }
+
+
+def _disk_sizes(plan: Plan, samples: int) -> dict[str, float]:
+    checkpoint = 16  # bytes per parameter: the latest weights, the best weights and two moments
+    return {
+        "text": samples * plan.longest_example * 5,  # Each token has an int32 id and an int8 mark.
+        "head and two checkpoints": count_head_parameters(plan.head_config) * (4 + 2 * checkpoint),
     }

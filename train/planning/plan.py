@@ -148,7 +148,7 @@ class Plan:
         train, low_memory = self.recipe.train, self.footprint(ranks).total(length) > free_bytes
         examples = math.ceil(train.batch_size / ranks)
         needed = self.footprint(ranks, low_memory).micro_batches(free_bytes, examples, length)
-        return StepLayout(max(train.gradient_accumulation_steps, needed), low_memory)
+        return StepLayout(min(examples, max(train.gradient_accumulation_steps, needed)), low_memory)
 
 
 def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
@@ -169,10 +169,7 @@ def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
         recipe.eval.prompts, num_prompts=recipe.eval.num_prompts, ignore_fields=recipe.data.ignore_fields
     )
 
-    too_large = hardware.is_too_small_for(source.skeleton.num_parameters() * dtype.itemsize)
-    sharding: Sharding = None
-    if too_large or recipe.train.shard_target:
-        sharding = "ranks" if recipe.deepspeed.stage else "devices"
+    too_large, sharding = choose_sharding(recipe, source, dtype, hardware)
 
     # The key of stored text includes `max_length` and `generator`. Both must therefore keep depending on whether the
     # target is a plain Llama, even though the engine generates text for other families too.
@@ -214,6 +211,16 @@ def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
         most_samples=corpus.size if has_all_rows else sys.maxsize,
         evaluated_prompts=0 if why_not_servable else evaluated_prompts,
     )
+
+
+def choose_sharding(
+    recipe: Recipe, source: ModelSource, dtype: torch.dtype, hardware: Hardware
+) -> tuple[bool, Sharding]:
+    """Return whether the target is too large for one device, and what it is split over."""
+    too_large = hardware.is_too_small_for(source.skeleton.num_parameters() * dtype.itemsize)
+    if not (too_large or recipe.train.shard_target):
+        return too_large, None
+    return too_large, "ranks" if recipe.deepspeed.stage else "devices"
 
 
 def warn_of_dropped_rows(corpus: Corpus) -> None:

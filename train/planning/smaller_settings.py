@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from ...base.models.architecture import first_layer_config
 from ...heads.kinds import unused_recipe_keys
 from ..fitting.new_head import new_config
 from ..recipe import Settings
+from .hardware import Hardware
 from .memory import GIB
-from .plan import Plan
+from .plan import Plan, choose_sharding
 
 FEWEST_ANCHORS, SHORTEST_LENGTH, SMALLEST_VOCABULARY = 32, 512, 8192
 
@@ -21,19 +23,33 @@ def ways_to_save_memory(plan: Plan, ranks: int, free_bytes: int, has_weights: bo
     starts: list[Settings] = [{}]
     if plan.can_be_narrowed:
         starts.append({"quantization": "int8"})
+    if ranks > 1 and (split := split_over_ranks(plan)):
+        starts.append(split)
     ways = []
     for start in starts:
         if settings := settings_that_fit(plan, ranks, free_bytes, start):
             needed = _needed_bytes(plan, ranks, settings) / GIB
-            serving = " (serve that head with --quantization int8)" if start else ""
-            words = " ".join(f"{key}={value}" for key, value in settings.items())
-            ways.append(f"It fits in {needed:.1f} GiB{serving} if you add: {words}")
-    ways = ways or ["No smaller head or data.max_length would fit. Free some memory, or use a larger device."]
-    if plan.sharding is None and ranks > 1:
-        ways.append("To split the target over the ranks, set deepspeed.stage=3 and train.shard_target=true.")
-    elif plan.sharding is None and plan.hardware.count > 1:
+            serving = " (serve that head with --quantization int8)" if "quantization" in start else ""
+            ways.append(f"It fits in {needed:.1f} GiB{serving} if you add: {in_words(settings)}")
+    remedy = "" if plan.hardware.is_described else " Free some memory, or use a larger device."
+    ways = ways or [f"No smaller head or data.max_length would fit.{remedy}"]
+    if plan.sharding is None and ranks == 1 and plan.hardware.count > 1:
         ways.append("To split the target over the GPUs, set train.shard_target=true.")
     return "\n".join(ways)
+
+
+def split_over_ranks(plan: Plan) -> Settings:
+    """Return the settings that the recipe lacks to split both the target and the head over the ranks."""
+    recipe = plan.recipe
+    settings: Settings = {"deepspeed.stage": 3, "train.shard_target": True}
+    if recipe.train.optimizer == "muon":  # It needs whole matrices.
+        settings["train.optimizer"] = "adamw"
+    return {key: value for key, value in settings.items() if recipe.flat()[key] != value}
+
+
+def in_words(settings: Settings) -> str:
+    """Spell the settings as train-head takes them."""
+    return " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
 
 
 def settings_that_fit(plan: Plan, ranks: int, free_bytes: int, start: Settings) -> Settings | None:
@@ -71,10 +87,24 @@ def _halves(value: int, smallest: int) -> list[int]:
     return [max(value // 2, smallest), *_halves(value // 2, smallest)] if value > smallest else []
 
 
-def _needed_bytes(plan: Plan, ranks: int, settings: Settings) -> int:
+def _needed_bytes(plan: Plan, ranks: int, settings: Settings) -> float:
+    return least_bytes(changed_plan(plan, settings, plan.hardware), ranks)
+
+
+def least_bytes(plan: Plan, ranks: int) -> float:
+    """Return the least memory per device that the run needs. Without ZeRO, ranks cannot share too large a target."""
+    if plan.too_large and plan.sharding == "devices" and ranks > 1:
+        return math.inf
+    return plan.footprint(ranks, low_memory=True).total(plan.longest_example)
+
+
+def changed_plan(plan: Plan, settings: Settings, hardware: Hardware) -> Plan:
+    """Return a plan with the memory that these settings need on this hardware, without reading the data again."""
     recipe = plan.recipe.with_settings({key: value for key, value in settings.items() if "." in key})
     recipe = recipe.model_copy(update={key: value for key, value in settings.items() if "." not in key})
+    too_large, sharding = choose_sharding(recipe, plan.source, plan.dtype, hardware)
+    plan = replace(plan, hardware=hardware, too_large=too_large, sharding=sharding)
     plan = replace(plan, recipe=recipe, max_length=min(plan.max_length, recipe.data.max_length))
-    if plan.warm_start is None:
+    if plan.warm_start is None and any(key.startswith("head.") for key in settings):
         plan = replace(plan, head_config=new_config(recipe.head, first_layer_config(plan.source.text_config)))
-    return plan.footprint(ranks, low_memory=True).total(plan.longest_example)
+    return plan
