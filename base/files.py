@@ -9,14 +9,13 @@ from __future__ import annotations
 import errno
 import json
 import math
-import mmap
 import os
 import re
 import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -204,24 +203,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
         raise UserError(f"{path} must hold a dictionary of tensors, as state_dict() gives.")
     return tensors
-
-
-def map_copies(paths: Sequence[Path]) -> list[memoryview]:
-    """Return the files' contents without holding them in memory, by mapping a copy that has no name.
-
-    The copy is made beside the files if possible, because the temporary folder may itself be in memory.
-    """
-    folder, spans = paths[0].parent, []
-    with tempfile.TemporaryFile(dir=folder if os.access(folder, os.W_OK) else None) as copy:
-        for path in paths:
-            start = copy.tell()
-            with FileVersion.of(path).opened() as original:
-                shutil.copyfileobj(original, copy)
-            spans.append(slice(start, copy.tell()))
-            copy.write(bytes(64 - copy.tell() % 64))  # so that the next file's arrays stay aligned
-        copy.flush()
-        contents = memoryview(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
-    return [contents[span] for span in spans]
 
 
 def write_json(path: Path, value: Any) -> None:

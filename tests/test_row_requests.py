@@ -24,7 +24,7 @@ from drafthead.serve.http.recorder import Recorder, RecordStore
 from drafthead.serve.http.worker import Worker
 from drafthead.train import train
 from drafthead.train.data.corpus import Corpus
-from drafthead.train.data.endpoint import endpoint_generator
+from drafthead.train.data.endpoint import EndpointGenerator
 from drafthead.train.data.examples import REPLY
 from drafthead.train.data.shards import open_corpus
 from drafthead.train.recipe_reader import load_recipe
@@ -172,7 +172,7 @@ def test_training_generates_the_servers_replies(served, route_to, tmp_path, kind
     start = {
         "engine": lambda: EngineModel(corpus.recipe, CPU, CONTEXT).generator(),
         "transformers": lambda: TeacherModel.load(source, torch.float32, CPU).generator(source),
-        "endpoint": lambda: endpoint_generator(corpus.recipe, source),
+        "endpoint": lambda: EndpointGenerator(corpus.recipe, source),
     }
     assert generated(corpus, start[kind]()) == served.texts
 
@@ -197,7 +197,7 @@ def test_a_server_that_ignores_the_schema_is_refused(served, route_to, tmp_path)
         evaluate(served.target, None, served.rows, server=URL, device="cpu")
     corpus = corpus_for(served.target, served.rows, tmp_path, **{"data.endpoint": URL})
     with pytest.raises(UserError, match=refusal):
-        generated(corpus, endpoint_generator(corpus.recipe, ModelSource(served.target)))
+        generated(corpus, EndpointGenerator(corpus.recipe, ModelSource(served.target)))
 
 
 @pytest.mark.parametrize(
@@ -231,10 +231,11 @@ def test_flags_apply_where_a_row_is_silent_or_ignored(served):
         assert [len(reply.pieces) for reply in report.replies] == lengths
 
 
-def test_a_run_that_began_without_requests_keeps_its_text(served, tmp_path):
+def test_a_run_that_began_without_requests_keeps_its_text(served, tmp_path, monkeypatch):
     rows = write_rows(tmp_path / "rows.jsonl", [BODIES[8] | {"best_of": 3}])
     without_settings = write_rows(tmp_path / "bare.jsonl", [{"messages": BODIES[8]["messages"]}])
     old, folder = corpus_for(served.target, without_settings, tmp_path / "run"), RunFolder(tmp_path / "run")
+    monkeypatch.setattr(old, "_rules", 3)
     folder.claim(old.recipe, old.key, text_rules=3)
     folder.release()
     resumed = corpus_for(served.target, rows, tmp_path / "run")

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from ..base.package import lazy_exports
 
 if TYPE_CHECKING:
+    from .generation_stage import generate
     from .run import train
 
-__all__ = ["train"]
-__getattr__ = lazy_exports(__name__, train="run")
+__all__ = ["generate", "train"]
+__getattr__ = lazy_exports(__name__, generate="generation_stage", train="run")

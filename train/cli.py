@@ -55,6 +55,11 @@ def build_parser() -> CommandParser:
         help="Continue the run in DIR, if there is one, with its stored recipe. More steps or samples extend it.",
     )
     parser.add_argument(
+        "--generate-only",
+        action="store_true",
+        help="Generate the text into DIR and stop. Commands that share DIR divide the rows. Train with --data DIR.",
+    )
+    parser.add_argument(
         "--dry-run",
         action="store_true",
         help="Print the recipe, one example and the memory and disk needed, then stop.",
@@ -116,6 +121,7 @@ def _run(command: InterruptibleCommand) -> int:
     import transformers.modeling_utils  # noqa: F401
 
     from .export import NO_TIME_TO_EVALUATE
+    from .generation_stage import INTERRUPTED, generate_only, plan_generation
     from .planning.dry_run import describe
     from .planning.plan import make_plan
     from .run import recipe_to_resume, run_recipe
@@ -125,7 +131,11 @@ def _run(command: InterruptibleCommand) -> int:
     gc.enable()
     recipe = recipe or recipe_to_resume(name, overrides)
     if args.dry_run:
-        print(describe(make_plan(recipe, hardware)))
+        print(describe((plan_generation if args.generate_only else make_plan)(recipe, hardware)))
+        return 0
+    if args.generate_only:
+        command.message = lambda: INTERRUPTED
+        generate_only(recipe, started)
         return 0
     command.message = RunFolder(recipe.folder).describe_interruption
     run = run_recipe(recipe, args.resume, started)

@@ -100,14 +100,8 @@ def save_trained_head(plan: Plan, trained: TrainedHead, model: TeacherModel, acc
 def _training_facts(plan: Plan, batches: Batches, progress: Progress) -> dict[str, str]:
     """Describe the training for the model card. The card may be published, so it names no file and quotes no text."""
     recipe, train = plan.recipe, plan.recipe.train
-    if recipe.data.path is None:
-        text = "prompts and replies that the target generated"
-    elif plan.corpus.generates:
-        text = "the user's prompts, with replies that the target generated"
-    else:
-        text = "the user's prompts and replies"
     return {
-        "Text": text,
+        "Text": plan.corpus.origin,
         "Examples": f"{len(batches.training)}, with {batches.training_tokens} tokens in all",
         **_training_record(plan, batches, progress).to_facts(),
         "Steps": f"{progress.step}, with {train.batch_size} examples each; weights from step {progress.best_step}",

@@ -140,7 +140,8 @@ class DataRecipe(Section):
         Affects.NOTHING,  # The rows themselves are compared, wherever they come from.
         Flag(
             "data",
-            "Learn from these prompts, conversations, logs or records. (default: the target generates the prompts)",
+            "Learn from these prompts, conversations, logs, records or generated text. (default: the target "
+            "generates the prompts)",
             "FILE|FOLDER|HUB_ID",
         ),
     ] = None

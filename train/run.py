@@ -15,12 +15,11 @@ import numpy as np
 import torch
 
 from ..base.errors import UserError
-from ..base.files import read_json
 from ..base.hardware import release_memory, without_cudnn_attention
 from ..serve.evaluation import Report
 from .data.batches import Batches
 from .data.corpus import Corpus
-from .data.shards import open_corpus
+from .data.shards import Selection
 from .data.split import conversation_hashes
 from .export import (
     TrainedHead,
@@ -33,13 +32,13 @@ from .export import (
 from .fitting.loop import Pacer, Trainer, count_steps, explaining_out_of_memory
 from .fitting.native_head import native_start
 from .fitting.warm_start import keep_warm_start, starting_head
+from .generation_stage import complete_text, log_stored_text
 from .objectives import build_objective
 from .planning.idle_ranks import warn_of_idle_ranks
 from .planning.memory import GIB
 from .planning.plan import Plan, make_plan, warn_of_dropped_rows
 from .planning.schedule import measure_schedule, review_text
 from .planning.smaller_settings import ways_to_save_memory
-from .planning.timing import waiting_replies
 from .planning.unused_keys import check_unused_keys
 from .progress import describe_spending, seconds_spent, showing_progress, spending
 from .ranks import free_memory_per_rank, on_main, set_micro_batches, start_accelerator
@@ -86,6 +85,7 @@ def run_recipe(recipe: Recipe, resume: bool, started: float) -> Run:
             warn_of_idle_ranks(plan.recipe.train, accelerator.num_processes, plan.most_samples)
         if not plan.time_chooses_samples:  # Otherwise the text's folder is not known yet.
             on_main(accelerator, plan.corpus.protect_folder)
+        on_main(accelerator, lambda: log_stored_text(plan.corpus))
 
         with Tracker(accelerator, plan.recipe, stored.id) as tracker, spending("other"):
             with open_teacher(plan, accelerator, free_bytes) as teacher:
@@ -174,11 +174,8 @@ def claim(folder: RunFolder, recipe: Recipe, corpus: Corpus, accelerator: Any) -
     corpus.agree(lambda action: on_main(accelerator, action))
 
     def growth_since(run: StoredRun) -> TextGrowth | None:
-        earlier = corpus.folder.with_name(run.data_key)
-        size = read_json(earlier / "manifest.json")["size"] if (earlier / "manifest.json").exists() else corpus.size
-        if size >= corpus.size or corpus.with_size(size).key != run.data_key:
-            return None
-        return TextGrowth(size, len(open_corpus(earlier)), corpus.size)
+        earlier = corpus.earlier_size(run)
+        return TextGrowth(*earlier, corpus.size) if earlier else None
 
     return on_main(
         accelerator, lambda: folder.claim(recipe, corpus.key, text_rules=corpus.text_rules, growth_since=growth_since)
@@ -187,7 +184,7 @@ def claim(folder: RunFolder, recipe: Recipe, corpus: Corpus, accelerator: Any) -
 
 def generate_text(plan: Plan, schedule: Schedule, teacher: Teacher, accelerator: Any, folder: RunFolder) -> Any:
     """Create the shards that are missing, and return the whole text as a dataset."""
-    corpus, is_main = plan.corpus, accelerator.is_main_process
+    corpus = plan.corpus
     if plan.time_chooses_samples:
         if schedule.num_samples < plan.most_samples:
             corpus = corpus.with_size(schedule.num_samples)
@@ -195,18 +192,8 @@ def generate_text(plan: Plan, schedule: Schedule, teacher: Teacher, accelerator:
                 warn_of_dropped_rows(corpus)
             claim(folder, corpus.recipe, corpus, accelerator)
         on_main(accelerator, corpus.protect_folder)
-    if schedule.seconds is not None:
-        on_main(accelerator, lambda: waiting_replies(plan).move_to(corpus.shard(0)))
-
-    missing = on_main(accelerator, corpus.missing)
-    if plan.sharding == "ranks":  # Each rank holds a part of the target, so they all generate the same text together.
-        corpus.write(missing, teacher.generator, save=is_main)
-    else:
-        corpus.write(missing[accelerator.process_index :: accelerator.num_processes], teacher.generator)
-    teacher.stop_generating()
-    accelerator.wait_for_everyone()
-    on_main(accelerator, corpus.write_manifest)
-    return open_corpus(corpus.folder)
+    complete_text(corpus, teacher, accelerator)
+    return corpus.open()
 
 
 def fit_head(
@@ -243,7 +230,7 @@ def fit_head(
     model = teacher.model  # It is loaded before seeding, because loading may draw random numbers.
     torch.manual_seed(recipe.seed)
     # The draft vocabulary is learned too, so held-out examples do not count towards it.
-    text = dataset.select(np.sort(batches.training), keep_in_memory=True) if by_conversation else dataset
+    text = Selection(dataset, np.sort(batches.training)) if by_conversation else dataset
     start = plan.warm_start or native_start(plan.head_config, plan.source)
     head = starting_head(plan.head_config, start, recipe.head, model, text, folder)
     del start

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from tiny import make_head
 
-from drafthead.base.files import atomic, map_copies, open_safetensors, read_json, read_tensors, remove, write_json
+from drafthead.base.files import atomic, open_safetensors, read_json, read_tensors, remove, write_json
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.heads.formats.checkpoint import save_head
 
@@ -157,12 +157,3 @@ def test_safetensors_are_read_as_their_library_wrote_them(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(UserError, match="truncated or damaged"):
             read_tensors(path)
-
-
-def test_mapped_copies_outlive_their_files(tmp_path):
-    paths, contents = [tmp_path / "a", tmp_path / "b"], [b"a" * 10_000, b"bb"]
-    for path, content in zip(paths, contents):
-        path.write_bytes(content)
-    mapped = map_copies(paths)
-    paths[0].write_bytes(b"")
-    assert (list(map(bytes, mapped)), sorted(tmp_path.iterdir())) == (contents, paths)

@@ -8,13 +8,15 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ...base.data.chat import encode
+import pyarrow as pa
+
 from ...base.data.conversations import Dialogue, read_dialogues
 from ...base.data.records import records_folder
 from ...base.data.row_requests import ALL_FIELDS
@@ -28,12 +30,27 @@ from ..recipe import Recipe
 from ..state.privacy import make_private_folder, restrict_contents
 from ..state.resuming import StoredRun
 from ..state.run_folder import TEXT_RULES, RunFolder
+from .claims import RowClaims
 from .examples import Encoder, Example
-from .generation import Journal, OwnRequests, TextGenerator
+from .generation import Sample, SampleRunner, TextGenerator, replay
+from .job import GenerationJob, RowCursor
 from .recorded import RecordedRows, checked_header
 from .replies import Note
 from .row_digest import RowDigest
-from .shards import FORMAT_VERSION, open_corpus, save_shard
+from .self_prompts import SELF_PROMPT_SETTINGS, self_prompt
+from .shards import (
+    FORMAT_VERSION,
+    MANIFEST,
+    as_table,
+    open_corpus,
+    read_shards,
+    save_shard,
+    shard_path,
+    shard_samples,
+)
+from .split import QuestionReader
+from .stored_replies import JOURNAL, StoredReplies, sample_seed
+from .text_folders import TARGET_SETTINGS, UNFINISHED_MANIFEST, WORK, TextVersion, compare_with_closest, versions_in
 
 logger = logging.getLogger(__name__)
 SELF_PROMPTED_SAMPLES = 8192
@@ -43,7 +60,10 @@ _TARGET_IDENTITY = ("tokenizer", "chat_template", "target", "target_config", "ge
 
 
 class Corpus:
-    """The text that a recipe asks for. It is stored in a folder named by `key`, a hash of all that affects it."""
+    """The text that a recipe asks for. It is stored in a folder named by `key`, a hash of all that affects it.
+
+    Text with another key is another version in the same cache, but it takes over every reply that is the same.
+    """
 
     def __init__(self, recipe: Recipe, source: ModelSource, max_length: int, generator: str) -> None:
         """Read and check the rows. `generator` names the code and the dtype that define the target's replies."""
@@ -58,6 +78,9 @@ class Corpus:
             raise UserError(f"the chat template alone fills data.max_length ({max_length}). Raise it.")
         self.dropped = Dropped()
         self._cache = Path(self.data.cache_dir or recipe.folder / "data").expanduser()
+        self.caches = [self._cache]  # Replies are taken from the text in any of these.
+        self._assumed_weights: str | None = None  # It stands for a fingerprint that cannot be computed.
+        self._is_usable = bytearray()  # for each row that has been checked
         self._recorded: RecordedRows | None = None
         self._older_run: StoredRun | None = None  # It is set if this is the text of a run from an earlier release.
         records = records_folder(self.data.path)
@@ -86,6 +109,26 @@ class Corpus:
     def with_size(self, samples: int) -> Corpus:
         recipe = self.recipe.with_settings({"data.num_samples": samples})
         return Corpus(recipe, self._source, self.encoder.max_length, self._generator)
+
+    def earlier_size(self, run: StoredRun) -> tuple[int, int] | None:
+        """Return the samples and the examples in the run's text, if this text is that one followed by more rows."""
+        earlier = TextVersion.read(self._cache / run.data_key)
+        if earlier is None or not earlier.is_finished or (size := earlier.manifest["size"]) >= self.size:
+            return None
+        start = self.with_size(size)
+        has_same_rows = all(earlier.manifest.get(name) == start._settings.get(name) for name in ("rows", "rendering"))
+        if start.key != run.data_key and (not has_same_rows or earlier.differences(start._settings)):
+            return None
+        return size, sum(map(len, read_shards(earlier.folder)))
+
+    @property
+    def origin(self) -> str:
+        """Say where the text comes from, without naming or quoting any of it."""
+        if self.data.path is None:
+            return "prompts and replies that the target generated"
+        if self.generates:
+            return "the user's prompts, with replies that the target generated"
+        return "the user's prompts and replies"
 
     # Text from an earlier release
 
@@ -141,19 +184,22 @@ class Corpus:
         return rows
 
     def _take_records(self, folder: Path, run: StoredRun | None) -> RecordedRows:
-        """Return the newest records, or those that the run has stored if only the folder's contents have changed."""
-        header, count = checked_header(folder, self.data, self._source), self.data.num_samples
+        """Return the newest records, or those that the run has stored if only the folder's contents have changed.
+
+        If the run now asks for more samples, the newest of the other records follow its own.
+        """
+        header, count, kept = checked_header(folder, self.data, self._source), self.data.num_samples, None
         with contextlib.suppress(UserError, LookupError, TypeError, ValueError):  # The run may have other text.
             if run and _read_manifest(self._cache / run.data_key).get("records") == header.id:
                 self._recorded = RecordedRows.of_stored_text(header, open_corpus(self._cache / run.data_key), count)
                 stored_rows = self._check_rows(self._recorded.dialogues(self.ignored_fields))
-                if _key(self._identity(stored_rows)) == run.data_key:
-                    logger.info(
-                        "Continuing with the %d records that this run started with.", len(self._recorded.records)
-                    )
-                    return self._recorded
+                kept = self._recorded if _key(self._identity(stored_rows)) == run.data_key else None
+        if run and kept and (count or 0) <= (run.settings["data.num_samples"] or len(kept.records)):
+            logger.info("Continuing with the %d records that this run started with.", len(kept.records))
+            return kept
         vocab_size = self._source.text_config.vocab_size
-        return RecordedRows.newest(folder, header, count, self.encoder.max_length, vocab_size, self.dropped)
+        newest = RecordedRows.newest(folder, header, count, self.encoder.max_length, vocab_size, self.dropped)
+        return kept.followed_by(newest, count) if kept and count else newest
 
     def agree(self, from_main: Callable[[Callable[[], Any]], Any]) -> None:
         """Take the first rank's records, because each rank has read the server's folder at a different moment."""
@@ -178,18 +224,22 @@ class Corpus:
         check = self.encoder.check if data.regenerate else self.encoder.with_given_replies
         stream = data.num_samples is not None
         rows = read_dialogues(data.path, dropped, data.column, data.split, data.subset, stream, self.ignored_fields)
-        for where, dialogue in rows:
-            self.encoder.check_request(dialogue)
+        for number, (where, dialogue) in enumerate(rows):
+            if is_new := number == len(self._is_usable):
+                self.encoder.check_request(dialogue)
+                self._is_usable.append(False)
             request = dialogue.request
             if not data.regenerate and request and request.choice:  # The data has only the first of the n replies.
                 continue
             if not data.regenerate and not (request and request.continued):  # Every reply in the row is learned.
                 dialogue = replace(dialogue, context=0)
-            try:
-                check(dialogue, partial(dropped.note, where=where))
-            except Unusable as reason:
-                dropped.note(reason, where)
-            else:
+            if is_new:  # Checking is slow, and each job passes over the rows of all the others.
+                try:
+                    check(dialogue, partial(dropped.note, where=where))
+                    self._is_usable[number] = True
+                except Unusable as reason:
+                    dropped.note(reason, where)
+            if self._is_usable[number]:
                 yield dialogue
 
     # Where the text is stored
@@ -197,17 +247,28 @@ class Corpus:
     @cached_property
     def key(self) -> str:
         """Return the name of the text's folder. It covers the target's weights, so asking for it downloads them."""
-        return self._older_run.data_key if self._older_run else _key(self._identity(self._rows))
+        if self._older_run:
+            return self._older_run.data_key
+        earlier_key = _key(self._settings)
+        if not self.generates or self._rules <= _RULES_WITHOUT_REQUESTS:
+            return earlier_key
+        # Unlike that of earlier releases, the key is the same on any machine and with any server.
+        key = _key({name: value for name, value in self._settings.items() if name not in ("generator", "text_rules")})
+        return earlier_key if (self._cache / earlier_key).exists() and not (self._cache / key).exists() else key
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return self._identity(self._rows)
 
     def _identity(self, rows: RowDigest) -> dict[str, Any]:
-        """Return everything that affects the text. Any change here makes users generate their cached text again."""
+        """Return everything that affects the text. Stored runs find theirs by a hash of this, so it must not change."""
         source, data = self._source, self.data
         identity = {
             "format_version": FORMAT_VERSION,
             "rows": rows.hexdigest(),
             "size": self._size(rows),
             "tokenizer": source.tokenizer_fingerprint,
-            "chat_template": hashlib.sha256(str(source.tokenizer.chat_template).encode()).hexdigest(),
+            "chat_template": template_hash(source),
             "eos": sorted(source.eos_token_ids),
             "max_length": self.encoder.max_length,
             "shard_size": data.shard_size,
@@ -226,11 +287,11 @@ class Corpus:
             return identity
         settings = {"temperature", "max_new_tokens"}
         if data.path is None:
-            settings |= {"self_prompt_tokens", "self_prompt_openers"}
+            settings |= set(SELF_PROMPT_SETTINGS)
         return {
             **identity,
             **data.model_dump(include=settings),
-            "target": source.fingerprint or source.recorded_name,
+            "target": self._assumed_weights or source.fingerprint or source.recorded_name,
             "target_config": hashlib.sha256(source.config_bytes).hexdigest(),
             "generator": self._generator,
             "seed": self.recipe.seed,
@@ -241,7 +302,7 @@ class Corpus:
         return self._cache / self.key
 
     def shard(self, index: int) -> Path:
-        return self.folder / f"{index:06}.arrow"
+        return shard_path(self.folder, index)
 
     @property
     def shard_count(self) -> int:
@@ -257,40 +318,105 @@ class Corpus:
             restrict_contents(self.folder)
 
     def write_manifest(self) -> None:
-        # An earlier release's manifest is kept, because it says how the text was made.
-        if not (self._older_run and self._finished_size(self._older_run)):
-            counts = {"shards": self.shard_count, "dropped": dict(self.dropped)}
-            write_json(self.folder / "manifest.json", self._identity(self._rows) | counts)
+        """Mark the text as finished, and remove what its jobs needed until then."""
+        if _read_manifest(self.folder).get("shards") != self.shard_count:  # The first one says how the text was made.
+            write_json(self.folder / MANIFEST, self._manifest())
+        shutil.rmtree(self.folder / WORK, ignore_errors=True)
+        for journal in (*self.folder.glob(f"*{JOURNAL}"), *self.recipe.folder.glob(f"timing*{JOURNAL}")):
+            journal.unlink(missing_ok=True)
         self.protect_folder()
+
+    def _manifest(self) -> dict[str, Any]:
+        counts = {"shards": self.shard_count, "dropped": dict(self.dropped)}
+        return self._settings | counts | {"target_name": self._source.recorded_name}
+
+    def open(self) -> Any:
+        return open_corpus(self.folder)
+
+    # Replies that are already stored
+
+    @property
+    def timing_journal(self) -> Path:
+        """Return the file for the replies that are generated to time the target. A run may yet change its target."""
+        settings = self._settings
+        return self.recipe.folder / f"timing-{_key({name: settings.get(name) for name in TARGET_SETTINGS})}{JOURNAL}"
+
+    def go_by_target_name(self) -> bool:
+        """Take stored text whose target has this name for this target's, and return whether there is any."""
+        named = (each.manifest for each in versions_in(self.caches) if "target" in each.manifest)
+        for manifest in named:
+            rounding = manifest["target"].partition("+")[2] or None
+            if (manifest.get("target_name"), rounding) == (self._source.recorded_name, self._source.rounding):
+                self._assumed_weights = manifest["target"]
+        return self._assumed_weights is not None
+
+    def _other_versions(self) -> list[TextVersion]:
+        """Return the other generated text in the caches."""
+        versions = versions_in(self.caches)
+        return [each for each in versions if "target" in each.manifest and each.folder != self.folder]
+
+    def _stored_replies(self) -> contextlib.closing[StoredReplies]:
+        versions = [version for version in self._other_versions() if version.has_replies_of(self._settings)]
+        return contextlib.closing(StoredReplies(versions, self.folder, self.timing_journal))
+
+    def stored_samples(self, among_first: int | None = None) -> int:
+        """Count the samples for which nothing is left to generate. Without stored text, this needs no weights."""
+        if not any(any(cache.glob("*")) for cache in self.caches):
+            return 0
+        missing, size = self.missing(), min(self.size, among_first or self.size)
+        unsaved = [shard_samples(index, size, self.data.shard_size) for index in missing]
+        count = size - sum(map(len, unsaved))
+        if not self.generates or not missing:
+            return count
+        with self._stored_replies() as stored:
+            rows = RowCursor(lambda: self.dialogues(Dropped()))
+            for numbers in filter(None, () if stored.is_empty else unsaved):
+                samples = self._samples(numbers, rows.take(numbers), stored=stored)
+                count += sum(replay(sample, stored.find) is not None for sample in samples)
+        return count
+
+    def notes_on_stored_text(self) -> list[str]:
+        """If replies are to be generated although the cache has some, say how the closest text there differs."""
+        if not self.generates or not (versions := self._other_versions()) or not self.missing():
+            return []
+        seed_matters = self.data.path is None or self.data.temperature > 0 or self._rows.has_requests
+        return [compare_with_closest(versions, self._settings, seed_matters)]
 
     # Making the text
 
-    def write(self, indices: list[int], start_generator: Callable[[], TextGenerator], save: bool = True) -> None:
-        """Create these shards. Each appears whole or not at all, and until then its journal keeps its replies."""
+    def write(self, indices: list[int], start_generator: Callable[[], TextGenerator], ranks: int = 1) -> None:
+        """Create these shards, each whole or not at all. Other jobs and `ranks` ranks share in generating them."""
         if not indices:
             return
-        if save:
-            self.protect_folder()
-        # Ranks that share one target must skip the same replies. They wait for each other in `start_generator`, so
-        # they all read the journals before any rank adds to them.
-        journals = {index: Journal(self.shard(index), writable=save) for index in indices}
-        generator = start_generator() if self.generates else None
-        rows, dropped_turns = self.dialogues(Dropped()), Dropped()
-        total = self.texts_per_sample * sum(len(self._samples(index)) for index in indices)
+        self.protect_folder()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # Another job has just finished the text.
+            write_json(self.folder / UNFINISHED_MANIFEST, self._manifest())
+        shards = {index: shard_samples(index, self.size, self.data.shard_size) for index in indices}
+        total = self.texts_per_sample * sum(map(len, shards.values()))
+        rows, reader = RowCursor(lambda: self.dialogues(Dropped())), QuestionReader(self.encoder)
+
+        def table_of(by_sample: Mapping[int, list[Example]]) -> pa.Table:
+            return reader.with_hashes(as_table(by_sample))
+
         with stage(self._stage_label, total, "text", phase="text") as progress:
-            for index in range(max(indices) + 1):
-                dialogues = list(itertools.islice(rows, self.data.shard_size))
-                if index not in journals:
-                    continue
-                shard, journal = self.shard(index), journals.pop(index)
-                note = partial(dropped_turns.note, where=f"shard {index}")
-                journaled = generator and journal.around(generator)
-                examples = self.examples(self._samples(index), dialogues, journaled, progress.update, note)
-                if save:
-                    if not shard.exists():  # A run that shares the cache may have saved it, and be training on it.
-                        save_shard(shard, examples)
-                    journal.remove()
-                progress.has_reached(1 - self.texts_per_sample * sum(map(len, map(self._samples, journals))) / total)
+            if not self.generates:
+                for index, numbers in shards.items():
+                    examples = map(self.encoder.with_given_replies, rows.take(numbers))
+                    save_shard(self.shard(index), table_of(dict(zip(numbers, examples))))
+                    progress.update(len(numbers))
+                return
+            dropped_turns = Dropped()
+            claims = RowClaims(self.folder, self.size, self.data.shard_size, save_shard)
+            with claims, self._stored_replies() as stored:
+
+                def samples_of(numbers: range) -> list[Sample[list[Example]]]:
+                    note = partial(dropped_turns.note, where=f"samples {numbers[0]} to {numbers[-1]}")
+                    return self._samples(numbers, rows.take(numbers), note, stored)
+
+                runner = SampleRunner(start_generator, self.encoder.own_request, progress.update, stored.find)
+                batch_size = min(self.data.max_num_seqs, math.ceil(self.size / ranks))
+                GenerationJob(claims, runner, stored, batch_size, samples_of, table_of, progress).run(shards)
         if dropped_turns:
             logger.warning("Dropped while generating replies: %s", dropped_turns)
         for reason in dropped_turns.elements():
@@ -307,55 +433,57 @@ class Corpus:
             return "Tokenizing"
         return "Generating prompts and replies" if self.data.path is None else "Generating replies"
 
-    def _samples(self, index: int) -> range:
-        return range(self.size)[index * self.data.shard_size : (index + 1) * self.data.shard_size]
-
     def examples(
         self,
-        samples: range,
+        numbers: range,
         dialogues: list[Dialogue],
         generator: TextGenerator | None,
         tick: Callable[[], Any] = lambda: None,
-        note: Note = lambda _: None,
     ) -> list[Example]:
-        """Turn these samples into examples. Without a generator, the dialogues keep their given replies."""
+        """Make these samples' examples without storing them. Without a generator, they keep their given replies."""
+        by_sample: dict[int, list[Example]] = {}
         if generator is None:
-            examples = []
-            for dialogue in dialogues:
-                examples += self.encoder.with_given_replies(dialogue)
+            for number, dialogue in zip(numbers, dialogues):
+                by_sample[number] = self.encoder.with_given_replies(dialogue)
                 tick()
-            return examples
-        seeds = [self.recipe.seed << 32 | sample for sample in samples]
-        if self.data.path is None:
-            dialogues = self._generate_prompts(samples, seeds, generator, tick)
-        temperature = self.data.temperature
+        else:
+            runner = SampleRunner(lambda: generator, self.encoder.own_request, tick)
+            for number, sample in zip(numbers, self._samples(numbers, dialogues)):
+                runner.start(sample, partial(by_sample.__setitem__, number))
+            runner.wait()
+        return [example for number in sorted(by_sample) for example in by_sample[number]]
 
-        def generate(
-            prompts: list[list[int]], seeds: list[int], limits: list[int], own: OwnRequests
-        ) -> list[list[int]]:
-            return generator(prompts, seeds, limits, temperature=temperature, tick=tick, own=own)
+    def _samples(
+        self,
+        numbers: range,
+        dialogues: list[Dialogue],
+        note: Note = lambda _: None,
+        stored: StoredReplies | None = None,
+    ) -> list[Sample[list[Example]]]:
+        data, settings = self.data, self._settings if stored and self.data.path is None else {}
 
-        return self.encoder.with_new_replies(dialogues, seeds, self.data.max_new_tokens, generate, note, temperature)
+        def sample(number: int, dialogue: Dialogue | None) -> Sample[list[Example]]:
+            seed = sample_seed(self.recipe.seed, number)
+            if data.path is None and stored and (prompt := stored.self_prompt(settings, number)):
+                dialogue = Dialogue.of_tokens(prompt)
+            elif data.path is None:
+                dialogue = yield from self_prompt(self.encoder, data, number, seed)
+            if dialogue is None:  # An earlier release began this text, and found more usable rows.
+                return []
+            return (
+                yield from self.encoder.with_new_replies(dialogue, seed, data.max_new_tokens, data.temperature, note)
+            )
 
-    def _generate_prompts(
-        self, samples: range, seeds: list[int], generator: TextGenerator, tick: Callable[[], Any]
-    ) -> list[Dialogue]:
-        """Have the target generate the user's turn, continuing from one of data.self_prompt_openers."""
-        tokenizer, prefix = self.encoder.tokenizer, self.encoder.user_prefix
-        limit = min(self.data.self_prompt_tokens, (self.encoder.max_length - len(prefix)) // 3)
-        choices = [encode(tokenizer, text, add_special_tokens=False)[:limit] for text in self.data.self_prompt_openers]
-        openers = [choices[sample % len(choices)] for sample in samples]
-        prompts = [prefix + opener for opener in openers]
-        endings = generator(prompts, seeds, [limit] * len(seeds), temperature=1.0, tick=tick)
-        texts = [
-            tokenizer.decode(opener + ending, skip_special_tokens=True) for opener, ending in zip(openers, endings)
-        ]
-        return [Dialogue([{"role": "user", "content": text.strip()}, None]) for text in texts]
+        return list(itertools.starmap(sample, itertools.zip_longest(numbers, dialogues)))
+
+
+def template_hash(source: ModelSource) -> str:
+    return hashlib.sha256(str(source.tokenizer.chat_template).encode()).hexdigest()
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     """Return the manifest of stored text, which is empty while the text is unfinished."""
-    path = folder / "manifest.json"
+    path = folder / MANIFEST
     return read_json(path) if path.exists() else {}
 
 

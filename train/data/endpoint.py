@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable
-from multiprocessing.pool import ThreadPool
+import threading
+from collections import deque
 from pathlib import PurePath
-from typing import Any
+from queue import SimpleQueue
 
 from ...base.data.chat import encode
 from ...base.endpoint import Endpoint
@@ -16,56 +16,55 @@ from ...base.models.source import ModelSource
 from ...serve.remote_replies import ServerCheck, remote_reply
 from ..recipe import Recipe
 from .examples import up_to_eos
-from .generation import NO_REQUESTS, Keep, OwnRequest, OwnRequests, TextGenerator
+from .generation import OnReply, OwnRequest, ReplyOrder, ReplyStream
 
 logger = logging.getLogger(__name__)
 _PROBE_TEXT, _PROBE_REPLY_TOKENS = "The days of the week are Monday,", 16
 
 
-def endpoint_generator(recipe: Recipe, source: ModelSource) -> TextGenerator:
-    data = recipe.data
-    assert data.endpoint is not None
-    endpoint = Endpoint(data.endpoint, data.endpoint_model, source.tokenizer, source.eos_token_ids)
-    _check_model(endpoint, source)
-    server_check = ServerCheck(endpoint)
+class EndpointGenerator(ReplyStream):
+    """Keeps up to data.max_num_seqs requests open. Its threads are daemons, so Ctrl-C does not wait for them."""
 
-    def generate(
-        prompts: list[list[int]],
-        seeds: list[int],
-        limits: list[int],
-        *,
-        temperature: float,
-        tick: Callable[[], Any],
-        keep: Keep | None = None,
-        own: OwnRequests = NO_REQUESTS,
-    ) -> list[list[int]]:
-        def ask(index: int) -> tuple[int, list[int]]:
-            if index in own:
-                return index, _own_reply(endpoint, source, own[index])
-            reply = endpoint.complete(prompts[index], limits[index], temperature, seeds[index])
-            _check_vocabulary(reply.token_ids, endpoint, source)
-            # The server may know fewer end-of-turn tokens than we do.
-            return index, up_to_eos(reply.token_ids[: limits[index]], source.eos_token_ids)
+    def __init__(self, recipe: Recipe, source: ModelSource) -> None:
+        data, self._source = recipe.data, source
+        assert data.endpoint is not None
+        self._endpoint = Endpoint(data.endpoint, data.endpoint_model, source.tokenizer, source.eos_token_ids)
+        _check_model(self._endpoint, source)
+        self._server_check, self._free_places = ServerCheck(self._endpoint), data.max_num_seqs
+        self._waiting: deque[tuple[ReplyOrder, OwnRequest | None, OnReply]] = deque()
+        self._ended: SimpleQueue[tuple[OnReply, list[int] | Exception]] = SimpleQueue()
 
-        limits = [own[index].request.max_tokens if index in own else limit for index, limit in enumerate(limits)]
-        _check_context(endpoint, max((len(prompt) + limit for prompt, limit in zip(prompts, limits)), default=0))
-        for row in own.values():
-            server_check.check(row.where, row.request)
-        replies: list[list[int]] = [[] for _ in prompts]
-        # With concurrent.futures instead, Ctrl-C would have to wait until the threads' replies have ended.
-        with ThreadPool(max(1, min(data.max_num_seqs, len(prompts)))) as pool:
-            try:
-                for index, reply in pool.imap_unordered(ask, range(len(prompts))):
-                    replies[index] = reply
-                    if keep:
-                        keep(index, reply)
-                    tick()
-            except UserError as error:
-                endpoint.close()  # This makes the other threads stop retrying.
-                raise UserError(f"{error}\nThe replies so far are kept: add --resume to go on.") from error
-        return replies
+    def add(self, order: ReplyOrder, own: OwnRequest | None, on_reply: OnReply) -> None:
+        _check_context(self._endpoint, len(order.prompt) + (own.request.max_tokens if own else order.limit))
+        if own:
+            self._server_check.check(own.where, own.request)
+        self._waiting.append((order, own, on_reply))
 
-    return generate
+    def advance(self) -> None:
+        while self._waiting and self._free_places:
+            self._free_places -= 1
+            threading.Thread(target=self._ask, args=self._waiting.popleft(), daemon=True).start()
+        on_reply, outcome = self._ended.get()
+        self._free_places += 1
+        if not isinstance(outcome, Exception):
+            on_reply(outcome)
+            return
+        self._endpoint.close()  # This makes the other threads stop retrying.
+        if isinstance(outcome, UserError):
+            raise UserError(f"{outcome}\nThe replies so far are kept: add --resume to go on.") from outcome
+        raise outcome
+
+    def _ask(self, order: ReplyOrder, own: OwnRequest | None, on_reply: OnReply) -> None:
+        try:
+            self._ended.put((on_reply, _own_reply(self._endpoint, self._source, own) if own else self._reply(order)))
+        except Exception as error:  # The main thread raises it.
+            self._ended.put((on_reply, error))
+
+    def _reply(self, order: ReplyOrder) -> list[int]:
+        tokens = self._endpoint.complete(order.prompt, order.limit, order.temperature, order.seed).token_ids
+        _check_vocabulary(tokens, self._endpoint, self._source)
+        # The server may know fewer end-of-turn tokens than we do.
+        return up_to_eos(tokens[: order.limit], self._source.eos_token_ids)
 
 
 def _own_reply(endpoint: Endpoint, source: ModelSource, row: OwnRequest) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,12 +20,10 @@ from ...base.models.source import ModelSource
 from ...serve.openai.rows import RowChecker, row_request
 from ...serve.params import SamplingParams
 from ...serve.scheduling.intake import Intake
-from .generation import OwnRequest, OwnRequests
+from .generation import OwnRequest, ReplyOrder, Sample, replay
 from .replies import Note, note_lost_tool_calls, note_lost_tools, reply_text, shared_length
 
 IGNORED, PROMPT, REPLY = 0, 1, 2
-# It takes the prompts, a seed and a token limit for each, and some rows' own requests, and returns the replies.
-Generate = Callable[[list[list[int]], list[int], list[int], OwnRequests], list[list[int]]]
 
 
 @dataclass
@@ -33,16 +31,6 @@ class Example:
     tokens: list[int] = field(default_factory=list)
     marks: list[int] = field(default_factory=list)
     request: str | None = None  # its row's RowRequest as JSON, with which a held-out example is evaluated
-
-
-@dataclass
-class _OpenDialogue:
-    """A dialogue whose replies the target is generating."""
-
-    turns: Turns
-    seed: int
-    prompt: list[int] = field(default_factory=list)  # the prompt for the next reply
-    examples: list[Example] = field(default_factory=list)
 
 
 def _ignore(reason: Unusable) -> None:
@@ -130,51 +118,34 @@ class Encoder:
         return examples
 
     def with_new_replies(
-        self,
-        dialogues: list[Dialogue],
-        seeds: list[int],
-        max_new_tokens: int,
-        generate: Generate,
-        note: Note = _ignore,
-        temperature: float = 0.0,
-    ) -> list[Example]:
-        """Make examples from new replies: generate all first replies in one batch, then all second ones, and so on.
+        self, dialogue: Dialogue, seed: int, max_new_tokens: int, temperature: float, note: Note = _ignore
+    ) -> Sample[list[Example]]:
+        """Order a reply for each turn, and return the examples. The row's own settings take precedence over these."""
+        turns, examples = self.turns(dialogue), list[Example]()
+        while turns:
+            try:
+                prompt = self._prompt(turns)
+            except Unusable as reason:
+                for _ in range(_skip_to_end(turns)):
+                    note(_as_turn(reason))
+                break
+            room = self.max_length - len(prompt)
+            limit = min(max_new_tokens, room)
+            reply = yield ReplyOrder(prompt, seed, limit, temperature, dialogue.request, room, dialogue.where)
+            self._append(examples, dialogue, prompt, reply)
+            turns.answer_with(reply)
+        return examples
 
-        A row's own settings take precedence over its seed here, `max_new_tokens` and `temperature`.
-        """
-        opened = [_OpenDialogue(self.turns(dialogue), seed) for dialogue, seed in zip(dialogues, seeds)]
-        unfinished = opened
-        while unfinished := [current for current in unfinished if self._find_next_prompt(current, note)]:
-            prompts = [current.prompt for current in unfinished]
-            limits = [min(max_new_tokens, self.max_length - len(prompt)) for prompt in prompts]
-            own = self._own_requests(unfinished, max_new_tokens, temperature)
-            replies = generate(prompts, [current.seed for current in unfinished], limits, own)
-            for current, reply in zip(unfinished, replies, strict=True):
-                self._append(current.examples, current.turns.dialogue, current.prompt, reply)
-                current.turns.answer_with(reply)
-        return [example for current in opened for example in current.examples]
+    def with_fixed_reply(self, dialogue: Dialogue, reply: list[int], note: Note = _ignore) -> list[Example]:
+        """Return the examples that the dialogue would give if the target generated this reply in every turn."""
+        return replay(self.with_new_replies(dialogue, 0, len(reply), 0.0, note), lambda _: reply) or []
 
-    def _own_requests(self, dialogues: list[_OpenDialogue], max_new_tokens: int, temperature: float) -> OwnRequests:
-        own = {}
-        for index, current in enumerate(dialogues):
-            if asked := (row := current.turns.dialogue).request:
-                defaults = SamplingParams(temperature=temperature, seed=current.seed, max_tokens=max_new_tokens)
-                room = self.max_length - len(current.prompt)
-                request = row_request(self._intake, current.prompt, asked, defaults, room)
-                own[index] = OwnRequest(request, row.where, asked.to_json())
-        return own
-
-    def _find_next_prompt(self, current: _OpenDialogue, note: Note) -> bool:
-        """Set the prompt for the next reply. Return False if the dialogue is over or cannot continue."""
-        if not current.turns:
-            return False
-        try:
-            current.prompt = self._prompt(current.turns)
-        except Unusable as reason:
-            for _ in range(_skip_to_end(current.turns)):
-                note(_as_turn(reason))
-            return False
-        return True
+    def own_request(self, order: ReplyOrder) -> OwnRequest | None:
+        if order.request is None:
+            return None
+        defaults = SamplingParams(temperature=order.temperature, seed=order.seed, max_tokens=order.limit)
+        request = row_request(self._intake, order.prompt, order.request, defaults, order.room)
+        return OwnRequest(request, order.where, order.request.to_json())
 
     def _document(self, text: str) -> Example:
         tokens = encode_document(self.tokenizer, text)[: self.max_length]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import logging
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class RecordedRows:
     header: RecordsHeader
-    records: list[Record]  # newest first, and cut to data.max_length
+    records: list[Record]  # newest first, except for any that extend a run; cut to data.max_length
 
     @classmethod
     def newest(
@@ -52,6 +53,16 @@ class RecordedRows:
             Record("", 0.0, array("I", row["tokens"]), row["marks"].index(REPLY), row.get("request")) for row in rows
         ]
         return cls(header, records)
+
+    def followed_by(self, others: RecordedRows, count: int) -> RecordedRows:
+        """Add those of `others` that are not among these records, up to `count` in all."""
+        known = Counter(tuple(record.tokens) for record in self.records)
+        added = []
+        for record in reversed(others.records):  # Of equal requests, the older ones are those that are here.
+            known[tuple(record.tokens)] -= 1
+            if known[tuple(record.tokens)] < 0:
+                added.append(record)
+        return replace(self, records=(self.records + added[::-1])[:count])
 
     def dialogues(self, ignored: Collection[str]) -> Iterator[Dialogue]:
         return (Dialogue.of_record(record, self.header, ignored) for record in self.records)

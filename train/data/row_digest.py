@@ -33,6 +33,7 @@ class RowDigest:
         # This second hash covers what else decides the tokens of some rows, such as those with tools. It stays None if
         # there are no such rows, so that a change in how they are rendered leaves other rows' stored text usable.
         self.rendering: str | None = None
+        self.has_requests = False  # whether some row has settings of its own
         self.are_plain = True  # whether every row has only roles and text, which no template has rendered yet
 
     def add(self, dialogue: Dialogue) -> None:
@@ -57,6 +58,7 @@ class RowDigest:
         self._hash.update(json.dumps(row | additions, default=str).encode())
         self._add_rendering(dialogue)
         self.count += 1
+        self.has_requests |= dialogue.request is not None
         only_text = all(message.keys() == {"role", "content"} for message in messages if message)
         self.are_plain &= only_text and not dialogue.tools and not additions and bool(turns.tokenizer.chat_template)
 

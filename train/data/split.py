@@ -1,25 +1,28 @@
 """Decides which examples are held out. A hash of a conversation's first question decides its side.
 
 So a repeated request, every turn of one conversation, and the same row in a later and larger run all fall on one side.
-The questions are read from the examples' tokens, because a server's records have no messages.
+The questions are read from the examples' tokens, because a server's records have no messages. That is slow, so their
+hashes are stored with the examples.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import re
-from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...base.data.chat import encode, render_chat
 from ...base.data.turns import PROBE
 from ...base.errors import UserError
 from .examples import PROMPT, REPLY, Encoder
 from .replies import shared_length
+from .shards import record_batches, with_column
 
 HELD_OUT_SHARE = 1 / 16  # Changing this would move rows to the other side, where a warm start has already learned them.
 MIN_BRANCHES = 16  # An opening that most rows share is only a preamble if they go on from it in this many ways.
@@ -45,13 +48,10 @@ def split_by_conversation(examples: np.ndarray, conversations: np.ndarray, holdo
         is_held_out = hashes == lowest
     elif is_held_out.all() and lowest != highest:
         is_held_out = hashes != highest
-    taken: Counter[int] = Counter()
-    order = {}
-    for example in np.sort(examples[is_held_out]).tolist():
-        conversation = int(conversations[example])
-        order[example] = taken[conversation], conversation
-        taken[conversation] += 1
-    held_out = np.array(sorted(order, key=order.__getitem__)[:holdout])
+    side = np.sort(examples[is_held_out])
+    side = side[np.argsort(conversations[side], kind="stable")]
+    earlier_in_conversation = np.arange(len(side)) - np.searchsorted(conversations[side], conversations[side])
+    held_out = side[np.argsort(earlier_in_conversation, kind="stable")[:holdout]]
     return Split(held_out, examples if lowest == highest else examples[~is_held_out])
 
 
@@ -63,41 +63,50 @@ def split_by_position(examples: np.ndarray, holdout: int) -> Split:
 
 def conversation_hashes(dataset: Any, encoder: Encoder) -> np.ndarray:
     """Return a 64-bit hash for each example, which is the same for all the examples of one conversation."""
-    reader = _QuestionReader(encoder)
-    prompts = [
-        reader.read(tokens, marks) for rows in dataset.iter(256) for tokens, marks in zip(rows["tokens"], rows["marks"])
-    ]
-    # If the template moves the system text to the last question, a first turn has it and a later turn does not.
-    openings = {prompt.questions[0] for prompt in prompts if len(prompt.questions) > 1}
-    questions = [
-        (next((bare for bare in prompt.without_system if bare in openings), prompt.questions[0]), *prompt.questions[1:])
-        for prompt in prompts
-    ]
-    keys = _keys_past_preamble(questions, [prompt.first_turn for prompt in prompts])
-    return np.array([int.from_bytes(hashlib.sha256(key).digest()[:8], "big") for key in keys], dtype=np.uint64)
+    reader, parts = QuestionReader(encoder), []
+    for batch in record_batches(dataset):
+        table = pa.Table.from_batches([batch])
+        if table["first_turn_hash"].null_count:  # Earlier releases stored no hashes.
+            table = reader.with_hashes(table)
+        lists = [table[name] for name in ("question_hashes", "bare_question_hashes")]
+        columns = [table["first_turn_hash"], *map(pc.list_flatten, lists), *map(pc.list_value_length, lists)]
+        parts.append([column.to_numpy().copy() for column in columns])
+    if not parts:
+        return np.empty(0, np.uint64)
+    first_turns, questions, bare, question_counts, bare_counts = map(np.concatenate, zip(*parts))
+    del parts
+    starts = np.cumsum(question_counts) - question_counts
+    if len(bare):  # If the template moves the system text to the last question, only a first turn has it there.
+        is_opening = np.isin(bare, questions[starts[question_counts > 1]])
+        examples, first = np.unique(np.repeat(np.arange(len(starts)), bare_counts)[is_opening], return_index=True)
+        questions[starts[examples]] = bare[is_opening][first]
+    return _hashes_past_preamble(questions, starts, question_counts, first_turns)
 
 
-def _keys_past_preamble(questions: Sequence[tuple[bytes, ...]], first_turns: Sequence[bytes]) -> list[bytes]:
+def _hashes_past_preamble(
+    questions: np.ndarray, starts: np.ndarray, counts: np.ndarray, first_turns: np.ndarray
+) -> np.ndarray:
     """Return each example's first question, unless most examples share it and so it does not tell them apart.
 
     Rows with few-shot turns differ in a later question, and rows with a fixed question differ in their system text.
+    Example i has `counts[i]` of the `questions`, from `starts[i]` on.
     """
-    keys = [each[0] for each in questions]
-    sharing, depth = list(range(len(keys))), 0
-    while counts := Counter(questions[index][depth] for index in sharing if len(questions[index]) > depth):
-        commonest, count = counts.most_common(1)[0]
-        if count <= len(keys) / 2:
+    hashes, is_sharing, depth = questions[starts], np.ones(len(starts), bool), 0
+    while (goes_on := is_sharing & (counts > depth)).any():
+        asked = questions[starts[goes_on] + depth]
+        is_common = asked == np.partition(asked, len(asked) // 2)[len(asked) // 2]  # A majority includes the median.
+        if is_common.sum() <= len(hashes) / 2:
             break
-        sharing = [index for index in sharing if questions[index][depth : depth + 1] == (commonest,)]
-        depth += 1
+        is_sharing, depth = goes_on.copy(), depth + 1
+        is_sharing[goes_on] = is_common
     if not depth:
-        return keys
-    by_later_question = {index: b"".join(questions[index][: depth + 1]) for index in sharing}
-    by_system_text = {index: first_turns[index] for index in sharing}
-    for finer in (by_later_question, by_system_text):
-        if len(set(finer.values())) >= MIN_BRANCHES:
-            return [finer.get(index, key) for index, key in enumerate(keys)]
-    return keys
+        return hashes
+    by_later_question = questions[starts[is_sharing] + np.minimum(depth, counts[is_sharing] - 1)]
+    for finer in (by_later_question, first_turns[is_sharing]):
+        if len(np.unique(finer)) >= MIN_BRANCHES:
+            hashes[is_sharing] = finer
+            break
+    return hashes
 
 
 class _PromptDigests(NamedTuple):
@@ -106,7 +115,7 @@ class _PromptDigests(NamedTuple):
     without_system: tuple[bytes, ...] = ()  # what a lone question may be, if system text was put in front of it
 
 
-class _QuestionReader:
+class QuestionReader:
     """Finds the user's turns in a prompt, by the text that the chat template puts around them."""
 
     def __init__(self, encoder: Encoder) -> None:
@@ -139,7 +148,15 @@ class _QuestionReader:
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
-    def read(self, tokens: list[int], marks: list[int]) -> _PromptDigests:
+    def with_hashes(self, table: pa.Table) -> pa.Table:
+        """Fill in the examples' hashes. The hash of a question also covers the questions before it."""
+        prompts = [self._read(*row) for row in zip(table["tokens"].to_pylist(), table["marks"].to_pylist())]
+        questions = [[_short(joined) for joined in itertools.accumulate(prompt.questions)] for prompt in prompts]
+        table = with_column(table, "question_hashes", questions)
+        table = with_column(table, "first_turn_hash", [_short(prompt.first_turn) for prompt in prompts])
+        return with_column(table, "bare_question_hashes", [list(map(_short, each.without_system)) for each in prompts])
+
+    def _read(self, tokens: list[int], marks: list[int]) -> _PromptDigests:
         if PROMPT not in marks or REPLY not in marks:  # It is a plain document.
             digest = _digest(self._decode(tokens))
             return _PromptDigests((digest,), digest)
@@ -158,6 +175,10 @@ class _QuestionReader:
 
 def _shared_start(texts: list[str]) -> str:
     return texts[0][: min(shared_length(texts[0], text) for text in texts)] if texts else ""
+
+
+def _short(digests: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(digests).digest()[:8], "big")
 
 
 def _digest(text: str) -> bytes:

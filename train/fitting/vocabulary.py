@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...heads.modules import Head, build_head
 from ..data.examples import REPLY, Example
+from ..data.shards import token_chunks
 
 LEAST_GROWTH = 4096  # a warm start may gain this many tokens, or as many as it already has if that is more
 
@@ -33,11 +34,7 @@ class TokenCounts(NamedTuple):
 
     @staticmethod
     def in_dataset(dataset: Any, vocab_size: int) -> TokenCounts:
-        tables = dataset.with_format("arrow").iter(1024)
-        columns = (
-            [table[name].combine_chunks().flatten().to_numpy() for name in ("tokens", "marks")] for table in tables
-        )
-        return TokenCounts.of(((tokens, marks) for tokens, marks in columns), vocab_size)
+        return TokenCounts.of(token_chunks(dataset), vocab_size)
 
     @staticmethod
     def in_examples(examples: Iterable[Example], vocab_size: int) -> TokenCounts:

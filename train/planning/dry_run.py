@@ -35,6 +35,7 @@ def describe(plan: Plan) -> str:
         f"One example; ⟦replies⟧ have weight 1, ⟨prompts⟩ {plan.recipe.train.prompt_weight}, and the rest none:\n",
         _bracketed(plan, examples[0]),
         *_describe_warm_start(plan, examples),
+        *_describe_stored_text(plan),
         *_describe_needs(plan, examples),
     ])  # fmt: skip
 
@@ -75,10 +76,17 @@ def _first_examples(plan: Plan) -> list[Example]:
         return corpus.examples(range(len(dialogues)), dialogues, None)
     reply = plan.source.tokenizer.encode("(the target's reply)", add_special_tokens=False)
     reply += sorted(plan.source.eos_token_ids)[:1]
-    seeds = [0] * len(dialogues)
-    return corpus.encoder.with_new_replies(
-        dialogues, seeds, data.max_new_tokens, lambda prompts, *_: [reply] * len(prompts)
-    )
+    return [example for dialogue in dialogues for example in corpus.encoder.with_fixed_reply(dialogue, reply)]
+
+
+def _describe_stored_text(plan: Plan) -> list[str]:
+    corpus, unchecked = plan.corpus, ""
+    if plan.hardware.is_described and corpus.generates and corpus.go_by_target_name():
+        unchecked = " That assumes that the target's weights have not changed."
+    stored, notes = corpus.stored_samples(), corpus.notes_on_stored_text()
+    samples = f"the first {corpus.size}" if plan.time_chooses_samples else corpus.size
+    rest = f", and {corpus.size - stored} are left to generate" if corpus.generates else ""
+    return [f"\nStored text: {stored} of {samples} samples exist already{rest}.{unchecked}", *notes]
 
 
 def _mean_sample(plan: Plan, examples: list[Example]) -> MeanSample:

@@ -21,6 +21,7 @@ from ...heads.modules import Head
 from ...serve.evaluation import load_prompts
 from ...serve.targets.families import check_supported, context_limit, is_fused
 from ..data.corpus import Corpus
+from ..data.stored_text import make_corpus, with_settings_of_text
 from ..fitting.native_head import defaults_of_kind, suggest_native_head
 from ..fitting.warm_start import plan_run_head
 from ..recipe import Recipe, Settings
@@ -153,6 +154,7 @@ class Plan:
 
 def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
     """Plan a run on this machine, or on other `hardware`."""
+    recipe = with_settings_of_text(recipe)
     source = open_model(recipe.target, recipe.trust_remote_code, recipe.quantization)
     hardware = hardware or Hardware.of_this_machine()
     if hardware.is_described:
@@ -180,7 +182,7 @@ def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
     samples_are_open = recipe.time is not None and recipe.data.num_samples is None
     first_batch = min(recipe.data.max_num_seqs, recipe.data.shard_size)
     corpus_recipe = recipe.with_settings({"data.num_samples": first_batch}) if samples_are_open else recipe
-    corpus = Corpus(corpus_recipe, source, max_length, generator)
+    corpus = make_corpus(corpus_recipe, source, max_length, generator)
     has_all_rows = not samples_are_open or corpus.size < first_batch
     if has_all_rows:
         warn_of_dropped_rows(corpus)

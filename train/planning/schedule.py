@@ -12,8 +12,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..data.corpus import Corpus
 from ..data.examples import Example
 from ..data.split import HELD_OUT_SHARE
+from ..data.stored_text import StoredText
 from ..fitting.loop import CURVE_POINTS, CURVE_SHARE, count_steps
 from ..progress import Phase, duration_in_words, expect, expect_evaluation, spending, stage
 from ..ranks import on_main
@@ -45,10 +47,17 @@ def measure_schedule(plan: Plan, teacher: Teacher, accelerator: Any, folder: Run
             schedule = _fit_into_budget(plan, teacher, accelerator, started + plan.recipe.time - SECONDS_TO_EXIT)
             on_main(accelerator, lambda: folder.save_schedule(schedule))
             return schedule
-        is_new = on_main(accelerator, lambda: not folder.has_weights() and not any(corpus.folder.glob("*")))
+        is_new = on_main(accelerator, lambda: not folder.has_weights() and not _has_begun(corpus))
         if is_new and corpus.size >= MIN_SAMPLES_TO_ESTIMATE:
             _announce_estimate(plan, teacher, accelerator, started)
     return Schedule(corpus.size)
+
+
+def _has_begun(corpus: Corpus) -> bool:
+    """Return whether some of the text is stored, which an estimate would otherwise generate again."""
+    if isinstance(corpus, StoredText):
+        return False
+    return any(corpus.folder.glob("*")) or corpus.stored_samples(among_first=corpus.data.shard_size) > 0
 
 
 def review_text(plan: Plan, schedule: Schedule, teacher: Teacher, accelerator: Any, dataset: Any) -> None:
@@ -217,5 +226,5 @@ def _log_estimate(plan: Plan, steps: int, expected: dict[Phase, float], elapsed:
 
 
 def _generating_ranks(plan: Plan, ranks: int, samples: float) -> int:
-    """Return how many ranks generate at once. Each takes whole shards, unless the target is split over them."""
-    return 1 if plan.sharding == "ranks" else max(1, min(ranks, math.ceil(samples / plan.recipe.data.shard_size)))
+    """Return how many ranks get a full batch. They divide the rows, unless the target is split over them."""
+    return 1 if plan.sharding == "ranks" else max(1, min(ranks, math.ceil(samples / plan.recipe.data.max_num_seqs)))

@@ -21,8 +21,9 @@ from ...base.models.architecture import FINAL
 from ...heads.modules import build_head
 from ..data.batches import Batches
 from ..data.examples import REPLY, Example
-from ..data.generation import Journal, TextGenerator
+from ..data.generation import TextGenerator
 from ..data.shards import as_dataset
+from ..data.stored_replies import TimingJournal
 from ..fitting.loop import Trainer, explaining_out_of_memory
 from ..objectives import build_objective
 from ..progress import spending, stage
@@ -103,7 +104,7 @@ def time_first_samples(
     """
     corpus, data = plan.corpus, plan.recipe.data
     # Ranks that share one target must skip the same replies, so all read the journal before they wait for the target.
-    journal = _journal(plan)
+    journal = TimingJournal(corpus.timing_journal if corpus.generates else None)
     recorder = _LengthRecorder(teacher.generator()) if corpus.generates else None
     # Without a time budget a recipe always gives the same text, so replies from smaller batches may have to be dropped.
     are_kept = corpus.generates and (plan.time_chooses_samples or not teacher.replies_depend_on_batch)
@@ -169,18 +170,6 @@ def _seconds_in_full_batches(
     decoding = np.interp(running, widths, round_seconds).sum() / size
     full_decoding = np.interp(running * full_size / size, widths, round_seconds).sum() / full_size
     return float(max(0.0, seconds_each - decoding) + full_decoding)
-
-
-def _journal(plan: Plan) -> Journal:
-    """Return the journal that keeps the timed replies for the first shard, so that they are not generated twice."""
-    if plan.time_chooses_samples:  # The shard's folder is not known until the number of samples is.
-        return waiting_replies(plan)
-    return Journal(plan.corpus.shard(0))
-
-
-def waiting_replies(plan: Plan) -> Journal:
-    """Return the journal in which timed replies wait until the number of samples has been chosen."""
-    return Journal(plan.recipe.folder / "timing")
 
 
 def time_target(plan: Plan, teacher: Teacher, accelerator: Any, samples: FirstSamples) -> TargetTimes:

@@ -74,7 +74,7 @@ def _unused_data_keys(plan: Plan) -> Unused:
         generation = ["data.temperature", "data.max_new_tokens", "data.endpoint", "data.endpoint_model"]
         yield generation, "the replies come from --data"
         if data.regenerate:
-            yield ["data.regenerate"], "records are always trained on with their own replies"
+            yield ["data.regenerate"], "records and stored text are always trained on with their own replies"
     if data.endpoint is None:
         yield ["data.endpoint_model"], "data.endpoint is not set"
     template = str(plan.source.tokenizer.chat_template)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import stat
 from pathlib import Path
 
@@ -39,10 +40,11 @@ def make_private_folder(folder: Path) -> None:
 
 def restrict_contents(folder: Path) -> None:
     """Close each file to others too, so that a copy of it is as private as the folder."""
-    for path in folder.rglob("*"):
-        with contextlib.suppress(OSError):  # The folder already protects it.
-            if not path.is_symlink():
-                _restrict(path)
+    for parent, folders, files in os.walk(folder):  # Unlike `rglob`, this allows other jobs to remove their folders.
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            with contextlib.suppress(OSError):  # The folder already protects it.
+                if not path.is_symlink():
+                    _restrict(path)
 
 
 def _restrict(path: Path) -> None:

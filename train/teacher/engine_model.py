@@ -18,13 +18,14 @@ from ...serve.core import EngineCore
 from ...serve.loading import Models
 from ...serve.options import EngineOptions
 from ...serve.params import SamplingParams
-from ...serve.request import Delta
+from ...serve.request import Request
 from ...serve.startup import keeping_features
-from ..data.generation import NO_REQUESTS, Keep, OwnRequests, TextGenerator, generation_failure
+from ..data.generation import OnReply, OwnRequest, ReplyOrder, ReplyStream, TextGenerator, generation_failure
 from ..recipe import Recipe
 from .features import FeatureCache, Text
 
 CPU_DRAFTING_BATCH = 2  # In a larger batch a CPU has no idle arithmetic with which to verify drafts.
+REFILLS_PER_BATCH = 16  # New prompts join once one in this many of the replies has ended.
 PREFILL_TEXTS = 4
 PREFILL_PAGE_TOKENS = 4  # Texts share a prefix by whole pages, so small pages share more of it.
 
@@ -53,7 +54,7 @@ class EngineModel:
     def generator(self, cache: FeatureCache | None = None) -> TextGenerator:
         """Start an engine that generates text, and puts the features of each finished text in `cache`."""
         data, options = self._data, self._options
-        batch_size = min(data.max_num_seqs, data.shard_size, data.num_samples or data.shard_size)
+        batch_size = min(data.max_num_seqs, data.num_samples or data.max_num_seqs)
         drafting_may_pay = self.device.type != "cpu" or batch_size <= CPU_DRAFTING_BATCH
         if self.exact and drafting_may_pay:  # With exact kernels, n-gram drafts cannot change the text.
             options = replace(options, num_speculative_tokens="auto")
@@ -71,50 +72,44 @@ class EngineModel:
         engine = functools.cache(lambda: EngineCore(self.models, options, keeping_features(cache.taps, cache.put)))
         bytes_per_token = len(cache.taps) * self._hidden_size * torch.float32.itemsize
         for rows in dataset.iter(PREFILL_TEXTS):
+            if cache.store.room < bytes_per_token * min(map(len, rows["tokens"])):
+                break  # Whatever room is left fills up in the first epoch.
             texts = [text for text in rows["tokens"] if len(text) > 1 and text not in cache]
             if texts and sum(map(len, texts)) * bytes_per_token <= cache.store.room:
                 engine().prefill(texts)
             advance(len(rows["tokens"]))
 
 
-class EngineGenerator:
-    """A `TextGenerator` that runs all its prompts through one engine together."""
+class EngineGenerator(ReplyStream):
+    """Runs all its prompts through one engine together."""
 
     def __init__(self, engine: EngineCore) -> None:
         self.engine = engine
-        self._previous_seeds: set[int] = set()
+        self._open: dict[Request, tuple[list[int], OnReply]] = {}  # each request's tokens so far, and their receiver
+        self._ended_since_reset = 0
 
-    def __call__(
-        self,
-        prompts: list[list[int]],
-        seeds: list[int],
-        limits: list[int],
-        *,
-        temperature: float,
-        tick: Callable[[], Any],
-        keep: Keep | None = None,
-        own: OwnRequests = NO_REQUESTS,
-    ) -> list[list[int]]:
-        # A seed identifies a sample. Its later turns reuse its cached pages, but finished samples' pages waste memory.
-        if self._previous_seeds.isdisjoint(seeds):
-            self.engine.reset_caches()
-        self._previous_seeds = set(seeds)
-        requests = []
-        for index, (prompt, seed, limit) in enumerate(zip(prompts, seeds, limits)):
-            params = SamplingParams(temperature=temperature, seed=seed, max_tokens=limit)
-            requests.append(own[index].request if index in own else self.engine.intake.new_request(prompt, params))
-        indices = {request: index for index, request in enumerate(requests)}
-        replies: list[list[int]] = [[] for _ in requests]
+    def add(self, order: ReplyOrder, own: OwnRequest | None, on_reply: OnReply) -> None:
+        params = SamplingParams(temperature=order.temperature, seed=order.seed, max_tokens=order.limit)
+        request = own.request if own else self.engine.intake.new_request(order.prompt, params)
+        self._open[request] = [], on_reply
+        self.engine.add(request)
 
-        def collect(delta: Delta) -> None:
-            if delta.error:
-                raise generation_failure(delta.error)
-            index = indices[delta.request]
-            replies[index] += delta.token_ids
-            if delta.finish_reason:
-                if keep:
-                    keep(index, replies[index])
-                tick()
-
-        self.engine.complete(requests, collect)
-        return replies
+    def advance(self) -> None:
+        """Wait for several replies, so that the prompts that replace them share one prefill."""
+        wanted, ended = max(1, len(self._open) // REFILLS_PER_BATCH), list[tuple[list[int], OnReply]]()
+        try:
+            while len(ended) < wanted:
+                for delta in self.engine.step():
+                    if delta.error:
+                        raise generation_failure(delta.error)
+                    self._open[delta.request][0].extend(delta.token_ids)
+                    if delta.finish_reason:
+                        ended.append(self._open.pop(delta.request))
+                # By now a sample's next turn has taken its cached pages. Those of finished samples waste memory.
+                if self._ended_since_reset >= self.engine.options.max_num_seqs:
+                    self.engine.reset_caches()
+                    self._ended_since_reset = 0
+        finally:  # After an error or a signal, too, the replies that have ended are kept.
+            self._ended_since_reset += len(ended)
+            for reply, on_reply in ended:
+                on_reply(reply)

@@ -17,7 +17,7 @@ from typing import Any
 from ...base.errors import UnservableError, first_line
 from ...base.hardware import release_memory
 from ...serve.loading import Models
-from ..data.endpoint import endpoint_generator
+from ..data.endpoint import EndpointGenerator
 from ..data.generation import TextGenerator
 from ..data.shards import example_lengths
 from ..planning.plan import Plan
@@ -66,7 +66,7 @@ class Teacher:
         """Start generating text. Drop the generator and call `stop_generating` to free its memory."""
         plan = self.plan
         if plan.recipe.data.endpoint:
-            return endpoint_generator(plan.recipe, plan.source)
+            return EndpointGenerator(plan.recipe, plan.source)
         if plan.engine_generates and not self._wants_engine_features:
             self._unload("cache", "model")  # The engine needs their memory.
         if self._engine is None:

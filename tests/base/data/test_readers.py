@@ -261,6 +261,6 @@ def test_tools_and_regenerated_turns(tmp_path):
         == '[{"id": "", "type": "function", "function": {"name": "f", "arguments": {}}}]<|im_end|>Yes<|im_end|>'
     )
     new = source.tokenizer.encode("New<|im_end|>")
-    (example,) = encoder.with_new_replies([dialogue(CHAT + CHAT)], [0], 9, lambda *_: [new])
+    (example,) = encoder.with_fixed_reply(dialogue(CHAT + CHAT), new)
     assert decode(example.tokens).count("New") == 2
     assert ANSWER not in decode(example.tokens)

@@ -231,7 +231,7 @@ def test_a_generated_reply_enters_the_next_turn_as_the_server_returns_it(family,
     assert (message.get("reasoning_content", ""), message["content"], calls) == answer(family, reply)[:3]
 
     served = served_prompts(encoder_of(family), {"messages": [*HELLO, message, THANKS, ANSWER], "tools": TOOLS})
-    trained = training_encoder(tokenizer).with_new_replies([row], [0], 500, lambda *_: [reply])
+    trained = training_encoder(tokenizer).with_fixed_reply(row, reply)
     assert [before for before, _ in reply_spans(trained)] == served
     intake = SimpleNamespace(source=SimpleNamespace(tokenizer=tokenizer), new_request=lambda tokens, _: tokens)
     exchange = Exchange(1, row, intake, None)

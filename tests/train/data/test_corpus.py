@@ -59,13 +59,13 @@ def test_an_interrupted_shard_keeps_its_replies(target, tmp_path):
         corpus_of(**quick_recipe(target, tmp_path / "a", num_samples=8)), counting_generator(uninterrupted)
     )
     corpus = corpus_of(**quick_recipe(target, tmp_path / "b", num_samples=8))
-    for stop_after in (3, 11):  # It stops once among the prompts, and once among the replies.
+    for stop_after in (1, 11):  # It stops once among the prompts, and once among the replies.
         with pytest.raises(KeyboardInterrupt):
             written(corpus, counting_generator(asked, stop_after))
-        with (corpus.folder / "000000.journal").open("ab") as journal:
+        with max(corpus.folder.rglob("*.journal")).open("ab") as journal:
             journal.write(b'\n["cut sho')
     assert written(corpus, counting_generator(asked)) == expected
-    assert asked == uninterrupted
+    assert sorted(asked) == sorted(uninterrupted)
     assert sorted(path.name for path in corpus.folder.iterdir()) == ["000000.arrow", "manifest.json"]
 
 
@@ -88,9 +88,9 @@ def make_generator(kind, target):
 
 
 def test_the_engine_keeps_pages_only_for_later_turns_of_a_sample(target):
-    generator = make_generator("engine", target)
+    generator = EngineModel(load_recipe(None, {"target": target, "data.max_num_seqs": 1}), CPU, 128).generator()
     for seed in (0, 1, 2, 2):
-        generator([[seed + 5] * 40], [seed], [1], temperature=0, tick=lambda: None)
+        generator([[seed + 5] * 40], [seed], [3], temperature=0, tick=lambda: None)
     assert (len(scheduler_of(generator.engine).pool.cached), generator.engine.stats.cached_tokens) == (2, 32)
 
 
@@ -116,7 +116,7 @@ def test_a_failed_generation_is_not_stored(tmp_path, kind):
     corpus = corpus_of(**quick_recipe(broken, tmp_path / "run"))
     with pytest.raises(UserError, match=r"could not generate a reply.*NaN"):
         written(corpus, lambda: make_generator(kind, broken))
-    assert not list(corpus.folder.glob("*"))
+    assert (list(corpus.folder.rglob("*.arrow")), corpus.stored_samples()) == ([], 0)
 
 
 def test_template_options_in_a_recipe(tmp_path):

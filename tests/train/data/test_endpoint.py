@@ -18,7 +18,7 @@ from drafthead.serve.http.app import Server
 from drafthead.serve.http.options import ServerOptions
 from drafthead.serve.http.worker import Worker
 from drafthead.train.data.corpus import Corpus
-from drafthead.train.data.endpoint import endpoint_generator
+from drafthead.train.data.endpoint import EndpointGenerator
 from drafthead.train.data.shards import open_corpus
 from drafthead.train.recipe_reader import load_recipe
 
@@ -57,14 +57,14 @@ def test_our_server_generates_the_targets_raw_replies(tmp_path, answer_with, cap
     answer_with(handler_for(Server(worker, ServerOptions(api_key=[KEY])).app()))
     prompts, seeds = random_prompts(4), [2**62 + index for index in range(4)]
     try:
-        generate = endpoint_generator(recipe_for(target, tmp_path / "run"), ModelSource(target))
+        generate = EndpointGenerator(recipe_for(target, tmp_path / "run"), ModelSource(target))
         replies = generate(prompts, seeds, [12] * 4, temperature=1.0, tick=lambda: None)
         assert "warning" not in caplog.text and "vllm:generation_tokens" in Endpoint(URL).metrics()
         with pytest.raises(UserError, match=r"Set data\.max_length=256"):
             generate(prompts[:1], [0], [256], temperature=0, tick=lambda: None)
         other = make_target(tmp_path / "other", tokenizer=make_tokenizer(reverse=True))
         with pytest.raises(UserError, match="whose tokens are not those of"):
-            endpoint_generator(recipe_for(other, tmp_path / "run"), ModelSource(other))
+            EndpointGenerator(recipe_for(other, tmp_path / "run"), ModelSource(other))
     finally:
         worker.stop()
     raw = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "max_tokens": 12}
@@ -89,10 +89,10 @@ def test_replies_are_asked_for_together_and_kept_across_an_outage(target, tmp_pa
 
     answer_with(stand_in(complete))
     corpus = Corpus(recipe_for(target, tmp_path / "run", **settings), source, 64, "engine")
-    make_generator = functools.partial(endpoint_generator, corpus.recipe, source)
+    make_generator = functools.partial(EndpointGenerator, corpus.recipe, source)
     with pytest.raises(UserError, match=r"(?s)keeps answering 503.*no room for \[the key\].*--resume"):
         corpus.write([0], make_generator)
-    kept = len((corpus.folder / "000000.journal").read_text().splitlines()) - 1
+    kept = corpus.stored_samples()
     answered.clear()
     budget = 8
     together = threading.Barrier(1)
@@ -104,9 +104,9 @@ def test_replies_are_asked_for_together_and_kept_across_an_outage(target, tmp_pa
 
     manifest = (corpus.folder / "manifest.json").read_text()
     assert '"generator": "endpoint"' in manifest and "127.0.0.1" not in manifest and KEY not in manifest + caplog.text
-    for url, is_same in (("http://127.0.0.1:2", True), (None, False)):
+    for url in ("http://127.0.0.1:2", None):
         recipe = recipe_for(target, tmp_path / "run", **settings, **{"data.endpoint": url})
-        assert (Corpus(recipe, source, 64, "engine").key == corpus.key) == is_same
+        assert Corpus(recipe, source, 64, "engine").key == corpus.key
 
 
 def test_temporary_failures_are_retried_and_text_is_tokenized_if_no_ids_come(answer_with):

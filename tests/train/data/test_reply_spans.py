@@ -171,7 +171,7 @@ def test_losses_are_counted_when_the_target_generates_the_replies():
     source, reasons = make_source(CHATML), []
     encoder, reply = Encoder(source, 99), source.tokenizer.encode("A" + END, add_special_tokens=False)
     Encoder(make_source(None), 99).check(dialogue(TOOL_CHAT), reasons.append)
-    encoder.with_new_replies([dialogue({"turns": ["Q", "x" * 99]})], [0], 9, lambda *_: [reply], reasons.append)
+    encoder.with_fixed_reply(dialogue({"turns": ["Q", "x" * 99]}), reply, reasons.append)
     assert list(map(str, reasons)) == [
         "turns with a tool call that the chat template has no place for",
         "turns with a prompt that fills data.max_length (99)",

@@ -33,17 +33,17 @@ def clock(monkeypatch):
     time = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
     for module in (schedule, timing, progress, export, loop, run):
         monkeypatch.setattr(module, "time", time)
-    update, generate, evaluate = Trainer.update, EngineGenerator.__call__, export.evaluate
+    update, generate, evaluate = Trainer.update, EngineGenerator.add, export.evaluate
 
     def slow_update(self, indices, rate_share, step=0):
         lengths = self.batches.lengths
         clock.now += clock.step_seconds(step) * lengths[indices].sum() / (4 * lengths.mean())
         return update(self, indices, rate_share, step)
 
-    def slow_generate(self, prompts, *args, **options):
-        clock.now += clock.reply_seconds * len(prompts)
-        clock.replies += len(prompts)
-        return generate(self, prompts, *args, **options)
+    def slow_generate(self, *args):
+        clock.now += clock.reply_seconds
+        clock.replies += 1
+        generate(self, *args)
 
     def slow_evaluate(*args, time_limit, **options):
         clock.evaluation_began = clock.now
@@ -51,7 +51,7 @@ def clock(monkeypatch):
         return evaluate(*args, **options)
 
     monkeypatch.setattr(Trainer, "update", slow_update)
-    monkeypatch.setattr(EngineGenerator, "__call__", slow_generate)
+    monkeypatch.setattr(EngineGenerator, "add", slow_generate)
     monkeypatch.setattr(export, "evaluate", slow_evaluate)
     monkeypatch.setattr(timing.TargetTimes, "evaluation", lambda _, prompts: 60.0 * prompts)
     return clock
