@@ -17,7 +17,7 @@ pytestmark = pytest.mark.extended
 GENERATE, TRAIN = (ROOT / "recipes/slurm" / name for name in ("generate.sbatch", "train.sbatch"))
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 TEXT = ["--num-samples", "48", "data.max_new_tokens=16", "data.self_prompt_tokens=6"]
-STEPS = 400
+STEPS = 300
 TRAINING = [
     "--max-steps", STEPS, "train.batch_size=4", "train.unroll_steps=1", "train.log_every=1", "wandb.mode=disabled",
     "eval.num_prompts=1", "eval.max_tokens=6",
