@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..progress import duration_in_words
+from ..recipe import Settings
 from .hardware import CARDS, MOST_GPUS, Card, Hardware
 from .idle_ranks import idle_rank_warnings
 from .memory import GIB
@@ -107,16 +108,21 @@ def _describe_misfit(plan: Plan, card: Card) -> list[str]:
         f"The run does not fit on {_name(hardware.count, card)}: {cause or 'not even one example at a time does'}.",
         ways_to_save_memory(plan, ranks, hardware.free_when_idle, has_weights=False),
     ]
-    larger = sorted({each.gigabytes for each in CARDS if each.gigabytes > card.gigabytes})
-    for bigger_card in (card._replace(gigabytes=gigabytes) for gigabytes in larger):
-        if _fits(changed_plan(plan, {}, Hardware.of_cards(hardware.count, bigger_card))):
-            lines.append(f"It fits as it is on {_name(hardware.count, bigger_card)}.")
-            break
+    sizes = sorted({each.gigabytes for each in CARDS if each.gigabytes > card.gigabytes})
+    larger_cards = [card._replace(gigabytes=gigabytes) for gigabytes in sizes]
+
+    def fits_on(count: int, card: Card, settings: Settings) -> bool:
+        return _fits(changed_plan(plan, settings, Hardware.of_cards(count, card)))
+
+    if larger := next((each for each in larger_cards if fits_on(hardware.count, each, {})), None):
+        lines.append(f"It fits as it is on {_name(hardware.count, larger)}.")
+    # A split run needs less on each device the more there are, but what no split removes may need a larger card.
     split, count = split_over_ranks(plan), hardware.count
-    while count <= MOST_GPUS and not _fits(changed_plan(plan, split, Hardware.of_cards(count, card))):
-        count *= 2
-    if hardware.count < count <= MOST_GPUS:
-        lines.append(f"It fits on {_name(count, card)}" + (f" if you add: {in_words(split)}" if split else "."))
+    if enough := next((each for each in [card, *larger_cards] if fits_on(MOST_GPUS, each, split)), None):
+        while not fits_on(count, enough, split):
+            count *= 2
+        if (count, enough) != (hardware.count, card):
+            lines.append(f"It fits on {_name(count, enough)}" + (f" if you add: {in_words(split)}" if split else "."))
     return lines
 
 

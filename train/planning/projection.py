@@ -130,7 +130,7 @@ class Projection:
             layer_rows = tokens * (1 if config.max_depth else depth)
             scored_rows, teacher_rows = tokens * depth, tokens
         parameters = self._head_parameters.items()
-        layers = sum(each.numel() for name, each in parameters if not name.startswith(OUTPUT_LAYERS))
+        layers = sum(self._used_per_token(each) for name, each in parameters if not name.startswith(OUTPUT_LAYERS))
         output = (config.draft_vocab_size or self.plan.source.text_config.vocab_size) * config.hidden_size
         per_weight = 8 if self.layout.low_memory else 6  # Low-memory mode repeats the forward pass.
         return per_weight * layers * layer_rows + output * (6 * scored_rows + 2 * teacher_rows)
@@ -143,14 +143,14 @@ class Projection:
     # The target and the card
 
     @cached_property
-    def _active_parameters(self) -> float:
-        """The weights of the decoder's matrices that one token uses. A token uses only a few of a stack of experts."""
-        source, active = self.plan.source, 0.0
-        chosen = getattr(first_layer_config(source.text_config), "num_experts_per_tok", None)
-        for matrix in matrices(text_decoder(source.skeleton)):
-            is_stack = matrix.parameter.ndim == 3 and isinstance(chosen, int)
-            active += matrix.parameter[0].numel() * chosen if is_stack and chosen else matrix.parameter.numel()
-        return active
+    def _active_parameters(self) -> int:
+        decoder = text_decoder(self.plan.source.skeleton)
+        return sum(self._used_per_token(matrix.parameter) for matrix in matrices(decoder))
+
+    def _used_per_token(self, weights: torch.Tensor) -> int:
+        """Count the weights that one token uses, which in a stack of experts are only those of a few."""
+        chosen = getattr(first_layer_config(self.plan.source.text_config), "num_experts_per_tok", None)
+        return weights[0].numel() * chosen if weights.ndim == 3 and isinstance(chosen, int) else weights.numel()
 
     @property
     def _output_parameters(self) -> int:

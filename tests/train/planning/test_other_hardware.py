@@ -7,12 +7,13 @@ from unittest import mock
 import pytest
 import torch
 from step_memory import LLAMA_8B
-from tiny import make_tokenizer
+from tiny import make_tokenizer, quick_recipe
 from transformers import AutoConfig
 
 from drafthead.base.errors import UserError
 from drafthead.base.models.source import ModelSource
-from drafthead.train import cli
+from drafthead.train import cli, train
+from drafthead.train.fitting.loop import Trainer
 from drafthead.train.planning.dry_run import describe
 from drafthead.train.planning.hardware import Hardware
 from drafthead.train.planning.idle_ranks import idle_rank_warnings
@@ -101,13 +102,13 @@ def test_a_step_is_cut_for_the_memory_and_timed_for_the_card(planned, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hardware", ["16x80GB", "2x48GB"])
+@pytest.mark.parametrize("hardware", ["16x80GB", "2x48GB", "2x8GB"])
 def test_what_is_suggested_for_a_run_that_does_not_fit_does_fit(planned, hardware):
     text = describe(planned(LLAMA_70B, hardware))
     assert f"does not fit on {hardware}" in text
     assert "Projected time" not in text
     suggestions = re.findall(r"It fits (?:in \S+ GiB|(?:as it is )?on (\w+))(?: if you add: (.*)|\.)", text)
-    assert len(suggestions) == 2
+    assert suggestions
     for other, words in suggestions:
         settings = {key: cli._parse_value(value) for key, value in re.findall(r"(\S+)=(\S+)", words)}
         assert "The run fits" in describe(planned(LLAMA_70B, other or hardware, **settings))
@@ -117,3 +118,14 @@ def test_ranks_are_idle_if_the_batch_or_the_samples_are_too_few():
     assert idle_rank_warnings(TrainRecipe(batch_size=16), 16, 1000) == []
     assert "Set train.batch_size=16" in idle_rank_warnings(TrainRecipe(batch_size=8), 16, 1000)[0]
     assert "7 of the 16 ranks" in idle_rank_warnings(TrainRecipe(batch_size=16), 16, 10)[0]
+
+
+def test_a_real_run_warns_of_empty_micro_batches_and_leaves_them_out(target, tmp_path, monkeypatch, caplog):
+    def stop(trainer, *_):
+        assert trainer.accelerator.gradient_accumulation_steps == 4
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "fit", stop)
+    with pytest.raises(KeyboardInterrupt):
+        train(**quick_recipe(target, tmp_path, num_samples=6, **{"train.gradient_accumulation_steps": 6}))
+    assert "no example in 2 of its micro-batches" in caplog.text
