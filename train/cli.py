@@ -131,7 +131,7 @@ def _run(command: InterruptibleCommand) -> int:
     gc.enable()
     recipe = recipe or recipe_to_resume(name, overrides)
     if args.dry_run:
-        print(describe((plan_generation if args.generate_only else make_plan)(recipe, hardware)))
+        print(describe((plan_generation if args.generate_only else make_plan)(recipe, hardware), args.generate_only))
         return 0
     if args.generate_only:
         command.message = lambda: INTERRUPTED

@@ -18,7 +18,7 @@ from ..fitting.loop import count_steps
 from ..fitting.vocabulary import TokenCounts, most_growth
 from ..progress import duration_in_words
 from ..recipe import HeadRecipe
-from .other_hardware import describe_on_hardware, size_rows
+from .other_hardware import describe_generation, describe_run, size_rows
 from .plan import Plan
 from .projection import MeanSample
 from .unused_keys import check_unused_keys
@@ -27,22 +27,25 @@ SAMPLED_ROWS = 64
 ILLUSTRATIVE_ROWS = 1000  # Sizes are shown for this many rows when the time budget has yet to choose their number.
 
 
-def describe(plan: Plan) -> str:
+def describe(plan: Plan, generate_only: bool = False) -> str:
     check_unused_keys(plan)
-    examples = _first_examples(plan)
+    examples, corpus = _first_examples(plan), plan.corpus
+    trusts_name = plan.hardware.is_described and corpus.generates and corpus.go_by_target_name()
+    stored = corpus.stored_samples()
     return "\n".join([
         yaml.safe_dump(_resolved_recipe(plan), sort_keys=False, allow_unicode=True),
         f"One example; ⟦replies⟧ have weight 1, ⟨prompts⟩ {plan.recipe.train.prompt_weight}, and the rest none:\n",
         _bracketed(plan, examples[0]),
         *_describe_warm_start(plan, examples),
-        *_describe_stored_text(plan),
-        *_describe_needs(plan, examples),
+        *_describe_stored_text(plan, stored, trusts_name),
+        *_describe_needs(plan, examples, stored, generate_only),
     ])  # fmt: skip
 
 
-def _describe_needs(plan: Plan, examples: list[Example]) -> list[str]:
+def _describe_needs(plan: Plan, examples: list[Example], stored: int, generate_only: bool) -> list[str]:
     if plan.hardware.is_described:
-        return describe_on_hardware(plan, _mean_sample(plan, examples), functools.partial(_disk_sizes, plan))
+        on_hardware = describe_generation if generate_only else describe_run
+        return on_hardware(plan, _mean_sample(plan, examples), stored, functools.partial(_disk_sizes, plan))
     rows = min(ILLUSTRATIVE_ROWS, plan.most_samples) if plan.time_chooses_samples else plan.corpus.size
     return [
         f"\nEstimates for {rows} rows on one rank, if every text is as long as allowed:",
@@ -79,14 +82,13 @@ def _first_examples(plan: Plan) -> list[Example]:
     return [example for dialogue in dialogues for example in corpus.encoder.with_fixed_reply(dialogue, reply)]
 
 
-def _describe_stored_text(plan: Plan) -> list[str]:
-    corpus, unchecked = plan.corpus, ""
-    if plan.hardware.is_described and corpus.generates and corpus.go_by_target_name():
-        unchecked = " That assumes that the target's weights have not changed."
-    stored, notes = corpus.stored_samples(), corpus.notes_on_stored_text()
+def _describe_stored_text(plan: Plan, stored: int, trusts_name: bool) -> list[str]:
+    corpus = plan.corpus
+    unchecked = " That assumes that the target's weights have not changed." if trusts_name else ""
     samples = f"the first {corpus.size}" if plan.time_chooses_samples else corpus.size
     rest = f", and {corpus.size - stored} are left to generate" if corpus.generates else ""
-    return [f"\nStored text: {stored} of {samples} samples exist already{rest}.{unchecked}", *notes]
+    summary = f"\nStored text: {stored} of {samples} samples exist already{rest}.{unchecked}"
+    return [summary, *corpus.notes_on_stored_text()]
 
 
 def _mean_sample(plan: Plan, examples: list[Example]) -> MeanSample:

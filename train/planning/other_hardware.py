@@ -11,33 +11,67 @@ from ..recipe import Settings
 from .hardware import CARDS, MOST_GPUS, Card, Hardware
 from .idle_ranks import idle_rank_warnings
 from .memory import GIB
-from .plan import Plan
+from .plan import Plan, StepLayout
 from .projection import MeanSample, Projection
 from .smaller_settings import changed_plan, in_words, least_bytes, split_over_ranks, ways_to_save_memory
 
 Sizes = dict[str, float]  # in bytes
 
 
-def describe_on_hardware(plan: Plan, sample: MeanSample, disk_sizes: Callable[[int], Sizes]) -> list[str]:
+def describe_run(plan: Plan, sample: MeanSample, stored_samples: int, disk_sizes: Callable[[int], Sizes]) -> list[str]:
     """Return the lines that describe the run. `disk_sizes` gives what it stores for a number of samples."""
     hardware, card, ranks = plan.hardware, plan.hardware.card, _ranks(plan)
     assert card is not None
     # Without ZeRO, every rank would need all of a target that a single process splits over the GPUs.
     as_run = replace(plan, sharding=None) if plan.sharding == "devices" and ranks > 1 else plan
     layout = as_run.step_layout(ranks, plan.longest_example, hardware.free_when_idle)
-    projection = Projection(as_run, card, ranks, layout, sample)
-    stored_itemsize = getattr(getattr(plan.source.config, "dtype", None), "itemsize", 2)
-    weights = {"the target's weights, unquantized": plan.source.skeleton.num_parameters() * stored_itemsize}
+    projection = Projection(as_run, card, ranks, layout, sample, stored_samples)
     return [
         f"\nPlan for {_name(hardware.count, card)}: {_describe_processes(plan, ranks)}",
         f"\nMemory per device, if every example is as long as allowed ({plan.longest_example} tokens):",
         *size_rows(_memory(projection)),
         *(_describe_step(projection) if _fits(plan) else _describe_misfit(plan, card)),
         f"\nDisk, for {projection.samples} samples:",
-        *size_rows(disk_sizes(projection.samples) | weights),
+        *size_rows(disk_sizes(projection.samples) | _weights_on_disk(plan)),
         *(_describe_time(projection) if _fits(plan) else ["\nNo time is projected for a run that does not fit."]),
         *(f"\n{warning}" for warning in idle_rank_warnings(plan.recipe.train, ranks, plan.most_samples)),
     ]
+
+
+def describe_generation(
+    plan: Plan, sample: MeanSample, stored_samples: int, disk_sizes: Callable[[int], Sizes]
+) -> list[str]:
+    """Describe --generate-only. It has one job per GPU, or a single job if the target is split."""
+    hardware, card = plan.hardware, plan.hardware.card
+    assert card is not None
+    ranks = 1 if plan.sharding == "devices" else hardware.count
+    projection = Projection(plan, card, ranks, StepLayout(1, low_memory=False), sample, stored_samples)
+    target, free = plan.footprint(ranks).target, hardware.free_when_idle
+    jobs = _describe_processes(plan, ranks) if plan.sharding else f"{_counted(ranks, 'job')}, one per GPU."
+    lines = [
+        f"\nPlan for generating on {_name(hardware.count, card)}: {jobs}",
+        "\nMemory per device. The KV cache takes what the target leaves:",
+        *size_rows({"target": target, "available": free}),
+        f"\nDisk, for {projection.samples} samples:",
+        *size_rows({"text": disk_sizes(projection.samples)["text"]} | _weights_on_disk(plan)),
+    ]
+    if projection.generates_here and target > free:
+        return [
+            *lines,
+            f"\nThe target does not fit on {_name(hardware.count, card)}. Split it over more or larger GPUs, or have a "
+            "server generate the replies, by data.endpoint.",
+        ]
+    lines += _projected(projection, {})
+    if 0 < projection.new_samples < ranks and not plan.sharding:
+        lines.append(
+            f"\nwarning: there are more jobs than the {projection.new_samples} samples that are left for them."
+        )
+    return lines
+
+
+def _weights_on_disk(plan: Plan) -> Sizes:
+    itemsize = getattr(getattr(plan.source.config, "dtype", None), "itemsize", 2)
+    return {"the target's weights, unquantized": plan.source.skeleton.num_parameters() * itemsize}
 
 
 def size_rows(sizes: Sizes) -> list[str]:
@@ -129,27 +163,34 @@ def _describe_misfit(plan: Plan, card: Card) -> list[str]:
 def _describe_time(projection: Projection) -> list[str]:
     plan, budget = projection.plan, projection.plan.recipe.time
     text, training = projection.text_seconds, projection.steps * projection.step_seconds
-    if projection.generates_here:
-        generating = duration_in_words(text)
-    else:
-        generating = "left out, since the server decides it" if plan.corpus.generates else "none, the replies exist"
     per_step = f"{projection.step_seconds:.2f} s each"
     rows = {
-        f"generating {projection.samples} samples": generating,
-        f"training for {projection.steps} steps": f"{duration_in_words(training)} ({per_step})",
+        f"training for {projection.steps} steps": f"{duration_in_words(training)} ({per_step})" if training else "none",
         "in all": duration_in_words(text + training),
     }
-    lines = [
-        "\nProjected time. This is a projection, not a measurement, and may be off by a factor of two or more:",
-        *(f"  {name:<38}{value}" for name, value in rows.items()),
-        "It assumes:",
-        *(f"  - {assumption}" for assumption in projection.assumptions()),
-    ]
+    lines = _projected(projection, rows)
     if budget is not None and text >= budget:
         lines.append(f"Generating alone would overrun --time ({duration_in_words(budget)}). Lower --num-samples.")
     elif budget is not None:
         chosen = "samples and steps" if plan.time_chooses_samples else "steps"
         lines.append(f"The run itself measures its speed, and chooses the {chosen} that fill --time.")
-    if projection.generates_here and not plan.engine_generates and text > training:
+    return lines
+
+
+def _projected(projection: Projection, later_rows: dict[str, str]) -> list[str]:
+    """Give the time to generate, the rows for the work after that, and the assumptions."""
+    plan, text = projection.plan, projection.text_seconds
+    if not plan.corpus.generates or not projection.new_samples:
+        rows = {"generating": "none, since the replies exist"}
+    else:
+        seconds = duration_in_words(text) if projection.generates_here else "left out, since the server decides it"
+        rows = {f"generating {projection.new_samples} samples": seconds}
+    lines = [
+        "\nProjected time. This is a projection, not a measurement, and may be off by a factor of two or more:",
+        *(f"  {name:<38}{value}" for name, value in (rows | later_rows).items()),
+        "It assumes:",
+        *(f"  - {assumption}" for assumption in projection.assumptions()),
+    ]
+    if text and not plan.engine_generates:
         lines.append("The engine cannot generate for this run. A server that data.endpoint names would be much faster.")
     return lines

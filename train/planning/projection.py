@@ -45,6 +45,7 @@ class Projection:
     ranks: int
     layout: StepLayout
     sample: MeanSample
+    stored_samples: int
 
     @cached_property
     def samples(self) -> int:
@@ -71,8 +72,12 @@ class Projection:
         return self.plan.corpus.generates and not self.plan.recipe.data.endpoint
 
     @property
+    def new_samples(self) -> int:
+        return max(0, self.samples - self.stored_samples)
+
+    @property
     def text_seconds(self) -> float:
-        return self.samples * self._text_seconds_per_sample(self.samples)
+        return self.new_samples * self._text_seconds_per_sample(max(1, self.new_samples))
 
     def _text_seconds_per_sample(self, samples: int) -> float:
         if not self.generates_here:

@@ -12,8 +12,9 @@ from transformers import AutoConfig
 
 from drafthead.base.errors import UserError
 from drafthead.base.models.source import ModelSource
-from drafthead.train import cli, train
+from drafthead.train import cli, generate, train
 from drafthead.train.fitting.loop import Trainer
+from drafthead.train.generation_stage import plan_generation
 from drafthead.train.planning.dry_run import describe
 from drafthead.train.planning.hardware import Hardware
 from drafthead.train.planning.idle_ranks import idle_rank_warnings
@@ -129,3 +130,15 @@ def test_a_real_run_warns_of_empty_micro_batches_and_leaves_them_out(target, tmp
     with pytest.raises(KeyboardInterrupt):
         train(**quick_recipe(target, tmp_path, num_samples=6, **{"train.gradient_accumulation_steps": 6}))
     assert "no example in 2 of its micro-batches" in caplog.text
+
+
+def test_only_the_text_that_is_missing_is_projected(target, tmp_path):
+    settings = {"target": target, "data.max_new_tokens": 4, "data.self_prompt_tokens": 4}
+    text, gpus = generate(output=str(tmp_path / "text"), num_samples=4, **settings), Hardware.parse("8x80GB")
+    more = load_recipe(None, settings | {"output": str(text), "num_samples": 10})
+    generating = describe(plan_generation(more, gpus), generate_only=True)
+    assert "generating 6 samples" in generating
+    assert "more jobs than the 6 samples" in generating
+    assert "training for" not in generating
+    training = load_recipe(None, {"target": target, "data": str(text), "output": str(tmp_path / "run")})
+    assert "none, since the replies exist" in describe(make_plan(training, gpus))
