@@ -240,6 +240,6 @@ def fit_head(
     with explaining_out_of_memory(accelerator, recipe):
         weights, progress = trainer.fit(folder, tracker, pacer)
         trained = TrainedHead(head.config, weights, progress, batches, extension.step if extension else None)
-        if earlier_head := on_main(accelerator, folder.earlier_head):
+        if extension and (earlier_head := on_main(accelerator, folder.earlier_head)):
             trained = no_worse_than_earlier(trained, earlier_head, plan, model)
         return trained if plan.warm_start is None else no_worse_than_start(trained, plan, model)

@@ -168,9 +168,12 @@ def test_a_resumed_run_follows_the_plan_whatever_its_speed(target, tmp_path, clo
     cut = train(**timed(target, tmp_path / "cut", **{"train.save_every": 5}), resume=True)
     assert (clock.replies, stored_plan(tmp_path / "cut")) == (0, stored_plan(tmp_path / "whole"))
     torch.testing.assert_close(*(load_head(each.head_path).state_dict() for each in (cut, whole)), atol=0, rtol=0)
-    assert cut.report.learning == whole.report.learning
+    assert cut.report.learning.points == whole.report.learning.points
     with pytest.raises(UserError, match="time changed"):
         train(**timed(target, tmp_path / "cut", time="11m"), resume=True)
+    steps = cut.report.learning.points[-1].step + 1  # What the budget chose stays, although the budget itself goes.
+    assert train(output=tmp_path / "cut", resume=True, max_steps=steps).report.learning.points[-1].step == steps
+    assert clock.replies == 0
 
 
 @pytest.mark.slow

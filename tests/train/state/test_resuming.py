@@ -104,7 +104,7 @@ def test_a_signal_does_not_wait_for_work_that_can_be_done_again(resumable, tmp_p
         train(**resumable[0] | {"output": tmp_path})
     resumed = train(**resumable[0] | {"output": tmp_path}, resume=True)
     torch.testing.assert_close(weights(tmp_path), weights(resumable[1]), atol=0, rtol=0)
-    assert resumed.report.learning == train(**resumable[0], resume=True).report.learning
+    assert resumed.report.learning.points == train(**resumable[0], resume=True).report.learning.points
 
 
 @pytest.mark.slow
