@@ -20,6 +20,7 @@ from ..base.models.overrides import Overrides
 from ..base.models.source import ModelSource
 from ..heads.fit import check_finite, check_fit
 from ..heads.formats.checkpoint import load_head, recorded_target
+from ..heads.formats.mtp import has_mtp_layer
 from ..heads.modules import Head
 from ..kernels.backends import activated, kernels_for, reference_kernels
 from ..kernels.rows import CausalRows
@@ -108,6 +109,14 @@ class Models:
         other.head_warning = warning
         other.head, other.head_name, other._draft_source, other._loaded = head, name, None, (target, None)
         return other
+
+    def suggest_mtp_layer(self, how: str) -> None:
+        """Say `how` to use the target's MTP layer, if it has one and nothing else drafts for it."""
+        if not self.has_draft_model and has_mtp_layer(self.source):
+            logger.warning(
+                "note: %s ships with a trained MTP layer, which is a better start than a new head. %s",
+                self.source.name, how,
+            )  # fmt: skip
 
     def _open_head(self, name: Name, options: EngineOptions) -> Head:
         return load_head(name, taps=options.taps, rope_theta=options.rope_theta, target=self.source)

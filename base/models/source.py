@@ -24,7 +24,7 @@ from .architecture import Matrix, all_matrices, auto_class, is_vocabulary_layer,
 from .deferred import defer_matrices
 from .mtp import refuse_assistant
 from .overrides import GENERATION_FILE, Overrides
-from .state_dicts import check_all_used, read_shards, without_values
+from .state_dicts import check_all_used, read_shards, without_mtp_layer, without_values
 from .stored_weights import (
     ACTIVATION_SCALES,
     MatrixFinder,
@@ -380,7 +380,7 @@ class ModelSource:
         prefix = self.skeleton.base_model_prefix  # transformers adds this to a name if that makes it fit
         if twice := [key for key in state_dict if f"{prefix}.{key}" in state_dict and not is_vocabulary_layer(key)]:
             raise UserError(f"{self.name} has both {twice[0]} and {prefix}.{twice[0]}. Remove the stale one.")
-        return state_dict
+        return without_mtp_layer(state_dict, self.skeleton)
 
     def _from_pretrained(self, loader: Any, path: Path | None, **options: Any) -> Any:
         """Load the model with transformers, and refuse it unless that used exactly the checkpoint's tensors."""

@@ -73,6 +73,16 @@ def takes_no_part(tensor_name: str, config: Any) -> bool:
     return bool(layer and predictors) and 0 <= int(layer[1]) - text.num_hidden_layers < predictors  # type: ignore[index]
 
 
+def without_mtp_layer(state_dict: dict[str, Tensor], skeleton: Any) -> dict[str, Tensor]:
+    """Drop an MTP layer that is numbered like the model's own, which transformers would report as unexpected."""
+    text = skeleton.config.get_text_config()
+    if not getattr(text, "num_nextn_predict_layers", None):
+        return state_dict
+    prefix = f"model.layers.{text.num_hidden_layers}."
+    is_used = any(name.startswith(prefix) for name in skeleton.state_dict())
+    return {name: tensor for name, tensor in state_dict.items() if is_used or not name.startswith(prefix)}
+
+
 def check_all_used(name: str, config: Any, missing: Collection[str], unused: Collection[str]) -> None:
     """Refuse a model of which transformers would leave a tensor random, or would drop one."""
     if unexplained := sorted(key for key in unused if not takes_no_part(key, config)):

@@ -14,6 +14,7 @@ from functools import cached_property
 from ...base.stats import Ratio
 from ...heads.config import LayeredConfig
 from ...heads.modules import Head
+from ...heads.mtp import MtpConfig
 from ..options import EngineOptions
 from .diagnosis import (
     CountedRound,
@@ -230,7 +231,10 @@ def _weak_later_drafts(seen: Observations) -> str | None:
     if not seen.is_standard_shape:
         return None
     depth = seen.record.trained_depth
-    if not isinstance(seen.head.config, LayeredConfig):
+    if isinstance(seen.head.config, MtpConfig) and depth is None:
+        position = 1
+        remedy = f"Fine-tuning trains an MTP layer to draft from its own output too: {seen.warm_start()}"
+    elif not isinstance(seen.head.config, LayeredConfig | MtpConfig):
         position = 1
         remedy = "This kind of head does not see its own earlier drafts. Train one that does: --head-type eagle3"
     elif depth is not None and seen.head.config.max_depth is None:

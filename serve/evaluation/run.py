@@ -101,6 +101,8 @@ def _open_heads(job: EvalJob, targets: list[Any], heads: list[Any]) -> list[list
         group = place if len(targets) > 1 else models.source.name
         if group not in by_target:
             job.check_requests(models)
+        if len(heads) == 1:
+            models.suggest_mtp_layer("To measure it, name mtp as the head.")
         if isinstance(head, Head) and len(heads) > 1:
             models.head_name = f"head {place + 1}"
         opened = OpenedHead(place, head, None if head is None else models.head_name, models)

@@ -104,7 +104,6 @@ def _ask_to_go_back(watcher: HeadWatcher | None) -> None:
 def start_worker(command: ServeCommand) -> "Worker":
     """Start the engine on its own thread. Everything that can be refused is checked before the weights load."""
     from ...base.hardware import share_one_heap
-    from ...heads.formats.mtp import has_mtp_layer
     from ..core import EngineCore
     from ..loading import Models
     from .metrics import RetrainingAdvice
@@ -119,11 +118,8 @@ def start_worker(command: ServeCommand) -> "Worker":
         models = Models(command.target, command.head, command.draft_model, command.engine)
         head_type = models.head.config.head_type if models.head else None
         check_speculative_config(command.speculative_config, head_type, str(models.dtype).removeprefix("torch."))
-        if not models.has_draft_model and not command.speculative_config and has_mtp_layer(models.source):
-            logger.warning(
-                """note: %s ships with an MTP layer. To draft with it, add --speculative-config '{"method": "mtp"}'""",
-                models.source.name,
-            )
+        if not command.speculative_config:
+            models.suggest_mtp_layer("""To draft with it, add --speculative-config '{"method": "mtp"}'""")
         if options.record is not None:
             store = RecordStore(Path(options.record).expanduser(), options.record_max_size, models.source)
             logger.info("Recording prompts and replies in %s, up to %d bytes.", options.record, store.max_bytes)

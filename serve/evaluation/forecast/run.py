@@ -60,6 +60,7 @@ def forecast(
         models = Models(target, head, None, job.options)
         replace(job, prompts=job.prompts[:ROWS_CHECKED_EARLY]).check_requests(models)
         if models.head is None:
+            models.suggest_mtp_layer("To measure it, name mtp as the head.")
             models = models.with_head(untrained_head(_default_head_config(models)))
         sizes = [int(size) for size in job.settings.batch_sizes] or [1]
         forecaster = Forecaster(models, job.options, sizes, seconds_per_prompt=seconds / 12)

@@ -102,7 +102,7 @@ def test_eight_bit_weights_change_the_drafts_little(shipped, family):
     assert 0 < error.median() < 0.1
 
 
-@pytest.mark.parametrize("family", families(QUICK))
+@pytest.mark.parametrize("family", families(["qwen3_5_text", "deepseek_v3"]))
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.extended)])
 def test_chains_and_trees_give_the_bits_of_plain_decoding(shipped, family, dtype):
     models = shipped(family)[0]
@@ -131,6 +131,20 @@ def test_replayed_rounds_draft_what_the_layer_computes(shipped, family):
         fast.generate(prompt, params)
         counts.append(fast.stats.rounds_by_accepted)
     assert counts[0] == counts[1] and max(counts[0]) > 1
+
+
+def test_a_router_in_float32_leaves_a_16_bit_target_exact(shipped):
+    models = Models(shipped("deepseek_v3")[0].source.name, None, None, EngineOptions(device="cpu", dtype="bfloat16"))
+    assert models.target and models.exact
+
+
+def test_the_layer_is_suggested_only_if_nothing_drafts(shipped, target, caplog):
+    models = shipped("mimo")[0]
+    for others in (models, Models(target, None, None, EngineOptions())):
+        others.suggest_mtp_layer("Use it.")
+    assert "MTP" not in caplog.text
+    Models(models.source.name, None, None, EngineOptions()).suggest_mtp_layer("Use it.")
+    assert "better start than a new head. Use it." in caplog.text
 
 
 def test_a_folder_named_mtp_comes_first_except_with_vllms_method(shipped, tmp_path, monkeypatch):

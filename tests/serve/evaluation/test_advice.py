@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 from tiny import make_head
 
+from drafthead.heads.modules import Head
+from drafthead.heads.mtp import MtpConfig
 from drafthead.serve.evaluation.advice import DEFAULT_MAX_LENGTH, Observations, advise
 from drafthead.serve.evaluation.diagnosis import CountedRound, TrainingRecord
 from drafthead.serve.evaluation.results import Performance, Reply
@@ -16,6 +18,7 @@ from drafthead.train.recipe import DataRecipe
 from drafthead.train.recipe_reader import load_recipe
 
 HEADS = {kind: make_head(kind, draft_vocab_size=20) for kind in ("eagle3", "medusa")}
+HEADS["mtp"] = Head(MtpConfig(hidden_size=40, vocab_size=263, layer={"model_type": "qwen2", "hidden_size": 40}))
 RECORD = TrainingRecord(held_out_examples=64, training_length=1.9, trained_depth=3, long_example=200)
 SAME = "0123456789abcdef"
 
@@ -29,7 +32,7 @@ def observe(prompts=24, chances=(0.5, 0.5, 0.5), *, odd=None, outside=0.05, seed
     head.config = replace(head.config, acceptance_length=others.pop("held_out", 1.88))
     head.config = replace(head.config, target_fingerprint=SAME)
     head.facts, head.probe = others.pop("record", RECORD).to_facts(), others.pop("probe", "a probe")
-    known = int(head.token_ids[0])
+    known = 0 if head.token_ids is None else int(head.token_ids[0])
     for prompt in range(prompts):
         changes = dict(odd or {}) if prompt % 2 else {}
         own, ease = changes.pop("chances", chances), rng.uniform(0.7, 1.3)
@@ -67,6 +70,7 @@ PLANTED = [  # the cause, how to plant it, and words of the advice
     ("kind", {"odd": {"chances": LOW}, "has_own_prompts": False}, "kind 'b'"),
     ("position", {"chances": FADING, "kind": "medusa"}, "--head-type eagle3"),
     ("position", {"chances": FADING, "record": replace(RECORD, trained_depth=1)}, "train.unroll_steps=3"),
+    ("position", {"chances": FADING, "kind": "mtp", "record": replace(RECORD, trained_depth=None)}, "an MTP layer"),
     ("speed", {"performance": timed(6, [0.8, 0.95])}, "serve without this head"),
 ]
 

@@ -71,13 +71,16 @@ def test_attention_in_blocks_has_the_gradients_of_attention_at_once(monkeypatch)
 
 
 @pytest.mark.slow
-def test_a_run_starts_from_the_layer_learns_and_resumes_to_the_same_weights(model, tmp_path):
+@pytest.mark.parametrize("family", ["mimo", pytest.param("deepseek_v3", marks=pytest.mark.extended)])
+def test_a_run_starts_from_the_layer_learns_and_resumes_to_the_same_weights(tmp_path, family):
+    make_mtp_model(tmp_path / "model", family, mixing=0.02)
+    model = str(tmp_path / "model")
     settings = {"head_type": "mtp", "max_steps": 16, "train.learning_rate": 0.01, "data.cache_dir": str(tmp_path)}
     run = train(**quick_recipe(model, tmp_path / "whole", **settings))
     assert not run.report.is_failure and run.report.acceptance
     curve, own, tuned = run.report.learning.points, load_head(model).state_dict(), weights(tmp_path / "whole")
     assert curve[-1].training > curve[0].training + 0.2
-    assert [name for name in own if own[name].equal(tuned[name])] == ["layer.mlp.gate.e_score_correction_bias"]
+    assert {name for name in own if own[name].equal(tuned[name])} <= {"layer.mlp.gate.e_score_correction_bias"}
     assert torch.cosine_similarity(*(each["layer.self_attn.o_proj.weight"].flatten() for each in (own, tuned)), 0) > 0.5
 
     train_until(9, **quick_recipe(model, tmp_path / "stopped", **settings))
