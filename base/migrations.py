@@ -35,6 +35,11 @@ _FIRST_RELEASE_SETTINGS: dict[str, Any] = {
     "data.endpoint_model": None,
     "train.schedule": "linear",
 }
+# Until train.excerpts was added, these kinds of head ignored these keys. The values say what they did.
+_ONCE_IGNORED_SETTINGS: dict[str, dict[str, Any]] = {
+    "eagle3": {"head.num_layers": 1, "head.sliding_window": None},
+    "eagle": {"head.sliding_window": None},
+}
 
 
 def migrate_head_config(saved: dict[str, Any], own_keys: Collection[str]) -> dict[str, Any]:
@@ -46,6 +51,9 @@ def migrate_head_config(saved: dict[str, Any], own_keys: Collection[str]) -> dic
 def migrate_run(run: dict[str, Any], has_schedule: bool) -> dict[str, Any]:
     """Return a parsed run.json in the current form. `has_schedule` says whether the run has stored its plan.json."""
     settings = _FIRST_RELEASE_SETTINGS | run["settings"]
+    if "train.excerpts" not in settings:
+        ignored = _ONCE_IGNORED_SETTINGS.get(settings["head.type"], {})
+        settings = {"head.sliding_window": None} | settings | ignored | {"train.excerpts": False}
     if "text_rules" not in run and settings.get("train.feature_cache_gb") == 0:
         settings["train.feature_cache_gb"] = None  # 0 was the default, and did not yet turn off the cache on disk.
     if run.get("text_rules") == 2 and settings["time"] is not None and not has_schedule:

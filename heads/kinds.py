@@ -35,16 +35,16 @@ class HeadKind:
         return getattr(import_module(f".{self.module}", __package__), self.head)
 
 
-_LAYER_KEYS = ("head.intermediate_size", "head.num_kv_heads")
+_LAYER_KEYS = ("head.intermediate_size", "head.num_kv_heads", "head.sliding_window", "train.excerpts")
 _OUTPUT_KEYS = ("head.draft_vocab_size", "head.output_init", "head.extend_vocab")
 _EAGLE_KEYS = (*_LAYER_KEYS, "train.unroll_steps", "train.feature_weight")
 _EAGLE3_KEYS = (
     *_LAYER_KEYS, *_OUTPUT_KEYS, "head.taps", "head.fc_norm", "head.norm_output", "head.norm_before_fc",
-    "head.norm_before_residual", "train.unroll_steps",
+    "head.norm_before_residual", "head.num_layers", "train.unroll_steps",
 )  # fmt: skip
 _DFLASH_KEYS = (
     *_LAYER_KEYS, *_OUTPUT_KEYS, "head.taps", "head.num_layers", "head.block_size", "head.sample_from_anchor",
-    "head.mask_token_id", "head.layer_types", "head.sliding_window", "head.window_from_anchor", "head.causal",
+    "head.mask_token_id", "head.layer_types", "head.window_from_anchor", "head.causal",
     "train.num_anchors",
 )  # fmt: skip
 _DSPARK_KEYS = (
@@ -59,7 +59,7 @@ _MTP_TRAINING = {
 }  # fmt: skip
 
 KINDS = {
-    "eagle3": HeadKind("EAGLE-3", "eagle", "Eagle3Config", "Eagle3Head", {}, _EAGLE3_KEYS),
+    "eagle3": HeadKind("EAGLE-3", "eagle", "Eagle3Config", "Eagle3Head", {"num_layers": 1}, _EAGLE3_KEYS),
     "eagle": HeadKind("EAGLE-1", "eagle", "EagleConfig", "EagleHead", {}, _EAGLE_KEYS),
     "medusa": HeadKind("Medusa", "medusa", "MedusaConfig", "MedusaHead", {}, (*_OUTPUT_KEYS, "head.medusa_depth")),
     "dflash": HeadKind("DFlash", "block", "DFlashConfig", "BlockHead", {"draft_vocab_size": None}, _DFLASH_KEYS),

@@ -18,6 +18,7 @@ from ..heads.modules import Head, build_head
 from ..serve.evaluation import Advice, LearningCurve, Report, TrainingRecord, check_gain, evaluate
 from .advice import FEW_STEPS, Learning
 from .data.batches import Batches
+from .data.shards import example_lengths
 from .fitting.held_out import measure_acceptance
 from .fitting.probe import PROBE_TOKENS, make_probe
 from .objectives import OBJECTIVES, build_objective
@@ -119,7 +120,7 @@ def _training_record(plan: Plan, batches: Batches, progress: Progress) -> Traini
     if not batches.has_held_out or len(until_best) < 2:
         return TrainingRecord(len(batches.held_out) * batches.has_held_out)
     learning = Learning(until_best, batches.steps_per_epoch, len(batches.held_out), progress.best_margin)
-    long_example = int(np.percentile(batches.lengths[batches.training], 90))
+    long_example = int(np.percentile(example_lengths(batches.dataset)[batches.training], 90))
     return TrainingRecord(len(batches.held_out), until_best[-1].training, learning.is_overfitted, depth, long_example)
 
 

@@ -41,6 +41,7 @@ OPENERS = [
     "", "Write a", "", "Explain", "What", "Write a function", "", "How",
     "If", "Describe", "A", "Given", "Imagine", "Solve", "Why", "Rewrite",
 ]  # fmt: skip
+LONGEST_AUTO_WINDOW = 512
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*([smhd])\s*")
 
@@ -84,6 +85,12 @@ def _parse_duration(value: Any) -> Any:
     return sum(float(amount) * _SECONDS_PER_UNIT[unit] for amount, unit in _DURATION_PART.findall(text))
 
 
+def _parse_window(value: Any) -> Any:
+    if value not in (None, "auto") and not (str(value).isdecimal() and int(value) > 0):
+        raise ValueError("give a number of tokens, auto, or null for no window")
+    return value
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -102,14 +109,14 @@ class HeadRecipe(Section):
     norm_before_residual: bool = False
     medusa_depth: int = Field(default=4, ge=1, le=16)
     output_init: Literal["target", "random"] = "target"
+    num_layers: int = Field(default=5, ge=1, le=64)  # EAGLE-3's default is 1.
+    sliding_window: Annotated[int | Literal["auto"] | None, BeforeValidator(_parse_window)] = "auto"
 
     # These apply to DFlash and DSpark.
-    num_layers: int = Field(default=5, ge=1, le=64)
     block_size: int = Field(default=16, ge=1, le=MAX_BLOCK_SIZE)
     sample_from_anchor: bool = False
     mask_token_id: NonNegativeInt | None = None
     layer_types: list[LayerType] | None = None
-    sliding_window: PositiveInt | None = None
     window_from_anchor: bool = False
     causal: bool | None = None
     markov_rank: NonNegativeInt = 256
@@ -121,10 +128,17 @@ class HeadRecipe(Section):
         """Name the trained weights that the run starts from, or return None if it starts from random ones."""
         return self.init_from or ("the target's own MTP layer" if KINDS[self.type].is_native else None)
 
+    @property
+    def longest_window(self) -> int | None:
+        """Return the window to plan for. An automatic one is shortened once the text's lengths are known."""
+        return LONGEST_AUTO_WINDOW if self.sliding_window == "auto" else self.sliding_window
+
     @model_validator(mode="before")
     @classmethod
     def _with_defaults_of_its_kind(cls, values: Any) -> Any:
-        kind = KINDS.get(str(values.get("type"))) if isinstance(values, dict) else None
+        kind = (
+            KINDS.get(str(values.get("type", cls.model_fields["type"].default))) if isinstance(values, dict) else None
+        )
         return {**kind.recipe_defaults, **values} if kind else values
 
     @model_validator(mode="before")
@@ -187,6 +201,7 @@ class TrainRecipe(Section):
     unroll_steps: int = Field(default=3, ge=1, le=16)
     depth_decay: float = Field(default=0.8, gt=0, le=1)
     prompt_weight: float = Field(default=0.3, ge=0, le=1)
+    excerpts: bool = True
     feature_weight: NonNegativeFloat = 1.0
     num_anchors: PositiveInt = 512
     confidence_weight: NonNegativeFloat = 1.0

@@ -19,7 +19,7 @@ from ..base.hardware import release_memory, without_cudnn_attention
 from ..serve.evaluation import Report
 from .data.batches import Batches
 from .data.corpus import Corpus
-from .data.shards import Selection
+from .data.shards import Selection, example_lengths
 from .data.split import conversation_hashes
 from .export import (
     TrainedHead,
@@ -207,10 +207,13 @@ def fit_head(
     extension: Extension | None,
 ) -> TrainedHead:
     """Train a new or warm-started head, from the latest checkpoint if there is one."""
+    plan = plan.for_lengths(example_lengths(dataset))
     recipe, ranks = plan.recipe, accelerator.num_processes
     by_conversation = on_main(accelerator, folder.splits_by_conversation)
     conversations = conversation_hashes(dataset, plan.corpus.encoder) if by_conversation else None
-    batches = Batches(dataset, teacher, recipe.data.holdout, recipe.train.batch_size, recipe.seed, conversations)
+    batches = Batches(
+        dataset, teacher, recipe.data.holdout, recipe.train.batch_size, recipe.seed, conversations, plan.excerpts
+    )
     if extension and extension.first_examples and not by_conversation:
         batches.hold_out_among_first(extension.first_examples, recipe.data.holdout)
     is_timed = schedule.seconds is not None
@@ -219,7 +222,7 @@ def fit_head(
         review_text(plan, schedule, teacher, accelerator, dataset)
         examples_repeat = is_timed or steps > batches.steps_per_epoch
         with spending("text"):
-            teacher.prepare_features(dataset, fill_cache=examples_repeat and ranks == 1)
+            teacher.prepare_features(dataset, plan.excerpts, fill_cache=examples_repeat and ranks == 1)
 
     micro_batches, low_memory = plan.step_layout(ranks, int(batches.lengths.max()), teacher.free_bytes)
     if micro_batches > recipe.train.gradient_accumulation_steps or low_memory:

@@ -96,10 +96,13 @@ def all_matrices(model: Any) -> list[Matrix]:
 
 
 @torch.no_grad()
-def run_for_features(model: Any, tokens: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def run_for_features(
+    model: Any, tokens: Tensor, taps: Sequence[int], cache: Any = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Run `tokens` [B, T] through the model, without computing the logits of any position except the last.
 
     Return the features [B, T, taps * H], the output layer's input [B, T, H], and the last position's logits [B, V].
+    With one of transformers' caches, the tokens continue the text that it holds.
     """
     finals = []
 
@@ -109,7 +112,8 @@ def run_for_features(model: Any, tokens: Tensor, taps: Sequence[int]) -> tuple[T
 
     only_final = list(taps) == [FINAL]
     with model.get_output_embeddings().register_forward_pre_hook(intercept):
-        outputs = model(tokens, output_hidden_states=not only_final, use_cache=False)
+        caching = {"use_cache": False} if cache is None else {"use_cache": True, "past_key_values": cache}
+        outputs = model(tokens, output_hidden_states=not only_final, **caching)
     final, logits = finals[0], outputs.logits[:, -1].to(tokens.device)
     if only_final:
         return final, final, logits

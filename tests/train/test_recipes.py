@@ -86,7 +86,7 @@ def test_the_command_line_reports_errors_and_dry_runs(target, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "key", "value"),
     [
-        ("eagle3", "head.num_layers", 2),
+        ("eagle", "head.num_layers", 2),
         ("eagle3", "train.feature_weight", 0.5),
         ("eagle", "head.draft_vocab_size", 50),
         ("medusa", "head.taps", [1, 2]),
@@ -105,12 +105,12 @@ def test_a_key_of_another_kind_of_head_is_refused(target, tmp_path, kind, key, v
 @pytest.mark.parametrize(
     ("idle", "others"),
     [
-        ({"head.num_layers": 5}, {}),
+        ({"head.num_layers": 5}, {"head_type": "medusa"}),
         ({"head.extend_vocab": False}, {}),
         ({"head.intermediate_size": 8}, {"head.init_from": "start"}),
         ({"head.output_init": "random"}, {"head_type": "dflash"}),
         ({"head.num_layers": 2}, {"head_type": "dflash", "head.layer_types": ["full_attention"]}),
-        ({"head.window_from_anchor": True}, {"head_type": "dflash"}),
+        ({"head.window_from_anchor": True}, {"head_type": "dflash", "head.sliding_window": None}),
         ({"train.confidence_weight": 2}, {"head_type": "dspark", "head.confidence_head": False}),
         ({"train.depth_decay": 0.5}, {"train.unroll_steps": 1}),
         ({"data.column": "ask"}, {}),

@@ -18,7 +18,8 @@ from ...base.data.row_requests import RowRequest
 from ...base.errors import UserError
 from ..teacher.features import FeatureSource, group_by_length
 from .examples import IGNORED, PROMPT, REPLY
-from .shards import example_lengths, usable_examples
+from .excerpts import WHOLE_EXAMPLES, Excerpts
+from .shards import usable_examples
 from .split import split_by_conversation, split_by_position
 
 GROUPED_BATCHES = 32  # This many batches are drawn together and then sorted by length, to reduce padding.
@@ -47,10 +48,12 @@ class Batches:
         batch_size: int,
         seed: int,
         conversations: np.ndarray | None = None,
+        excerpts: Excerpts = WHOLE_EXAMPLES,
     ) -> None:
         """`conversations` has each example's hash from `conversation_hashes`. Without it, the split is random."""
         self.dataset, self.features, self.batch_size, self.seed = dataset, features, batch_size, seed
-        self.lengths = example_lengths(dataset)
+        self.excerpts, needed = excerpts, excerpts.lengths(dataset)
+        self.lengths = np.minimum(needed, excerpts.most_rows(int(needed.max(initial=0))))  # as a step takes them
         usable = np.random.default_rng(seed).permutation(usable_examples(self.lengths))
         if not len(usable):
             raise UserError("the target generated nothing to learn from. Give it prompts with --data.")
@@ -105,15 +108,21 @@ class Batches:
     def by_length(self, indices: np.ndarray) -> Iterator[list[int]]:
         return group_by_length(indices, self.lengths)
 
-    def marks(self, indices: list[int]) -> Tensor:
-        return self._column(self.dataset[indices], "marks")
+    def marks(self, indices: list[int], step: int = 0) -> Tensor:
+        by_example = map(self.excerpts.for_step, self.dataset[indices]["marks"], self._seeds(indices, step))
+        return self._padded([marks for _, marks in by_example])
 
     def load(self, indices: list[int], step: int = 0) -> TrainBatch:
         """Load these examples. No indices give a batch of weight zero, so that an idle rank joins every collective."""
         rows = self.dataset[indices] if indices else {"tokens": [[0] * 3], "marks": [[IGNORED] * 3]}
-        features, final = self.features.features_of(rows["tokens"])
-        seeds = [int(np.random.SeedSequence([self.seed, step, index]).generate_state(1)[0]) for index in indices or [0]]
-        return TrainBatch(self._column(rows, "tokens"), self._column(rows, "marks"), features, final, seeds)
+        seeds = self._seeds(indices or [0], step)
+        positions, marks = zip(*map(self.excerpts.for_step, rows["marks"], seeds))
+        features, final = self.features.features_of(rows["tokens"], positions)
+        tokens = [text if taken is None else np.take(text, taken) for text, taken in zip(rows["tokens"], positions)]
+        return TrainBatch(self._padded(tokens), self._padded(marks), features, final, seeds)
 
-    def _column(self, rows: dict[str, list[list[int]]], name: str) -> Tensor:
-        return pad_sequence([torch.tensor(row) for row in rows[name]], batch_first=True).to(self.features.device)
+    def _seeds(self, indices: list[int], step: int) -> list[int]:
+        return [int(np.random.SeedSequence([self.seed, step, index]).generate_state(1)[0]) for index in indices]
+
+    def _padded(self, rows: Sequence[Any]) -> Tensor:
+        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self.features.device)

@@ -24,6 +24,7 @@ from .generation import OwnRequest, ReplyOrder, Sample, replay
 from .replies import Note, note_lost_tool_calls, note_lost_tools, reply_text, shared_length
 
 IGNORED, PROMPT, REPLY = 0, 1, 2
+FILLS_MAX_LENGTH = "with a prompt that fills data.max_length"
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Encoder:
     ) -> None:
         self.tokenizer, self.eos, self.max_length = source.tokenizer, source.eos_token_ids, max_length
         self._source = source
+        self.longest = 0  # the most tokens that a prompt has had so far, together with its reply if that is given
         self.template_kwargs = dict(chat_template_kwargs or {})
         self.user_prefix = self._user_prefix()  # what every conversation starts with, up to the user's first word
 
@@ -74,6 +76,7 @@ class Encoder:
             self._row_checker.check(dialogue)
 
     def turns(self, dialogue: Dialogue) -> Turns:
+        self.longest = max(self.longest, len(dialogue.token_ids or ()) + len(dialogue.reply_ids or ()))
         return Turns(self.tokenizer, dialogue.with_template_defaults(self.template_kwargs))
 
     def check(self, dialogue: Dialogue, note: Note = _ignore) -> None:
@@ -83,6 +86,9 @@ class Encoder:
         _skip_to_end(turns)
         note_lost_tools(turns, note)
         note_lost_tool_calls(turns, note)
+        whole = "".join(message["content"] for message in dialogue.messages if message)
+        if len(whole) > self.max_length > self.longest:  # A later turn's prompt may be much longer than the first.
+            self.longest = max(self.longest, len(encode(self.tokenizer, whole, add_special_tokens=False)))
 
     def with_given_replies(self, dialogue: Dialogue, note: Note = _ignore) -> list[Example]:
         """Make examples from the replies in the data, and report each part that is left out to `note`.
@@ -160,8 +166,9 @@ class Encoder:
             raise Unusable("with no prompt")
         if turns.token_ids and not 0 <= min(prompt) <= max(prompt) < len(self.tokenizer):
             raise Unusable("with token ids outside the vocabulary")
+        self.longest = max(self.longest, len(prompt))
         if len(prompt) > self.max_length - 2:
-            raise Unusable(f"with a prompt that fills data.max_length ({self.max_length})")
+            raise Unusable(f"{FILLS_MAX_LENGTH} ({self.max_length})")
         return prompt
 
     def _given_reply(self, turns: Turns, note: Note) -> list[int]:
@@ -193,6 +200,7 @@ class Encoder:
         example, reply = examples[-1], reply[: self.max_length - len(prompt)]
         example.marks += [PROMPT] * (len(prompt) - len(example.tokens)) + [REPLY] * len(reply)
         example.tokens = prompt + reply
+        self.longest = max(self.longest, len(example.tokens))
 
 
 def up_to_eos(tokens: list[int], eos: Collection[int]) -> list[int]:

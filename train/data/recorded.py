@@ -17,7 +17,7 @@ from ...base.data.rows import Dropped
 from ...base.errors import UserError
 from ...base.models.source import ModelSource
 from ..recipe import DataRecipe
-from .examples import REPLY
+from .examples import FILLS_MAX_LENGTH, REPLY
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class RecordedRows:
         def usable() -> Iterator[Record]:
             for where, record in read_records(folder, dropped):
                 if record.reply_start > max_length - 2:
-                    dropped.note(f"with a prompt that fills data.max_length ({max_length})", where)
+                    dropped.note(f"{FILLS_MAX_LENGTH} ({max_length})", where)
                 elif max(record.tokens) >= vocab_size:
                     dropped.note("with token ids outside the vocabulary", where)
                 else:

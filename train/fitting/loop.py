@@ -234,7 +234,7 @@ class Trainer:
         for optimizer, peak_rate in zip(self.optimizers, self.peak_rates):
             for group in optimizer.param_groups:
                 group["lr"] = peak_rate * rate_share
-        total_weights = self.objective.token_weights(self.batches.marks(indices)).sum((1, 2))
+        total_weights = self.objective.token_weights(self.batches.marks(indices, step)).sum((1, 2))
         own_indices = indices[accelerator.process_index :: ranks]
         loss, accuracy, grad_norm = total_weights.new_zeros(()), torch.zeros_like(total_weights), None
         moments_wait_on_host = self.objective.low_memory and accelerator.state.deepspeed_plugin is None

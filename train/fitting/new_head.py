@@ -12,6 +12,7 @@ from ...base.errors import UserError
 from ...base.models.architecture import FINAL, first_layer_config
 from ...base.models.source import ModelSource
 from ...heads.config import HeadConfig, LayeredConfig
+from ...heads.eagle import EagleConfig
 from ...heads.fit import check_fit
 from ...heads.formats.checkpoint import load_head
 from ...heads.formats.mtp import stored_layer
@@ -58,6 +59,8 @@ def _warm_start_config(recipe: HeadRecipe, config: HeadConfig, source: ModelSour
     # A stored copy of the embedding is out of date after a fine-tune, so use the target's wherever the widths match.
     if isinstance(config, LayeredConfig) and config.hidden_size == target.hidden_size:
         config = replace(config, own_embedding=False)
+    if isinstance(config, EagleConfig) and not (recipe.sliding_window == "auto" and config.sliding_window):
+        config = replace(config, sliding_window=recipe.longest_window)  # No weight depends on the window.
     return replace(config, vocab_size=config.vocab_size or target.vocab_size)
 
 

@@ -40,11 +40,13 @@ class DFlashObjective(LayeredObjective):
         usual_type: LayerType = "sliding_attention" if recipe.sliding_window else "full_attention"
         layer_types = recipe.layer_types or [usual_type] * recipe.num_layers
         is_reduced = recipe.draft_vocab_size is not None and recipe.draft_vocab_size < target.vocab_size
+        # Sliding layers are causal unless the config says otherwise, but the automatic window only limits the context.
+        is_two_way = recipe.sliding_window == "auto" and recipe.layer_types is None and recipe.causal is None
         return {
             **LayeredObjective.architecture(recipe, target),
-            **recipe.model_dump(
-                include={"block_size", "sample_from_anchor", "sliding_window", "window_from_anchor", "causal"}
-            ),
+            **recipe.model_dump(include={"block_size", "sample_from_anchor", "window_from_anchor"}),
+            "causal": False if is_two_way else recipe.causal,
+            "sliding_window": recipe.longest_window if "sliding_attention" in layer_types else None,
             "layer_types": layer_types,
             "taps": recipe.taps or default_block_taps(target.num_hidden_layers, max(FEWEST_TAPS, len(layer_types))),
             "draft_vocab_size": recipe.draft_vocab_size if is_reduced else None,

@@ -89,7 +89,7 @@ class Eagle3Objective(AutoregressiveObjective):
     def architecture(recipe: HeadRecipe, target: Any) -> dict[str, Any]:
         return {
             **LayeredObjective.architecture(recipe, target),
-            **recipe.model_dump(include={"taps", *NORM_FLAGS}),
+            **recipe.model_dump(include={"taps", "num_layers", *NORM_FLAGS}),
             "draft_vocab_size": draft_vocab_size(recipe, target),
         }
 

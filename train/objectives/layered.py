@@ -27,6 +27,7 @@ class LayeredObjective(Objective):
     @staticmethod
     def architecture(recipe: HeadRecipe, target: Any) -> dict[str, Any]:
         given = {"intermediate_size": recipe.intermediate_size, "num_kv_heads": recipe.num_kv_heads}
+        given["sliding_window"] = recipe.longest_window
         return layer_settings(target) | {name: size for name, size in given.items() if size}
 
     def _embed(self, tokens: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ...base.data.chat import encode
@@ -21,6 +22,7 @@ from ...heads.modules import Head
 from ...serve.evaluation import load_prompts
 from ...serve.targets.families import check_supported, context_limit, is_fused
 from ..data.corpus import Corpus
+from ..data.excerpts import Excerpts
 from ..data.stored_text import make_corpus, with_settings_of_text
 from ..fitting.native_head import defaults_of_kind, suggest_native_head
 from ..fitting.warm_start import plan_run_head
@@ -28,6 +30,7 @@ from ..recipe import Recipe, Settings
 from ..teacher.narrow_weights import bytes_saved
 from ..teacher.transformers_model import Sharding
 from .hardware import Hardware
+from .long_contexts import excerpts_for, read_long_rows, with_window_for
 from .memory import GIB, Footprint, estimate_footprint
 
 logger = logging.getLogger(__name__)
@@ -92,14 +95,22 @@ class Plan:
     def probe_tokens(self) -> list[int]:
         return encode(self.source.tokenizer, PROBE_TEXT)[: self.max_length]
 
+    def for_lengths(self, lengths: np.ndarray) -> Plan:
+        """Return the plan for examples of these lengths. Until then, an automatic window is at its longest."""
+        return replace(self, head_config=with_window_for(lengths, self.head_config, self.recipe, self.warm_start))
+
+    @property
+    def excerpts(self) -> Excerpts:
+        return excerpts_for(self.head_config, self.recipe, self.sharding == "ranks")
+
     @property
     def longest_example(self) -> int:
-        """An upper bound on the tokens of an example, which is known before any text is generated."""
+        """An upper bound on the tokens that a step takes of an example, which is known before any text is generated."""
         data = self.recipe.data
         if data.path is not None:
-            return self.max_length
+            return self.excerpts.most_rows(self.max_length)
         tokens = len(self.corpus.encoder.user_prefix) + data.self_prompt_tokens + TURN_TOKENS + data.max_new_tokens
-        return min(self.max_length, tokens)
+        return self.excerpts.most_rows(min(self.max_length, tokens))
 
     @property
     def feature_bytes_per_token(self) -> int:
@@ -181,8 +192,18 @@ def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
 
     samples_are_open = recipe.time is not None and recipe.data.num_samples is None
     first_batch = min(recipe.data.max_num_seqs, recipe.data.shard_size)
-    corpus_recipe = recipe.with_settings({"data.num_samples": first_batch}) if samples_are_open else recipe
-    corpus = make_corpus(corpus_recipe, source, max_length, generator)
+
+    def with_limit(limit: int) -> Recipe:
+        return recipe if limit == max_length else recipe.with_settings({"data.max_length": limit})
+
+    def read_corpus(limit: int) -> Corpus:
+        first_rows = {"data.num_samples": first_batch} if samples_are_open else {}
+        return make_corpus(with_limit(limit).with_settings(first_rows), source, limit, generator)
+
+    takes_long_rows = excerpts_for(head_config, recipe, sharding == "ranks").context is not None
+    context = _max_length(context_limit(source.text_config)[0], source.text_config, is_plain_llama)
+    corpus = read_long_rows(read_corpus, recipe, max_length, context if takes_long_rows else max_length)
+    recipe, max_length = with_limit(corpus.encoder.max_length), corpus.encoder.max_length
     has_all_rows = not samples_are_open or corpus.size < first_batch
     if has_all_rows:
         warn_of_dropped_rows(corpus)

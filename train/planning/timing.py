@@ -179,7 +179,8 @@ def time_target(plan: Plan, teacher: Teacher, accelerator: Any, samples: FirstSa
     if cache.backend is not model:  # The engine leaves out a text's last token.
         engine_token = _seconds(lambda: cache.backend.compute_features([[0, 0]], [FINAL]), accelerator)
     if cache.store.room and tokens not in cache:  # The timed steps need these features anyway.
-        per_token = _seconds(lambda: cache.features_of([tokens]), accelerator, repeats=1) / len(tokens)
+        needed = plan.excerpts.positions(samples.typical.marks)
+        per_token = _seconds(lambda: cache.features_of([tokens], [needed]), accelerator, repeats=1) / len(tokens)
     else:
         start = tokens[:TIMED_PREFILL_TOKENS]
         per_token = _seconds(lambda: cache.backend.compute_features([start], cache.taps), accelerator, 1) / len(start)
@@ -196,8 +197,8 @@ def time_target(plan: Plan, teacher: Teacher, accelerator: Any, samples: FirstSa
 def time_head(plan: Plan, teacher: Teacher, accelerator: Any, samples: FirstSamples) -> HeadTimes:
     """Time a throwaway head on a whole batch of copies of one example."""
     recipe, example = plan.recipe, samples.typical
-    batches = Batches(as_dataset([example]), teacher, 1, recipe.train.batch_size, recipe.seed)
-    layout = plan.step_layout(accelerator.num_processes, len(example.tokens), teacher.free_bytes)
+    batches = Batches(as_dataset([example]), teacher, 1, recipe.train.batch_size, recipe.seed, excerpts=plan.excerpts)
+    layout = plan.step_layout(accelerator.num_processes, int(batches.lengths[0]), teacher.free_bytes)
     set_micro_batches(accelerator, layout.micro_batches)
     head = build_head(plan.head_config).to(teacher.device)
     objective = build_objective(head, teacher.model, recipe.train, layout.low_memory)

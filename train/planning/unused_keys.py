@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from ...base.errors import UserError
 from ...heads.kinds import kinds_that_use, unused_recipe_keys
 from ..objectives import OBJECTIVES
-from ..recipe import TEMPLATE_KWARGS, Recipe
+from ..recipe import TEMPLATE_KWARGS, HeadRecipe, Recipe
 from .plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -22,10 +22,11 @@ Unused = Iterator[tuple[list[str], str]]  # It yields keys, with the reason why 
 def check_unused_keys(plan: Plan) -> None:
     """Look only at the user's own keys. A shipped recipe or a stored run may hold others, as it serves many uses."""
     values, defaults, kind = plan.recipe.flat(), Recipe(target="").flat(), plan.head_config.head_type
+    own_defaults = Recipe(target="", head=HeadRecipe(type=kind)).flat()
     typed = {key for key in plan.recipe.typed_keys if key not in values or values[key] is not None}
     other_kinds = sorted(unused_recipe_keys(kind))
     for key in other_kinds:
-        if key in typed and values[key] != defaults[key]:  # A list of all the defaults is a valid recipe.
+        if key in typed and values[key] not in (defaults[key], own_defaults[key]):  # A recipe may list the defaults.
             raise UserError(
                 f"{key} does nothing for a head of type {kind}. It is for {', '.join(kinds_that_use(key))}. Remove it."
             )
@@ -54,8 +55,10 @@ def _unused_head_keys(plan: Plan) -> Unused:
         yield ["head.output_init", "head.extend_vocab"], "the head has no draft vocabulary"
     if head.layer_types and len(head.layer_types) != head.num_layers:
         yield ["head.num_layers"], "head.layer_types sets the number of layers"
-    if "sliding_attention" not in getattr(config, "layer_types", ()):
+    if not getattr(config, "sliding_window", None):
         yield ["head.sliding_window", "head.window_from_anchor"], "no layer has a sliding window"
+    if config.context_tokens is None:
+        yield ["train.excerpts"], "the head attends to the whole text"
     if not getattr(config, "confidence_head", False):
         yield ["head.confidence_head_with_markov", "train.confidence_weight"], "there is no confidence head"
     if not getattr(config, "markov_rank", 0):

@@ -11,18 +11,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels.rows import CausalRows
 from ...serve.core import EngineCore
 from ...serve.loading import Models
 from ...serve.options import EngineOptions
 from ...serve.params import SamplingParams
 from ...serve.request import Request
 from ...serve.startup import keeping_features
+from ...serve.targets.recurrence import Recurrence
+from ..data.excerpts import WHOLE_UP_TO, Excerpts
 from ..data.generation import OnReply, OwnRequest, ReplyOrder, ReplyStream, TextGenerator, generation_failure
+from ..data.shards import example_lengths
 from ..recipe import Recipe
-from .features import FeatureCache, Text
+from .features import INFERENCE_TOKENS, FeatureCache, Positions, Text, rows_at
 
 CPU_DRAFTING_BATCH = 2  # In a larger batch a CPU has no idle arithmetic with which to verify drafts.
 REFILLS_PER_BATCH = 16  # New prompts join once one in this many of the replies has ended.
@@ -51,8 +56,8 @@ class EngineModel:
         self.exact = self.models.exact
         self.has_quantized_inputs = self.models.precision.is_reduced
 
-    def generator(self, cache: FeatureCache | None = None) -> TextGenerator:
-        """Start an engine that generates text, and puts the features of each finished text in `cache`."""
+    def generator(self, cache: FeatureCache | None = None, kept_tokens: int | None = None) -> TextGenerator:
+        """Start an engine that generates text, and puts the features of each text's last `kept_tokens` in `cache`."""
         data, options = self._data, self._options
         batch_size = min(data.max_num_seqs, data.num_samples or data.max_num_seqs)
         drafting_may_pay = self.device.type != "cpu" or batch_size <= CPU_DRAFTING_BATCH
@@ -60,23 +65,49 @@ class EngineModel:
             options = replace(options, num_speculative_tokens="auto")
         if cache is None or not cache.store.room:
             return EngineGenerator(EngineCore(self.models, options))
-        return EngineGenerator(EngineCore(self.models, options, keeping_features(cache.taps, cache.put)))
+        keep = functools.partial(cache.put_ending, kept_tokens)
+        return EngineGenerator(EngineCore(self.models, options, keeping_features(cache.taps, keep)))
 
     def compute_features(self, texts: Sequence[Text], taps: Sequence[int]) -> list[Tensor]:
         return [self.models.features(text[:-1], taps) for text in texts]
 
-    def fill_cache(self, cache: FeatureCache, dataset: Any, advance: Callable[[int], Any]) -> None:
+    @torch.no_grad()
+    def compute_excerpt(self, text: Text, taps: Sequence[int], positions: np.ndarray) -> Tensor:
+        """Run the text in chunks on a single page, so that only its KV is held whole."""
+        target, device = self.models.target, self.device
+        tokens = torch.tensor(text[: min(int(positions[-1]) + 1, len(text) - 1)], device=device)
+        kv = target.kv_shape.empty(len(tokens), target.precision.kv_cache, device)
+        state = target.recurrent_shape and target.recurrent_shape.empty(1, target.dtype, device)
+        parts = []
+        for start in range(0, len(tokens), INFERENCE_TOKENS):
+            chunk = tokens[start : start + INFERENCE_TOKENS]
+            rows = CausalRows.build(tokens.new_zeros(1, 1), [start], [len(chunk)], page_size=len(tokens))
+            _, features = target(chunk, rows, kv, taps, state and Recurrence(state, rows, tokens.new_zeros(1)))
+            assert features is not None
+            parts.append(rows_at(features, positions, start))
+        return torch.cat(parts)
+
+    def fill_cache(self, cache: FeatureCache, dataset: Any, excerpts: Excerpts, advance: Callable[[int], Any]) -> None:
         """Prefill the texts that generation did not cache. The prefix cache runs a shared system prompt only once."""
-        pool_tokens = PREFILL_TEXTS * self._max_length
+        wanted: dict[tuple[int, ...], Positions] = {}
+
+        def keep(text: list[int], rows: Tensor) -> None:
+            positions = wanted[tuple(text)]
+            cache.put(text, rows_at(rows, positions), positions)
+
+        longest = int(example_lengths(dataset).max())
+        pool_tokens = longest + PREFILL_TEXTS * min(self._max_length, INFERENCE_TOKENS)
         options = replace(self._options, block_size=PREFILL_PAGE_TOKENS, kv_cache_tokens=pool_tokens)
-        engine = functools.cache(lambda: EngineCore(self.models, options, keeping_features(cache.taps, cache.put)))
+        engine = functools.cache(lambda: EngineCore(self.models, options, keeping_features(cache.taps, keep)))
         bytes_per_token = len(cache.taps) * self._hidden_size * torch.float32.itemsize
         for rows in dataset.iter(PREFILL_TEXTS):
-            if cache.store.room < bytes_per_token * min(map(len, rows["tokens"])):
+            if cache.store.room < bytes_per_token * min(WHOLE_UP_TO, *map(len, rows["tokens"])):
                 break  # Whatever room is left fills up in the first epoch.
-            texts = [text for text in rows["tokens"] if len(text) > 1 and text not in cache]
-            if texts and sum(map(len, texts)) * bytes_per_token <= cache.store.room:
-                engine().prefill(texts)
+            examples = zip(rows["tokens"], map(excerpts.positions, rows["marks"]))
+            wanted = {tuple(text): own for text, own in examples if len(text) > 1 and not cache.holds(text, own)}
+            needed = sum(len(text if own is None else own) for text, own in wanted.items())
+            if wanted and needed * bytes_per_token <= cache.store.room:
+                engine().prefill(list(wanted))
             advance(len(rows["tokens"]))
 
 

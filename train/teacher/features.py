@@ -3,6 +3,8 @@
 The features of a text are one row per token: the tapped hidden states side by side, followed by the final hidden
 state. A backend may leave out the row of the last token, from which nothing is learned. Shapes: B texts of up to T
 tokens, and hidden size H.
+
+Of a long text, only the rows at some positions may be wanted. The target still reads all that comes before them.
 """
 
 from __future__ import annotations
@@ -21,9 +23,11 @@ import torch
 from torch import Tensor
 
 from ...base.models.architecture import FINAL
+from ..data.excerpts import WHOLE_EXAMPLES, WHOLE_UP_TO, Excerpts
 from ..progress import stage
 
 Text = Sequence[int]
+Positions = np.ndarray | None  # They are in order. None stands for all the positions of a text.
 DISK_SHARE = 0.5  # The cache takes at most this share of the free disk space, to leave room for checkpoints.
 INFERENCE_TOKENS = 2048  # A pass that needs no gradient takes about this many tokens.
 
@@ -40,7 +44,7 @@ class FeatureSource(Protocol):
 
     device: torch.device
 
-    def features_of(self, texts: Sequence[Text]) -> Features: ...
+    def features_of(self, texts: Sequence[Text], positions: Sequence[Positions] = ()) -> Features: ...
 
 
 class FeatureBackend(Protocol):
@@ -51,7 +55,10 @@ class FeatureBackend(Protocol):
     def compute_features(self, texts: Sequence[Text], taps: Sequence[int]) -> list[Tensor]:
         """Return the rows of each text. The last of `taps` is always FINAL."""
 
-    def fill_cache(self, cache: FeatureCache, dataset: Any, advance: Callable[[int], Any]) -> None:
+    def compute_excerpt(self, text: Text, taps: Sequence[int], positions: np.ndarray) -> Tensor:
+        """Return the rows at these positions, without holding those of the whole text."""
+
+    def fill_cache(self, cache: FeatureCache, dataset: Any, excerpts: Excerpts, advance: Callable[[int], Any]) -> None:
         """Put the dataset's features in the cache, and call `advance` with the number of texts after each pass."""
 
 
@@ -114,33 +121,78 @@ class FeatureCache:
         self.backend, self.device, self.head_taps = backend, backend.device, head_taps
         self.taps = list(head_taps) if head_taps[-1] == FINAL else [*head_taps, FINAL]
         self.store = store or MemoryStore()
+        self._positions: dict[bytes, np.ndarray] = {}  # of each text that is stored only in part
 
     def __contains__(self, text: Text) -> bool:
         return _key(text) in self.store.entries
 
-    def put(self, text: Text, rows: Tensor) -> None:
-        """Store the rows of a text if there is room for them."""
-        if rows.nbytes <= self.store.room and text not in self:
-            self.store.put(_key(text), rows)
+    def holds(self, text: Text, positions: Positions) -> bool:
+        key = _key(text)
+        if key not in self._positions:
+            return key in self.store.entries
+        return positions is not None and bool(np.isin(positions, self._positions[key]).all())
 
-    def features_of(self, texts: Sequence[Text]) -> Features:
-        all_rows = [self.store.get(_key(text)) if text in self else None for text in texts]
-        missing = [text for text, rows in zip(texts, all_rows) if rows is None]
-        computed = iter(self.backend.compute_features(missing, self.taps) if missing else ())
-        found = [next(computed) if rows is None else rows for rows in all_rows]
+    def put(self, text: Text, rows: Tensor, positions: Positions = None) -> None:
+        """Store the rows at these positions of a text, if there is room for them."""
+        if rows.nbytes > self.store.room or self.holds(text, positions):
+            return
+        key = _key(text)
+        self.store.entries.pop(key, None)
+        self._positions.pop(key, None)
+        self.store.put(key, rows)
+        if positions is not None and key in self.store.entries:
+            self._positions[key] = positions
 
-        width = found[0].shape[1]
-        padded = found[0].new_zeros(len(texts), max(map(len, texts)), width)
-        for index, (text, rows) in enumerate(zip(texts, found)):
-            padded[index, : len(rows)] = rows
+    def put_ending(self, count: int | None, text: Text, rows: Tensor) -> None:
+        """Take all the rows of a text, and store those of its last `count` tokens. None stores them all."""
+        if count is None or len(text) <= max(count, WHOLE_UP_TO):
             self.put(text, rows)
+        else:
+            self.put(text, rows[len(text) - count :], np.arange(len(text) - count, len(text)))
+
+    def _get(self, text: Text, positions: Positions) -> Tensor:
+        key = _key(text)
+        if positions is not None and key in self._positions:
+            positions = np.searchsorted(self._positions[key], positions)
+        return rows_at(self.store.get(key), positions)
+
+    def features_of(self, texts: Sequence[Text], positions: Sequence[Positions] = ()) -> Features:
+        """Return the features of each text at its `positions`, which by default are all."""
+        wanted = list(zip(texts, positions or [None] * len(texts), strict=True))
+        stored = [self._get(*each) if self.holds(*each) else None for each in wanted]
+        missing = [each for each, rows in zip(wanted, stored) if rows is None]
+        computed = iter(compute_rows(self.backend, missing, self.taps))
+        found = [next(computed) if rows is None else rows for rows in stored]
+
+        width, longest = found[0].shape[1], max(len(text if own is None else own) for text, own in wanted)
+        padded = found[0].new_zeros(len(texts), longest, width)
+        for index, ((text, own), rows) in enumerate(zip(wanted, found)):
+            padded[index, : len(rows)] = rows
+            if text not in self:
+                self.put(text, rows, own)
         hidden_size = width // len(self.taps)
         return Features(padded[..., : len(self.head_taps) * hidden_size], padded[..., -hidden_size:])
 
-    def fill(self, dataset: Any) -> None:
+    def fill(self, dataset: Any, excerpts: Excerpts = WHOLE_EXAMPLES) -> None:
         """Compute the features of the whole dataset ahead of training, as far as there is room for them."""
         with stage("Computing the target's features", len(dataset), "text", phase="features") as progress:
-            self.backend.fill_cache(self, dataset, progress.update)
+            self.backend.fill_cache(self, dataset, excerpts, progress.update)
+
+
+def compute_rows(
+    backend: FeatureBackend, wanted: Sequence[tuple[Text, Positions]], taps: Sequence[int]
+) -> list[Tensor]:
+    """Compute the whole texts in one batch, and the excerpts one by one."""
+    whole = [text for text, positions in wanted if positions is None]
+    computed = iter(backend.compute_features(whole, taps) if whole else ())
+    return [next(computed) if own is None else backend.compute_excerpt(text, taps, own) for text, own in wanted]
+
+
+def rows_at(rows: Tensor, positions: Positions, start: int = 0) -> Tensor:
+    """Select among consecutive rows, of which the first has the position `start`. Other positions are left out."""
+    if positions is None:
+        return rows
+    return rows[torch.from_numpy(positions[(positions >= start) & (positions < start + len(rows))] - start)]
 
 
 def group_by_length(indices: np.ndarray, lengths: np.ndarray) -> Iterator[list[int]]:

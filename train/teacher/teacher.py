@@ -18,12 +18,12 @@ from ...base.errors import UnservableError, first_line
 from ...base.hardware import release_memory
 from ...serve.loading import Models
 from ..data.endpoint import EndpointGenerator
+from ..data.excerpts import Excerpts
 from ..data.generation import TextGenerator
-from ..data.shards import example_lengths
 from ..planning.plan import Plan
 from ..progress import spending
 from .engine_model import EngineModel
-from .features import DiskStore, FeatureCache, Features, Text
+from .features import DiskStore, FeatureCache, Features, Positions, Text
 from .transformers_model import TeacherModel
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,9 @@ class Teacher:
             self._unload("cache", "model")  # The engine needs their memory.
         if self._engine is None:
             return self.model.generator(plan.source)
-        return self._engine.generator(self._engine_cache)
+        excerpts = plan.excerpts
+        kept_tokens = excerpts.context and excerpts.before_reply + plan.recipe.data.max_new_tokens
+        return self._engine.generator(self._engine_cache, kept_tokens)
 
     def stop_generating(self) -> None:
         """Free the KV pool, and also the engine's weights unless they provide the features."""
@@ -100,22 +102,22 @@ class Teacher:
         self._unload("_engine")
         return FeatureCache(self.model, self.plan.taps)
 
-    def features_of(self, texts: Sequence[Text]) -> Features:
-        return self.cache.features_of(texts)
+    def features_of(self, texts: Sequence[Text], positions: Sequence[Positions] = ()) -> Features:
+        return self.cache.features_of(texts, positions)
 
-    def prepare_features(self, dataset: Any, fill_cache: bool) -> None:
+    def prepare_features(self, dataset: Any, excerpts: Excerpts, fill_cache: bool) -> None:
         """Load the backend that provides the features, and optionally compute them once for all epochs."""
         cache = self.cache
         if not fill_cache:
             return
         if cache is not self._engine_cache:  # transformers' features are cached only if all of them fit.
-            lengths = example_lengths(dataset)
+            lengths = excerpts.lengths(dataset)
             needed = int(lengths.sum()) * self.plan.feature_bytes_per_token
-            spare = self._free_bytes - self.plan.footprint().total(int(lengths.max()))
+            spare = self._free_bytes - self.plan.footprint().total(excerpts.most_rows(int(lengths.max())))
             if needed > min(spare, self.plan.feature_cache_bytes(on_disk=False)):
                 return
             cache.store.room = self._cached_bytes = needed
-        cache.fill(dataset)
+        cache.fill(dataset, excerpts)
 
     @property
     def free_bytes(self) -> int:

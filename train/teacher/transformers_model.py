@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,9 +24,10 @@ from ...base.models.architecture import measure_output_scaling, run_for_features
 from ...base.models.source import ModelSource
 from ...serve.transformers_replies import generate_replies
 from ..data.examples import up_to_eos
+from ..data.excerpts import Excerpts
 from ..data.generation import NO_REQUESTS, Keep, OwnRequests, TextGenerator, generation_failure
 from ..data.shards import example_lengths, usable_examples
-from .features import FeatureCache, Text, group_by_length
+from .features import INFERENCE_TOKENS, FeatureCache, Text, compute_rows, group_by_length, rows_at
 from .narrow_weights import keep_narrow
 
 # The target's weights are split over the ranks by ZeRO-3, over one process's GPUs, or not at all.
@@ -94,13 +97,29 @@ class TeacherModel:
         padded = torch.cat((tapped, final), -1) if len(taps) > 1 else final
         return [rows[: len(text)] for rows, text in zip(padded, texts)]
 
-    def fill_cache(self, cache: FeatureCache, dataset: Any, advance: Callable[[int], Any]) -> None:
+    def compute_excerpt(self, text: Text, taps: Sequence[int], positions: np.ndarray) -> Tensor:
+        """Run the text in chunks, so that only its KV is held whole. A recurrent model takes one pass."""
+        from transformers import DynamicCache
+
+        model, end = self.model, int(positions[-1]) + 1
+        if end <= INFERENCE_TOKENS or not _has_only_kv(model):
+            return rows_at(self.compute_features([text[:end]], taps)[0], positions)
+        cache, tokens, parts = DynamicCache(config=model.config), torch.tensor([text[:end]], device=self.device), []
+        for start in range(0, end, INFERENCE_TOKENS):
+            with without_cudnn_attention():
+                chunk = tokens[:, start : start + INFERENCE_TOKENS]
+                tapped, final, _ = run_for_features(model, chunk, taps[:-1] or taps, cache)
+            parts.append(rows_at(torch.cat((tapped, final), -1)[0] if len(taps) > 1 else final[0], positions, start))
+        return torch.cat(parts)
+
+    def fill_cache(self, cache: FeatureCache, dataset: Any, excerpts: Excerpts, advance: Callable[[int], Any]) -> None:
         """Run the texts in fixed groups. Their bits depend on the batch, and a resumed run must get the same ones."""
         lengths = example_lengths(dataset)
         for group in group_by_length(usable_examples(lengths), lengths):
-            texts = dataset[group]["tokens"]
-            for text, rows in zip(texts, self.compute_features(texts, cache.taps)):
-                cache.put(text, rows)
+            examples = dataset[group]
+            wanted = list(zip(examples["tokens"], map(excerpts.positions, examples["marks"])))
+            for (text, positions), rows in zip(wanted, compute_rows(self, wanted, cache.taps)):
+                cache.put(text, rows, positions)
             advance(len(group))
 
     def generator(self, source: ModelSource) -> TextGenerator:
@@ -168,6 +187,16 @@ class TeacherModel:
         finally:
             self.model.generation_config = own_config
         return rows[:, width:].tolist()
+
+
+def _has_only_kv(model: Any) -> bool:
+    """Return whether the model can continue a text from keys and values alone. Recurrent layers have a convolution."""
+    is_built_in = type(model).__module__.startswith("transformers.")
+    takes_cache = "past_key_values" in inspect.signature(model.forward).parameters
+    layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    only_attends = layer_types <= {"full_attention", "sliding_attention"}
+    has_convolution = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+    return is_built_in and takes_cache and only_attends and not has_convolution
 
 
 def _check_logits(_tokens: Tensor, logits: Tensor) -> Tensor:

@@ -238,7 +238,7 @@ def test_each_type_has_its_published_defaults(tmp_path):
         ({"head.block_size": 1}, "room for a draft"),
         ({"head.mask_token_id": 263}, "one of the 263 tokens"),
         ({"head.sliding_window": 4}, "at least block_size"),
-        ({"head.layer_types": ["sliding_attention"]}, "need a sliding_window"),
+        ({"head.layer_types": ["sliding_attention"], "head.sliding_window": None}, "need a sliding_window"),
         ({"head.taps": [0, 3]}, "layers are 0 to 2"),
         ({"head.num_kv_heads": 3}, "multiple of num_kv_heads"),
         ({"head_type": "dflash2"}, "cannot be 'dflash2'"),

@@ -250,6 +250,6 @@ def test_an_error_that_leaves_a_run_behind_says_to_resume(target, tmp_path, monk
 def test_a_stored_run_may_hold_a_key_of_another_kind(resumable, tmp_path):
     folder = shutil.copytree(resumable[1], tmp_path / "run")
     stored = json.loads((folder / "run.json").read_text())
-    stored["settings"]["head.num_layers"] = 2
+    stored["settings"]["head.block_size"] = 2
     (folder / "run.json").write_text(json.dumps(stored))
-    assert train(output=folder, resume=True, **{"head.num_layers": 2}).report.passed
+    assert train(output=folder, resume=True, **{"head.block_size": 2}).report.passed
