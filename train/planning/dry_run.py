@@ -95,7 +95,7 @@ def _mean_sample(plan: Plan, examples: list[Example]) -> MeanSample:
     """Size a sample by the first ones, with every reply that is yet to be generated as long as allowed."""
     data = plan.recipe.data
     if data.path is None:
-        length = plan.longest_example
+        length = plan.longest_text
         return MeanSample(1, length, min(length, data.self_prompt_tokens + data.max_new_tokens))
     tokens = generated = 0
     for example in examples:
@@ -168,6 +168,6 @@ def _sizes(plan: Plan, samples: int) -> dict[str, float]:
 def _disk_sizes(plan: Plan, samples: int) -> dict[str, float]:
     checkpoint = 16  # bytes per parameter: the latest weights, the best weights and two moments
     return {
-        "text": samples * plan.longest_example * 5,  # Each token has an int32 id and an int8 mark.
+        "text": samples * plan.longest_text * 5,  # Each token has an int32 id and an int8 mark.
         "head and two checkpoints": count_head_parameters(plan.head_config) * (4 + 2 * checkpoint),
     }

@@ -28,7 +28,7 @@ def describe_run(plan: Plan, sample: MeanSample, stored_samples: int, disk_sizes
     projection = Projection(as_run, card, ranks, layout, sample, stored_samples)
     return [
         f"\nPlan for {_name(hardware.count, card)}: {_describe_processes(plan, ranks)}",
-        f"\nMemory per device, if every example is as long as allowed ({plan.longest_example} tokens):",
+        f"\nMemory per device, if a step takes the most of every example ({plan.longest_example} tokens):",
         *size_rows(_memory(projection)),
         *(_describe_step(projection) if _fits(plan) else _describe_misfit(plan, card)),
         f"\nDisk, for {projection.samples} samples:",

@@ -104,13 +104,18 @@ class Plan:
         return excerpts_for(self.head_config, self.recipe, self.sharding == "ranks")
 
     @property
-    def longest_example(self) -> int:
-        """An upper bound on the tokens that a step takes of an example, which is known before any text is generated."""
+    def longest_text(self) -> int:
+        """An upper bound on the tokens of an example, which is known before any text is generated."""
         data = self.recipe.data
         if data.path is not None:
-            return self.excerpts.most_rows(self.max_length)
+            return self.max_length
         tokens = len(self.corpus.encoder.user_prefix) + data.self_prompt_tokens + TURN_TOKENS + data.max_new_tokens
-        return self.excerpts.most_rows(min(self.max_length, tokens))
+        return min(self.max_length, tokens)
+
+    @property
+    def longest_example(self) -> int:
+        """An upper bound on the tokens that a step takes of an example."""
+        return self.excerpts.most_rows(self.longest_text)
 
     @property
     def feature_bytes_per_token(self) -> int:

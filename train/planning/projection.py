@@ -127,7 +127,8 @@ class Projection:
     @property
     def _head_operations_per_example(self) -> float:
         """Count 2 operations per weight and row in a forward pass, and 4 in a backward pass."""
-        config, train, tokens = self.plan.head_config, self.plan.recipe.train, self.sample.example_tokens
+        config, train = self.plan.head_config, self.plan.recipe.train
+        tokens = min(self.sample.example_tokens, self.plan.longest_example)  # The target still reads all of them.
         depth = OBJECTIVES[config.head_type].trained_depth(config, train)
         if block_size := getattr(config, "block_size", None):
             layer_rows = scored_rows = teacher_rows = min(tokens, train.num_anchors) * block_size
