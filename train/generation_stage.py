@@ -13,7 +13,7 @@ from typing import Any
 from ..base.errors import UserError
 from ..base.hardware import without_cudnn_attention
 from .data.corpus import Corpus
-from .data.generation import WholeBatches
+from .data.generation import ReplyOrder, WholeBatches
 from .data.stored_text import StoredText
 from .data.text_folders import check_output, publish, start_index
 from .planning.hardware import Hardware
@@ -100,7 +100,7 @@ def _generate_with_split_target(corpus: Corpus, missing: list[int], teacher: Tea
         on_main(accelerator, lambda: corpus.write(missing, lambda: leading))
         return
     following = WholeBatches(teacher.generator)
-    while orders := on_main(accelerator, list):
+    while orders := on_main(accelerator, list[ReplyOrder]):
         for order in orders:
             following.add(order, corpus.encoder.own_request(order), lambda _: None)
         following.advance()

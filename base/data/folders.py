@@ -7,6 +7,7 @@ files that are not data decide the splits. Nothing here uses the network.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -22,6 +23,7 @@ from ..errors import UserError, first_line, suggest
 logger = logging.getLogger(__name__)
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
 DEFAULT_SPLIT = "train"
+TEXT_INDEX, TEXT_FORMAT = "text.json", "drafthead-text"
 Splits = dict[str | None, list[Path]]  # The key None holds the files whose names give no split.
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # such as train_sft-00000-of-00003-0a1b2c3d.parquet
 _METADATA_FILE = re.compile(
@@ -39,12 +41,25 @@ def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
+def is_generated_text(path: Path) -> bool:
+    """Return whether `train-head --generate-only` writes to this folder. A dataset's own text.json does not count."""
+    with contextlib.suppress(OSError), (path / TEXT_INDEX).open("rb") as file:
+        start = file.read(256)
+        return not start or f'"{TEXT_FORMAT}"'.encode() in start  # It is empty while the first job creates it.
+    return False
+
+
 def split_files(source: Path, split: str, subset: str | None) -> list[Path]:
     """Return the files and saved datasets in `source` that make up a split. `source` may itself be one of them."""
     if source.is_file() or is_saved_dataset(source):
         if subset is not None:
             raise UserError(f"{source} has no subsets. Remove data.subset (or --subset).")
         return _choose_split(source, {None: [source]}, split)
+    if is_generated_text(source):
+        raise UserError(
+            f"{source} is the output of --generate-only, which only train-head --data reads, once it is finished. "
+            "To evaluate a head, give it prompts that it has not been trained on."
+        )
     if splits := _splits_in_card(source, subset):
         return _choose_split(source, splits, split)
     folder = source if subset is None else _subset_folder(source, subset)

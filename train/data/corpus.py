@@ -35,9 +35,9 @@ from .examples import Encoder, Example
 from .generation import Sample, SampleRunner, TextGenerator, replay
 from .job import GenerationJob, RowCursor
 from .recorded import RecordedRows, checked_header
-from .replies import Note
 from .row_digest import RowDigest
-from .self_prompts import SELF_PROMPT_SETTINGS, self_prompt
+from .samples import SampleMaker
+from .self_prompts import SELF_PROMPT_SETTINGS
 from .shards import (
     FORMAT_VERSION,
     MANIFEST,
@@ -49,7 +49,7 @@ from .shards import (
     shard_samples,
 )
 from .split import QuestionReader
-from .stored_replies import JOURNAL, StoredReplies, sample_seed
+from .stored_replies import JOURNAL, StoredReplies
 from .text_folders import TARGET_SETTINGS, UNFINISHED_MANIFEST, WORK, TextVersion, compare_with_closest, versions_in
 
 logger = logging.getLogger(__name__)
@@ -371,7 +371,7 @@ class Corpus:
         with self._stored_replies() as stored:
             rows = RowCursor(lambda: self.dialogues(Dropped()))
             for numbers in filter(None, () if stored.is_empty else unsaved):
-                samples = self._samples(numbers, rows.take(numbers), stored=stored)
+                samples = self._sample_maker(stored).samples(numbers, rows.take(numbers))
                 count += sum(replay(sample, stored.find) is not None for sample in samples)
         return count
 
@@ -412,7 +412,7 @@ class Corpus:
 
                 def samples_of(numbers: range) -> list[Sample[list[Example]]]:
                     note = partial(dropped_turns.note, where=f"samples {numbers[0]} to {numbers[-1]}")
-                    return self._samples(numbers, rows.take(numbers), note, stored)
+                    return self._sample_maker(stored).samples(numbers, rows.take(numbers), note)
 
                 runner = SampleRunner(start_generator, self.encoder.own_request, progress.update, stored.find)
                 batch_size = min(self.data.max_num_seqs, math.ceil(self.size / ranks))
@@ -440,41 +440,11 @@ class Corpus:
         generator: TextGenerator | None,
         tick: Callable[[], Any] = lambda: None,
     ) -> list[Example]:
-        """Make these samples' examples without storing them. Without a generator, they keep their given replies."""
-        by_sample: dict[int, list[Example]] = {}
-        if generator is None:
-            for number, dialogue in zip(numbers, dialogues):
-                by_sample[number] = self.encoder.with_given_replies(dialogue)
-                tick()
-        else:
-            runner = SampleRunner(lambda: generator, self.encoder.own_request, tick)
-            for number, sample in zip(numbers, self._samples(numbers, dialogues)):
-                runner.start(sample, partial(by_sample.__setitem__, number))
-            runner.wait()
-        return [example for number in sorted(by_sample) for example in by_sample[number]]
+        """Make these samples' examples without storing them."""
+        return SampleMaker(self.recipe, self.encoder).examples(numbers, dialogues, generator, tick)
 
-    def _samples(
-        self,
-        numbers: range,
-        dialogues: list[Dialogue],
-        note: Note = lambda _: None,
-        stored: StoredReplies | None = None,
-    ) -> list[Sample[list[Example]]]:
-        data, settings = self.data, self._settings if stored and self.data.path is None else {}
-
-        def sample(number: int, dialogue: Dialogue | None) -> Sample[list[Example]]:
-            seed = sample_seed(self.recipe.seed, number)
-            if data.path is None and stored and (prompt := stored.self_prompt(settings, number)):
-                dialogue = Dialogue.of_tokens(prompt)
-            elif data.path is None:
-                dialogue = yield from self_prompt(self.encoder, data, number, seed)
-            if dialogue is None:  # An earlier release began this text, and found more usable rows.
-                return []
-            return (
-                yield from self.encoder.with_new_replies(dialogue, seed, data.max_new_tokens, data.temperature, note)
-            )
-
-        return list(itertools.starmap(sample, itertools.zip_longest(numbers, dialogues)))
+    def _sample_maker(self, stored: StoredReplies) -> SampleMaker:
+        return SampleMaker(self.recipe, self.encoder, partial(stored.self_prompt, self._settings))
 
 
 def template_hash(source: ModelSource) -> str:

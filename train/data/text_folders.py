@@ -17,15 +17,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...base.data.folders import TEXT_FORMAT, TEXT_INDEX, is_generated_text
 from ...base.errors import UserError
 from ...base.files import atomic, read_json, write_json
 from ..state.privacy import restrict_contents
 from .self_prompts import SELF_PROMPT_SETTINGS
 from .shards import FORMAT_VERSION, MANIFEST, shard_path
 
-WORK, INDEX = ".work", "text.json"
+WORK = ".work"
 UNFINISHED_MANIFEST = f"{WORK}/settings.json"
-_INDEX_FORMAT = {"format": "drafthead-text", "format_version": FORMAT_VERSION}
+_INDEX_FORMAT = {"format": TEXT_FORMAT, "format_version": FORMAT_VERSION}
 _KEY = re.compile(r"[0-9a-f]{16}")
 # A manifest's entries that say which target generated the text, and what a message calls them.
 TARGET_SETTINGS = {
@@ -110,16 +111,9 @@ def compare_with_closest(versions: list[TextVersion], settings: dict[str, Any], 
     return f"note: {closest.describe()}, but {cause} again."
 
 
-def _has_index(cache: Path) -> bool:
-    with contextlib.suppress(OSError), (cache / INDEX).open("rb") as file:
-        start = file.read(256)  # A job has only just created an empty one. A dataset's own text.json does not count.
-        return not start or f'"{_INDEX_FORMAT["format"]}"'.encode() in start
-    return False
-
-
 def _holds_only_text(cache: Path) -> bool:
     names = [name for name in os.listdir(cache) if not name.startswith(".")]
-    return all(map(_KEY.fullmatch, names)) or _has_index(cache)
+    return all(map(_KEY.fullmatch, names)) or is_generated_text(cache)
 
 
 def stored_versions(name: str | None) -> list[TextVersion]:
@@ -134,7 +128,7 @@ def stored_versions(name: str | None) -> list[TextVersion]:
     finished = [version for version in versions if version.is_finished]
     if versions and not finished:
         raise UserError(f"the text in {folder} is not finished. Run the command that generates it until it ends.")
-    current = read_json(cache / INDEX).get("current") if finished and _has_index(cache) else None
+    current = read_json(cache / TEXT_INDEX).get("current") if finished and is_generated_text(cache) else None
     if len(finished) > 1 and current not in [version.folder.name for version in finished]:
         choices = "; ".join(version.describe() for version in finished)
         raise UserError(f"{folder} has several versions of the text. Give one of them as --data: {choices}.")
@@ -148,7 +142,7 @@ def check_output(cache: Path) -> None:
 
 def start_index(cache: Path) -> None:
     cache.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError), (cache / INDEX).open("x") as file:
+    with contextlib.suppress(FileExistsError), (cache / TEXT_INDEX).open("x") as file:
         json.dump(_INDEX_FORMAT, file)
 
 
@@ -159,12 +153,17 @@ def publish(folder: Path, is_private: bool) -> None:
         target = Path(manifest.get("target_name", "the target")).name
         card.write_text(_CARD.format(key=folder.name, size=manifest["size"], target=target), encoding="utf-8")
     files = [{"filename": str(shard_path(Path("..", folder.name), index))} for index in range(manifest["shards"])]
-    formatting = {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_output_all_columns": False}
+    formatting: dict[str, Any] = {
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": None,
+        "_output_all_columns": False,
+    }
     write_json(
         cache / "train/state.json", {"_data_files": files, "_fingerprint": folder.name, "_split": None} | formatting
     )
     write_json(cache / "train/dataset_info.json", {})
     write_json(cache / "dataset_dict.json", {"splits": ["train"]})
-    write_json(cache / INDEX, _INDEX_FORMAT | {"current": folder.name})
+    write_json(cache / TEXT_INDEX, _INDEX_FORMAT | {"current": folder.name})
     if is_private:
         restrict_contents(cache)

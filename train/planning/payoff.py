@@ -22,6 +22,7 @@ from ...serve.loading import Models
 from ...serve.options import EngineOptions
 from ...serve.params import SamplingParams
 from ..data.examples import REPLY, Example
+from ..data.stored_text import StoredText
 from ..progress import stage
 from ..teacher.teacher import Teacher
 from .plan import Plan
@@ -102,5 +103,5 @@ def _forecast(plan: Plan, models: Models, turns: Sequence[Turn]) -> Outlook:
 def _forecast_command(plan: Plan) -> str:
     recipe = plan.recipe
     rounding = ["--quantization", recipe.quantization] if recipe.quantization else []
-    prompts = ["--prompts", str(recipe.data.path)]
+    prompts = ["--prompts", "PROMPTS" if isinstance(plan.corpus, StoredText) else str(recipe.data.path)]
     return shlex.join(["eval-head", "--target", recipe.target, *rounding, *prompts, "--forecast"])

@@ -24,6 +24,7 @@ from ..data.examples import REPLY, Example
 from ..data.generation import TextGenerator
 from ..data.shards import as_dataset
 from ..data.stored_replies import TimingJournal
+from ..data.stored_text import StoredText
 from ..fitting.loop import Trainer, explaining_out_of_memory
 from ..objectives import build_objective
 from ..progress import spending, stage
@@ -131,7 +132,7 @@ def time_first_samples(
     is_engine = recorder is not None and isinstance(recorder.generator, EngineGenerator)
     if recorder and is_engine and plan.recipe.time is None and new_share == 1 and full_size >= 2 * size:
         seconds_each = _seconds_in_full_batches(recorder.generator, calls, seconds_each, size, full_size)
-    return FirstSamples(examples, made, seconds_each, are_kept)
+    return FirstSamples(examples, made, 0.0 if isinstance(corpus, StoredText) else seconds_each, are_kept)
 
 
 class _LengthRecorder:

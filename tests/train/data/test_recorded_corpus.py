@@ -59,6 +59,8 @@ def test_training_takes_the_newest_records_and_resumes_with_them(source, tmp_pat
 
     assert corpus_of(source, folder, run, num_samples=9).key == corpus.key
     assert corpus_of(source, folder, run, num_samples=8).key != corpus.key
+    larger = corpus_of(source, folder, run, num_samples=12)
+    assert (larger.size, larger.earlier_size(run_folder.stored_run())) == (10, (9, 9))
     RecordStore(tmp_path / "others", 10**6, source).append(record_line(50))
     assert corpus_of(source, tmp_path / "others", run, num_samples=9).key != corpus.key
 
