@@ -21,7 +21,7 @@ from unittest import mock
 import harness  # noqa: F401 (it puts the tests' rigs on the path)
 import numpy as np
 import pyarrow as pa
-from tiny import make_target, quick_recipe
+from tiny import make_target
 
 from drafthead.base.files import write_json
 from drafthead.base.models.source import ModelSource
@@ -66,11 +66,11 @@ def until_first_step(target: str, text: Path, output: Path) -> tuple[float, floa
     import datasets  # noqa: F401
     import transformers.models.llama.modeling_llama  # noqa: F401
 
-    settings = {"data": text, "num_samples": None, "head.draft_vocab_size": DRAFT_TOKENS}
+    settings = {"target": target, "data": text, "output": output, "head.draft_vocab_size": DRAFT_TOKENS}
     started = time.monotonic()
     try:
         with mock.patch.object(Trainer, "step", side_effect=FirstStep):
-            train(**quick_recipe(target, output) | settings)
+            train(**settings, wandb={"mode": "disabled"})
     except FirstStep:
         return time.monotonic() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     raise AssertionError("the run took no step")

@@ -110,9 +110,11 @@ class Teacher:
         cache = self.cache
         if not fill_cache:
             return
+        lengths = excerpts.lengths(dataset)
+        needed = int(lengths.sum()) * self.plan.feature_bytes_per_token
+        if needed > 2 * self.plan.feature_cache_bytes(on_disk=True):
+            return  # Most features have to be computed in each step anyway, so the first steps fill the cache.
         if cache is not self._engine_cache:  # transformers' features are cached only if all of them fit.
-            lengths = excerpts.lengths(dataset)
-            needed = int(lengths.sum()) * self.plan.feature_bytes_per_token
             spare = self._free_bytes - self.plan.footprint().total(excerpts.most_rows(int(lengths.max())))
             if needed > min(spare, self.plan.feature_cache_bytes(on_disk=False)):
                 return
