@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -58,7 +60,8 @@ class Tracker:
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         if self._owns_run:
             has_failed = error is not None or self._report_failed
-            self._run.finish(exit_code=INTERRUPTED if isinstance(error, KeyboardInterrupt) else int(has_failed))
+            with self._outliving_wandb():
+                self._run.finish(exit_code=INTERRUPTED if isinstance(error, KeyboardInterrupt) else int(has_failed))
 
     def rewind(self, step: int) -> None:
         """Drop the lines of metrics.jsonl that come after the checkpoint at `step`, and any that a crash damaged."""
@@ -97,10 +100,20 @@ class Tracker:
             self._send(step, report_media(self._run, report, self._settings.text))
 
     def _send(self, step: int, values: dict[str, Any]) -> None:
-        if self._owns_run:
-            self._run.log(values, step=step)
-        elif self._run:  # W&B drops values whose step lies behind the run's own, which the caller may have advanced.
-            self._run.log({**values, STEP: step})
+        with self._outliving_wandb():
+            if self._owns_run:
+                self._run.log(values, step=step)
+            elif self._run:  # W&B drops values whose step lies behind the run's own, which the caller may advance.
+                self._run.log({**values, STEP: step})
+
+    @contextlib.contextmanager
+    def _outliving_wandb(self) -> Iterator[None]:
+        """Go on without W&B if its process has ended. Slurm sends it SIGTERM too, before the run saves a checkpoint."""
+        try:
+            yield
+        except ConnectionError:
+            logger.warning("warning: W&B's process has ended, so further metrics go only to %s.", self.file)
+            self._run, self._owns_run = None, False
 
     def upload(self, head: Path) -> None:
         """Store the head as a W&B artifact, if the recipe asks for that."""
