@@ -70,10 +70,10 @@ class InterruptibleCommand:
             raise KeyboardInterrupt
 
     def _watch(self, reader: int) -> None:
-        with open(reader, "rb", buffering=0) as numbers:
-            while (number := numbers.read(1)) and number[0] not in STOP_SIGNALS:
-                pass
+        while (number := os.read(reader, 1)) and number[0] not in STOP_SIGNALS:
+            pass
         if not number:
+            os.close(reader)  # After a signal it stays open, or Python would report a broken pipe at the next one.
             return
         waited = 0.0
         while waited < GRACE_SECONDS:

@@ -25,15 +25,18 @@ export MASTER_ADDR=${MASTER_ADDR:-$(hostname)} # This script runs on the job's f
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280 # Otherwise torchrun kills ranks that take over 30 seconds to save.
 
+# torchrun's exit status does not tell a signal from a failure, so each node reports one of these. When a node fails,
+# srun signals the others, and then returns the highest status. FAILED must therefore be the higher one.
+export STOPPED=75 FAILED=99
+
 run_node() {
-  stopped=0
-  trap 'stopped=1' USR1 TERM # torchrun's own exit status does not tell a signal from a failure.
+  outcome=$FAILED
+  trap 'outcome=$STOPPED' USR1 TERM
   torchrun --nnodes="$SLURM_JOB_NUM_NODES" --node-rank="$SLURM_NODEID" \
     --nproc-per-node="${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" \
-    --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
-    -m drafthead.train --resume "$@"
-  status=$?
-  exit $((status && stopped ? 130 : status))
+    --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" \
+    --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
+    -m drafthead.train --resume "$@" || exit "$outcome"
 }
 
 # bash runs a trap only between commands or in `wait`, so the step runs in the background.
@@ -48,7 +51,7 @@ status=$?
 
 # Requeue a job that a signal has stopped, unless it was cancelled or Slurm has already requeued it.
 state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)
-if ((status == 130 || (status && warned))) && [[ $state == RUNNING ]]; then
+if ((status == STOPPED || (status && warned))) && [[ $state == RUNNING ]]; then
   echo "Requeueing job $SLURM_JOB_ID."
   scontrol requeue "$SLURM_JOB_ID"
 fi

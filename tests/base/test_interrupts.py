@@ -39,6 +39,7 @@ def while_saving():
     with interrupts.DeferredStop():
         press()
         time.sleep(0.5)
+        press()  # Slurm signals a rank, and its launcher then passes the signal on as well.
         print("saved")
     raise KeyboardInterrupt
 

@@ -39,6 +39,7 @@ MinJobAge=3600
 NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=16 RealMemory=131072
 NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=16 RealMemory=131072
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1
+PartitionName=graceful Nodes=ALL PriorityTier=1 GraceTime=120
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 DAEMONS = """

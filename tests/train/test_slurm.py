@@ -27,7 +27,7 @@ TRAINING = [
 STAND_IN = """#!/bin/bash
 trap 'trap "" USR1 TERM; sleep 1; touch saved; exit {stopped_status}' USR1 TERM
 [[ -e saved ]] && exit 0
-[[ $* == *fail ]] && exit 2
+[[ $* == *failure && $SLURM_NODEID == 0 ]] && sleep 1 && exit 2
 touch "started$SLURM_NODEID"
 while :; do sleep 0.2; done
 """
@@ -52,22 +52,26 @@ def log_in(folder):
 @pytest.mark.parametrize(
     ("event", "end", "restarts"),
     [
-        ("--signal=USR1 --batch", "COMPLETED", 1),
-        ("--signal=USR1", "COMPLETED", 1),
-        ("", "CANCELLED", 0),
-        ("fail", "FAILED", 0),
+        ("scancel --signal=USR1 --batch", "COMPLETED", 1),
+        ("scancel --signal=USR1", "COMPLETED", 1),
+        ("preemption", "COMPLETED", 1),
+        ("scancel", "CANCELLED", 0),
+        ("failure", "FAILED", 0),
     ],
 )
 @pytest.mark.parametrize("script", [GENERATE, TRAIN], ids=lambda script: script.stem)
-def test_only_a_warning_requeues_a_job(slurm, tmp_path, script, event, end, restarts):
+def test_only_a_warning_or_a_preemption_requeues_a_job(slurm, tmp_path, script, event, end, restarts):
     for name, status in (("train-head", 130), ("torchrun", 1)):
         (tmp_path / name).write_text(STAND_IN.format(stopped_status=status))
         (tmp_path / name).chmod(0o755)
     array, nodes = (["--array=0"], 1) if script == GENERATE else ([], 2)
-    job = slurm.submit(tmp_path, *array, script, event, PATH=f"{tmp_path}{os.pathsep}{PATH}")
-    if event != "fail":
+    job = slurm.submit(tmp_path, *array, "--partition=graceful", script, event, PATH=f"{tmp_path}{os.pathsep}{PATH}")
+    if event != "failure":
         wait_for(lambda: len(list(tmp_path.glob("started*"))) == nodes, 60)
-        slurm.run("scancel", *event.split(), job)
+        if event == "preemption":
+            preempt(slurm, tmp_path)
+        else:
+            slurm.run(*event.split(), job)
         wait_for((tmp_path / "saved").exists, 60)
     if restarts:  # The script ends a moment before Slurm shows its job as pending.
         wait_for(lambda: slurm.restarts(job), 60, pause=1)

@@ -253,3 +253,17 @@ def test_a_stored_run_may_hold_a_key_of_another_kind(resumable, tmp_path):
     stored["settings"]["head.block_size"] = 2
     (folder / "run.json").write_text(json.dumps(stored))
     assert train(output=folder, resume=True, **{"head.block_size": 2}).report.passed
+
+    assert train(output=folder, resume=True, **{"head.num_layers": 2}).report.passed
+
+
+def test_a_signal_that_also_ends_wandb_still_saves(resumable, tmp_path, monkeypatch):
+    def signal_every_process(_):
+        wandb_run.log.side_effect = wandb_run.finish.side_effect = ConnectionResetError
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    wandb_run = mock.Mock()
+    monkeypatch.setattr("drafthead.train.tracking.start_wandb_run", lambda *_, **__: wandb_run)
+    after_step(monkeypatch, 1, signal_every_process)
+    with pytest.raises(KeyboardInterrupt, match="saved at step 1"):
+        train(**resumable[0] | {"output": tmp_path, "wandb.mode": "offline"})
