@@ -173,10 +173,13 @@ class Eagle3Head(EagleHead):
         self.lm_head = self._new_output_layer() if config.draft_vocab_size else None
 
     def first_state(self, features: Tensor) -> Tensor:
+        return self.fc(self.normed_features(features))
+
+    def normed_features(self, features: Tensor) -> Tensor:
         if self.fc_norm is not None:
             taps = features.chunk(len(self.fc_norm), -1)
             features = torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps)], -1)
-        return self.fc(features if self.input_norm is None else self.input_norm(features))
+        return features if self.input_norm is None else self.input_norm(features)
 
     def enter(self, embedding: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         normed = self.hidden_norm(state)

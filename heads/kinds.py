@@ -40,7 +40,7 @@ _OUTPUT_KEYS = ("head.draft_vocab_size", "head.output_init", "head.extend_vocab"
 _EAGLE_KEYS = (*_LAYER_KEYS, "train.unroll_steps", "train.feature_weight")
 _EAGLE3_KEYS = (
     *_LAYER_KEYS, *_OUTPUT_KEYS, "head.taps", "head.fc_norm", "head.norm_output", "head.norm_before_fc",
-    "head.norm_before_residual", "head.num_layers", "train.unroll_steps",
+    "head.norm_before_residual", "head.attention_init", "head.num_layers", "train.unroll_steps",
 )  # fmt: skip
 _DFLASH_KEYS = (
     *_LAYER_KEYS, *_OUTPUT_KEYS, "head.taps", "head.num_layers", "head.block_size", "head.sample_from_anchor",

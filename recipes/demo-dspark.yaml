@@ -5,30 +5,18 @@
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 quantization: q8_0  # This applies only to the target above. A model given with --target is not quantized.
 output: runs/demo-dspark
+size: compact  # docs/training.md lists these defaults, and why each was chosen.
 head:
   type: dspark
-  draft_vocab_size: 4096
-  num_layers: 1
-  block_size: 4
-  num_kv_heads: 9  # One per query head, because a block sees the text only through the values.
-  markov_rank: 64
-  intermediate_size: 768
-  taps: [2, 15, 27]
 data:
   num_samples: 896
   self_prompt_tokens: 40
   max_new_tokens: 112
-  shard_size: 128
   holdout: 24
 train:
-  epochs: 3
-  num_anchors: 64
-  depth_decay: 0.6  # With so little text, the first draft position gains the most.
-  batch_size: 8
+  epochs: 2  # A token costs more to generate than to learn from twice, but a third pass mostly memorises it.
   learning_rate: 0.003
-  muon_learning_rate: 0.008
-  weight_decay: 0.3
-  prompt_weight: 0.8  # The prompts are sampled, so they are more varied than the replies.
+  muon_learning_rate: 0.004
   save_every: 60
 eval:
   num_prompts: 6

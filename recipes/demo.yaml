@@ -5,23 +5,16 @@
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 quantization: q8_0  # This applies only to the target above. A model given with --target is not quantized.
 output: runs/demo
-head:
-  draft_vocab_size: 4096
-  intermediate_size: 768
+size: compact  # docs/training.md lists these defaults, and why each was chosen.
 data:
   num_samples: 896
   self_prompt_tokens: 40
   max_new_tokens: 112
-  shard_size: 128
   holdout: 24
 train:
-  epochs: 3
-  unroll_steps: 2
-  batch_size: 8
+  epochs: 2  # A token costs more to generate than to learn from twice, but a third pass mostly memorises it.
   learning_rate: 0.003
-  muon_learning_rate: 0.008
-  weight_decay: 0.3
-  prompt_weight: 0.8  # The prompts are sampled, so they are more varied than the replies.
+  muon_learning_rate: 0.004
   save_every: 60
 eval:
   num_prompts: 6

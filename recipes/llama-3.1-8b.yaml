@@ -7,7 +7,6 @@ data:
   num_samples: 100000
   self_prompt_tokens: 256
   max_new_tokens: 768
-  max_length: 2048
   shard_size: 2048
   max_num_seqs: 256
   holdout: 256

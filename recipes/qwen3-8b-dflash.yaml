@@ -12,7 +12,6 @@ data:
   num_samples: 50000
   self_prompt_tokens: 256
   max_new_tokens: 1536  # This leaves room for its reasoning.
-  max_length: 2048
   shard_size: 2048
   max_num_seqs: 256
   holdout: 256

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 LK_SHARPNESS = 3.0  # how quickly cross-entropy fades from the LK loss as the acceptance rate rises
+LOGIT_ERROR_WEIGHT = 0.2
 
 
 class Loss(NamedTuple):
@@ -24,6 +25,16 @@ class Loss(NamedTuple):
 
 def cross_entropy(logits: Tensor, probabilities: Tensor) -> Tensor:
     return -(probabilities * logits.log_softmax(-1)).sum(-1)
+
+
+def cross_entropy_and_logit_error(logits: Tensor, probabilities: Tensor) -> Tensor:
+    """Add the mean squared error of the centred logits.
+
+    Cross-entropy learns almost only from the teacher's few likely tokens. This learns from all, so it needs less text.
+    """
+    errors = logits - probabilities.clamp(min=1e-30).log()
+    centred = errors - errors.mean(-1, keepdim=True)
+    return cross_entropy(logits, probabilities) + LOGIT_ERROR_WEIGHT * centred.square().mean(-1)
 
 
 def lk_loss(logits: Tensor, probabilities: Tensor) -> Tensor:
@@ -41,5 +52,6 @@ def lk_loss(logits: Tensor, probabilities: Tensor) -> Tensor:
 
 LOSSES = {
     "ce": Loss(cross_entropy),
+    "ce_mse": Loss(cross_entropy_and_logit_error),
     "lk": Loss(lk_loss, renormalised=False),  # only then is the overlap of the distributions the true acceptance rate
 }

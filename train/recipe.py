@@ -109,6 +109,7 @@ class HeadRecipe(Section):
     norm_before_residual: bool = False
     medusa_depth: int = Field(default=4, ge=1, le=16)
     output_init: Literal["target", "random"] = "target"
+    attention_init: Literal["copying", "random"] = "copying"
     num_layers: int = Field(default=5, ge=1, le=64)  # EAGLE-3's default is 1.
     sliding_window: Annotated[int | Literal["auto"] | None, BeforeValidator(_parse_window)] = "auto"
 
@@ -172,6 +173,7 @@ class DataRecipe(Section):
     regenerate: bool = True
     endpoint: Annotated[str | None, Affects.NOTHING] = None
     endpoint_model: Annotated[str | None, Affects.NOTHING] = None
+    quantization: Annotated[str, _one_of(QUANTIZATIONS)] | None = None  # It affects the features too.
     temperature: Annotated[float, Affects.TEXT] = Field(default=0.0, ge=0, le=100)
     self_prompt_tokens: Annotated[PositiveInt, Affects.TEXT] = 96
     self_prompt_openers: Annotated[list[str], Affects.TEXT] = Field(default=OPENERS, min_length=1)
@@ -193,11 +195,13 @@ class TrainRecipe(Section):
     optimizer: Literal["auto", "muon", "adamw"] = "auto"
     learning_rate: PositiveFloat = 1e-3
     muon_learning_rate: PositiveFloat = 3e-3
+    muon_rows: PositiveInt | None = None
     weight_decay: NonNegativeFloat = 0.01
     schedule: Annotated[str, _one_of(SCHEDULES)] = "linear"
     warmup_steps: NonNegativeInt = 20
     max_grad_norm: PositiveFloat = 1.0
     loss: Annotated[str, _one_of(LOSSES)] = "ce"
+    sampled_vocab_size: PositiveInt | None = None
     unroll_steps: int = Field(default=3, ge=1, le=16)
     depth_decay: float = Field(default=0.8, gt=0, le=1)
     prompt_weight: float = Field(default=0.3, ge=0, le=1)
@@ -244,6 +248,7 @@ class Recipe(Section):
         Annotated[PositiveFloat, BeforeValidator(_parse_duration)] | None,
         Flag("time", "Choose the samples and steps so that the whole run takes this long.", "90s|20m|2h"),
     ] = None
+    size: Literal["auto", "compact", "full"] = "auto"
     seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Annotated[str, _one_of(TARGET_DTYPES)] = "auto"
     quantization: Annotated[

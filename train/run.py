@@ -16,6 +16,7 @@ import torch
 
 from ..base.errors import UserError
 from ..base.hardware import release_memory, without_cudnn_attention
+from ..heads.eagle import Eagle3Head
 from ..serve.evaluation import Report
 from .data.batches import Batches
 from .data.corpus import Corpus
@@ -29,6 +30,7 @@ from .export import (
     stored_report,
     write_report,
 )
+from .fitting.copying import start_copying
 from .fitting.loop import Pacer, Trainer, count_steps, explaining_out_of_memory
 from .fitting.native_head import native_start
 from .fitting.warm_start import keep_warm_start, starting_head
@@ -234,11 +236,15 @@ def fit_head(
     torch.manual_seed(recipe.seed)
     # The draft vocabulary is learned too, so held-out examples do not count towards it.
     text = Selection(dataset, np.sort(batches.training)) if by_conversation else dataset
+    is_new = not on_main(accelerator, folder.latest_checkpoint)
     start = plan.warm_start or native_start(plan.head_config, plan.source)
     head = starting_head(plan.head_config, start, recipe.head, model, text, folder)
+    if start is None and isinstance(head, Eagle3Head) and recipe.head.attention_init == "copying" and is_new:
+        start_copying(head, model.embedding, batches)
     del start
     convert_if_ranks_changed(on_main(accelerator, folder.latest_checkpoint), accelerator)
-    trainer = Trainer(accelerator, recipe, build_objective(head, model, recipe.train, low_memory), batches, extension)
+    objective = build_objective(head, model, recipe.train, low_memory, text)
+    trainer = Trainer(accelerator, recipe, objective, batches, extension)
     pacer = Pacer(schedule, folder, accelerator, recipe.train.warmup_steps) if is_timed else None
     with explaining_out_of_memory(accelerator, recipe):
         weights, progress = trainer.fit(folder, tracker, pacer)

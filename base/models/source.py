@@ -96,6 +96,11 @@ class ModelSource:
         return self.rounding in ROUNDINGS
 
     @property
+    def is_quantized(self) -> bool:
+        """Return whether the matrices are stored quantized, or are rounded as they load."""
+        return bool(self.rounding or self.stored_quantization or self.uses_schemes)
+
+    @property
     def as_flags(self) -> str:
         """Return the command-line flags that select this model and its rounding."""
         return shlex.join(["--target", self.name, *(["--quantization", self.rounding] if self.rounding else [])])

@@ -48,7 +48,7 @@ def test_launch_configs_load(path):
         ("train: [", {}, "line 2.*not valid YAML"),
         ("", {"train.optimizer": "muon", "deepspeed.stage": 2}, "whole matrices"),
         ("", {"head_type": "hydra"}, "head.type cannot be 'hydra': it must be one of eagle3, "),
-        ("", {"train.loss": "mse"}, "train.loss cannot be 'mse': it must be one of ce, lk"),
+        ("", {"train.loss": "mse"}, "train.loss cannot be 'mse': it must be one of ce, ce_mse, lk"),
         ("", {"head.taps": [0, 1, 3]}, "layers are 0 to 2"),
         ("", {"eval.prompts": "absent.jsonl"}, "does not exist"),
     ],
@@ -148,7 +148,7 @@ def test_muons_rate_follows_the_learning_rate_unless_it_is_set(target, tmp_path)
 
     (tmp_path / "own.yaml").write_text("train: {muon_learning_rate: 0.02}")
     assert muon_rate() == muon_rate(time="5m") == 0.0009
-    assert muon_rate("demo") == 0.0008
+    assert muon_rate("demo") == 0.0004
     assert muon_rate(tmp_path / "own.yaml") == muon_rate(**{"train.muon_learning_rate": 0.02}) == 0.02
 
 

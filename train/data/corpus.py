@@ -291,11 +291,17 @@ class Corpus:
         return {
             **identity,
             **data.model_dump(include=settings),
-            "target": self._assumed_weights or source.fingerprint or source.recorded_name,
+            "target": self._assumed_weights or (source.fingerprint or source.recorded_name) + self._rounding_suffix,
             "target_config": hashlib.sha256(source.config_bytes).hexdigest(),
             "generator": self._generator,
             "seed": self.recipe.seed,
         }
+
+    @property
+    def _rounding_suffix(self) -> str:
+        """Text of data.quantization gets the same fingerprint as that of a target that is rounded in the same way."""
+        applies = self.data.quantization and not (self._source.rounding or self.data.endpoint)
+        return f"+{self.data.quantization}" if applies else ""
 
     @property
     def folder(self) -> Path:
@@ -344,9 +350,10 @@ class Corpus:
     def go_by_target_name(self) -> bool:
         """Take stored text whose target has this name for this target's, and return whether there is any."""
         named = (each.manifest for each in versions_in(self.caches) if "target" in each.manifest)
+        own_rounding = self._source.rounding or self._rounding_suffix.removeprefix("+") or None
         for manifest in named:
             rounding = manifest["target"].partition("+")[2] or None
-            if (manifest.get("target_name"), rounding) == (self._source.recorded_name, self._source.rounding):
+            if (manifest.get("target_name"), rounding) == (self._source.recorded_name, own_rounding):
                 self._assumed_weights = manifest["target"]
         return self._assumed_weights is not None
 

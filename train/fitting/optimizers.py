@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,13 +19,16 @@ class Muon(torch.optim.Optimizer):
     """Steps along the Nesterov momentum, orthogonalised and scaled to the size of an AdamW step.
 
     Its matmuls run in `dtype`. torch.optim.Muon always uses bfloat16, which is about 50 times slower than float32 on
-    most CPUs.
+    most CPUs. With `most_rows`, a matrix is cut along its shorter side, and each part is orthogonalised on its own.
+    The cost is in proportion to that side.
     """
 
     MOMENTUM = 0.95
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, most_rows: int | None
+    ) -> None:
+        self.dtype, self.most_rows = dtype, most_rows
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()
@@ -35,21 +39,27 @@ class Muon(torch.optim.Optimizer):
                     self.state[matrix]["velocity"] = torch.zeros_like(matrix)
                 velocity = self.state[matrix]["velocity"]
                 velocity.lerp_(matrix.grad, 1 - self.MOMENTUM)
-                direction = _orthogonalise(matrix.grad.lerp(velocity, self.MOMENTUM), self.dtype)
+                direction = _orthogonalise(matrix.grad.lerp(velocity, self.MOMENTUM), self.dtype, self.most_rows)
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.add_(direction, alpha=-group["lr"] * 0.2 * max(matrix.shape) ** 0.5)
 
 
-def _orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Push every singular value towards 1 with five Newton-Schulz steps."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = (x / x.norm().clamp(min=1e-12)).to(dtype)
+def _orthogonalise(matrix: Tensor, dtype: torch.dtype, most_rows: int | None) -> Tensor:
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    wide = matrix.T if is_tall else matrix
+    parts = [_newton_schulz(part, dtype) for part in wide.tensor_split(math.ceil(len(wide) / (most_rows or len(wide))))]
+    whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return whole.T if is_tall else whole
+
+
+def _newton_schulz(wide: Tensor, dtype: torch.dtype) -> Tensor:
+    """Push every singular value towards 1 in five steps."""
+    x = (wide / wide.norm().clamp(min=1e-12)).to(dtype)
     for _ in range(5):
         gram = x @ x.T
         polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.addmm(x, polynomial, x, beta=3.4445)  # A singular value s becomes 3.4445 s - 4.775 s³ + 2.0315 s⁵.
-    return x.T if tall else x
+    return x
 
 
 def is_for_muon(name: str, parameter: Tensor, recipe: Recipe) -> bool:
@@ -79,6 +89,6 @@ def build_optimizers(head: Head, recipe: Recipe, dtype: torch.dtype) -> list[tup
         )
         optimizers.append((adamw, train.learning_rate))
     if for_muon:
-        muon = Muon(for_muon, train.muon_learning_rate, train.weight_decay, dtype)
+        muon = Muon(for_muon, train.muon_learning_rate, train.weight_decay, dtype, train.muon_rows)
         optimizers.append((muon, train.muon_learning_rate))
     return optimizers

@@ -20,7 +20,7 @@ from ..data.batches import TrainBatch
 from ..recipe import HeadRecipe
 from ..teacher.transformers_model import TeacherModel
 from .block_attention import AnchoredAttention, mask_cells
-from .chunked_loss import ChunkedLoss
+from .chunked_loss import WHOLE, Chunk, ChunkedLoss
 from .layered import LayeredObjective
 from .objective import StepMemory, copy_target_output_rows
 
@@ -150,12 +150,14 @@ class DFlashObjective(LayeredObjective):
         final = batch.final[examples, anchors.positions[examples, picks] + slots]  # the teacher's inputs [N, H]
 
         weights = shares * self._depth_weights(shares.device)[slots]
-        loss, hits, overlaps = self._score_slots(hidden, final, weights)
+        loss, hits, overlaps = self._score_slots(hidden, final, weights, self._chunks(batch, examples))
         if self.head.confidence_head is not None:
             loss = loss + self.recipe.confidence_weight * self._confidence_loss(hidden, overlaps, weights)
         return loss, torch.zeros_like(total_weights).index_add(0, slots, hits * shares)
 
-    def _score_slots(self, hidden: Tensor, final: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _score_slots(
+        self, hidden: Tensor, final: Tensor, weights: Tensor, chunks: list[Chunk]
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the weighted loss and two values for each of the N slots.
 
         The first says whether the slot's draft is the teacher's likeliest token. The second is the overlap of the
@@ -163,9 +165,9 @@ class DFlashObjective(LayeredObjective):
         """
         hits, overlaps = torch.zeros_like(weights, dtype=torch.bool), torch.zeros_like(weights)
 
-        def chunk_loss(span: slice, chunk: Tensor, *matrices: Tensor) -> Tensor:
-            probabilities = self._teacher_probabilities(final[span])
-            logits = self._logits(chunk[0], matrices).float()
+        def chunk_loss(chunk: Chunk, states: Tensor, *matrices: Tensor) -> Tensor:
+            span, probabilities = chunk.span, self._teacher_probabilities(final, chunk)
+            logits = chunk.corrected(self._logits(states[0], matrices, chunk).float())
             with torch.no_grad():
                 hits[span] = logits.gather(1, probabilities.argmax(-1, keepdim=True))[:, 0] == logits.amax(-1)
                 if self.head.confidence_head is not None:
@@ -177,7 +179,7 @@ class DFlashObjective(LayeredObjective):
             device = hidden.device.type
             is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
             matrices[0] = matrices[0].to(torch.get_autocast_dtype(device) if is_mixed else hidden.dtype)
-        return ChunkedLoss.apply(chunk_loss, self._rows_at_once(), hidden[None], *matrices), hits, overlaps
+        return ChunkedLoss.apply(chunk_loss, chunks, hidden[None], *matrices), hits, overlaps
 
     def _confidence_loss(self, hidden: Tensor, overlaps: Tensor, weights: Tensor) -> Tensor:
         """Train the confidence head to predict the overlap, which is the chance that a sampled draft is accepted."""
@@ -189,13 +191,13 @@ class DFlashObjective(LayeredObjective):
     def draft_logits(self, hidden: Tensor, depth: int) -> Tensor:
         return self._logits(hidden, self._output_matrices())
 
-    def _logits(self, hidden: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    def _logits(self, hidden: Tensor, matrices: Sequence[Tensor], chunk: Chunk = WHOLE) -> Tensor:
         """Apply the output layer, and add the Markov head's term. `matrices` are those of `_output_matrices`."""
-        output, width = matrices[0], self.head.config.hidden_size
-        logits = self._apply_output_layer(hidden[..., :width].to(output.dtype), output)
+        output, width = chunk.rows_of(matrices[0]), self.head.config.hidden_size
+        logits = self._apply_output_layer(hidden[..., :width].to(output.dtype), output, chunk)
         if self.head.markov_head is None:
             return logits
-        markov_w2 = matrices[1]
+        markov_w2 = chunk.rows_of(matrices[1])
         return logits + F.linear(hidden[..., width:].to(markov_w2.dtype), markov_w2)
 
     def _output_matrices(self) -> list[Tensor]:

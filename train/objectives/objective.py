@@ -13,6 +13,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,10 +21,12 @@ from torch import Tensor, nn
 from ...heads.config import HeadConfig
 from ...heads.modules import Head
 from ..data.batches import TrainBatch
+from ..data.examples import IGNORED
 from ..losses import LOSSES
 from ..recipe import HeadRecipe, TrainRecipe
 from ..teacher.transformers_model import TeacherModel
-from .chunked_loss import ChunkedLoss, rows_per_chunk
+from .chunked_loss import WHOLE, Chunk, ChunkedLoss, rows_per_chunk
+from .sampled_vocabulary import VocabularySampler
 
 
 class StepMemory(NamedTuple):
@@ -52,6 +55,18 @@ class Objective(nn.Module, ABC):
         self.depth = self.trained_depth(head.config, recipe)
         self.token_ids = None if head.token_ids is None else head.token_ids.to(teacher.device)
         self.teacher_rows = None if self.token_ids is None else teacher.output_rows(self.token_ids)
+        self._sampler: VocabularySampler | None = None
+
+    def sample_vocabulary(self, size: int, counts: np.ndarray) -> None:
+        """Score about `size` tokens per example. `counts` [V] says how often each token is in the training text.
+
+        The output layer then stays as it is, because most of its rows would seldom get a gradient.
+        """
+        token_ids = np.arange(len(counts)) if self.token_ids is None else self.token_ids.cpu().numpy()
+        if size < len(token_ids):
+            self._sampler = VocabularySampler(token_ids, counts, size)
+            for layer in filter(None, map(self.head.output_layer, range(self.depth))):
+                layer.requires_grad_(False)
 
     # Initialising
 
@@ -141,7 +156,7 @@ class Objective(nn.Module, ABC):
         hidden = torch.stack(hidden_by_depth)  # [K, N, H]
 
         loss_weights = shares * self._depth_weights(shares.device)[:, None]
-        loss, hits = self._distillation_loss(hidden, final, loss_weights)
+        loss, hits = self._distillation_loss(hidden, final, loss_weights, self._chunks(batch, examples))
         return loss + self.auxiliary_loss(hidden, final, loss_weights), (hits * shares).sum(1)
 
     def _depth_weights(self, device: torch.device) -> Tensor:
@@ -149,27 +164,46 @@ class Objective(nn.Module, ABC):
         decay = self.recipe.depth_decay ** torch.arange(self.depth, device=device)
         return decay / decay.sum()
 
-    def _distillation_loss(self, hidden: Tensor, final: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def _chunks(self, batch: TrainBatch, examples: Tensor) -> list[Chunk]:
+        """Divide the N tokens to predict into chunks. `examples` [N] has the example of each, in ascending order."""
+        if self._sampler is None:
+            size = self._rows_at_once()
+            return [Chunk(slice(first, first + size)) for first in range(0, len(examples), size)]
+        chunks, end = [], 0
+        for example, count in enumerate(examples.bincount().tolist()):
+            text = batch.tokens[example, batch.marks[example] != IGNORED]
+            vocabulary, offsets = self._sampler.draw(text, batch.seeds[example])
+            size, start, end = rows_per_chunk(len(vocabulary) or 1, text.device, self.low_memory), end, end + count
+            chunks += [Chunk(slice(at, min(at + size, end)), vocabulary, offsets) for at in range(start, end, size)]
+        return chunks
+
+    def _distillation_loss(
+        self, hidden: Tensor, final: Tensor, weights: Tensor, chunks: list[Chunk]
+    ) -> tuple[Tensor, Tensor]:
         """Return the weighted loss on the logits, and whether each draft [K, N] is the teacher's likeliest token."""
         hits = torch.zeros_like(weights, dtype=torch.bool)
 
-        def chunk_loss(span: slice, chunk: Tensor, *matrices: Tensor) -> Tensor:
-            probabilities = self._teacher_probabilities(final[span])
+        def chunk_loss(chunk: Chunk, states_by_depth: Tensor, *matrices: Tensor) -> Tensor:
+            probabilities = self._teacher_probabilities(final, chunk)
             likeliest = probabilities.argmax(-1, keepdim=True)
-            loss = chunk.new_zeros((), dtype=torch.float32)
-            for depth, states in enumerate(chunk):
-                matrix = matrices[depth % len(matrices)]
-                logits = self._apply_output_layer(states, matrix.to(states.dtype)).float()
-                loss = loss + (self.loss.function(logits, probabilities) * weights[depth, span]).sum()
-                hits[depth, span] = logits.detach().gather(1, likeliest)[:, 0] == logits.detach().amax(-1)
+            loss = states_by_depth.new_zeros((), dtype=torch.float32)
+            for depth, states in enumerate(states_by_depth):
+                matrix = chunk.rows_of(matrices[depth % len(matrices)]).to(states.dtype)
+                logits = chunk.corrected(self._apply_output_layer(states, matrix, chunk).float())
+                loss = loss + (self.loss.function(logits, probabilities) * weights[depth, chunk.span]).sum()
+                hits[depth, chunk.span] = logits.detach().gather(1, likeliest)[:, 0] == logits.detach().amax(-1)
             return loss
 
         is_shared = all(self.head.output_layer(depth) is self.head.output_layer(0) for depth in range(self.depth))
         matrices = [self._output_matrix(depth) for depth in range(1 if is_shared else self.depth)]
-        return ChunkedLoss.apply(chunk_loss, self._rows_at_once(), hidden, *matrices), hits
+        return ChunkedLoss.apply(chunk_loss, chunks, hidden, *matrices), hits
 
-    def _teacher_probabilities(self, final: Tensor) -> Tensor:
-        """Return the teacher's probabilities for the tokens of the draft vocabulary."""
+    def _teacher_probabilities(self, final: Tensor, chunk: Chunk) -> Tensor:
+        """Return the teacher's probabilities for the chunk's part of `final` [N, H] and of the draft vocabulary."""
+        final = final[chunk.span]
+        if chunk.vocabulary is not None:
+            token_ids = chunk.vocabulary if self.token_ids is None else self.token_ids[chunk.vocabulary]
+            return chunk.corrected(self.teacher.logits(final, self.teacher.output_rows(token_ids))).softmax(-1)
         if not self.loss.renormalised and self.token_ids is not None:
             return self.teacher.logits(final).softmax(-1)[:, self.token_ids]
         return self.teacher.logits(final, self.teacher_rows).softmax(-1)
@@ -188,12 +222,12 @@ class Objective(nn.Module, ABC):
         matrix = self._output_matrix(depth)
         return self._apply_output_layer(hidden.to(matrix.dtype), matrix)
 
-    def _apply_output_layer(self, hidden: Tensor, matrix: Tensor) -> Tensor:
-        """Return the logits as `ServedHead` computes them. `matrix` is `_output_matrix`, in the dtype of `hidden`."""
+    def _apply_output_layer(self, hidden: Tensor, matrix: Tensor, chunk: Chunk = WHOLE) -> Tensor:
+        """Return the logits as `ServedHead` computes them. `matrix` has the chunk's rows, in the dtype of `hidden`."""
         if self.head.output_layer(0) is not None:
             return F.linear(hidden, matrix)
         bias = self.teacher.bias
-        logits = F.linear(hidden, matrix, None if bias is None else bias.to(matrix.dtype))
+        logits = F.linear(hidden, matrix, None if bias is None else chunk.rows_of(bias).to(matrix.dtype))
         return self.teacher.scale_and_cap(logits.float()) if self.head.config.predicts_final_state else logits
 
     def _output_matrix(self, depth: int) -> Tensor:

@@ -26,21 +26,19 @@ from ..data.excerpts import Excerpts
 from ..data.stored_text import make_corpus, with_settings_of_text
 from ..fitting.native_head import defaults_of_kind, suggest_native_head
 from ..fitting.warm_start import plan_run_head
-from ..recipe import Recipe, Settings
+from ..recipe import Recipe
 from ..teacher.narrow_weights import bytes_saved
 from ..teacher.transformers_model import Sharding
 from .hardware import Hardware
 from .long_contexts import excerpts_for, read_long_rows, with_window_for
 from .memory import GIB, Footprint, estimate_footprint
+from .sizing import sized_defaults
 
 logger = logging.getLogger(__name__)
 HELD_OUT_PROMPTS = 24  # The evaluation takes this many held-out rows, unless eval.num_prompts or the time decides.
 GATED_PROMPTS = 12  # Under a time budget, eval.min_gain is judged on this many prompts.
 DISK_CACHE_GB = 16
 TURN_TOKENS = 32  # A self-prompted example also has an opener, and the template's text before the reply.
-SHORT_RUN_SECONDS = 30 * 60
-VERY_SHORT_RUN_SECONDS = 5 * 60
-DEMO_WIDTH = 576  # The settings for short runs were tuned on SmolLM2-135M, which has this hidden size.
 # A head is exported with its outputs for this text. It ships with the head, so it must not come from the user's data.
 PROBE_TEXT = (
     "Here is a simple way to make a cup of tea. First, fill the kettle with fresh water and bring it to a boil. Next, "
@@ -141,8 +139,7 @@ class Plan:
 
     @property
     def can_be_narrowed(self) -> bool:
-        is_quantized = self.recipe.quantization or self.source.stored_quantization or self.source.uses_schemes
-        return not is_quantized and self._may_hold_narrow_weights
+        return not self.source.is_quantized and self._may_hold_narrow_weights
 
     def footprint(self, ranks: int = 1, low_memory: bool = False) -> Footprint:
         target_shards = {None: 1, "ranks": ranks, "devices": self.hardware.count}[self.sharding]
@@ -177,8 +174,7 @@ def make_plan(recipe: Recipe, hardware: Hardware | None = None) -> Plan:
         source.forgo_fingerprint()
     device, dtype = hardware.device, hardware.choose_dtype(recipe.dtype, source.config)
     given = recipe
-    if recipe.time is not None and recipe.time <= SHORT_RUN_SECONDS and device.type == "cpu":
-        recipe = recipe.with_settings(_short_run_defaults(recipe, source.text_config.hidden_size))
+    recipe = recipe.with_settings(sized_defaults(recipe, source, device, dtype))
     head_config, warm_start = plan_run_head(recipe, source)
     recipe = recipe.with_settings(defaults_of_kind(given, head_config))
     suggest_native_head(recipe, source)
@@ -269,34 +265,3 @@ def _why_not_servable(source: ModelSource, sharding: Sharding) -> str | None:
     if sharding:
         return f"the engine serves from one device, and {source.name} will be sharded over several."
     return None
-
-
-def _short_run_defaults(recipe: Recipe, width: int) -> Settings:
-    """Return the settings for a short time budget on a CPU, where the usual ones would leave only a few dozen steps.
-
-    They apply only to keys that neither the user nor the recipe has set.
-    """
-    width_ratio = min(1.0, DEMO_WIDTH / width)  # A wider head gets lower learning rates, down to the usual ones.
-    defaults: Settings = {
-        "data.holdout": 24,
-        "train.epochs": 3 if recipe.head.init_from is None else 2,
-        "train.batch_size": 8,
-        "train.unroll_steps": 2,
-        "train.num_anchors": 64,
-        "train.learning_rate": max(recipe.train.learning_rate, 0.003 * width_ratio),
-        "train.muon_learning_rate": max(recipe.train.muon_learning_rate, 0.008 * math.sqrt(width_ratio)),
-        "train.weight_decay": 0.3,
-        "head.draft_vocab_size": 8192,
-    }
-    # A large target or a very short run affords so few tokens that full-length texts would fill only a few batches.
-    is_very_short = recipe.time is not None and recipe.time < VERY_SHORT_RUN_SECONDS
-    if recipe.data.path is None and (is_very_short or width > 2 * DEMO_WIDTH):
-        defaults |= {"data.self_prompt_tokens": 40, "data.max_new_tokens": 112}
-    elif is_very_short:
-        defaults["data.max_new_tokens"] = 128
-
-    def is_set(key: str) -> bool:
-        section, name = key.split(".")
-        return name in getattr(recipe, section).model_fields_set
-
-    return {key: value for key, value in defaults.items() if not is_set(key)}

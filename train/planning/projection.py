@@ -13,13 +13,12 @@ from typing import NamedTuple
 import torch
 
 from ...base.models.architecture import first_layer_config, matrices, text_decoder
-from ...heads.modules import build_head
 from ..data.split import HELD_OUT_SHARE
 from ..fitting.loop import count_steps
-from ..fitting.optimizers import OUTPUT_LAYERS, is_for_muon
-from ..objectives import OBJECTIVES
+from ..fitting.optimizers import is_for_muon
 from ..teacher.transformers_model import GENERATION_BATCH
 from .hardware import Card
+from .operations import head_operations, head_parameters
 from .plan import Plan, StepLayout
 
 MATMUL_SHARE, BANDWIDTH_SHARE = 0.35, 0.6  # of the card's peak figures
@@ -116,35 +115,20 @@ class Projection:
         recipe, micro_batches = self.plan.recipe, self.layout.micro_batches
         examples = math.ceil(recipe.train.batch_size / self.ranks)
         teacher = 2 * self._active_parameters * self.sample.example_tokens
-        passes = self._matmul_seconds(examples * (teacher + self._head_operations_per_example))
+        head = head_operations(self.plan.head_config, recipe.train, self.sample.example_tokens, self.layout.low_memory)
+        passes = self._matmul_seconds(examples * (teacher + head))
         passes = max(passes, micro_batches * self._least_pass_seconds, micro_batches * self._gathering_seconds)
         for_muon = [each for name, each in self._head_parameters.items() if is_for_muon(name, each, recipe)]
-        stepping = self._matmul_seconds(sum(MUON_OPERATIONS * each.numel() * min(each.shape) for each in for_muon))
+        most_rows = recipe.train.muon_rows or math.inf
+        muon = sum(MUON_OPERATIONS * each.numel() * min(*each.shape, most_rows) for each in for_muon)
+        stepping = self._matmul_seconds(muon)
         gradient_bytes = 4 * sum(each.numel() for each in self._head_parameters.values())
         all_reduce = 2 * gradient_bytes * (1 - 1 / self.ranks) / LINK_BYTES_PER_SECOND
         return passes + stepping + all_reduce
 
-    @property
-    def _head_operations_per_example(self) -> float:
-        """Count 2 operations per weight and row in a forward pass, and 4 in a backward pass."""
-        config, train = self.plan.head_config, self.plan.recipe.train
-        tokens = min(self.sample.example_tokens, self.plan.longest_example)  # The target still reads all of them.
-        depth = OBJECTIVES[config.head_type].trained_depth(config, train)
-        if block_size := getattr(config, "block_size", None):
-            layer_rows = scored_rows = teacher_rows = min(tokens, train.num_anchors) * block_size
-        else:  # A head with a fixed depth drafts it in one pass.
-            layer_rows = tokens * (1 if config.max_depth else depth)
-            scored_rows, teacher_rows = tokens * depth, tokens
-        parameters = self._head_parameters.items()
-        layers = sum(self._used_per_token(each) for name, each in parameters if not name.startswith(OUTPUT_LAYERS))
-        output = (config.draft_vocab_size or self.plan.source.text_config.vocab_size) * config.hidden_size
-        per_weight = 8 if self.layout.low_memory else 6  # Low-memory mode repeats the forward pass.
-        return per_weight * layers * layer_rows + output * (6 * scored_rows + 2 * teacher_rows)
-
     @cached_property
     def _head_parameters(self) -> dict[str, torch.nn.Parameter]:
-        with torch.device("meta"):
-            return dict(build_head(self.plan.head_config).named_parameters())
+        return head_parameters(self.plan.head_config)
 
     # The target and the card
 

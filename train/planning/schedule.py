@@ -19,10 +19,12 @@ from ..data.stored_text import StoredText
 from ..fitting.loop import CURVE_POINTS, CURVE_SHARE, count_steps
 from ..progress import Phase, duration_in_words, expect, expect_evaluation, spending, stage
 from ..ranks import on_main
+from ..recipe import Recipe
 from ..state.run_folder import RunFolder, Schedule
 from ..teacher.teacher import Teacher
 from .payoff import warn_if_head_cannot_pay
-from .plan import GATED_PROMPTS, SHORT_RUN_SECONDS, Plan
+from .plan import GATED_PROMPTS, Plan
+from .sizing import SHORT_RUN_SECONDS, SIZE_KEYS
 from .timing import FirstSamples, HeadTimes, TargetTimes, time_first_samples, time_head, time_target
 
 logger = logging.getLogger(__name__)
@@ -31,10 +33,14 @@ MIN_SAMPLES_TO_ESTIMATE = 64  # In a smaller run, the timing would be a large pa
 ESTIMATE_SAMPLES, ESTIMATE_SECONDS = 16, 25  # An estimate rests on at least these samples, or as many as this affords.
 FEWEST_SAMPLES = 4  # A run with a time budget makes these, however short it is.
 # These are shares of a time budget.
-TRAINING_SHARE = 0.62  # Training gets at least this. Its optimizer steps then take over half, with room for error.
+# Training gets at least this share, so that its optimizer steps take over half. The rest is best spent on text.
+TRAINING_SHARE = 0.55
+SPARE_SHARE, MOST_SPARE_SECONDS = 0.07, 10  # It gets this much more, since a short budget is harder to plan.
 LEAST_TRAINING_SHARE = 0.56  # An evaluation that would leave training less than this is left out...
 ALWAYS_EVALUATED_SECONDS = 15  # ...unless it takes no more seconds than this.
-EVALUATION_SHARE = 0.1
+EVALUATION_SHARE, USUAL_EVALUATION_SECONDS = 0.1, 40  # The evaluation gets the smaller of these, or 3% if that is more.
+LEAST_EVALUATION_SHARE = 0.03
+FEWEST_USEFUL_STEPS = 100
 TIMING_SHARE = 0.2  # Generation is timed for at most this. The samples are kept, so little of the time is lost.
 UNTIMED_TEXT_SHARE = 0.15  # If no more is left for text, training can surely use it all, and no step is timed.
 
@@ -96,11 +102,13 @@ def _fit_into_budget(plan: Plan, teacher: Teacher, accelerator: Any, deadline: f
     expect({}, deadline)
 
     def seconds_for_text(evaluation_seconds: float) -> float:
-        return deadline - time.monotonic() - TRAINING_SHARE * budget - evaluation_seconds
+        return deadline - time.monotonic() - _least_training_seconds(budget) - evaluation_seconds
 
     def seconds_for_timing() -> float:
         loading = sum(teacher.loading_seconds.values())  # The target will load three more times.
-        seconds = min(TIMING_SHARE * budget, seconds_for_text(max(EVALUATION_SHARE * budget, 2 * loading)) - loading)
+        seconds = min(
+            TIMING_SHARE * budget, seconds_for_text(max(_evaluation_allowance(budget), 2 * loading)) - loading
+        )
         return seconds if plan.time_chooses_samples else 0.0
 
     first = _first_samples(plan, teacher, accelerator, FEWEST_SAMPLES, seconds_for_timing)
@@ -109,7 +117,7 @@ def _fit_into_budget(plan: Plan, teacher: Teacher, accelerator: Any, deadline: f
         target = time_target(plan, teacher, accelerator, first)
         evaluation_seconds = on_main(accelerator, lambda: _evaluation_seconds(plan, target, budget, deadline))
         has_choice = on_main(accelerator, lambda: seconds_for_text(evaluation_seconds) > UNTIMED_TEXT_SHARE * budget)
-        if plan.time_chooses_samples and has_choice:
+        if (plan.time_chooses_samples and has_choice) or _own_size_keys(recipe):
             head = time_head(plan, teacher, accelerator, first)
 
     def decide() -> Schedule:
@@ -130,10 +138,38 @@ def _fit_into_budget(plan: Plan, teacher: Teacher, accelerator: Any, deadline: f
         if plan.time_chooses_samples:
             _announce_budget(plan, samples, text_seconds, training_seconds, evaluation_seconds)
         else:  # The first batch was too small to tell how long the rest takes.
-            training_seconds = max(training_seconds, min(seconds, TRAINING_SHARE * budget))
+            training_seconds = max(training_seconds, min(seconds, _least_training_seconds(budget)))
+        if head is not None:
+            _warn_of_few_steps(recipe, training_seconds, head.step)
         return Schedule(samples, budget, training_seconds, evaluation_seconds, deadline=deadline)
 
     return on_main(accelerator, decide)
+
+
+def _least_training_seconds(budget: float) -> float:
+    return TRAINING_SHARE * budget + min(SPARE_SHARE * budget, MOST_SPARE_SECONDS)
+
+
+def _evaluation_allowance(budget: float) -> float:
+    return max(LEAST_EVALUATION_SHARE * budget, min(EVALUATION_SHARE * budget, USUAL_EVALUATION_SECONDS))
+
+
+def _own_size_keys(recipe: Recipe) -> list[str]:
+    return sorted(recipe.typed_keys & SIZE_KEYS)
+
+
+def _warn_of_few_steps(recipe: Recipe, training_seconds: float, step_seconds: float) -> None:
+    steps = int(training_seconds / max(step_seconds, 1e-9))
+    if steps >= FEWEST_USEFUL_STEPS or recipe.head.start is not None:
+        return
+    minutes = math.ceil(FEWEST_USEFUL_STEPS * step_seconds / TRAINING_SHARE / 60)
+    keys = ", ".join(_own_size_keys(recipe))
+    smaller = f", or leave out {keys} so that the head is sized for the budget" if keys else ""
+    logger.warning(
+        "warning: a step takes %.1f s, so this budget leaves only about %d steps, and a new head learns little in "
+        "fewer than %d. Start again with --time %dm or more%s.",
+        step_seconds, steps, FEWEST_USEFUL_STEPS, minutes, smaller,
+    )  # fmt: skip
 
 
 def _evaluation_seconds(plan: Plan, target: TargetTimes, budget: float, deadline: float) -> float:
@@ -151,7 +187,7 @@ def _evaluation_seconds(plan: Plan, target: TargetTimes, budget: float, deadline
             duration_in_words(shortest),
         )
         return 0.0
-    return min(target.evaluation(plan.evaluated_prompts), max(shortest, EVALUATION_SHARE * budget))
+    return min(target.evaluation(plan.evaluated_prompts), max(shortest, _evaluation_allowance(budget)))
 
 
 def _features_seconds_per_sample(plan: Plan, teacher: Teacher, first: FirstSamples, target: TargetTimes) -> float:

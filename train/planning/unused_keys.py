@@ -78,6 +78,8 @@ def _unused_data_keys(plan: Plan) -> Unused:
         yield generation, "the replies come from --data"
         if data.regenerate:
             yield ["data.regenerate"], "records and stored text are always trained on with their own replies"
+    if plan.recipe.quantization:
+        yield ["data.quantization"], "quantization rounds the target for the whole run"
     if data.endpoint is None:
         yield ["data.endpoint_model"], "data.endpoint is not set"
     template = str(plan.source.tokenizer.chat_template)
@@ -93,7 +95,7 @@ def _unused_run_keys(plan: Plan) -> Unused:
     if recipe.time is not None and not plan.time_chooses_samples:
         yield ["train.epochs"], "the samples are fixed, and the steps fill the time"
     if not recipe.uses_muon:
-        yield ["train.muon_learning_rate", "train.weight_decay"], "Muon is not used"
+        yield ["train.muon_learning_rate", "train.muon_rows", "train.weight_decay"], "Muon is not used"
     if recipe.deepspeed.stage and plan.device.type == "cpu" and recipe.train.precision == "bfloat16":
         yield ["train.precision"], "ZeRO runs in float32 on a CPU"
     if recipe.wandb.mode == "disabled":

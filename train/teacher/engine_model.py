@@ -44,7 +44,7 @@ class EngineModel:
         self._options = EngineOptions(
             num_speculative_tokens=0,
             dtype=recipe.dtype,
-            quantization=recipe.quantization,
+            quantization=recipe.quantization or recipe.data.quantization,
             device=str(device),
             max_model_len=max_length,
             max_num_seqs=recipe.data.max_num_seqs,

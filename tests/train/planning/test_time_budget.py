@@ -71,10 +71,10 @@ def test_training_ends_when_the_evaluation_is_due(target, tmp_path, clock, later
     clock.step_seconds = lambda step: 10.0 if step < 14 else later_step
     result = train(**timed(target, tmp_path))
     plan = stored_plan(tmp_path)
-    assert clock.evaluation_began == pytest.approx(BUDGET - 60, abs=0.05 * BUDGET)
+    assert clock.evaluation_began == pytest.approx(BUDGET - 40, abs=0.05 * BUDGET)
     assert clock.now == pytest.approx(BUDGET, abs=2)
     # Each sample takes a prompt and a reply, and a quarter of a step in each of three epochs.
-    assert plan["num_samples"] == pytest.approx(528 / (2 + 3 * 10 / 4 * (1 + loop.CURVE_SHARE)), abs=2)
+    assert plan["num_samples"] == pytest.approx(548 / (2 + 3 * 10 / 4 * (1 + loop.CURVE_SHARE)), abs=2)
     assert clock.replies == 2 * plan["num_samples"]  # The timed samples are not generated again.
     assert (len(plan["steps"]) == 3) == (later_step == 10)  # The total changes again only if the speed does.
     assert result.report.learning.points[-1].step == plan["steps"][-1][1]
@@ -90,7 +90,7 @@ def test_slow_generation_leaves_the_steps_most_of_the_time(target, tmp_path, clo
     spent = json.loads((tmp_path / "run/time.json").read_text())
     assert spent["total_seconds"] == pytest.approx(BUDGET, abs=2)
     assert spent["seconds"]["text"] == clock.replies * 10 > 0.2 * BUDGET
-    assert spent["seconds"]["optimizer_steps"] > 0.55 * BUDGET
+    assert spent["seconds"]["optimizer_steps"] > 0.5 * BUDGET
     assert re.search(r"Time spent: .* optimizer steps [56]\d%", caplog.text)
 
 
