@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base.errors import UserError
+from ...base.errors import UnavailableError, UserError
 from ..eagle import NORM_FLAGS, Eagle3Config, EagleConfig, default_taps
 from . import published
 from .export_target import ExportTarget
@@ -150,14 +150,25 @@ def write_eagle(config: EagleConfig, tensors: Tensors, format: str, target: Expo
     layer = llama_config(config, format, target)
     tensors = with_llama_names(tensors, "layers.0")
     if format == "vllm":
-        # vLLM numbers a head's layers after the target's, and subtracts this to index `layer_types`. It fills in the
-        # number itself only for EAGLE-3.
-        layer |= {"target_layer_count": target.num_layers} if config.sliding_window else {}
+        layer = _with_target_layer_count(layer, config, target) if config.sliding_window else layer
         return ExportedHead(config, {"architectures": ["LlamaForCausalLM"], **layer, "bias": False}, tensors)
     note_ignored_window(config, "SGLang")
     # SGLang's `fc` always has a bias. The "bias" key is left out, since Llama layers read it as an attention bias.
     tensors.setdefault("fc.bias", tensors["fc.weight"].new_zeros(config.hidden_size))
     return ExportedHead(config, {"architectures": ["LlamaForCausalLMEagle"], **layer}, tensors)
+
+
+def _with_target_layer_count(layer: dict[str, Any], config: EagleConfig, target: ExportTarget) -> dict[str, Any]:
+    """vLLM numbers a head's layers after the target's, and needs that offset to read an EAGLE-1 head's window."""
+    try:
+        return layer | {"target_layer_count": target.num_layers}
+    except UnavailableError:
+        logger.warning(
+            "note: the head's sliding window is left out, since vLLM needs the target's number of layers for it. "
+            "Export again when %s can be reached.",
+            target.model,
+        )
+        return llama_config(replace(config, sliding_window=None), "vllm", target)
 
 
 def write_eagle3(config: Eagle3Config, tensors: Tensors, format: str, target: ExportTarget) -> ExportedHead:
@@ -238,7 +249,7 @@ def pad_attention_heads(config: _Config, tensors: Tensors) -> tuple[_Config, Ten
         by_head = rows.unflatten(0, (kv_heads, heads_per_kv, config.head_dim))
         return F.pad(by_head, (0, 0, 0, 0, 0, extra_per_kv, 0, wider_kv - kv_heads)).flatten(0, 2)
 
-    padded = {}
+    padded: Tensors = {}
     for layer in ("layer", *(f"later_layers.{index}" for index in range(config.num_layers - 1))):
         q, k, v, o = (f"{layer}.{letter}_proj.weight" for letter in "qkvo")
         padded |= {k: pad(tensors[k], 1, 0), v: pad(tensors[v], 1, 0)}

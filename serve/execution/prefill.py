@@ -109,10 +109,12 @@ class Prefiller:
     ) -> list[list[Logprobs]]:
         window = None if self.context_tokens is None else WindowPrefill(None)
         if in_window is not None:
-            is_needed = np.concatenate([np.arange(chunk.rows) >= chunk.rows_behind_window for chunk in chunks])
-            target_rows = torch.empty(in_window.rows, dtype=torch.long, device=self.runner.target.device)
-            upload(target_rows, torch.from_numpy(np.flatnonzero(is_needed)))
-            window = WindowPrefill(self._uploaded(in_window), None if is_needed.all() else target_rows)
+            target_rows = None
+            if in_window.rows < packed.rows:
+                is_needed = np.concatenate([np.arange(chunk.rows) >= chunk.rows_behind_window for chunk in chunks])
+                target_rows = torch.empty(in_window.rows, dtype=torch.long, device=self.runner.target.device)
+                upload(target_rows, torch.from_numpy(np.flatnonzero(is_needed)))
+            window = WindowPrefill(self._uploaded(in_window), target_rows)
         hidden = self.runner.prefill(self._uploaded(packed), self.cache, drafter_only, window)
         first_rows = itertools.accumulate((chunk.rows for chunk in chunks), initial=0)
         return [

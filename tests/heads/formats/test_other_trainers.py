@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -12,6 +13,7 @@ from tiny import make_head, make_target, make_tokenizer
 from transformers import LlamaConfig, Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
+from drafthead.base.errors import UnavailableError
 from drafthead.heads import UserError, export_head, load_head
 from drafthead.heads.formats.checkpoint import is_head, save_head
 
@@ -261,3 +263,11 @@ def test_the_command_serves_an_adapter_on_its_base(target, tmp_path):
     (adapter / "adapter_config.json").write_text(json.dumps(settings | {"use_dora": True}))
     with pytest.raises(UserError, match=r"use_dora.*merge_and_unload"):
         export_head(head, "vllm", tmp_path / "dora")
+
+
+def test_an_eagle_1_export_gives_vllm_the_offset_of_its_window_or_leaves_it_out(target, tmp_path, monkeypatch, caplog):
+    assert published(target, tmp_path / "whole", kind="eagle", sliding_window=9)[1]["target_layer_count"] == 3
+    unreachable = mock.Mock(side_effect=UnavailableError("offline"))
+    monkeypatch.setattr("drafthead.heads.formats.export_target.find_folder", unreachable)
+    assert "layer_types" not in published(target, tmp_path / "offline", kind="eagle", sliding_window=9)[1]
+    assert "sliding window is left out" in caplog.text
