@@ -209,15 +209,16 @@ def fit_head(
     extension: Extension | None,
 ) -> TrainedHead:
     """Train a new or warm-started head, from the latest checkpoint if there is one."""
-    plan = plan.for_lengths(example_lengths(dataset))
+    first_examples = extension.first_examples if extension else None  # Later ones must not change the head's shape.
+    plan = plan.for_lengths(example_lengths(dataset)[:first_examples])
     recipe, ranks = plan.recipe, accelerator.num_processes
     by_conversation = on_main(accelerator, folder.splits_by_conversation)
     conversations = conversation_hashes(dataset, plan.corpus.encoder) if by_conversation else None
     batches = Batches(
         dataset, teacher, recipe.data.holdout, recipe.train.batch_size, recipe.seed, conversations, plan.excerpts
     )
-    if extension and extension.first_examples and not by_conversation:
-        batches.hold_out_among_first(extension.first_examples, recipe.data.holdout)
+    if first_examples and not by_conversation:
+        batches.hold_out_among_first(first_examples, recipe.data.holdout)
     is_timed = schedule.seconds is not None
     steps = schedule.steps[-1][1] if schedule.steps else count_steps(recipe, batches.steps_per_epoch, extension)
     if folder.saved_step() < steps:  # Otherwise the head only has to be exported, which needs no features.

@@ -136,6 +136,22 @@ def test_an_extension_that_is_worse_keeps_the_head(target, tmp_path, monkeypatch
     assert_same(weights(tmp_path), before)
 
 
+def test_rows_that_are_appended_extend_only_a_finished_run_and_leave_its_window(target, tmp_path):
+    rows, folder = tmp_path / "rows.txt", tmp_path / "run"
+    short = "".join(f"prompt {index}\n" for index in range(6))
+    long = "".join(f"{index} {'long ' * 25}\n" for index in range(6))
+    rows.write_text(short)
+    train_until(1, **quick_recipe(target, folder, data=str(rows), num_samples=None, max_steps=2))
+    rows.write_text(short + long)
+    with pytest.raises(UserError, match="--num-samples omits them, or extends the run"):
+        train(output=folder, resume=True)
+    rows.write_text(short)
+    window = load_head(train(output=folder, resume=True).head_path).config.sliding_window
+    rows.write_text(short + long)
+    assert load_head(train(output=folder, resume=True).head_path).config.sliding_window == window == 32
+    assert last_checkpoint(folder) == (4, 4)
+
+
 def test_a_constant_run_that_is_extended_before_its_decay_is_the_longer_run(target, finished, tmp_path):
     train_until(2, **quick_recipe(target, tmp_path, max_steps=4, **SETTINGS))
     train(output=tmp_path, resume=True, max_steps=6)

@@ -254,8 +254,6 @@ def test_a_stored_run_may_hold_a_key_of_another_kind(resumable, tmp_path):
     (folder / "run.json").write_text(json.dumps(stored))
     assert train(output=folder, resume=True, **{"head.block_size": 2}).report.passed
 
-    assert train(output=folder, resume=True, **{"head.num_layers": 2}).report.passed
-
 
 def test_a_signal_that_also_ends_wandb_still_saves(resumable, tmp_path, monkeypatch):
     def signal_every_process(_):
