@@ -35,10 +35,7 @@ _FIRST_RELEASE_SETTINGS: dict[str, Any] = {
     "data.endpoint_model": None,
     "train.schedule": "linear",
     "size": "full",
-    "head.attention_init": "random",
     "data.quantization": None,
-    "train.muon_rows": None,
-    "train.sampled_vocab_size": None,
 }
 # Until train.excerpts was added, these kinds of head ignored these keys. The values say what they did.
 _ONCE_IGNORED_SETTINGS: dict[str, dict[str, Any]] = {

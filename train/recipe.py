@@ -109,7 +109,7 @@ class HeadRecipe(Section):
     norm_before_residual: bool = False
     medusa_depth: int = Field(default=4, ge=1, le=16)
     output_init: Literal["target", "random"] = "target"
-    attention_init: Literal["copying", "random"] = "copying"
+    attention_init: Literal["random", "copying"] = "random"
     num_layers: int = Field(default=5, ge=1, le=64)  # EAGLE-3's default is 1.
     sliding_window: Annotated[int | Literal["auto"] | None, BeforeValidator(_parse_window)] = "auto"
 
@@ -195,6 +195,7 @@ class TrainRecipe(Section):
     optimizer: Literal["auto", "muon", "adamw"] = "auto"
     learning_rate: PositiveFloat = 1e-3
     muon_learning_rate: PositiveFloat = 3e-3
+    muon_momentum: float = Field(default=0.95, ge=0, lt=1)
     muon_rows: PositiveInt | None = None
     weight_decay: NonNegativeFloat = 0.01
     schedule: Annotated[str, _one_of(SCHEDULES)] = "linear"

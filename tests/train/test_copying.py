@@ -11,6 +11,7 @@ from drafthead.train.data.batches import TrainBatch
 from drafthead.train.data.examples import REPLY
 from drafthead.train.fitting.copying import start_copying
 from drafthead.train.objectives import build_objective
+from drafthead.train.objectives.eagle import COPYING_ROPE_THETA
 from drafthead.train.recipe import TrainRecipe
 
 VOCABULARY, WIDTH = 500, 128
@@ -32,6 +33,7 @@ def test_an_untrained_head_continues_a_repeated_passage(kv_heads, is_tied, share
     config = Eagle3Config(
         hidden_size=WIDTH, vocab_size=VOCABULARY, draft_vocab_size=VOCABULARY, intermediate_size=32, num_q_heads=3,
         num_kv_heads=kv_heads, head_dim=64, taps=[5, 1], norm_before_fc=True,
+        rope_parameters={"rope_type": "default", "rope_theta": COPYING_ROPE_THETA},
     )  # fmt: skip
     head = Eagle3Head(config).requires_grad_(False)
     head.token_ids.copy_(torch.arange(VOCABULARY))

@@ -23,7 +23,7 @@ from ..data.examples import IGNORED
 
 SAMPLE_TOKENS = 6000  # The features of about this many tokens show how to read a token from them.
 MOST_VOCABULARY_ROWS = 8192
-MATCH_SCORE, OWN_ROW_SCORE = 7.8, 6.5  # the attention scores of a row with the same token, and of the row itself
+MATCH_SCORE, OWN_ROW_SCORE = 6.9, 6.5  # the attention scores of a row with the same token, and of the row itself
 COPY_STRENGTH = 0.3  # the typical norm of a column of o_proj that carries a copied token
 RANDOM_SHARE = 0.3  # The copying heads keep this much of their random queries and keys.
 MIXED_DIRECTIONS = 4  # A token's code mixes this many times head_dim of the embedding's main directions.
@@ -49,8 +49,8 @@ def start_copying(head: Eagle3Head, embedding: Tensor, batches: Batches) -> None
         return directions[torch.arange(index * head_dim, (index + 1) * head_dim) % len(directions)]
 
     # The first channels of the state get the codes of token t and token t - 1.
-    token_code = new_code(min(head_dim, width) // 2)
-    size, earlier_size = len(token_code), len(token_code) // 2
+    token_code = new_code(max(1, min(head_dim, width) * 7 // 16))
+    size, earlier_size = len(token_code), len(token_code) * 6 // 7  # 28 and 24 of 64 channels
     state_rms = _write_codes_to_state(head, embedding, token_code, earlier_size, batches)
     from_state = state_rms * torch.eye(2 * width, device=embedding.device)[width : width + size + earlier_size]
     query = torch.cat((F.pad(token_code, (0, width)), from_state[:earlier_size]))  # tokens t + 1 and t

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...heads.modules import Head
-from ..recipe import Recipe
+from ..recipe import Recipe, TrainRecipe
 
 OUTPUT_LAYERS = ("lm_head", "markov_head", "confidence_head")
 
@@ -19,17 +19,13 @@ class Muon(torch.optim.Optimizer):
     """Steps along the Nesterov momentum, orthogonalised and scaled to the size of an AdamW step.
 
     Its matmuls run in `dtype`. torch.optim.Muon always uses bfloat16, which is about 50 times slower than float32 on
-    most CPUs. With `most_rows`, a matrix is cut along its shorter side, and each part is orthogonalised on its own.
+    most CPUs. With train.muon_rows, a matrix is cut along its shorter side, and each part is orthogonalised on its own.
     The cost is in proportion to that side.
     """
 
-    MOMENTUM = 0.95
-
-    def __init__(
-        self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, most_rows: int | None
-    ) -> None:
-        self.dtype, self.most_rows = dtype, most_rows
-        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+    def __init__(self, parameters: Iterable[Tensor], train: TrainRecipe, dtype: torch.dtype) -> None:
+        self.dtype, self.momentum, self.most_rows = dtype, train.muon_momentum, train.muon_rows
+        super().__init__(parameters, {"lr": train.muon_learning_rate, "weight_decay": train.weight_decay})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -38,8 +34,8 @@ class Muon(torch.optim.Optimizer):
                 if "velocity" not in self.state[matrix]:
                     self.state[matrix]["velocity"] = torch.zeros_like(matrix)
                 velocity = self.state[matrix]["velocity"]
-                velocity.lerp_(matrix.grad, 1 - self.MOMENTUM)
-                direction = _orthogonalise(matrix.grad.lerp(velocity, self.MOMENTUM), self.dtype, self.most_rows)
+                velocity.lerp_(matrix.grad, 1 - self.momentum)
+                direction = _orthogonalise(matrix.grad.lerp(velocity, self.momentum), self.dtype, self.most_rows)
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.add_(direction, alpha=-group["lr"] * 0.2 * max(matrix.shape) ** 0.5)
 
@@ -89,6 +85,6 @@ def build_optimizers(head: Head, recipe: Recipe, dtype: torch.dtype) -> list[tup
         )
         optimizers.append((adamw, train.learning_rate))
     if for_muon:
-        muon = Muon(for_muon, train.muon_learning_rate, train.weight_decay, dtype, train.muon_rows)
+        muon = Muon(for_muon, train, dtype)
         optimizers.append((muon, train.muon_learning_rate))
     return optimizers

@@ -18,6 +18,7 @@ from .layered import LayeredObjective
 from .objective import StepMemory, copy_target_output_rows, draft_vocab_size
 from .unrolled_attention import UnrolledAttention
 
+COPYING_ROPE_THETA = 1e9  # most channels then hardly turn, so they can match tokens at any distance
 SMALLEST_CHANNEL_RMS = 0.005  # a channel that is idle on one text must not get a huge weight
 
 
@@ -87,8 +88,10 @@ class Eagle3Objective(AutoregressiveObjective):
 
     @staticmethod
     def architecture(recipe: HeadRecipe, target: Any) -> dict[str, Any]:
+        slow_rotation = {"rope_parameters": {"rope_type": "default", "rope_theta": COPYING_ROPE_THETA}}
         return {
             **LayeredObjective.architecture(recipe, target),
+            **(slow_rotation if recipe.attention_init == "copying" else {}),
             **recipe.model_dump(include={"taps", "num_layers", *NORM_FLAGS}),
             "draft_vocab_size": draft_vocab_size(recipe, target),
         }

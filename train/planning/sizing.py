@@ -73,6 +73,7 @@ def _compact_head(head: HeadRecipe, target: Any, target_layers: int) -> Settings
         "head.block_size": 4,
         "head.markov_rank": 64,
         "head.medusa_depth": 3,
+        "head.attention_init": "copying",
     }
     if head.type == "eagle":
         del shape["head.num_kv_heads"]
@@ -90,6 +91,7 @@ def _cheap_training(recipe: Recipe, width: int) -> Settings:
         "train.learning_rate": max(recipe.train.learning_rate, 0.003 * width_ratio),
         "train.muon_learning_rate": max(recipe.train.muon_learning_rate, 0.004 * math.sqrt(width_ratio)),
         "train.muon_rows": 192,
+        "train.muon_momentum": 0.9,
         "train.weight_decay": 0.3,
     }
     if LOSSES[recipe.train.loss].renormalised and recipe.head.output_init == "target":

@@ -17,6 +17,7 @@ from .plan import Plan
 
 logger = logging.getLogger(__name__)
 Unused = Iterator[tuple[list[str], str]]  # It yields keys, with the reason why they do nothing.
+MUON_SETTINGS = ("muon_learning_rate", "muon_momentum", "muon_rows", "weight_decay")
 
 
 def check_unused_keys(plan: Plan) -> None:
@@ -95,7 +96,7 @@ def _unused_run_keys(plan: Plan) -> Unused:
     if recipe.time is not None and not plan.time_chooses_samples:
         yield ["train.epochs"], "the samples are fixed, and the steps fill the time"
     if not recipe.uses_muon:
-        yield ["train.muon_learning_rate", "train.muon_rows", "train.weight_decay"], "Muon is not used"
+        yield [f"train.{name}" for name in MUON_SETTINGS], "Muon is not used"
     if recipe.deepspeed.stage and plan.device.type == "cpu" and recipe.train.precision == "bfloat16":
         yield ["train.precision"], "ZeRO runs in float32 on a CPU"
     if recipe.wandb.mode == "disabled":
