@@ -28,6 +28,7 @@ from .transformers_model import TeacherModel
 
 logger = logging.getLogger(__name__)
 COMPARED_TOKENS = 32
+MOST_PREFILLED_EXAMPLES = 20_000  # With more, training starts at once, and its first epoch fills the cache.
 # The engine's features may differ from transformers' by this much, relative to their norm.
 FLOAT32_TOLERANCE = 0.01
 QUANTIZED_TOLERANCE = 0.1
@@ -110,11 +111,11 @@ class Teacher:
         cache = self.cache
         if not fill_cache:
             return
-        lengths = excerpts.lengths(dataset)
-        needed = int(lengths.sum()) * self.plan.feature_bytes_per_token
-        if needed > 2 * self.plan.feature_cache_bytes(on_disk=True):
-            return  # Most features have to be computed in each step anyway, so the first steps fill the cache.
+        if cache is self._engine_cache and len(dataset) > MOST_PREFILLED_EXAMPLES:
+            return
         if cache is not self._engine_cache:  # transformers' features are cached only if all of them fit.
+            lengths = excerpts.lengths(dataset)
+            needed = int(lengths.sum()) * self.plan.feature_bytes_per_token
             spare = self._free_bytes - self.plan.footprint().total(excerpts.most_rows(int(lengths.max())))
             if needed > min(spare, self.plan.feature_cache_bytes(on_disk=False)):
                 return
