@@ -26,8 +26,8 @@ from tiny import make_target
 from drafthead.base.files import write_json
 from drafthead.base.models.source import ModelSource
 from drafthead.train import train
-from drafthead.train.data.corpus import template_hash
 from drafthead.train.data.examples import PROMPT, REPLY
+from drafthead.train.data.identity import template_hash
 from drafthead.train.data.shards import FORMAT_VERSION, MANIFEST, SCHEMA, save_shard, shard_path, shard_samples
 from drafthead.train.fitting.loop import Trainer
 

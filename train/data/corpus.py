@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
-import json
 import logging
 import math
 import shutil
@@ -33,13 +31,12 @@ from ..state.run_folder import TEXT_RULES, RunFolder
 from .claims import RowClaims
 from .examples import Encoder, Example
 from .generation import Sample, SampleRunner, TextGenerator, replay
+from .identity import identity_key, text_identity, text_rounding
 from .job import GenerationJob, RowCursor
 from .recorded import RecordedRows, checked_header
 from .row_digest import RowDigest
 from .samples import SampleMaker
-from .self_prompts import SELF_PROMPT_SETTINGS
 from .shards import (
-    FORMAT_VERSION,
     MANIFEST,
     as_table,
     open_corpus,
@@ -137,10 +134,10 @@ class Corpus:
         if run.text_rules == TEXT_RULES:
             return False
         identity = self._identity(self._rows)
-        if run.text_rules >= 2 and (self.data.path is None or _key(identity) == run.data_key):
+        if run.text_rules >= 2 and (self.data.path is None or identity_key(identity) == run.data_key):
             return False
         older_identity = {name: value for name, value in identity.items() if name != "rendering"}
-        return _key(older_identity) == run.data_key or self._continues(run)
+        return identity_key(older_identity) == run.data_key or self._continues(run)
 
     def _continues(self, run: StoredRun) -> bool:
         """Return whether the run has stored some text, and neither its settings nor its target have changed since."""
@@ -193,7 +190,7 @@ class Corpus:
             if run and _read_manifest(self._cache / run.data_key).get("records") == header.id:
                 self._recorded = RecordedRows.of_stored_text(header, open_corpus(self._cache / run.data_key), count)
                 stored_rows = self._check_rows(self._recorded.dialogues(self.ignored_fields))
-                kept = self._recorded if _key(self._identity(stored_rows)) == run.data_key else None
+                kept = self._recorded if identity_key(self._identity(stored_rows)) == run.data_key else None
         if run and kept and (count or 0) <= (run.settings["data.num_samples"] or len(kept.records)):
             logger.info("Continuing with the %d records that this run started with.", len(kept.records))
             return kept
@@ -249,11 +246,13 @@ class Corpus:
         """Return the name of the text's folder. It covers the target's weights, so asking for it downloads them."""
         if self._older_run:
             return self._older_run.data_key
-        earlier_key = _key(self._settings)
+        earlier_key = identity_key(self._settings)
         if not self.generates or self._rules <= _RULES_WITHOUT_REQUESTS:
             return earlier_key
         # Unlike that of earlier releases, the key is the same on any machine and with any server.
-        key = _key({name: value for name, value in self._settings.items() if name not in ("generator", "text_rules")})
+        key = identity_key(
+            {name: value for name, value in self._settings.items() if name not in ("generator", "text_rules")}
+        )
         return earlier_key if (self._cache / earlier_key).exists() and not (self._cache / key).exists() else key
 
     @property
@@ -261,47 +260,11 @@ class Corpus:
         return self._identity(self._rows)
 
     def _identity(self, rows: RowDigest) -> dict[str, Any]:
-        """Return everything that affects the text. Stored runs find theirs by a hash of this, so it must not change."""
-        source, data = self._source, self.data
-        identity = {
-            "format_version": FORMAT_VERSION,
-            "rows": rows.hexdigest(),
-            "size": self._size(rows),
-            "tokenizer": source.tokenizer_fingerprint,
-            "chat_template": template_hash(source),
-            "eos": sorted(source.eos_token_ids),
-            "max_length": self.encoder.max_length,
-            "shard_size": data.shard_size,
-        }
-        if data.chat_template_kwargs:
-            identity["chat_template_kwargs"] = data.chat_template_kwargs
-        # These two keep a new run from reusing text that earlier rules produced differently. The engine's replies to
-        # plain prompts are the same under all rules, so they get neither.
-        if not (self.generates and self._generator.startswith("engine") and rows.are_plain):
-            identity["text_rules"] = 2
-        if rows.rendering:
-            identity["rendering"] = rows.rendering
+        generator = self._generator if self.generates else None
+        identity = text_identity(self.recipe, self._source, rows, self._size(rows), self.encoder.max_length, generator)
         if self._recorded is not None:
             identity["records"] = self._recorded.header.id
-        if not self.generates:
-            return identity
-        settings = {"temperature", "max_new_tokens"}
-        if data.path is None:
-            settings |= set(SELF_PROMPT_SETTINGS)
-        return {
-            **identity,
-            **data.model_dump(include=settings),
-            "target": self._assumed_weights or (source.fingerprint or source.recorded_name) + self._rounding_suffix,
-            "target_config": hashlib.sha256(source.config_bytes).hexdigest(),
-            "generator": self._generator,
-            "seed": self.recipe.seed,
-        }
-
-    @property
-    def _rounding_suffix(self) -> str:
-        """Text of data.quantization gets the same fingerprint as that of a target that is rounded in the same way."""
-        applies = self.data.quantization and not (self._source.rounding or self.data.endpoint)
-        return f"+{self.data.quantization}" if applies else ""
+        return identity | {"target": self._assumed_weights} if self._assumed_weights and self.generates else identity
 
     @property
     def folder(self) -> Path:
@@ -345,12 +308,15 @@ class Corpus:
     def timing_journal(self) -> Path:
         """Return the file for the replies that are generated to time the target. A run may yet change its target."""
         settings = self._settings
-        return self.recipe.folder / f"timing-{_key({name: settings.get(name) for name in TARGET_SETTINGS})}{JOURNAL}"
+        return (
+            self.recipe.folder
+            / f"timing-{identity_key({name: settings.get(name) for name in TARGET_SETTINGS})}{JOURNAL}"
+        )
 
     def go_by_target_name(self) -> bool:
         """Take stored text whose target has this name for this target's, and return whether there is any."""
         named = (each.manifest for each in versions_in(self.caches) if "target" in each.manifest)
-        own_rounding = self._source.rounding or self._rounding_suffix.removeprefix("+") or None
+        own_rounding = self._source.rounding or text_rounding(self.recipe, self._source)
         for manifest in named:
             rounding = manifest["target"].partition("+")[2] or None
             if (manifest.get("target_name"), rounding) == (self._source.recorded_name, own_rounding):
@@ -454,15 +420,7 @@ class Corpus:
         return SampleMaker(self.recipe, self.encoder, partial(stored.self_prompt, self._settings))
 
 
-def template_hash(source: ModelSource) -> str:
-    return hashlib.sha256(str(source.tokenizer.chat_template).encode()).hexdigest()
-
-
 def _read_manifest(folder: Path) -> dict[str, Any]:
     """Return the manifest of stored text, which is empty while the text is unfinished."""
     path = folder / MANIFEST
     return read_json(path) if path.exists() else {}
-
-
-def _key(identity: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]

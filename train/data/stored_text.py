@@ -17,8 +17,9 @@ from ...base.models.source import ModelSource
 from ..recipe import Recipe
 from ..state.resuming import StoredRun
 from ..state.run_folder import TEXT_RULES, RunFolder
-from .corpus import Corpus, template_hash
+from .corpus import Corpus
 from .examples import REPLY, Encoder
+from .identity import template_hash
 from .shards import open_corpus, read_shards
 from .text_folders import TextVersion, stored_versions
 

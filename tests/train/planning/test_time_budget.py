@@ -266,3 +266,15 @@ def test_a_short_budget_shortens_the_texts_of_a_wide_target(target, monkeypatch)
     assert reply_limit() == 512
     monkeypatch.setattr("drafthead.train.planning.plan.DEMO_WIDTH", 8)
     assert reply_limit() == 112
+
+
+@pytest.mark.parametrize(("step_seconds", "warns"), [(40.0, True), (2.0, False)])
+def test_a_shape_that_leaves_few_steps_is_named_before_any_training(
+    target, tmp_path, clock, monkeypatch, caplog, step_seconds, warns
+):
+    clock.step_seconds = lambda step: step_seconds
+    monkeypatch.setattr(run, "generate_text", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        train(**timed(target, tmp_path, head_type="dflash", num_samples=8), **{"head.num_layers": 2})
+    advice = re.search(r"only about 1\d steps.* --time 12\dm or more, or leave out head.num_layers", caplog.text)
+    assert bool(advice) == ("leaves only about" in caplog.text) == warns
