@@ -23,8 +23,9 @@ class HeadKind:
     # These are the recipe's keys that this kind uses, among those that some kinds ignore. None accepts all of them.
     recipe_keys: tuple[str, ...] | None = None
     is_native: bool = False  # whether a target ships with such a head, which training then starts from
-    # These dotted keys of the recipe replace both the usual defaults and those of a short run.
+    # These dotted keys of the recipe replace both the usual defaults and those of a compact run.
     training_defaults: dict[str, Any] = field(default_factory=dict)
+    compact_defaults: dict[str, Any] = field(default_factory=dict)  # these apply to a new head in a compact run
 
     @property
     def config_class(self) -> Any:
@@ -57,13 +58,33 @@ _MTP_TRAINING = {
     "train.optimizer": "adamw", "train.learning_rate": 1e-4, "train.muon_learning_rate": 1e-4,
     "train.weight_decay": 0.01, "train.unroll_steps": 3, "train.depth_decay": 0.6,
 }  # fmt: skip
+_COMPACT_EAGLE3 = {"head.attention_init": "copying", "train.loss": "ce_mse"}
+_COMPACT_BLOCKS = {"train.depth_decay": 0.6}  # With little text, the first draft position gains the most.
 
 KINDS = {
-    "eagle3": HeadKind("EAGLE-3", "eagle", "Eagle3Config", "Eagle3Head", {"num_layers": 1}, _EAGLE3_KEYS),
+    "eagle3": HeadKind(
+        "EAGLE-3",
+        "eagle",
+        "Eagle3Config",
+        "Eagle3Head",
+        {"num_layers": 1},
+        _EAGLE3_KEYS,
+        compact_defaults=_COMPACT_EAGLE3,
+    ),
     "eagle": HeadKind("EAGLE-1", "eagle", "EagleConfig", "EagleHead", {}, _EAGLE_KEYS),
     "medusa": HeadKind("Medusa", "medusa", "MedusaConfig", "MedusaHead", {}, (*_OUTPUT_KEYS, "head.medusa_depth")),
-    "dflash": HeadKind("DFlash", "block", "DFlashConfig", "BlockHead", {"draft_vocab_size": None}, _DFLASH_KEYS),
-    "dspark": HeadKind("DSpark", "block", "DSparkConfig", "BlockHead", _DSPARK_DEFAULTS, _DSPARK_KEYS),
+    "dflash": HeadKind(
+        "DFlash",
+        "block",
+        "DFlashConfig",
+        "BlockHead",
+        {"draft_vocab_size": None},
+        _DFLASH_KEYS,
+        compact_defaults=_COMPACT_BLOCKS,
+    ),
+    "dspark": HeadKind(
+        "DSpark", "block", "DSparkConfig", "BlockHead", _DSPARK_DEFAULTS, _DSPARK_KEYS, compact_defaults=_COMPACT_BLOCKS
+    ),
     "mtp": HeadKind("MTP", "mtp", "MtpConfig", "MtpHead", {}, ("train.unroll_steps",), True, _MTP_TRAINING),
 }
 

@@ -249,8 +249,6 @@ def prepare(config: DFlashConfig, tensors: Tensors, format: str, target: ExportT
     if not is_plain_dflash and not config.markov_rank:
         config, tensors = with_empty_markov_head(config, tensors)
     tensors = published.write_draft_vocabulary(tensors, config.vocab_size)
-    if config.draft_vocab_size in (None, config.vocab_size):  # the loaders then do not expect these two tensors
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in ("d2t", "t2d")}
     if format != "vllm":
         tensors = _without_copies_of_the_target(tensors, format, target)
     note_other_window(config, format)

@@ -181,9 +181,7 @@ def write_eagle3(config: Eagle3Config, tensors: Tensors, format: str, target: Ex
     if format == "sglang" and config.num_layers > 1:
         logger.warning("note: older releases of SGLang refuse an EAGLE-3 head with more than one layer.")
     tensors = with_llama_names(tensors, "midlayer" if config.num_layers == 1 else "layers.0")
-    tensors = published.write_draft_vocabulary(tensors, config.vocab_size)
-    if format == "vllm" and config.draft_vocab_size == config.vocab_size:  # vLLM then has nowhere to load these two
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in ("d2t", "t2d")}
+    tensors = published.write_draft_vocabulary(tensors, config.vocab_size, always_mapped=format == "sglang")
     return ExportedHead(config, saved, tensors)
 
 

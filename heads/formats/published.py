@@ -244,12 +244,17 @@ def read_draft_vocabulary(tensors: Tensors, size: int | None, vocab_size: int) -
     return size
 
 
-def write_draft_vocabulary(tensors: Tensors, vocab_size: int | None) -> Tensors:
-    """Replace `token_ids` by `d2t` and `t2d`. Since `t2d` is only a mask, the rows are sorted by token id."""
+def write_draft_vocabulary(tensors: Tensors, vocab_size: int | None, always_mapped: bool = False) -> Tensors:
+    """Replace `token_ids` by `d2t` and `t2d`. Since `t2d` is only a mask, the rows are sorted by token id.
+
+    Most loaders refuse those two for a head that drafts the whole vocabulary, so it gets them only if `always_mapped`.
+    """
     if "token_ids" not in tensors:
         return dict(tensors)
     ids, order = tensors["token_ids"].sort()
     by_row = (OUTPUT_LAYER, "markov_head.markov_w2.weight")
     tensors = {name: x[order] if name in by_row else x for name, x in tensors.items() if name != "token_ids"}
+    if len(ids) == vocab_size and not always_mapped:
+        return tensors
     is_drafted = torch.zeros(vocab_size or 0, dtype=torch.bool).index_fill_(0, ids, True)
     return tensors | {"d2t": ids - torch.arange(len(ids)), "t2d": is_drafted}

@@ -85,7 +85,7 @@ def test_a_kind_lists_exactly_the_recipe_keys_that_shape_it(kind):
         "norm_output": True, "norm_before_fc": True, "norm_before_residual": True, "medusa_depth": 2, "num_layers": 2,
         "block_size": 3, "sample_from_anchor": True, "mask_token_id": 9, "layer_types": ["full_attention"],
         "sliding_window": 64, "window_from_anchor": True, "causal": True, "markov_rank": 8, "confidence_head": False,
-        "confidence_head_with_markov": False,
+        "confidence_head_with_markov": False, "attention_init": "copying",
     }  # fmt: skip
     assert HeadRecipe.model_fields.keys() - changes.keys() == {"type", "init_from", "extend_vocab", "output_init"}
     recipe, target = HeadRecipe(type=kind, fc_norm=False, sample_from_anchor=False), SimpleNamespace(**SHAPE)

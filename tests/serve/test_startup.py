@@ -143,7 +143,7 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="every engine on a GPU runs it")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3_5_moe_text", marks=pytest.mark.extended)])
 def test_triton_kernels_pass_the_check_in_the_interpreter(tmp_path, family):
     pytest.importorskip("triton")
     with (

@@ -18,8 +18,8 @@ from drafthead.heads import load_head
 from drafthead.train import train
 
 # Each setting is the ZeRO stage, whether the target is sharded, and whether it is an adapter.
-# test_training.py covers ZeRO-2, and ZeRO-3 with a sharded target.
-SETTINGS = [(3, False, False), (1, True, True), (3, False, True)]
+# The extended tests in test_training.py cover ZeRO-2.
+SETTINGS = [(3, True, False), (1, True, True), (3, False, True)]
 if os.environ.get("ALL_RANK_SETTINGS"):
     SETTINGS = list(itertools.product((0, 1, 2, 3), (False, True), (False, True)))
 # A block head has sampled anchors, and parameters that the loss reads directly. Each stage here trains one.

@@ -109,12 +109,12 @@ def test_wandb_gets_one_offline_run_across_a_resume(target, tmp_path, monkeypatc
     assert "less than the current step" not in capfd.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.extended  # test_ranks.py also trains under DDP and ZeRO, but does not stop and resume.
 @pytest.mark.parametrize(
     "mode",
     [
-        pytest.param({}, marks=pytest.mark.extended),  # test_ranks.py also trains under DDP.
-        pytest.param({"deepspeed.stage": 2, "train.gradient_accumulation_steps": 2}, marks=pytest.mark.extended),
+        {},
+        {"deepspeed.stage": 2, "train.gradient_accumulation_steps": 2},
         {"deepspeed.stage": 3, "train.shard_target": True},
     ],
     ids=["ddp", "zero2", "zero3"],

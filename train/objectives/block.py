@@ -20,7 +20,7 @@ from ..data.batches import TrainBatch
 from ..recipe import HeadRecipe
 from ..teacher.transformers_model import TeacherModel
 from .block_attention import AnchoredAttention, mask_cells
-from .chunked_loss import WHOLE, Chunk, ChunkedLoss
+from .chunked_loss import WHOLE, ChunkedLoss, LossChunk
 from .layered import LayeredObjective
 from .objective import StepMemory, copy_target_output_rows
 
@@ -156,7 +156,7 @@ class DFlashObjective(LayeredObjective):
         return loss, torch.zeros_like(total_weights).index_add(0, slots, hits * shares)
 
     def _score_slots(
-        self, hidden: Tensor, final: Tensor, weights: Tensor, chunks: list[Chunk]
+        self, hidden: Tensor, final: Tensor, weights: Tensor, chunks: list[LossChunk]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the weighted loss and two values for each of the N slots.
 
@@ -165,7 +165,7 @@ class DFlashObjective(LayeredObjective):
         """
         hits, overlaps = torch.zeros_like(weights, dtype=torch.bool), torch.zeros_like(weights)
 
-        def chunk_loss(chunk: Chunk, states: Tensor, *matrices: Tensor) -> Tensor:
+        def chunk_loss(chunk: LossChunk, states: Tensor, *matrices: Tensor) -> Tensor:
             span, probabilities = chunk.span, self._teacher_probabilities(final, chunk)
             logits = chunk.corrected(self._logits(states[0], matrices, chunk).float())
             with torch.no_grad():
@@ -191,7 +191,7 @@ class DFlashObjective(LayeredObjective):
     def draft_logits(self, hidden: Tensor, depth: int) -> Tensor:
         return self._logits(hidden, self._output_matrices())
 
-    def _logits(self, hidden: Tensor, matrices: Sequence[Tensor], chunk: Chunk = WHOLE) -> Tensor:
+    def _logits(self, hidden: Tensor, matrices: Sequence[Tensor], chunk: LossChunk = WHOLE) -> Tensor:
         """Apply the output layer, and add the Markov head's term. `matrices` are those of `_output_matrices`."""
         output, width = chunk.rows_of(matrices[0]), self.head.config.hidden_size
         logits = self._apply_output_layer(hidden[..., :width].to(output.dtype), output, chunk)

@@ -17,7 +17,7 @@ def rows_per_chunk(columns: int, device: torch.device, low_memory: bool = False)
     return max(64, elements // (LOW_MEMORY_DIVISOR if low_memory else 1) // columns)
 
 
-class Chunk(NamedTuple):
+class LossChunk(NamedTuple):
     """Some of the tokens to predict, and the part of the draft vocabulary that they are scored on."""
 
     span: slice
@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
         return logits if self.logit_offsets is None else logits + self.logit_offsets
 
 
-WHOLE = Chunk(slice(None))
+WHOLE = LossChunk(slice(None))
 
 
 class ChunkedLoss(torch.autograd.Function):
@@ -39,7 +39,7 @@ class ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, loss_of: Callable[..., Tensor], chunks: list[Chunk], hidden: Tensor, *matrices: Tensor
+        ctx: Any, loss_of: Callable[..., Tensor], chunks: list[LossChunk], hidden: Tensor, *matrices: Tensor
     ) -> Tensor:
         """Sum `loss_of(chunk, hidden[:, chunk.span], *matrices)` over the chunks of `hidden` [K, N, H]."""
         leaves = [matrix.detach().requires_grad_(matrix.requires_grad) for matrix in matrices]

@@ -25,7 +25,7 @@ from ..data.examples import IGNORED
 from ..losses import LOSSES
 from ..recipe import HeadRecipe, TrainRecipe
 from ..teacher.transformers_model import TeacherModel
-from .chunked_loss import WHOLE, Chunk, ChunkedLoss, rows_per_chunk
+from .chunked_loss import WHOLE, ChunkedLoss, LossChunk, rows_per_chunk
 from .sampled_vocabulary import VocabularySampler
 
 
@@ -164,26 +164,26 @@ class Objective(nn.Module, ABC):
         decay = self.recipe.depth_decay ** torch.arange(self.depth, device=device)
         return decay / decay.sum()
 
-    def _chunks(self, batch: TrainBatch, examples: Tensor) -> list[Chunk]:
+    def _chunks(self, batch: TrainBatch, examples: Tensor) -> list[LossChunk]:
         """Divide the N tokens to predict into chunks. `examples` [N] has the example of each, in ascending order."""
         if self._sampler is None:
             size = self._rows_at_once()
-            return [Chunk(slice(first, first + size)) for first in range(0, len(examples), size)]
+            return [LossChunk(slice(first, first + size)) for first in range(0, len(examples), size)]
         chunks, end = [], 0
         for example, count in enumerate(examples.bincount().tolist()):
             text = batch.tokens[example, batch.marks[example] != IGNORED]
             vocabulary, offsets = self._sampler.draw(text, batch.seeds[example])
             size, start, end = rows_per_chunk(len(vocabulary) or 1, text.device, self.low_memory), end, end + count
-            chunks += [Chunk(slice(at, min(at + size, end)), vocabulary, offsets) for at in range(start, end, size)]
+            chunks += [LossChunk(slice(at, min(at + size, end)), vocabulary, offsets) for at in range(start, end, size)]
         return chunks
 
     def _distillation_loss(
-        self, hidden: Tensor, final: Tensor, weights: Tensor, chunks: list[Chunk]
+        self, hidden: Tensor, final: Tensor, weights: Tensor, chunks: list[LossChunk]
     ) -> tuple[Tensor, Tensor]:
         """Return the weighted loss on the logits, and whether each draft [K, N] is the teacher's likeliest token."""
         hits = torch.zeros_like(weights, dtype=torch.bool)
 
-        def chunk_loss(chunk: Chunk, states_by_depth: Tensor, *matrices: Tensor) -> Tensor:
+        def chunk_loss(chunk: LossChunk, states_by_depth: Tensor, *matrices: Tensor) -> Tensor:
             probabilities = self._teacher_probabilities(final, chunk)
             likeliest = probabilities.argmax(-1, keepdim=True)
             loss = states_by_depth.new_zeros((), dtype=torch.float32)
@@ -198,7 +198,7 @@ class Objective(nn.Module, ABC):
         matrices = [self._output_matrix(depth) for depth in range(1 if is_shared else self.depth)]
         return ChunkedLoss.apply(chunk_loss, chunks, hidden, *matrices), hits
 
-    def _teacher_probabilities(self, final: Tensor, chunk: Chunk) -> Tensor:
+    def _teacher_probabilities(self, final: Tensor, chunk: LossChunk) -> Tensor:
         """Return the teacher's probabilities for the chunk's part of `final` [N, H] and of the draft vocabulary."""
         final = final[chunk.span]
         if chunk.vocabulary is not None:
@@ -222,7 +222,7 @@ class Objective(nn.Module, ABC):
         matrix = self._output_matrix(depth)
         return self._apply_output_layer(hidden.to(matrix.dtype), matrix)
 
-    def _apply_output_layer(self, hidden: Tensor, matrix: Tensor, chunk: Chunk = WHOLE) -> Tensor:
+    def _apply_output_layer(self, hidden: Tensor, matrix: Tensor, chunk: LossChunk = WHOLE) -> Tensor:
         """Return the logits as `ServedHead` computes them. `matrix` has the chunk's rows, in the dtype of `hidden`."""
         if self.head.output_layer(0) is not None:
             return F.linear(hidden, matrix)

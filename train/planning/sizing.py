@@ -73,13 +73,11 @@ def _compact_head(head: HeadRecipe, target: Any, target_layers: int) -> Settings
         "head.block_size": 4,
         "head.markov_rank": 64,
         "head.medusa_depth": 3,
-        "head.attention_init": "copying",
     }
-    if head.type == "eagle":
-        del shape["head.num_kv_heads"]
-    if head.type != "eagle3" and ("num_layers" in head.model_fields_set or head.layer_types):
+    unused = unused_recipe_keys(head.type)
+    if "head.layer_types" not in unused and ("num_layers" in head.model_fields_set or head.layer_types):
         del shape["head.taps"]  # A block head has one tap per layer.
-    return {key: value for key, value in shape.items() if key not in unused_recipe_keys(head.type)}
+    return {key: value for key, value in shape.items() if key not in unused} | KINDS[head.type].compact_defaults
 
 
 def _cheap_training(recipe: Recipe, width: int) -> Settings:
@@ -96,10 +94,6 @@ def _cheap_training(recipe: Recipe, width: int) -> Settings:
     }
     if LOSSES[recipe.train.loss].renormalised and recipe.head.output_init == "target":
         settings["train.sampled_vocab_size"] = 768
-    if recipe.head.type == "eagle3" and not (recipe.head.init_from or recipe.head.output_init == "random"):
-        settings["train.loss"] = "ce_mse"
-    if recipe.head.type in ("dflash", "dspark"):
-        settings["train.depth_decay"] = 0.6  # With so little text, the first draft position gains the most.
     if recipe.data.path is None:  # The prompts are sampled, so they are more varied than the greedy replies.
         settings["train.prompt_weight"] = 0.8
     return settings

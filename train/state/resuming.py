@@ -88,7 +88,7 @@ class StoredRun:
 
     def first_change(self, now: Settings, step: int = 0) -> str | None:
         """Describe the first change that would alter the weights and how to undo it, or return None."""
-        stored = Recipe(target="").flat() | self.settings
+        stored = validate_settings({"target": "", "head.type": self.settings["head.type"]}).flat() | self.settings
         for key in now:
             if key in stored and _normalized(key, stored) != _normalized(key, now) and _matters(key, stored, now):
                 return f"{key} changed from {stored[key]} to {now[key]}. {_how_to_undo(key, stored, step)}"

@@ -195,7 +195,7 @@ def test_the_cache_key_covers_what_affects_the_replies(target, tmp_path):
     changes = [
         {},
         {"seed": 1},
-        {"dtype": "bfloat16"},
+        {"data.quantization": "q8_0"},
         {"num_samples": 1},
         {"data.temperature": 1},
         {"data.max_new_tokens": 9},
@@ -205,7 +205,7 @@ def test_the_cache_key_covers_what_affects_the_replies(target, tmp_path):
         {"target": make_target(tmp_path / "t", tokenizer=make_tokenizer(f"!{CHATML}"))},
     ]
     keys = [key(**change) for change in changes]
-    assert key(head_type="medusa", max_steps=1) == keys[0]
+    assert key(head_type="medusa", max_steps=1, dtype="bfloat16") == keys[0]
     (tmp_path / "a.txt").write_text("one\nthree\n")
     assert len({*keys, key()}) == len(changes) + 1
 

@@ -95,7 +95,9 @@ class CaptureRules(TorchDispatchMode):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the real thing")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("kind", ["oracle", "eagle3", "medusa", "model"])
+@pytest.mark.parametrize(
+    "kind", ["oracle", "eagle3", *(pytest.param(kind, marks=pytest.mark.extended) for kind in ("medusa", "model"))]
+)
 def test_gpu_path_in_the_interpreter(tmp_path, monkeypatch, kind):
     """Run the Triton kernels, padded batches and static buffers, with a stand-in replay that runs the round again."""
     from triton.runtime.interpreter import GridExecutor

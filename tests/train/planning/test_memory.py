@@ -22,7 +22,7 @@ from step_memory import (
     reading_no_positions,
     tensors_in,
 )
-from tiny import make_head, quick_recipe
+from tiny import NEW_KINDS, make_head, quick_recipe
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from drafthead.base.errors import run_command
@@ -82,7 +82,7 @@ def meta_trainer(target, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", ["ce", "lk"])
-@pytest.mark.parametrize("kind", OBJECTIVES)
+@pytest.mark.parametrize("kind", NEW_KINDS)
 def test_a_step_stays_on_its_device(meta_trainer, kind, loss):
     trainer = meta_trainer(kind, **{"train.loss": loss})
     with OneDevice():

@@ -84,7 +84,7 @@ def test_the_command_plans_without_touching_the_weights_and_only_in_a_dry_run(ta
 
 def test_the_plan_has_the_defaults_of_a_gpu(planned):
     plan = planned(LLAMA_8B, "1x80GB", time="5m")
-    assert (plan.dtype, plan.sharding, plan.recipe.train.batch_size) == (torch.bfloat16, None, 16)
+    assert (plan.dtype, plan.sharding, plan.recipe.data.max_new_tokens) == (torch.bfloat16, None, 512)
 
 
 def test_a_step_is_cut_for_the_memory_and_timed_for_the_card(planned, tmp_path):

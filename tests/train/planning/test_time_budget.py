@@ -73,8 +73,8 @@ def test_training_ends_when_the_evaluation_is_due(target, tmp_path, clock, later
     plan = stored_plan(tmp_path)
     assert clock.evaluation_began == pytest.approx(BUDGET - 40, abs=0.05 * BUDGET)
     assert clock.now == pytest.approx(BUDGET, abs=2)
-    # Each sample takes a prompt and a reply, and a quarter of a step in each of three epochs.
-    assert plan["num_samples"] == pytest.approx(548 / (2 + 3 * 10 / 4 * (1 + loop.CURVE_SHARE)), abs=2)
+    # Each sample takes a prompt and a reply, and a quarter of a step in each of two epochs.
+    assert plan["num_samples"] == pytest.approx(548 / (2 + 2 * 10 / 4 * (1 + loop.CURVE_SHARE)), abs=2)
     assert clock.replies == 2 * plan["num_samples"]  # The timed samples are not generated again.
     assert (len(plan["steps"]) == 3) == (later_step == 10)  # The total changes again only if the speed does.
     assert result.report.learning.points[-1].step == plan["steps"][-1][1]
@@ -255,17 +255,15 @@ def test_a_short_budget_fills_in_only_the_keys_that_nobody_set(target):
         return train.batch_size, train.muon_learning_rate
 
     assert settings() == settings(time="2h") == (16, 0.003)
-    assert settings(time="5m") == (8, 0.008)
-    assert settings(time="5m", train={"batch_size": 16}) == (16, 0.008)
+    assert settings(time="5m") == (8, 0.004)
+    assert settings(time="5m", train={"batch_size": 16}) == (16, 0.004)
 
 
-def test_a_short_budget_shortens_the_texts_of_a_wide_target(target, monkeypatch):
-    def reply_limit():
-        return make_plan(load_recipe(None, {"target": target, "time": "5m"})).recipe.data.max_new_tokens
+def test_only_a_short_budget_shortens_the_texts(target):
+    def reply_limit(**overrides):
+        return make_plan(load_recipe(None, {"target": target} | overrides)).recipe.data.max_new_tokens
 
-    assert reply_limit() == 512
-    monkeypatch.setattr("drafthead.train.planning.plan.DEMO_WIDTH", 8)
-    assert reply_limit() == 112
+    assert (reply_limit(time="5m"), reply_limit(time="2h"), reply_limit(size="compact")) == (112, 512, 512)
 
 
 @pytest.mark.parametrize(("step_seconds", "warns"), [(40.0, True), (2.0, False)])
