@@ -9,10 +9,10 @@ size: compact  # docs/training.md lists these defaults, and why each was chosen.
 head:
   type: medusa
 data:
-  num_samples: 896
+  num_samples: 640
   self_prompt_tokens: 40
   max_new_tokens: 112
-  holdout: 24
+  holdout: 16
 train:
   epochs: 2  # A token costs more to generate than to learn from twice, but a third pass mostly memorises it.
   learning_rate: 0.003

@@ -7,10 +7,10 @@ quantization: q8_0  # This applies only to the target above. A model given with 
 output: runs/demo
 size: compact  # docs/training.md lists these defaults, and why each was chosen.
 data:
-  num_samples: 896
+  num_samples: 640
   self_prompt_tokens: 40
   max_new_tokens: 112
-  holdout: 24
+  holdout: 16
 train:
   epochs: 2  # A token costs more to generate than to learn from twice, but a third pass mostly memorises it.
   learning_rate: 0.003

@@ -33,9 +33,10 @@ MIN_SAMPLES_TO_ESTIMATE = 64  # In a smaller run, the timing would be a large pa
 ESTIMATE_SAMPLES, ESTIMATE_SECONDS = 16, 25  # An estimate rests on at least these samples, or as many as this affords.
 FEWEST_SAMPLES = 4  # A run with a time budget makes these, however short it is.
 # These are shares of a time budget.
-# Training gets at least this share, so that its optimizer steps take over half. The rest is best spent on text.
-TRAINING_SHARE = 0.55
-SPARE_SHARE, MOST_SPARE_SECONDS = 0.07, 10  # It gets this much more, since a short budget is harder to plan.
+TRAINING_SHARE = 0.55  # Training gets at least this of a short budget, so that its optimizer steps take over half.
+# Beyond this many seconds of training, more text is worth more than more passes over it, and the share falls to this.
+ENOUGH_TRAINING_SECONDS, LONG_TRAINING_SHARE = 340, 0.4
+SPARE_SHARE, MOST_SPARE_SECONDS = 0.07, 10  # A short budget is harder to plan, so training gets this much more.
 LEAST_TRAINING_SHARE = 0.56  # An evaluation that would leave training less than this is left out...
 ALWAYS_EVALUATED_SECONDS = 15  # ...unless it takes no more seconds than this.
 EVALUATION_SHARE, USUAL_EVALUATION_SECONDS = 0.1, 40  # The evaluation gets the smaller of these, or 3% if that is more.
@@ -147,7 +148,8 @@ def _fit_into_budget(plan: Plan, teacher: Teacher, accelerator: Any, deadline: f
 
 
 def _least_training_seconds(budget: float) -> float:
-    return TRAINING_SHARE * budget + min(SPARE_SHARE * budget, MOST_SPARE_SECONDS)
+    over_half = TRAINING_SHARE * budget + min(SPARE_SHARE * budget, MOST_SPARE_SECONDS)
+    return min(over_half, max(ENOUGH_TRAINING_SECONDS, LONG_TRAINING_SHARE * budget))
 
 
 def _evaluation_allowance(budget: float) -> float:
@@ -162,7 +164,7 @@ def _warn_of_few_steps(recipe: Recipe, training_seconds: float, step_seconds: fl
     steps = int(training_seconds / max(step_seconds, 1e-9))
     if steps >= FEWEST_USEFUL_STEPS or recipe.head.start is not None:
         return
-    minutes = math.ceil(FEWEST_USEFUL_STEPS * step_seconds / TRAINING_SHARE / 60)
+    minutes = math.ceil(FEWEST_USEFUL_STEPS * step_seconds / LONG_TRAINING_SHARE / 60)
     keys = ", ".join(_own_size_keys(recipe))
     smaller = f", or leave out {keys} so that the head is sized for the budget" if keys else ""
     logger.warning(

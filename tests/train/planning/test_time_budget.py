@@ -274,5 +274,5 @@ def test_a_shape_that_leaves_few_steps_is_named_before_any_training(
     monkeypatch.setattr(run, "generate_text", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         train(**timed(target, tmp_path, head_type="dflash", num_samples=8), **{"head.num_layers": 2})
-    advice = re.search(r"only about 1\d steps.* --time 12\dm or more, or leave out head.num_layers", caplog.text)
+    advice = re.search(r"only about 1\d steps.* --time 16\dm or more, or leave out head.num_layers", caplog.text)
     assert bool(advice) == ("leaves only about" in caplog.text) == warns
