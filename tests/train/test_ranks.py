@@ -22,11 +22,11 @@ from drafthead.train import train
 SETTINGS = [(3, True, False), (1, True, True), (3, False, True)]
 if os.environ.get("ALL_RANK_SETTINGS"):
     SETTINGS = list(itertools.product((0, 1, 2, 3), (False, True), (False, True)))
-# A block head has sampled anchors, and parameters that the loss reads directly. Each stage here trains one.
+# A block head samples anchors and tokens, and has parameters that the loss reads directly. Each stage here trains one.
 BLOCK_STAGES = (0, 3)
 BLOCK_HEAD = {
     "head_type": "dspark", "head.num_layers": 1, "head.block_size": 3, "head.markov_rank": 4,
-    "head.draft_vocab_size": 64, "train.num_anchors": 3, "train.shard_target": False,
+    "head.draft_vocab_size": 64, "train.num_anchors": 3, "train.sampled_vocab_size": 16, "train.shard_target": False,
 }  # fmt: skip
 
 # Adam divides a gradient by its own size plus this. At the default of 1e-8, a gradient that happens to be near zero

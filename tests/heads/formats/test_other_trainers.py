@@ -277,4 +277,5 @@ def test_an_eagle_1_export_gives_vllm_the_offset_of_its_window_or_leaves_it_out(
 def test_a_whole_vocabulary_is_exported_without_the_map_that_vllm_would_refuse(target, tmp_path, format):
     head, _, tensors = published(target, tmp_path, format, draft_vocab_size=263)
     assert not tensors.keys() & {"d2t", "t2d"}
-    assert torch.equal(draft_logits(load_head(tmp_path)), draft_logits(head))
+    loaded = load_head(tmp_path)
+    assert torch.equal(loaded.token_ids, head.token_ids) and torch.equal(loaded.lm_head.weight, head.lm_head.weight)
